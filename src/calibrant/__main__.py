@@ -1,0 +1,3 @@
+from calibrant.cli.main import main
+
+main()

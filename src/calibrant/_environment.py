@@ -1,0 +1,48 @@
+"""Process-wide defaults, set before libraries are imported. The user's own variables win."""
+
+import ctypes
+import os
+import platform
+
+_NO_TELEMETRY = {
+    "DO_NOT_TRACK": "true",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+}
+
+_NO_CHATTER = {
+    "DATASETS_VERBOSITY": "critical",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_VERBOSITY": "critical",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "TRANSFORMERS_VERBOSITY": "error",
+}
+
+
+def set_defaults(values: dict[str, str]) -> None:
+    for name, value in values.items():
+        os.environ.setdefault(name, value)
+
+
+def keep_libraries_offline() -> None:
+    set_defaults(_NO_TELEMETRY)
+
+
+def keep_libraries_quiet() -> None:
+    set_defaults(_NO_CHATTER)
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning every large tensor to the kernel, only to fault it in again next step.
+
+    Call it before threads start. It changes the whole process, so only the command does.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for option, value in ((arena_max, 1), (mmap_max, 0), (trim_threshold, 2**30)):
+            ctypes.CDLL(None).mallopt(option, value)

@@ -1,0 +1,37 @@
+"""Errors that reach the user as one line."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Bad input. The message is one line with the cause and the remedy; the command exits 2."""
+
+
+class UnavailableError(InputError):
+    """A dataset or model cannot be had, from the Hub or from a mirror."""
+
+
+class RunError(RuntimeError):
+    """The input was fine, but the work could not be done. The command exits 1."""
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(name.lower(), choices, n=1)
+    remedy = f"did you mean '{nearest[0]}'?" if nearest else f"use one of: {', '.join(choices)}"
+    return InputError(f"unknown {kind} {name!r}; {remedy}")
+
+
+def one_line(error: BaseException, limit: int = 200) -> str:
+    """A library's message, cut to fit inside one of ours."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def describe_failure(error: Exception) -> str:
+    # By text, because Arrow, safetensors and SQLite each wrap the system's error in their own.
+    if any(words in str(error) for words in ("No space left", "Disk quota exceeded", "disk is full")):
+        return "the disk is full; free some space (see `calibrant store clean`) and run again"
+    message = one_line(error, 400)
+    return message if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {message}"

@@ -1,0 +1,41 @@
+"""What calibrators and distances share: scikit-learn's habits, and saving without pickle."""
+
+import json
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
+
+
+class Estimator(BaseEstimator):  # type: ignore[misc]
+    """Settings are the constructor's arguments. Fitted state ends in `_`, and is arrays or JSON values."""
+
+    def check_settings(self) -> None:
+        """Raises ValueError for a bad setting. Called when a suite is read, and by `fit`."""
+
+    def fitted_state(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name.endswith("_") and name[0] != "_"}
+        if not state:
+            raise NotFittedError(f"this {type(self).__name__} is not fitted; call fit first")
+        return state
+
+    def save(self, path: Path | str) -> None:
+        """Writes one .npz file."""
+        state = self.fitted_state()
+        arrays: dict[str, Any] = {name: value for name, value in state.items() if isinstance(value, np.ndarray)}
+        plain = {name: value for name, value in state.items() if name not in arrays}
+        header = {"type": type(self).__name__, "settings": self.get_params(), "state": plain}
+        with Path(path).open("wb") as file:
+            np.savez(file, allow_pickle=False, header=json.dumps(header, default=lambda n: n.item()), **arrays)
+
+    @classmethod
+    def load(cls, path: Path | str) -> Self:
+        with np.load(path, allow_pickle=False) as file:
+            header = json.loads(str(file["header"]))
+            if header["type"] != cls.__name__:
+                raise ValueError(f"{path} holds a {header['type']}; load it with that class")
+            loaded = cls(**header["settings"])
+            vars(loaded).update(header["state"], **{name: file[name] for name in file.files if name != "header"})
+        return loaded
