@@ -1,0 +1,33 @@
+"""A dataset, divided for the benchmark."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+from calibrant.data.rows import NO_ROWS, Rows
+
+
+@dataclass(frozen=True)
+class Corpus:
+    label_names: tuple[str, ...]
+    train: Rows
+    validation: Rows
+    test: Rows
+    # Rows that detection is scored against.
+    out_of_scope_test: Rows = NO_ROWS
+    # Out-of-scope rows that a calibrator may see: the OOD source `own`.
+    out_of_scope_own: Rows = NO_ROWS
+    # Other domains with the same labels, loaded on demand.
+    shifts: Mapping[str, Callable[[], Rows]] = field(default_factory=dict)
+    # Shifts that are skipped, not fatal, when they cannot be had.
+    optional_shifts: frozenset[str] = frozenset()
+    default_ood_source: str = "own"
+    # Rows left out, by reason.
+    dropped: Mapping[str, int] = field(default_factory=dict)
+
+    def without_leaks(self, already_dropped: Mapping[str, int]) -> "Corpus":
+        """Public splits repeat some texts. None of those may calibrate."""
+        taken = {*self.train.examples, *self.test.examples, *self.out_of_scope_test.examples}
+        validation, own = self.validation.without(taken), self.out_of_scope_own.without(taken)
+        leaked = len(self.validation) - len(validation) + len(self.out_of_scope_own) - len(own)
+        dropped = {**already_dropped, "validation text also in train or test": leaked}
+        return replace(self, validation=validation, out_of_scope_own=own, dropped=dropped)
