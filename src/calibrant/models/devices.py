@@ -1,0 +1,37 @@
+"""Mixed precision, seeding and out-of-memory retries, the same on a CPU and a GPU."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from calibrant.models.recipe import Precision
+
+T = TypeVar("T")
+
+
+def autocast(device: torch.device, precision: Precision) -> torch.autocast:
+    if precision == "float32":
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, dtype=getattr(torch, precision))
+
+
+def seed_device(device: torch.device, seed: int) -> None:
+    """torch.manual_seed would reseed the other GPUs too, in the middle of their own steps."""
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+    else:
+        torch.default_generator.manual_seed(seed)
+
+
+def fit_in_memory(work: Callable[[int], T], size: int) -> tuple[T, int]:
+    """Calls `work(size)`, halving the size while the device runs out of memory. Returns the size that fit."""
+    while True:
+        try:
+            return work(size), size
+        except torch.OutOfMemoryError:
+            if size == 1:
+                raise
+        # Outside the handler, whose traceback keeps the failed tensors alive.
+        torch.cuda.empty_cache()
+        size = (size + 1) // 2
