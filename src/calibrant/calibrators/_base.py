@@ -1,0 +1,149 @@
+"""Three things kept apart: a score that only ranks, a confidence, and a distribution over the classes."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Literal, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import expit
+
+from calibrant.arrays import OUT_OF_SCOPE, Booleans, Floats, Integers, class_labels, finite
+from calibrant.calibrators._maths import log_odds
+from calibrant.estimator import Estimator
+from calibrant.signals import Signal
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Checked rows to fit on. `distances` has a column per signal, and none if none was given."""
+
+    logits: Floats
+    labels: Integers
+    distances: Floats
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def correct(self) -> Booleans:
+        return np.asarray(self.logits.argmax(1) == self.labels)
+
+    def where(self, keep: Booleans) -> "Sample":
+        return Sample(self.logits[keep], self.labels[keep], self.distances[keep])
+
+
+@dataclass(frozen=True)
+class FitRows:
+    clean: Sample
+    out_of_scope: Sample
+    # Corrupted copies of in-scope rows, with their labels.
+    shifted: Sample
+
+
+class Detector(Estimator, ABC):
+    """Ranks rows: a higher `score` is more in scope. Subclasses write `_fit` and `_score`."""
+
+    # Takes one distance of the user's choice, so a suite runs it once for each of its `distances`.
+    takes_distance: ClassVar[bool] = False
+    # Or takes these, as the columns of `distances`.
+    signals: ClassVar[tuple[Signal, ...]] = ()
+    # A method that uses out-of-scope rows runs once for each OOD source and size.
+    ood_rows: ClassVar[Literal["unused", "optional", "required"]] = "unused"
+    # Noises and levels with which a suite corrupts the calibration rows for it.
+    fit_noise: ClassVar[tuple[tuple[str, int], ...]] = ()
+
+    def fit(
+        self,
+        logits: ArrayLike,
+        labels: ArrayLike,
+        distances: ArrayLike | None = None,
+        *,
+        shifted: ArrayLike | None = None,
+    ) -> Self:
+        """Label -1 marks an out-of-scope row. `shifted` marks rows that are corrupted copies."""
+        self.check_settings()
+        scores, signals = self._checked(logits, distances)
+        sample = Sample(scores, class_labels(labels, *scores.shape), signals)
+        copies = np.zeros(len(sample), bool) if shifted is None else finite(shifted, "shifted", 1) != 0
+        if len(copies) != len(sample):
+            raise ValueError(f"there are {len(sample)} rows but shifted has {len(copies)}")
+        outside = sample.labels == OUT_OF_SCOPE
+        rows = FitRows(sample.where(~outside & ~copies), sample.where(outside), sample.where(~outside & copies))
+        if not len(rows.clean):
+            raise ValueError("there are no in-scope rows to fit on")
+        if self.ood_rows == "required" and not len(rows.out_of_scope):
+            raise ValueError(f"{type(self).__name__} needs out-of-scope rows; add some with the label -1")
+        self.notes_: list[str] = []
+        self._fit(rows)
+        self.n_classes_, self.n_signals_ = scores.shape[1], signals.shape[1]
+        return self
+
+    def predict(self, logits: ArrayLike) -> Integers:
+        return np.asarray(finite(logits, "logits", 2).argmax(1))
+
+    def score(self, logits: ArrayLike, distances: ArrayLike | None = None) -> Floats:
+        return self._score(*self._as_fitted(logits, distances))
+
+    def _fit(self, rows: FitRows) -> None:
+        """Sets attributes that end in `_`. Anything the user should know goes into `notes_`."""
+
+    @abstractmethod
+    def _score(self, logits: Floats, distances: Floats) -> Floats: ...
+
+    def _checked(self, logits: ArrayLike, distances: ArrayLike | None) -> tuple[Floats, Floats]:
+        scores = finite(logits, "logits", 2)
+        if scores.shape[1] < 2:
+            raise ValueError("logits need a column for each class, and at least two")
+        if not (self.takes_distance or self.signals):
+            return scores, np.empty((len(scores), 0))
+        if distances is None:
+            raise ValueError(f"{type(self).__name__} needs distances; get them from calibrant.distances")
+        array = np.asarray(distances)
+        signals = finite(array[:, None] if array.ndim == 1 else array, "distances", 2)
+        if len(signals) != len(scores):
+            raise ValueError(f"logits have {len(scores)} rows but distances have {len(signals)}")
+        if (signals < 0).any():
+            raise ValueError("distances must be >= 0")
+        if self.takes_distance and signals.shape[1] != 1:
+            raise ValueError(f"{type(self).__name__} takes one distance a row, not {signals.shape[1]}")
+        return scores, signals
+
+    def _as_fitted(self, logits: ArrayLike, distances: ArrayLike | None) -> tuple[Floats, Floats]:
+        self.fitted_state()
+        scores, signals = self._checked(logits, distances)
+        if (scores.shape[1], signals.shape[1]) != (self.n_classes_, self.n_signals_):
+            raise ValueError(
+                f"fit had {self.n_classes_} classes and {self.n_signals_} distance(s), "
+                f"but these rows have {scores.shape[1]} and {signals.shape[1]}"
+            )
+        return scores, signals
+
+
+class TopLabelCalibrator(Detector):
+    """Also gives the chance that the predicted label is right. Subclasses write `_fit` and `_log_odds`."""
+
+    def confidence(self, logits: ArrayLike, distances: ArrayLike | None = None) -> Floats:
+        return np.asarray(expit(self._log_odds(*self._as_fitted(logits, distances))))
+
+    def _score(self, logits: Floats, distances: Floats) -> Floats:
+        return self._log_odds(logits, distances)
+
+    @abstractmethod
+    def _log_odds(self, logits: Floats, distances: Floats) -> Floats: ...
+
+
+class Calibrator(TopLabelCalibrator):
+    """Also gives a distribution over the classes. Subclasses write `_fit` and `_log_proba`."""
+
+    def predict_proba(self, logits: ArrayLike, distances: ArrayLike | None = None) -> Floats:
+        return np.exp(self.predict_log_proba(logits, distances))
+
+    def predict_log_proba(self, logits: ArrayLike, distances: ArrayLike | None = None) -> Floats:
+        return self._log_proba(*self._as_fitted(logits, distances))
+
+    def _log_odds(self, logits: Floats, distances: Floats) -> Floats:
+        return log_odds(self._log_proba(logits, distances), logits.argmax(1))
+
+    @abstractmethod
+    def _log_proba(self, logits: Floats, distances: Floats) -> Floats: ...

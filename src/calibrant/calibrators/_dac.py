@@ -1,0 +1,80 @@
+import math
+
+import numpy as np
+from scipy.special import expit
+
+from calibrant import metrics
+from calibrant.arrays import Floats
+from calibrant.calibrators._base import Calibrator, FitRows
+from calibrant.calibrators._knee import knee, pareto_front
+from calibrant.calibrators._maths import log_odds, log_sigmoid, log_softmax, mix_with_uniform
+
+_GRID_START = 0.001
+
+
+class Dac(Calibrator):
+    """Distance-aware calibration (Gasparin and Detommaso): p = w × softmax + (1 - w) / K, w = exp(-φ d).
+
+    φ is tried at 0 and at `grid_steps` logarithmic steps of φ × median(d) from 0.001 to `grid_end`,
+    and the knee of the front of (ECE, 1 - PRAUC) is chosen; with no knee, the lowest ECE.
+    `max_ece_increase` rules out values that raise ECE by more than that. A given `phi` is used as it is.
+    """
+
+    takes_distance = True
+    ood_rows = "required"
+
+    def __init__(
+        self,
+        grid_end: float = 1.0,
+        grid_steps: int = 200,
+        max_ece_increase: float | None = None,
+        phi: float | None = None,
+    ) -> None:
+        self.grid_end = grid_end
+        self.grid_steps = grid_steps
+        self.max_ece_increase = max_ece_increase
+        self.phi = phi
+
+    def check_settings(self) -> None:
+        if self.phi is not None and not 0 <= self.phi < math.inf:
+            raise ValueError(f"phi must be >= 0, not {self.phi}")
+        if not _GRID_START < self.grid_end < math.inf or self.grid_steps < 2:
+            raise ValueError(f"grid_end must be above {_GRID_START}, and grid_steps at least 2")
+        if self.max_ece_increase is not None and not 0 <= self.max_ece_increase <= 1:
+            raise ValueError(f"max_ece_increase must be a fraction from 0 to 1, not {self.max_ece_increase}")
+
+    def _fit(self, rows: FitRows) -> None:
+        self.phis_ = self._grid(rows.clean.distances) if self.phi is None else np.array([float(self.phi)])
+        self.eces_, self.praucs_ = self._curve(rows)
+        limit = math.inf if self.max_ece_increase is None else self.eces_[0] + self.max_ece_increase
+        allowed = np.flatnonzero(self.eces_ <= limit)
+        costs = self.eces_[allowed], 1 - self.praucs_[allowed]
+        front, bend = pareto_front(*costs), knee(*costs)
+        self.on_front_ = np.isin(np.arange(len(self.phis_)), allowed[front])
+        self.has_knee_ = bend is not None
+        self.phi_ = float(self.phis_[allowed[front[0] if bend is None else bend]])
+
+    def _grid(self, distances: Floats) -> Floats:
+        # The median is 0 when most rows repeat training texts.
+        typical = float(np.median(distances) or distances.mean() or 1.0)
+        return np.r_[0.0, np.geomspace(_GRID_START, self.grid_end, self.grid_steps) / typical]
+
+    def _curve(self, rows: FitRows) -> tuple[Floats, Floats]:
+        """Only the top label matters here, so the other classes are lumped together."""
+        logits = self._scaled(np.r_[rows.clean.logits, rows.out_of_scope.logits])
+        distances = np.r_[rows.clean.distances, rows.out_of_scope.distances][:, 0]
+        odds, classes = log_odds(logits, logits.argmax(1)), logits.shape[1]
+        log_weight = -self.phis_[:, None] * distances
+        top = mix_with_uniform(log_sigmoid(odds), log_weight, classes)
+        scores = top - mix_with_uniform(log_sigmoid(-odds), log_weight, classes, classes - 1)
+        inside, correct = len(rows.clean), rows.clean.correct
+        return (
+            np.array([metrics.ece(expit(row[:inside]), correct) for row in scores]),
+            np.array([metrics.prauc(row[:inside], row[inside:]) for row in scores]),
+        )
+
+    def _scaled(self, logits: Floats) -> Floats:
+        return logits
+
+    def _log_proba(self, logits: Floats, distances: Floats) -> Floats:
+        return mix_with_uniform(log_softmax(self._scaled(logits)), -self.phi_ * distances, logits.shape[1])

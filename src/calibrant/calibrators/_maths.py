@@ -1,0 +1,45 @@
+"""Probabilities in log space. Softmax rounds to 1 long before its log-odds stop telling rows apart."""
+
+import numpy as np
+
+from calibrant.arrays import Floats, Integers
+
+
+def log_softmax(logits: Floats) -> Floats:
+    shifted = logits - logits.max(1, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(1, keepdims=True)))
+
+
+def log_odds(log_proba: Floats, predicted: Integers) -> Floats:
+    """log(p / (1 - p)) of the predicted class. Logits give the same as their log-softmax."""
+    rows = np.arange(len(log_proba))
+    others = log_proba.copy()
+    others[rows, predicted] = -np.inf
+    runner_up = others.max(1)
+    rest = runner_up + np.log(np.exp(others - runner_up[:, None]).sum(1))
+    return np.asarray(log_proba[rows, predicted] - rest)
+
+
+def log_sigmoid(values: Floats) -> Floats:
+    return -np.logaddexp(0, -values)
+
+
+def mix_with_uniform(log_proba: Floats, log_weight: Floats, classes: int, members: int = 1) -> Floats:
+    """log(w × p + (1 - w) × members / K), where p is the probability of `members` classes together."""
+    with np.errstate(divide="ignore"):
+        log_uniform = np.log(-np.expm1(log_weight)) + np.log(members / classes)
+    return np.asarray(np.logaddexp(log_weight + log_proba, log_uniform))
+
+
+def entropy(log_proba: Floats) -> Floats:
+    return np.asarray(-(np.exp(log_proba) * log_proba).sum(1))
+
+
+def traffic_weights(inside: int, outside: int, oos_rate: float) -> Floats:
+    """Weights for in-scope rows followed by out-of-scope ones, so that the latter are `oos_rate` of all."""
+    return np.r_[np.full(inside, (1 - oos_rate) / inside), np.full(outside, oos_rate / outside)]
+
+
+def check_oos_rate(oos_rate: float) -> None:
+    if not 0 < oos_rate < 1:
+        raise ValueError(f"oos_rate must be a share between 0 and 1, such as 0.22, not {oos_rate}")

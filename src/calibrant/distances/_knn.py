@@ -1,0 +1,63 @@
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from calibrant.arrays import Floats, Integers
+from calibrant.distances._base import Distance, chunks, unit_length
+from calibrant.distances._search import Search, open_search
+
+# The index works in float32, so near ties can come back in the wrong order.
+_SPARE_CANDIDATES = 4
+
+
+class NearestNeighbours(Distance):
+    """Unsquared Euclidean distance to the k-th nearest training embedding (Sun et al. 2022).
+
+    With `normalize`, both sides are first scaled to unit length.
+    """
+
+    def __init__(self, k: int = 10, normalize: bool = True) -> None:
+        self.k = k
+        self.normalize = normalize
+
+    def check_settings(self) -> None:
+        if self.k < 1:
+            raise ValueError(f"k must be at least 1, not {self.k}")
+
+    def check_rows(self, rows: int) -> None:
+        if self.k > rows:
+            raise ValueError(f"k exceeds reference rows (k = {self.k}, {rows} training rows); lower k or add rows")
+
+    def neighbours(self, embeddings: ArrayLike, count: int) -> tuple[Floats, Integers]:
+        """Distances to the `count` nearest training rows, nearest first, and those rows' indices."""
+        found = [self._neighbours(chunk, count) for chunk in self._queries(embeddings)]
+        return np.concatenate([d for d, _ in found]), np.concatenate([i for _, i in found])
+
+    def _fit(self, vectors: Floats, labels: Integers) -> None:
+        # Centred, because float32 dot products lose the differences between vectors far from the origin.
+        self.centre_ = np.sum([self._scaled(chunk).sum(0) for chunk in chunks(vectors)], axis=0) / len(vectors)
+        self.reference_ = np.empty(vectors.shape, np.float32)
+        start = 0
+        for chunk in chunks(vectors):
+            self.reference_[start : start + len(chunk)] = self._scaled(chunk) - self.centre_
+            start += len(chunk)
+        vars(self).pop("_search", None)
+
+    def _measure(self, vectors: Floats) -> Floats:
+        return self._neighbours(vectors, self.k)[0][:, -1]
+
+    def _neighbours(self, vectors: Floats, count: int) -> tuple[Floats, Integers]:
+        queries = self._scaled(vectors) - self.centre_
+        candidates = self._search(queries.astype(np.float32), min(count + _SPARE_CANDIDATES, len(self.reference_)))
+        # Measured again in float64, so that neither the device nor the batch changes a distance.
+        exact = np.stack([np.linalg.norm(self.reference_[rank] - queries, axis=1) for rank in candidates.T], 1)
+        order = np.lexsort((candidates, exact))[:, :count]
+        return np.take_along_axis(exact, order, 1), np.take_along_axis(candidates, order, 1)
+
+    def _scaled(self, vectors: Floats) -> Floats:
+        return unit_length(vectors) if self.normalize else vectors
+
+    @cached_property
+    def _search(self) -> Search:
+        return open_search(self.reference_, self.device, self.k + _SPARE_CANDIDATES)

@@ -1,0 +1,1 @@
+"""Applies a fitted method to sets of model outputs, and scores it."""
