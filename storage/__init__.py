@@ -1,0 +1,1 @@
+"""The store: artifacts, result tables, SQL views and the MLflow mirror."""

@@ -1,0 +1,68 @@
+"""A run in progress, as files in the store, so that workers on other machines see it too."""
+
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from filelock import FileLock, Timeout
+
+from calibrant.storage.store import Store
+
+_SECONDS_BETWEEN_REPORTS = 0.3
+
+
+class RunEndedError(Exception):
+    """The run that asked for this work has been stopped."""
+
+
+class LiveRun:
+    def __init__(self, store: Store, run_id: str) -> None:
+        self.run_id = run_id
+        self._folder = store.work / "running" / run_id
+        self._lock = self._folder.with_suffix(".lock")
+        self._reported_at = 0.0
+
+    @classmethod
+    def all(cls, store: Store) -> list["LiveRun"]:
+        return [cls(store, path.name) for path in sorted((store.work / "running").glob("*")) if path.is_dir()]
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """The system frees the lock when the process dies, which is how a crash is told from a slow run."""
+        self._lock.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(self._lock):
+            self._folder.mkdir()
+            try:
+                yield
+            finally:
+                self.clear()
+
+    @property
+    def is_alive(self) -> bool:
+        if not self._lock.exists():
+            return False
+        try:
+            with FileLock(self._lock, timeout=0):
+                return False
+        except Timeout:
+            return True
+
+    def clear(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._lock.unlink(missing_ok=True)
+
+    def report(self, step_id: str, fraction: float) -> None:
+        """Also the point at which a step learns that its run has ended."""
+        if time.monotonic() - self._reported_at < _SECONDS_BETWEEN_REPORTS:
+            return
+        self._reported_at = time.monotonic()
+        try:
+            (self._folder / step_id).write_text(str(fraction))
+        except FileNotFoundError:
+            raise RunEndedError(f"run {self.run_id} has ended") from None
+
+    def progress(self, step_id: str) -> float | None:
+        with suppress(OSError, ValueError):
+            return float((self._folder / step_id).read_text())
+        return None

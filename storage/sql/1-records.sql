@@ -1,0 +1,76 @@
+-- The tables with their dimensions spelt out. docs/sql.md describes every view and column.
+
+CREATE OR REPLACE VIEW runs AS
+SELECT run_id, suite, status, started_at,
+       CASE WHEN status <> 'running' THEN recorded_at END AS finished_at,
+       code_version, libraries, device, prefect_flow_run, settings
+FROM stored.runs
+QUALIFY row_number() OVER (PARTITION BY run_id ORDER BY status <> 'running' DESC, recorded_at DESC) = 1;
+
+CREATE OR REPLACE VIEW cell_history AS
+SELECT run_id, r.suite, r.started_at, c.* EXCLUDE (run_id)
+FROM stored.cells c JOIN runs r USING (run_id);
+
+CREATE OR REPLACE VIEW cells AS
+SELECT * FROM cell_history
+QUALIFY row_number() OVER (
+    PARTITION BY suite, dataset, model, training, seed, method, distance, ood_source, ood_size
+    ORDER BY started_at DESC, run_id DESC) = 1;
+
+CREATE OR REPLACE VIEW history AS
+SELECT run_id, suite, started_at, dataset, model, training, seed, method, distance, ood_source, ood_size,
+       eval_set, noise, noise_level, n, metric, value, low, high, floor, ablation, cell
+FROM cell_history JOIN stored.figures USING (run_id, cell);
+
+CREATE OR REPLACE VIEW results AS
+SELECT * FROM history
+QUALIFY row_number() OVER (
+    PARTITION BY suite, dataset, model, training, seed, method, distance, ood_source, ood_size, eval_set, metric
+    ORDER BY started_at DESC, run_id DESC) = 1;
+
+CREATE OR REPLACE VIEW changes AS
+SELECT run_id, lag(run_id) OVER w AS previous_run_id,
+       suite, dataset, model, training, seed, method, distance, ood_source, ood_size, eval_set, metric,
+       value, lag(value) OVER w AS previous_value, value - lag(value) OVER w AS change
+FROM history
+WINDOW w AS (
+    PARTITION BY suite, dataset, model, training, seed, method, distance, ood_source, ood_size, eval_set, metric
+    ORDER BY started_at, run_id)
+QUALIFY lead(run_id) OVER w IS NULL;
+
+CREATE OR REPLACE VIEW checkpoints AS
+SELECT run_id, r.suite, c.* EXCLUDE (run_id) FROM stored.checkpoints c JOIN runs r USING (run_id);
+
+CREATE OR REPLACE VIEW row_sets AS
+SELECT run_id, r.suite, s.* EXCLUDE (run_id) FROM stored.row_sets s JOIN runs r USING (run_id);
+
+CREATE OR REPLACE VIEW steps AS
+SELECT run_id, r.suite, s.* EXCLUDE (run_id) FROM stored.steps s JOIN runs r USING (run_id);
+
+CREATE OR REPLACE VIEW problems AS
+SELECT run_id, r.suite, p.* EXCLUDE (run_id) FROM stored.problems p JOIN runs r USING (run_id);
+
+CREATE OR REPLACE VIEW failures AS
+SELECT * EXCLUDE (kind) FROM problems WHERE kind = 'failed';
+
+CREATE OR REPLACE VIEW texts AS
+SELECT fingerprint, "row", text, text_pair FROM stored.texts;
+
+CREATE OR REPLACE VIEW predictions AS
+SELECT c.run_id, c.suite, c.dataset, c.model, c.training, c.seed, c.method, c.distance, c.ood_source, c.ood_size,
+       p.eval_set, p."row", t.text, t.text_pair, p.label, p.predicted, p.correct, p.confidence,
+       p.traffic_confidence, p.score, p.distance AS distance_value, p.nearest, c.cell
+FROM cells c
+JOIN stored.predictions p USING (cell)
+JOIN stored.row_sets s
+  ON (s.run_id, s.dataset, s.model, s.training, s.seed) = (c.run_id, c.dataset, c.model, c.training, c.seed)
+ AND s.row_set = p.eval_set
+LEFT JOIN stored.texts t ON t.fingerprint = s.fingerprint AND t."row" = p."row";
+
+CREATE OR REPLACE VIEW reliability AS
+SELECT run_id, suite, dataset, model, training, seed, method, distance, ood_source, ood_size, b.* EXCLUDE (cell), cell
+FROM cells JOIN stored.bins b USING (cell);
+
+CREATE OR REPLACE VIEW phi_curves AS
+SELECT run_id, suite, dataset, model, training, seed, method, distance, ood_source, ood_size, k.* EXCLUDE (cell), cell
+FROM cells JOIN stored.curves k USING (cell);

@@ -1,0 +1,102 @@
+"""The result tables: folders of immutable Parquet files. People query the views over them.
+
+A later format may add columns, but never renames or retypes one.
+"""
+
+import shutil
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from calibrant.storage.files import replacing
+from calibrant.storage.store import Store
+
+_TYPES = {
+    "text": pa.string(),
+    "int": pa.int64(),
+    "real": pa.float64(),
+    "bool": pa.bool_(),
+    "time": pa.timestamp("us"),
+    "ints": pa.list_(pa.int32()),
+    "reals": pa.list_(pa.float32()),
+}
+
+
+def _schema(columns: str) -> pa.Schema:
+    """From `name` or `name:type` words."""
+    return pa.schema((name, _TYPES[kind or "text"]) for name, _, kind in (c.partition(":") for c in columns.split()))
+
+
+# Each run adds files to these.
+RUN_TABLES = {
+    "runs": _schema(
+        "run_id suite status started_at:time recorded_at:time code_version libraries device prefect_flow_run settings"
+    ),
+    "cells": _schema(
+        "run_id cell dataset model training seed:int method distance ood_source ood_size:int ablation:bool "
+        "settings parameters"
+    ),
+    "figures": _schema(
+        "run_id cell eval_set noise noise_level:int n:int metric value:real low:real high:real floor:real"
+    ),
+    "checkpoints": _schema(
+        "run_id dataset model training seed:int checkpoint model_id model_fingerprint settings device "
+        "train_seconds:real validation_accuracy:real validation_confidence:real validation_loss:real"
+    ),
+    "row_sets": _schema(
+        "run_id dataset model training seed:int row_set fingerprint n:int noise noise_level:int "
+        "texts_changed:real word_edit_rate:real character_edit_rate:real"
+    ),
+    "steps": _schema("run_id step stage role status worker device seconds:real"),
+    "problems": _schema("run_id kind subject message"),
+}
+
+# These have a file for each cell or set of texts, which every run that has it shares.
+SHARED_TABLES = {
+    "predictions": _schema(
+        "cell eval_set row:int label predicted correct:bool confidence:real traffic_confidence:real score:real "
+        "distance:real nearest:ints"
+    ),
+    "bins": _schema("cell eval_set bin_low:real bin_high:real n:int share:real confidence:real accuracy:real"),
+    "curves": _schema("cell phi:real ece:real prauc:real on_front:bool chosen:bool"),
+    "draws": _schema("cell eval_set metric draws:reals"),
+    "texts": _schema("fingerprint row:int text text_pair"),
+}
+
+TABLES = RUN_TABLES | SHARED_TABLES
+
+
+def write_table(path: Path, table: pa.Table) -> None:
+    with replacing(path) as draft:
+        pq.write_table(table, draft, compression="zstd")
+
+
+def create_tables(store: Store) -> None:
+    """A file without rows in each folder, so that every view works on an empty store."""
+    for name, schema in TABLES.items():
+        path = store.results / name / f"schema-{len(schema)}.parquet"
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_table(path, schema.empty_table())
+
+
+def append(store: Store, table: str, run_id: str, rows: Sequence[dict[str, Any]]) -> None:
+    if rows:
+        content = pa.Table.from_pylist([{"run_id": run_id, **row} for row in rows], RUN_TABLES[table])
+        write_table(store.results / table / f"{run_id}-{uuid.uuid4().hex[:8]}.parquet", content)
+
+
+def shared_path(store: Store, table: str, key: str) -> Path:
+    return store.results / table / f"{key}.parquet"
+
+
+def publish(store: Store, table: str, key: str, source: Path) -> None:
+    """A copy, so that results outlive the artifact."""
+    path = shared_path(store, table, key)
+    if not path.exists() or path.stat().st_size != source.stat().st_size:
+        with replacing(path) as draft:
+            shutil.copyfile(source, draft)
