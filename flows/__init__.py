@@ -1,0 +1,1 @@
+"""Plans the grid, submits it and collects the results."""

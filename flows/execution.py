@@ -1,0 +1,120 @@
+"""The body of the flow: runs a plan's missing steps, and records whatever exists when it ends."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from prefect import get_run_logger, runtime
+from prefect.artifacts import create_markdown_artifact, create_progress_artifact, update_progress_artifact
+
+from calibrant.errors import one_line
+from calibrant.flows.plan import Plan, Problem
+from calibrant.flows.recording import Recorder
+from calibrant.flows.recovery import recover, settle_tasks
+from calibrant.flows.runners import Runner
+from calibrant.flows.scheduling import Outcome, Scheduler
+from calibrant.flows.summary import Summary, summarise
+from calibrant.storage import runs
+from calibrant.storage.database import refresh_database
+from calibrant.storage.live import LiveRun
+from calibrant.storage.mlflow_mirror import mark_pending, mirror_pending
+from calibrant.storage.store import Store
+from calibrant.tasks.step import Step
+
+_SECONDS_BETWEEN_UPDATES = 3
+
+
+class Watcher:
+    """Told how a run goes. The command draws progress bars from it."""
+
+    def started(self, steps: list[Step], reused: int) -> None: ...
+
+    def running(self, fractions: list[tuple[Step, float]]) -> None: ...
+
+    def ended(self, outcome: Outcome) -> None: ...
+
+
+def execute(plan: Plan, runner: Runner, watcher: Watcher) -> Summary:
+    store, flow_run = runner.store, str(runtime.flow_run.id)
+    live = LiveRun(store, runs.new_run_id())
+    recorder = Recorder(store, plan, live.run_id)
+    recover(store)
+    views_are_current = refresh_database(store)
+    runner.start()
+    with _recorded(store, live, plan, flow_run, recorder):
+        scheduler = _run_steps(plan, runner, live, recorder, watcher)
+    runner.stop()
+    problems = [*recorder.problems, *_mirror(store)]
+    if not views_are_current:
+        advice = "its views are out of date and it is open elsewhere; close it, then run any `calibrant sql`"
+        problems.append(Problem("warning", str(store.database), advice))
+    summary = summarise(store, plan, live.run_id, problems)
+    for problem in problems:
+        get_run_logger().warning("%s: %s: %s", problem.kind, problem.subject, problem.message)
+    create_markdown_artifact(summary.markdown(), key="results", description=f"Results of run {live.run_id}")
+    settle_tasks(flow_run, expected=len(scheduler.futures))
+    return summary
+
+
+@contextmanager
+def _recorded(store: Store, live: LiveRun, plan: Plan, flow_run: str, recorder: Recorder) -> Iterator[None]:
+    with live.held():
+        runs.record_start(store, live.run_id, plan.suite.name, plan.suite.model_dump_json(), plan.device, flow_run)
+        mark_pending(store, live.run_id)
+        try:
+            yield
+            recorder.write()
+        except BaseException as error:
+            with suppress(OSError):
+                runs.record_end(store, live.run_id, "failed" if isinstance(error, Exception) else "interrupted")
+            raise
+        failed = any(problem.kind == "failed" for problem in recorder.problems)
+        runs.record_end(store, live.run_id, "failed" if failed else "completed")
+
+
+def _run_steps(plan: Plan, runner: Runner, live: LiveRun, recorder: Recorder, watcher: Watcher) -> Scheduler:
+    missing = plan.missing(runner.store.artifacts)
+    to_run = {id(step) for step in missing}
+    for step in plan.steps:
+        if id(step) not in to_run:
+            recorder.add(Outcome(step, "reused"))
+    watcher.started(missing, len(plan.steps) - len(missing))
+    publish, ended = _progress_in_prefect(len(missing)), 0
+
+    def look(steps: list[Step]) -> None:
+        fractions = [(step, live.progress(step.id) or 0.0) for step in steps]
+        watcher.running(fractions)
+        publish(ended + sum(fraction for _, fraction in fractions))
+
+    scheduler = Scheduler(missing, runner, live.run_id)
+    for outcome in scheduler.outcomes(look):
+        ended += 1
+        recorder.add(outcome)
+        watcher.ended(outcome)
+    publish(len(missing))
+    return scheduler
+
+
+def _progress_in_prefect(total: int) -> Callable[[float], None]:
+    artifact: Any = create_progress_artifact(0.0, description=f"{total} step(s) to run")
+    published_at = time.monotonic()
+
+    def publish(done: float) -> None:
+        nonlocal published_at
+        if done == total or time.monotonic() - published_at > _SECONDS_BETWEEN_UPDATES:
+            # A busy server is no reason to abandon hours of training.
+            with suppress(Exception):
+                update_progress_artifact(artifact, 100 * done / total if total else 100.0)
+            published_at = time.monotonic()
+
+    return publish
+
+
+def _mirror(store: Store) -> list[Problem]:
+    try:
+        mirror_pending(store)
+    except Exception as error:  # MLflow is only a mirror, whatever it raises
+        advice = "the results are safe, and the next run or `calibrant store mirror` will copy them"
+        return [Problem("warning", "MLflow", f"not updated ({one_line(error, 100)}); {advice}")]
+    return []

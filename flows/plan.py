@@ -1,0 +1,113 @@
+"""Turns a suite into a graph of steps. Everything that can be refused is refused here, before any training."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+from pathlib import Path
+from typing import Literal
+
+from calibrant.flows import plan_models
+from calibrant.flows.plan_cells import Subject, subject_name
+from calibrant.flows.plan_data import Corpora, PlannedData
+from calibrant.models.recipe import Precision
+from calibrant.models.source import ModelSource, inspect_model
+from calibrant.storage.artifacts import Artifacts, Ref
+from calibrant.suites.schema import ModelSpec, Suite
+from calibrant.tasks.calibrate import Classes
+from calibrant.tasks.embed import Checkpoint
+from calibrant.tasks.finetune import Finetune
+from calibrant.tasks.prepare import Prepare
+from calibrant.tasks.step import Step
+
+AS_IS = "as_is"
+
+
+@dataclass(frozen=True)
+class Problem:
+    kind: Literal["failed", "skipped", "warning", "dropped"]
+    subject: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    suite: Suite
+    device: str
+    subjects: list[Subject]
+    # In an order in which each comes after those that it needs.
+    steps: list[Step]
+    problems: list[Problem]
+
+    def missing(self, artifacts: Artifacts) -> list[Step]:
+        return [step for step in self.steps if not all(map(artifacts.has, step.outputs))]
+
+
+def make_plan(suite: Suite, mirror: Path | None, device: str, precision: Precision) -> Plan:
+    """`precision` is that of the device, for models that leave theirs at auto."""
+    corpora, inspect = Corpora(suite, mirror), cache(inspect_model)
+    subjects: list[Subject] = []
+    steps: list[Step] = []
+    problems: list[Problem] = []
+    for dataset in suite.datasets:
+        # A model fine-tuned by others has seen the public training split, and so gets other splits.
+        by_seen: dict[bool, PlannedData] = {}
+        start = len(subjects)
+        for model in (model for model in suite.models if model.is_for(dataset.name)):
+            source = inspect(model.id)
+            as_is = plan_models.is_used_as_is(model, source)
+            if as_is not in by_seen:
+                by_seen[as_is] = PlannedData(dataset, corpora, corpora.get(dataset.name, as_is))
+            chosen = precision if model.precision == "auto" else model.precision
+            subjects += (_as_is if as_is else _fine_tuned)(suite, by_seen[as_is], model, source, chosen)
+        for data in by_seen.values():
+            steps.append(Prepare(dataset.name, tuple(data.rows), data.rows.__getitem__))
+            problems += _data_problems(data)
+        steps += [step for subject in subjects[start:] for step in subject.steps]
+    return Plan(suite, device, subjects, _without_repeats(steps), list(dict.fromkeys(problems)))
+
+
+def _as_is(
+    suite: Suite, data: PlannedData, model: ModelSpec, source: ModelSource, precision: Precision
+) -> Iterator[Subject]:
+    classes = plan_models.match_classes(model, source.labels or (), data.corpus.label_names)
+    checkpoint = Checkpoint(source, None, plan_models.max_length(model, source), precision)
+    for seed in suite.seeds:
+        yield Subject(suite, data, model.label, AS_IS, seed, checkpoint, classes, None)
+
+
+def _fine_tuned(
+    suite: Suite, data: PlannedData, model: ModelSpec, source: ModelSource, precision: Precision
+) -> Iterator[Subject]:
+    names = data.corpus.label_names
+    classes = Classes(names, tuple(range(len(names))))
+    for training, seed in product(suite.training, suite.seeds):
+        recipe = plan_models.recipe(model, source, data.train.size, training, seed, precision)
+        name = subject_name(data.spec.name, model.label, training.label, seed)
+        step = Finetune(name, source, data.train, names, recipe)
+        checkpoint = Checkpoint(source, step.ref, recipe.max_length, precision)
+        yield Subject(suite, data, model.label, training.label, seed, checkpoint, classes, step)
+
+
+def _data_problems(data: PlannedData) -> Iterator[Problem]:
+    name = data.spec.name
+    for reason, count in data.corpus.dropped.items():
+        if count:
+            yield Problem("dropped", name, f"{count} row(s) left out: {reason}")
+    for shift, remedy in data.unavailable.items():
+        yield Problem("skipped", f"{name}/{shift}", remedy)
+    for source in data.spec.ood_sources or data.corpora.suite.ood_sources or ():
+        if source not in (used := data.ood_sources([source])) and source != name:
+            instead = f"; name another source, such as {used[0]}" if used else ""
+            yield Problem("skipped", f"{name}/{source}", f"it has no out-of-scope rows of its own{instead}")
+
+
+def _without_repeats(steps: list[Step]) -> list[Step]:
+    """Models share their noisy copies, and seeds share a ready model's embeddings."""
+    made: set[Ref] = set()
+    kept = []
+    for step in steps:
+        if not made.issuperset(step.outputs):
+            made.update(step.outputs)
+            kept.append(step)
+    return kept

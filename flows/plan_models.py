@@ -1,0 +1,79 @@
+"""Planning, second part: whether a model is fine-tuned or used as it is, and with which settings."""
+
+import re
+from collections.abc import Sequence
+
+from calibrant.errors import InputError
+from calibrant.models.recipe import Precision, Recipe, default_epochs, default_learning_rate
+from calibrant.models.source import ModelSource
+from calibrant.suites.parts import TrainingSpec
+from calibrant.suites.schema import ModelSpec
+from calibrant.tasks.calibrate import Classes
+
+_DEFAULT_LENGTH = 256
+
+
+def is_used_as_is(spec: ModelSpec, source: ModelSource) -> bool:
+    if spec.finetune is False and source.labels is None:
+        raise InputError(f"{spec.id} has no classification head, so it cannot be used as it is; set finetune: true")
+    if spec.finetune is not None or source.labels is None:
+        return spec.finetune is False
+    if given := sorted(spec.model_fields_set & {"learning_rate", "epochs"}):
+        raise InputError(
+            f"{spec.id} is already fine-tuned, so {given[0]} would do nothing; remove it, or set finetune: true"
+        )
+    return True
+
+
+def max_length(spec: ModelSpec, source: ModelSource) -> int:
+    longest = source.longest_input
+    if spec.max_length and longest and spec.max_length > longest:
+        raise InputError(f"{spec.id} takes at most {longest} tokens, not {spec.max_length}; lower max_length")
+    return spec.max_length or min(_DEFAULT_LENGTH, longest or _DEFAULT_LENGTH)
+
+
+def recipe(
+    spec: ModelSpec, source: ModelSource, rows: int, training: TrainingSpec, seed: int, precision: Precision
+) -> Recipe:
+    return Recipe(
+        learning_rate=spec.learning_rate or default_learning_rate(source.hidden_size),
+        epochs=spec.epochs or default_epochs(rows, spec.batch_size),
+        batch_size=spec.batch_size,
+        weight_decay=spec.weight_decay,
+        schedule=spec.schedule,
+        warmup=spec.warmup,
+        max_grad_norm=spec.max_grad_norm,
+        max_length=max_length(spec, source),
+        precision=precision,
+        seed=seed,
+        **training.recipe_settings,
+    )
+
+
+def match_classes(spec: ModelSpec, model_labels: Sequence[str], data_labels: Sequence[str]) -> Classes:
+    """By name, because a model and a dataset often number the same classes differently."""
+    if spec.labels and len(spec.labels) != len(model_labels):
+        raise InputError(f"{spec.id} has {len(model_labels)} outputs; list that many labels, in their order")
+    names = list(spec.labels or model_labels)
+    columns = [_column(label, names) for label in data_labels]
+    if None in columns or len(set(columns)) < len(columns):
+        unmatched = next(
+            label for label, c in zip(data_labels, columns, strict=True) if c is None or columns.count(c) > 1
+        )
+        shown = ", ".join(names[:4]) + (", ..." if len(names) > 4 else "")
+        raise InputError(
+            f"{spec.id} has no class of its own for {unmatched!r} (it has {shown}); name its outputs in order with "
+            "labels: [...], or set finetune: true"
+        )
+    column_of = tuple(column for column in columns if column is not None)
+    for label, column in zip(data_labels, column_of, strict=True):
+        names[column] = label
+    return Classes(tuple(names), column_of)
+
+
+def _column(label: str, names: list[str]) -> int | None:
+    if label in names:
+        return names.index(label)
+    # LABEL_3 is what transformers calls a class that was trained as the number 3.
+    alike = [i for i, name in enumerate(names) if re.sub(r"^LABEL_", "", name).casefold() == label.casefold()]
+    return alike[0] if len(alike) == 1 else None

@@ -1,0 +1,136 @@
+"""Lands a run's results in the store's tables, a checkpoint at a time."""
+
+import json
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from calibrant.evaluation.health import Health
+from calibrant.flows.plan import Plan, Problem
+from calibrant.flows.plan_cells import Cell, Subject
+from calibrant.flows.scheduling import Outcome
+from calibrant.storage import tables
+from calibrant.storage.store import Store
+from calibrant.storage.texts import TEXTS_FILE, TextSet
+from calibrant.tasks.calibrate import EvalSet
+
+# Queries slow down with the number of files, so a quick run writes each table once.
+_SECONDS_BETWEEN_WRITES = 60
+
+
+class Recorder:
+    def __init__(self, store: Store, plan: Plan, run_id: str) -> None:
+        self._store = store
+        self._artifacts = store.artifacts
+        self._run_id = run_id
+        self._unrecorded = list(plan.subjects)
+        self._recorded_cells: set[str] = set()
+        self._rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        self._written_at = time.monotonic()
+        self.problems: list[Problem] = []
+        for problem in plan.problems:
+            self._note(problem)
+
+    def add(self, outcome: Outcome) -> None:
+        step = outcome.step
+        row = {"step": step.name, "stage": step.stage, "role": step.role, "status": outcome.status}
+        self._rows["steps"].append(row | outcome.where)
+        if outcome.error:
+            self._note(Problem("failed", step.name, outcome.error))
+        if step.stage == "calibrate" and time.monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES:
+            self.write(only_whole=True)
+
+    def write(self, only_whole: bool = False) -> None:
+        for subject in list(self._unrecorded):
+            scored = [cell for cell in subject.cells if self._artifacts.has(cell.step.ref)]
+            if scored and (len(scored) == len(subject.cells) or not only_whole):
+                self._add_subject(subject, scored)
+                self._unrecorded.remove(subject)
+                self._written_at = time.monotonic()
+        if not only_whole or "cells" in self._rows:
+            # Cells last: they are what makes the rest visible in the views.
+            for table in sorted(self._rows, key=lambda name: name == "cells"):
+                tables.append(self._store, table, self._run_id, self._rows[table])
+                del self._rows[table]
+
+    def _note(self, problem: Problem) -> None:
+        if problem not in self.problems:
+            self.problems.append(problem)
+            self._rows["problems"].append(asdict(problem))
+
+    def _add_subject(self, subject: Subject, cells: list[Cell]) -> None:
+        self._rows["checkpoints"].append(subject.dimensions | self._checkpoint(subject))
+        self._rows["row_sets"] += [subject.dimensions | row for row in self._row_sets(subject)]
+        for cell in cells:
+            step, facts = cell.step, self._artifacts.facts(cell.step.ref)
+            self._rows["cells"].append({
+                **subject.dimensions,
+                "cell": step.ref.key,
+                "method": cell.method,
+                "distance": cell.distance,
+                "ood_source": cell.ood_source,
+                "ood_size": step.ood.size or None,
+                "ablation": cell.ablation,
+                "settings": json.dumps(step.unfitted().get_params()),
+                "parameters": json.dumps(facts["parameters"]),
+            })  # fmt: skip
+            for note in facts["notes"]:
+                self._note(Problem("warning", step.subject, note))
+            # Two labels for the same work share a cell, whose figures must land once.
+            if step.ref.key not in self._recorded_cells:
+                self._recorded_cells.add(step.ref.key)
+                self._add_figures(cell, facts["figures"])
+
+    def _add_figures(self, cell: Cell, figures: list[dict[str, Any]]) -> None:
+        ref = cell.step.ref
+        noise = {each.name: {"noise": each.noise, "noise_level": each.level} for each in cell.step.eval_sets}
+        self._rows["figures"] += [{"cell": ref.key, **row, **noise.get(row["eval_set"], {})} for row in figures]
+        for path in self._artifacts.path(ref).glob("*.parquet"):
+            tables.publish(self._store, path.stem, ref.key, path)
+
+    def _checkpoint(self, subject: Subject) -> dict[str, Any]:
+        checkpoint, finetune = subject.checkpoint, subject.finetune
+        calibration = subject.data.calibration
+        labels = np.array(subject.classes.column_of)[calibration.labels(self._artifacts)]
+        health = Health.of(checkpoint.read(self._artifacts, calibration, "logits"), labels)
+        softened = (finetune.recipe.label_smoothing, finetune.recipe.sngp is not None) if finetune else (0.0, False)
+        if warning := health.warning(*softened):
+            self._note(Problem("warning", subject.name, warning))
+        trained = self._artifacts.facts(finetune.ref) if finetune else {}
+        as_is = {"max_length": checkpoint.max_length, "precision": checkpoint.precision}
+        return {
+            "checkpoint": checkpoint.trained.key if checkpoint.trained else None,
+            "model_id": checkpoint.model.location,
+            "model_fingerprint": checkpoint.model.fingerprint,
+            "settings": json.dumps(finetune.settings if finetune else as_is),
+            "device": trained.get("device"),
+            "train_seconds": trained.get("seconds"),
+            "validation_accuracy": health.accuracy,
+            "validation_confidence": health.confidence,
+            "validation_loss": health.loss,
+        }
+
+    def _row_sets(self, subject: Subject) -> Iterator[dict[str, Any]]:
+        data = subject.data
+        for each in (EvalSet("train", data.train), EvalSet("calibration", data.calibration), *subject.eval_sets):
+            self._publish_texts(each.texts)
+            rates = self._artifacts.facts(each.texts.ref) if each.noise else {}
+            if rates and not rates["texts_changed"]:
+                advice = "the noise changed no text; it may not suit this script or such short words, so try another"
+                self._note(Problem("warning", f"{data.spec.name}/{each.name}", advice))
+            named = {"row_set": each.name, "fingerprint": each.texts.key, "n": each.texts.size}
+            yield named | {"noise": each.noise, "noise_level": each.level} | rates
+
+    def _publish_texts(self, texts: TextSet) -> None:
+        path = tables.shared_path(self._store, "texts", texts.key)
+        if not path.exists():
+            stored = pq.read_table(self._artifacts.path(texts.ref) / TEXTS_FILE)
+            columns = [[texts.key] * texts.size, np.arange(texts.size), stored["text"], stored["text_pair"]]
+            schema = tables.SHARED_TABLES["texts"]
+            tables.write_table(path, pa.table(columns, names=schema.names).cast(schema))

@@ -1,0 +1,43 @@
+"""Parses the command line and turns errors into exit codes. Commands load on demand, so --help is instant."""
+
+import os
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+from calibrant._environment import keep_freed_memory, keep_libraries_quiet
+from calibrant.cli.arguments import build_parser
+from calibrant.errors import InputError, RunError, describe_failure
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+
+def dispatch(argv: list[str]) -> int:
+    try:
+        arguments = build_parser().parse_args(argv)
+        module, _, function = arguments.handler.partition(":")
+        return int(getattr(import_module(f"calibrant.cli.{module}"), function)(arguments) or 0)
+    except InputError as error:
+        return _say(str(error), BAD_INPUT)
+    except BrokenPipeError:
+        return 0
+    except (RunError, OSError) as error:
+        return _say(describe_failure(error), FAILED)
+    except KeyboardInterrupt:
+        return _say("interrupted; finished steps are kept, and the same command goes on from there", INTERRUPTED)
+
+
+def main() -> NoReturn:
+    keep_freed_memory()
+    keep_libraries_quiet()
+    code = dispatch(sys.argv[1:])
+    try:
+        sys.stdout.flush()
+    finally:
+        # An interrupted step's thread would hold up a normal exit, and its work is safe to drop.
+        os._exit(code)
+
+
+def _say(message: str, code: int) -> int:
+    print(f"calibrant: {' '.join(message.splitlines())}", file=sys.stderr, flush=True)
+    return code

@@ -1,0 +1,79 @@
+"""Rows as a table, CSV or JSON on standard output. Everything else goes to standard error."""
+
+import csv
+import json
+import math
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from typing import Any, TextIO
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+# A spreadsheet would run a cell that starts with one of these.
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+_UNBOUNDED = 10_000
+
+
+def plain(text: object, style: str = "") -> Text:
+    """Users' text, with neither markup nor terminal codes taking effect."""
+    return Text(_CONTROL.sub(" ", str(text)), style)
+
+
+def note(message: str) -> None:
+    print(_CONTROL.sub(" ", message), file=sys.stderr, flush=True)
+
+
+def show(renderable: Any) -> None:
+    Console(width=None if sys.stdout.isatty() else _UNBOUNDED, highlight=False).print(renderable)
+
+
+def new_table() -> Table:
+    return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+
+
+def print_rows(rows: Sequence[dict[str, Any]], form: str, columns: Sequence[str] | None = None) -> None:
+    columns = list(columns or (rows[0] if rows else ()))
+    if form == "json":
+        print(json.dumps(jsonable(list(rows)), ensure_ascii=False, indent=1))
+    elif form == "csv":
+        write_csv(sys.stdout, [columns, *([row.get(name) for name in columns] for row in rows)])
+    else:
+        table = new_table()
+        for name in columns:
+            numeric = any(isinstance(row.get(name), int | float | Decimal) for row in rows)
+            table.add_column(plain(name), justify="right" if numeric else "left", overflow="fold")
+        for row in rows:
+            table.add_row(*(plain(_readable(row.get(name))) for name in columns))
+        show(table)
+
+
+def write_csv(file: TextIO, lines: Iterable[Sequence[Any]]) -> None:
+    csv.writer(file).writerows([_inert(value) for value in line] for line in lines)
+
+
+def jsonable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): jsonable(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [jsonable(each) for each in value]
+    if isinstance(value, Decimal):
+        return int(value) if value == value.to_integral_value() else float(value)
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, str | int) else str(value)
+
+
+def _inert(value: Any) -> Any:
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+
+
+def _readable(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4f}".rstrip("0").rstrip(".") if abs(value) >= 1e-3 else f"{value:.3g}"
+    return "" if value is None else str(value)

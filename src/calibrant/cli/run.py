@@ -1,0 +1,75 @@
+"""`calibrant run`."""
+
+import logging
+import warnings
+from argparse import Namespace
+from typing import TYPE_CHECKING
+
+from calibrant._environment import set_defaults
+from calibrant.cli.output import new_table, note, plain, print_rows, show
+from calibrant.flows.services import PrefectServer
+from calibrant.storage.store import Store
+
+if TYPE_CHECKING:
+    from calibrant.flows.summary import Summary
+
+_MOST_FAILURES_SHOWN = 10
+
+
+def run(arguments: Namespace) -> int:
+    from calibrant.suites.loading import load_suite
+
+    suite = load_suite(arguments.suite)
+    store = Store(arguments.store).create()
+    with PrefectServer(store) as server:
+        quieten_prefect()
+        from calibrant.cli.progress import ProgressBars
+        from calibrant.flows.benchmark import run_planned
+        from calibrant.flows.plan import make_plan
+        from calibrant.flows.runners import open_runner
+
+        runner = open_runner(store, arguments.dask)
+        plan = make_plan(suite, arguments.data_dir, *runner.describe())
+        server.wait()
+        note(f"Running {suite.name} on {plan.device}. Watch it at {server.url}")
+        with ProgressBars() as bars:
+            summary = run_planned(plan, runner, bars)
+    _print_notes(summary, store)
+    if arguments.format == "table":
+        _print_table(summary)
+    else:
+        print_rows(summary.rows, arguments.format)
+    return int(summary.failed)
+
+
+def quieten_prefect() -> None:
+    """Its logs still reach its UI."""
+    set_defaults({"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL", "PREFECT_LOGGING_INTERNAL_LEVEL": "CRITICAL"})
+    warnings.simplefilter("ignore")
+    logging.getLogger("distributed").disabled = True
+
+
+def _print_notes(summary: "Summary", store: Store) -> None:
+    failures = [problem for problem in summary.problems if problem.kind == "failed"]
+    others = [problem for problem in summary.problems if problem.kind in ("skipped", "warning")]
+    for problem in others + failures[:_MOST_FAILURES_SHOWN]:
+        note(f"{problem.kind}: {problem.subject}: {problem.message}")
+    if failures:
+        note(f"{len(failures)} step(s) did not finish (see the view `failures`); the next run does only those.")
+    note(f"Run {summary.run_id} is in {store.root}. Look further with `calibrant sql` or `calibrant ui`.\n")
+
+
+def _print_table(summary: "Summary") -> None:
+    from calibrant.flows.summary import HEADINGS
+
+    if not summary.rows:
+        return
+    table = new_table()
+    table.add_column("Percent", overflow="fold")
+    for metric in summary.metrics:
+        table.add_column(HEADINGS[metric].replace(" ", "\n"), justify="right", no_wrap=True)
+    for title, lines in summary.groups().items():
+        table.add_row(plain(title, "bold"))
+        for method, *values in lines:
+            table.add_row(plain(f"  {method}"), *values)
+    show(table)

@@ -1,0 +1,33 @@
+"""`calibrant sql`."""
+
+from argparse import Namespace
+from contextlib import suppress
+
+import duckdb
+
+from calibrant.cli.output import print_rows
+from calibrant.errors import InputError, one_line
+from calibrant.storage.database import connect, refresh_database
+from calibrant.storage.store import Store
+
+
+def sql(arguments: Namespace) -> None:
+    store = Store(arguments.store).open()
+    # A store that is read-only can still be queried.
+    with suppress(OSError):
+        refresh_database(store)
+    try:
+        with connect(store) as connection:
+            if (result := connection.sql(arguments.query)) is None:
+                return
+            table = result.to_arrow_table()
+    except duckdb.Error as error:
+        cause = one_line(Exception(str(error).partition("\n\nLINE")[0]), 300)
+        raise InputError(f"{cause}; `SHOW TABLES` lists the views and `DESCRIBE view` its columns") from error
+    columns = _distinct(table.column_names)
+    print_rows(table.rename_columns(columns).to_pylist(), arguments.format, columns)
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """A join can return two columns of one name, and a row object would keep only the last."""
+    return [f"{name}_{count}" if (count := names[:i].count(name)) else name for i, name in enumerate(names)]

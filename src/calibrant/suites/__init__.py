@@ -1,0 +1,1 @@
+"""Suite files: their schema, their reader, and the built-in ones."""

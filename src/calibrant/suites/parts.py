@@ -1,0 +1,120 @@
+"""The named parts of a suite, each written as `name` or as `{name: ..., option: ...}`."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Annotated, Any, ClassVar, Self, get_type_hints
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
+
+from calibrant.catalogue import DISTANCES, METHODS
+from calibrant.errors import unknown_name
+from calibrant.models.recipe import SngpSettings
+from calibrant.signals import Signal
+
+Name = Annotated[str, Field(min_length=1, max_length=200)]
+
+
+class Section(BaseModel):
+    """A mapping that refuses unknown keys, naming the nearest right one."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+    # The key that a bare value stands for.
+    shorthand: ClassVar[str | None] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, given: Any) -> Any:
+        if cls.shorthand and isinstance(given, str | int):
+            given = {cls.shorthand: given}
+        return cls._keys(given) if isinstance(given, dict) else given
+
+    @classmethod
+    def _keys(cls, given: dict[Any, Any]) -> dict[Any, Any]:
+        for key in given:
+            if key not in cls.model_fields:
+                raise unknown_name("key", str(key), cls.model_fields)
+        return given
+
+
+class Part(Section):
+    shorthand = "name"
+    name: Name
+    # What the results call it. By default its name, with any options in brackets.
+    label: Name
+    options: dict[str, Any]
+
+    @classmethod
+    def _keys(cls, given: dict[Any, Any]) -> dict[Any, Any]:
+        if not isinstance(name := given.get("name"), str):
+            raise ValueError("needs a name, as in {name: dac, grid_end: 10}")
+        types = cls._option_types(name)
+        options = {}
+        for key in sorted(given.keys() - {"name", "label"}, key=str):
+            if key not in types:
+                raise unknown_name(f"option of {name}", str(key), [*types, "name", "label"])
+            try:
+                options[key] = TypeAdapter(types[key]).validate_python(given[key])
+            except ValidationError as error:
+                raise ValueError(f"{key} of {name} is {given[key]!r}; {error.errors()[0]['msg'].lower()}") from None
+        listed = ",".join(f"{key}={f'{v:g}' if isinstance(v, float) else v}" for key, v in options.items())
+        return {"name": name, "label": given.get("label", f"{name}({listed})" if listed else name), "options": options}
+
+    @classmethod
+    def _option_types(cls, name: str) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+def _constructor_types(kind: Callable[..., Any]) -> dict[str, Any]:
+    return {
+        name: Any if parameter.annotation is parameter.empty else parameter.annotation
+        for name, parameter in inspect.signature(kind, eval_str=True).parameters.items()
+    }
+
+
+class MethodSpec(Part):
+    @classmethod
+    def _option_types(cls, name: str) -> dict[str, Any]:
+        return _constructor_types(METHODS.get(name))
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        METHODS.get(self.name)(**self.options).check_settings()
+        return self
+
+
+class DistanceSpec(Part):
+    @classmethod
+    def _option_types(cls, name: str) -> dict[str, Any]:
+        return _constructor_types(DISTANCES.get(name))
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        DISTANCES.get(self.name)(**self.options).check_settings()
+        return self
+
+    @property
+    def signal(self) -> Signal:
+        """Options at their defaults are left out, so that spelling one out recomputes nothing."""
+        defaults = DISTANCES.get(self.name)().get_params()
+        return Signal(self.name, options=tuple((k, v) for k, v in self.options.items() if v != defaults[k]))
+
+
+class TrainingSpec(Part):
+    @classmethod
+    def _option_types(cls, name: str) -> dict[str, Any]:
+        hints = get_type_hints(SngpSettings)
+        variants: dict[str, dict[str, Any]] = {
+            "standard": {},
+            "label_smoothing": {"alpha": Annotated[float, Field(ge=0, lt=1)]},
+            "sngp": {f.name: Annotated[hints[f.name], Field(gt=0, lt=1e9)] for f in fields(SngpSettings)},
+        }
+        if name not in variants:
+            raise unknown_name("training variant", name, variants)
+        return variants[name]
+
+    @property
+    def recipe_settings(self) -> dict[str, Any]:
+        if self.name == "label_smoothing":
+            return {"label_smoothing": self.options.get("alpha", 0.1)}
+        return {"sngp": SngpSettings(**self.options)} if self.name == "sngp" else {}

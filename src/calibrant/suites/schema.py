@@ -1,0 +1,151 @@
+"""What a suite file may say. docs/suites.md describes each key."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+
+from calibrant.data import DATASETS
+from calibrant.errors import unknown_name
+from calibrant.models.recipe import Precision, Schedule
+from calibrant.noise import NOISES
+from calibrant.suites.parts import DistanceSpec, MethodSpec, Name, Section, TrainingSpec
+
+T = TypeVar("T")
+
+OWN = "own"
+Count = Annotated[int, Field(ge=1)]
+Share = Annotated[float, Field(gt=0, lt=1)]
+# A list of at least one, which may be written as a bare value.
+Several = Annotated[list[T], BeforeValidator(lambda v: v if isinstance(v, list) else [v]), Field(min_length=1)]
+
+
+def _known_levels(noise: dict[str, list[int]]) -> dict[str, list[int]]:
+    for name, levels in noise.items():
+        known = sorted(NOISES.get(name).levels)
+        if wrong := [level for level in levels if level not in known]:
+            raise ValueError(f"{name} has no level {wrong[0]}; use {', '.join(map(str, known))}")
+    return {name: sorted(set(levels)) for name, levels in noise.items()}
+
+
+Noises = Annotated[dict[str, Several[int]], AfterValidator(_known_levels)]
+
+
+class Limits(Section):
+    train: Count | None = None
+    validation: Count | None = None
+    test: Count | None = None
+
+
+class DatasetSpec(Section):
+    shorthand = "name"
+    name: Name
+    limit: Limits = Limits()
+    noise: Noises | None = None
+    ood_sources: Several[Name] | None = None
+
+    @field_validator("limit", mode="before")
+    @classmethod
+    def _one_limit_for_all(cls, given: Any) -> Any:
+        return given if isinstance(given, dict) else dict.fromkeys(Limits.model_fields, given)
+
+    @model_validator(mode="after")
+    def _known(self) -> Self:
+        DATASETS.get(self.name)
+        return self
+
+
+class ModelSpec(Section):
+    shorthand = "id"
+    id: Annotated[str, Field(min_length=1)]
+    name: Name | None = None
+    datasets: Several[Name] | None = None
+    finetune: bool | None = None
+    labels: Several[Name] | None = None
+    learning_rate: Share | None = None
+    epochs: Count | None = None
+    batch_size: Count = 32
+    weight_decay: Annotated[float, Field(ge=0)] = 0.01
+    schedule: Schedule = "linear"
+    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.06
+    max_grad_norm: Annotated[float, Field(gt=0)] = 1.0
+    max_length: Annotated[int, Field(ge=8)] | None = None
+    precision: Precision | Literal["auto"] = "auto"
+
+    @field_validator("id")
+    @classmethod
+    def _folder_or_hub_id(cls, given: str, info: ValidationInfo) -> str:
+        folder = (info.context or Path.cwd()) / Path(given).expanduser()
+        return str(folder.resolve()) if given.startswith((".", "/", "~")) or folder.is_dir() else given
+
+    @property
+    def label(self) -> str:
+        return self.name or Path(self.id).name
+
+    def is_for(self, dataset: str) -> bool:
+        return self.datasets is None or dataset in self.datasets
+
+
+class Ablation(Section):
+    """More cells on the same checkpoints. An axis left out is the suite's own."""
+
+    datasets: Several[Name] | None = None
+    training: Several[Name] | None = None
+    methods: Several[MethodSpec] | None = None
+    distances: Several[DistanceSpec] | None = None
+    ood_sources: Several[Name] | None = None
+    ood_sizes: Several[Count] | None = None
+
+
+class Suite(Section):
+    name: Name
+    datasets: Several[DatasetSpec]
+    models: Several[ModelSpec]
+    training: Several[TrainingSpec] = Field(default=["standard"], validate_default=True)  # type: ignore[list-item]
+    methods: Several[MethodSpec] = Field(default=["uncalibrated", "ts", "dac"], validate_default=True)  # type: ignore[list-item]
+    distances: Several[DistanceSpec] = Field(default=["knn"], validate_default=True)  # type: ignore[list-item]
+    noise: Noises = Field(default_factory=dict)
+    noise_max_words: Count | None = None
+    ood_sources: Several[Name] | None = None
+    ood_sizes: Several[Count] = Field(default=[1000])
+    ablations: list[Ablation] = Field(default_factory=list)
+    seeds: Several[Annotated[int, Field(ge=0, lt=2**31)]] = Field(default=[0])
+    split_seed: int = 0
+    calibration_size: Count = 1000
+    oos_rate: Share | None = None
+    ece_bins: Annotated[int, Field(ge=1, le=1000)] = 10
+    resamples: Annotated[int, Field(ge=20, le=100_000)] = 1000
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        datasets = [dataset.name for dataset in self.datasets]
+        _distinct("datasets", datasets, "list it once")
+        _distinct("seeds", self.seeds, "list it once")
+        for dataset in datasets:
+            models = [model.label for model in self.models if model.is_for(dataset)]
+            _distinct("models", models, "give each its own name")
+            if not models:
+                raise ValueError(f"no model is for the dataset {dataset!r}; add it to a model's datasets")
+        for axis in ("training", "methods", "distances"):
+            _distinct(axis, [part.label for part in getattr(self, axis)], "give each its own label")
+        choosers: list[ModelSpec | Ablation] = [*self.models, *self.ablations]
+        for chooser in choosers:
+            _among("dataset of this suite", chooser.datasets, datasets)
+        for ablation in self.ablations:
+            _among("training variant of this suite", ablation.training, [t.label for t in self.training])
+        holders: list[Suite | DatasetSpec | Ablation] = [self, *self.datasets, *self.ablations]
+        for holder in holders:
+            _among("OOD source", holder.ood_sources, [OWN, *datasets, *DATASETS.names()])
+        return self
+
+
+def _distinct(axis: str, names: list[Any], remedy: str) -> None:
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"{axis} has {repeated[0]!r} twice; {remedy}")
+
+
+def _among(kind: str, names: Iterable[str] | None, known: list[str]) -> None:
+    for name in names or ():
+        if name not in known:
+            raise unknown_name(kind, name, set(known))

@@ -1,0 +1,1 @@
+"""One step type and one thin Prefect task per stage. References go in, artifacts come out."""

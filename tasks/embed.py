@@ -1,0 +1,110 @@
+"""Stage: a checkpoint's logits and embeddings for sets of texts, with the model loaded once."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from calibrant.arrays import Floats
+from calibrant.hashing import key_of
+from calibrant.models.recipe import Precision
+from calibrant.models.source import ModelSource
+from calibrant.storage.artifacts import Artifacts, Ref
+from calibrant.storage.texts import TextSet
+from calibrant.tasks.finetune import planned_files
+from calibrant.tasks.step import Step, Workplace
+
+if TYPE_CHECKING:
+    from calibrant.models.classifier import Classifier
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A classifier ready for use: one that the store fine-tunes (`trained`), or `model` as it is."""
+
+    model: ModelSource
+    trained: Ref | None
+    max_length: int
+    precision: Precision
+
+    @property
+    def key(self) -> str:
+        return key_of(self.trained or self.model.fingerprint, self.max_length, self.precision)
+
+    def folder(self, artifacts: Artifacts) -> Path:
+        return artifacts.path(self.trained) if self.trained else planned_files(self.model)
+
+    def outputs_of(self, texts: TextSet) -> Ref:
+        return Ref("outputs", key_of(_VERSION, self.key, texts.text_key))
+
+    def read(self, artifacts: Artifacts, texts: TextSet, output: str) -> Floats:
+        values: Floats = np.load(artifacts.path(self.outputs_of(texts)) / f"{output}.npy", mmap_mode="r")
+        return values
+
+
+@dataclass(frozen=True)
+class Embed(Step):
+    stage = "embed"
+    role = "GPU"
+    checkpoint: Checkpoint
+    sets: tuple[TextSet, ...]
+
+    @property
+    def inputs(self) -> list[Ref]:
+        trained = [self.checkpoint.trained] if self.checkpoint.trained else []
+        return trained + [texts.ref for texts in self.sets]
+
+    @property
+    def outputs(self) -> list[Ref]:
+        return [self.checkpoint.outputs_of(texts) for texts in self.sets]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        sizes = {"sets": len(self.sets), "rows": sum(texts.size for texts in self.sets)}
+        return sizes | {"max_length": self.checkpoint.max_length, "precision": self.checkpoint.precision}
+
+    def run(self, place: Workplace) -> None:
+        from calibrant.models.classifier import Classifier
+        from calibrant.models.inference import infer
+
+        checkpoint, artifacts = self.checkpoint, place.artifacts
+        missing = [texts for texts in self.sets if not artifacts.has(checkpoint.outputs_of(texts))]
+        done, total = 0, sum(texts.size for texts in missing)
+
+        @cache
+        def classifier() -> "Classifier":
+            return Classifier.fine_tuned(checkpoint.folder(artifacts), checkpoint.max_length).to(place.device)
+
+        def advance(rows: int) -> None:
+            nonlocal done
+            done += rows
+            place.report(min(done / total, 1.0))
+
+        def build(texts: TextSet, folder: Path) -> dict[str, Any]:
+            examples = texts.read(artifacts).examples
+            _stream(infer(classifier(), examples, checkpoint.precision, advance), len(examples), folder)
+            return {"device": place.device}
+
+        for texts in missing:
+            artifacts.ensure(checkpoint.outputs_of(texts), partial(build, texts))
+
+
+def _stream(chunks: Iterator[dict[str, Floats]], rows: int, folder: Path) -> None:
+    """Appends to .npy files. A memory map would turn a full disk into a crash."""
+    with ExitStack() as stack:
+        files = {}
+        for chunk in chunks:
+            for name, values in chunk.items():
+                if not np.isfinite(values).all():
+                    raise FloatingPointError(f"the model's {name} hold NaN or infinity; try precision: float32")
+                if name not in files:
+                    files[name] = stack.enter_context((folder / f"{name}.npy").open("wb"))
+                    header = {"descr": "<f4", "fortran_order": False, "shape": (rows, *values.shape[1:])}
+                    np.lib.format.write_array_header_1_0(files[name], header)
+                files[name].write(values.astype("<f4").tobytes())

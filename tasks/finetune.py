@@ -1,0 +1,86 @@
+"""Stage: fine-tune a model on a training set."""
+
+import os
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from calibrant.errors import InputError
+from calibrant.hashing import key_of
+from calibrant.models.recipe import Recipe
+from calibrant.models.source import ModelSource, fetch, fingerprint
+from calibrant.storage.artifacts import Ref
+from calibrant.storage.texts import TextSet
+from calibrant.tasks.step import Step, Workplace
+
+_VERSION = 1
+
+
+def planned_files(model: ModelSource) -> Path:
+    """The model's folder, provided that it still holds what the keys were computed from."""
+    folder = fetch(model.location)
+    if fingerprint(folder) != model.fingerprint:
+        raise InputError(f"the files of {model.location} have changed since the run was planned; run it again")
+    return folder
+
+
+@dataclass(frozen=True)
+class Finetune(Step):
+    stage = "finetune"
+    role = "GPU"
+    model: ModelSource
+    train: TextSet
+    label_names: tuple[str, ...]
+    recipe: Recipe
+
+    @property
+    def ref(self) -> Ref:
+        parts = self.model.fingerprint, self.train.key, self.label_names, asdict(self.recipe)
+        return Ref("checkpoint", key_of(_VERSION, *parts))
+
+    @property
+    def inputs(self) -> list[Ref]:
+        return [self.train.ref]
+
+    @property
+    def outputs(self) -> list[Ref]:
+        return [self.ref]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        recipe = asdict(self.recipe)
+        sngp = recipe.pop("sngp") or {}
+        return {"rows": self.train.size, **recipe, **sngp}
+
+    def run(self, place: Workplace) -> None:
+        snapshot = place.store.work / "snapshots" / f"{self.ref.key}.safetensors"
+        place.artifacts.ensure(self.ref, lambda folder: self._train(place, snapshot, folder))
+        snapshot.unlink(missing_ok=True)
+
+    def _train(self, place: Workplace, snapshot: Path, folder: Path) -> dict[str, Any]:
+        from calibrant.models.classifier import Classifier
+        from calibrant.models.training import fine_tune
+
+        recipe, rows = self.recipe, self.train.read(place.artifacts)
+        classifier = Classifier.pretrained(
+            planned_files(self.model), self.label_names, recipe.max_length, recipe.seed, recipe.sngp
+        ).to(place.device)
+        started, resumed = time.monotonic(), snapshot.exists()
+        losses = fine_tune(
+            classifier,
+            rows.examples,
+            rows.labels,
+            recipe,
+            snapshot=snapshot,
+            snapshot_seconds=float(os.environ.get("CALIBRANT_SNAPSHOT_SECONDS", "120")),
+            on_step=lambda done, total: place.report(done / total),
+        )
+        classifier.save(folder)
+        return {
+            "epoch_losses": losses,
+            "seconds": time.monotonic() - started,
+            "resumed": resumed,
+            "packed": classifier.packed,
+            "device": place.device,
+        }

@@ -1,0 +1,38 @@
+"""The Prefect task of each stage."""
+
+import os
+import socket
+import time
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+from prefect import Task, task
+from prefect.cache_policies import NO_CACHE
+
+from calibrant._environment import keep_libraries_quiet
+from calibrant.storage.live import LiveRun
+from calibrant.storage.store import Store
+from calibrant.tasks.devices import claimed_device
+from calibrant.tasks.step import Step, Workplace
+
+STAGES = ("prepare", "corrupt", "finetune", "embed", "index", "calibrate")
+
+
+def run_step(step: Step, store: str, run_id: str) -> dict[str, Any]:
+    """Returns where it ran and for how long."""
+    keep_libraries_quiet()
+    opened = Store(store).open()
+    report = partial(LiveRun(opened, run_id).report, step.id)
+    with claimed_device() if step.role == "GPU" else nullcontext("cpu") as device:
+        started = time.monotonic()
+        report(0.0)
+        step.run(Workplace(opened, device, report))
+    return {"worker": f"{socket.gethostname()}:{os.getpid()}", "device": device, "seconds": time.monotonic() - started}
+
+
+# The store decides what is reused. Prefect's own cache would miss a changed file behind a path.
+TASKS: dict[str, Task[..., dict[str, Any]]] = {
+    stage: task(run_step, name=stage, task_run_name="{step.name}", cache_policy=NO_CACHE, persist_result=False)
+    for stage in STAGES
+}
