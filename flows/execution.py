@@ -11,7 +11,7 @@ from prefect.artifacts import create_markdown_artifact, create_progress_artifact
 from calibrant.errors import one_line
 from calibrant.flows.plan import Plan, Problem
 from calibrant.flows.recording import Recorder
-from calibrant.flows.recovery import recover, settle_tasks
+from calibrant.flows.recovery import abandon_tasks, recover, settle_tasks
 from calibrant.flows.runners import Runner
 from calibrant.flows.scheduling import Outcome, Scheduler
 from calibrant.flows.summary import Summary, summarise
@@ -20,6 +20,7 @@ from calibrant.storage.database import refresh_database
 from calibrant.storage.live import LiveRun
 from calibrant.storage.mlflow_mirror import mark_pending, mirror_pending
 from calibrant.storage.store import Store
+from calibrant.storage.tables import append
 from calibrant.tasks.step import Step
 
 _SECONDS_BETWEEN_UPDATES = 3
@@ -61,6 +62,7 @@ def execute(plan: Plan, runner: Runner, watcher: Watcher) -> Summary:
 def _recorded(store: Store, live: LiveRun, plan: Plan, flow_run: str, recorder: Recorder) -> Iterator[None]:
     with live.held():
         runs.record_start(store, live.run_id, plan.suite.name, plan.suite.model_dump_json(), plan.device, flow_run)
+        append(store, "artifacts", live.run_id, [ref._asdict() for step in plan.steps for ref in step.outputs])
         mark_pending(store, live.run_id)
         try:
             yield
@@ -68,6 +70,8 @@ def _recorded(store: Store, live: LiveRun, plan: Plan, flow_run: str, recorder: 
         except BaseException as error:
             with suppress(OSError):
                 runs.record_end(store, live.run_id, "failed" if isinstance(error, Exception) else "interrupted")
+            live.clear()
+            abandon_tasks(flow_run)
             raise
         failed = any(problem.kind == "failed" for problem in recorder.problems)
         runs.record_end(store, live.run_id, "failed" if failed else "completed")

@@ -21,6 +21,7 @@ from calibrant.storage.store import Store
 _OPEN = TaskRunFilter.model_validate({"state": {"type": {"any_": ["PENDING", "RUNNING"]}}})
 _ENDED = ["COMPLETED", "FAILED", "CRASHED", "CANCELLED"]
 _PATIENCE_SECONDS = 20
+_RECORDING_DELAY = 1.5
 
 
 def recover(store: Store) -> None:
@@ -40,6 +41,13 @@ def close_in_prefect(flow_run: str, reason: str) -> None:
         if state is None or not state.is_final():
             client.set_flow_run_state(UUID(flow_run), Crashed(message=reason), force=True)
         _crash_open_tasks(client, flow_run, reason)
+
+
+def abandon_tasks(flow_run: str) -> None:
+    # The server may not yet have recorded the latest ones.
+    time.sleep(_RECORDING_DELAY)
+    with get_client(sync_client=True) as client:
+        _crash_open_tasks(client, flow_run, "The run was stopped")
 
 
 def settle_tasks(flow_run: str, expected: int) -> None:

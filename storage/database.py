@@ -65,5 +65,9 @@ def _definitions(store: Store) -> str:
         pattern = quoted(glob.escape(str(store.results / name)) + "/*.parquet")
         source = f"read_parquet({pattern}, union_by_name = true, hive_partitioning = false)"
         statements.append(f"CREATE OR REPLACE VIEW stored.{name} AS SELECT * FROM {source};")
+    return "\n".join([*statements, view_definitions()])
+
+
+def view_definitions() -> str:
     scripts = sorted(files("calibrant.storage").joinpath("sql").iterdir(), key=lambda script: script.name)
-    return "\n".join(statements + [script.read_text("utf-8") for script in scripts])
+    return "\n".join(script.read_text("utf-8") for script in scripts)

@@ -4,6 +4,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from filelock import FileLock, Timeout
 
@@ -16,11 +17,17 @@ class RunEndedError(Exception):
     """The run that asked for this work has been stopped."""
 
 
+def care_lock(store: Store) -> Path:
+    """Held while files are being removed, so that no run starts then."""
+    return store.work / "care.lock"
+
+
 class LiveRun:
     def __init__(self, store: Store, run_id: str) -> None:
         self.run_id = run_id
         self._folder = store.work / "running" / run_id
         self._lock = self._folder.with_suffix(".lock")
+        self._care_lock = care_lock(store)
         self._reported_at = 0.0
 
     @classmethod
@@ -32,7 +39,8 @@ class LiveRun:
         """The system frees the lock when the process dies, which is how a crash is told from a slow run."""
         self._lock.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(self._lock):
-            self._folder.mkdir()
+            with FileLock(self._care_lock):
+                self._folder.mkdir()
             try:
                 yield
             finally:

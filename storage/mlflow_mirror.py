@@ -47,6 +47,12 @@ def mirror_pending(store: Store) -> int:
         return mirrored
 
 
+def create_local(store: Store) -> None:
+    """Two processes that create one SQLite store at once both crash."""
+    with FileLock(store.work / "mlflow.lock"):
+        _client(store).search_experiments(max_results=1)
+
+
 def _client(store: Store) -> Any:
     set_defaults(_IMPATIENT)
     from mlflow import MlflowClient
@@ -61,8 +67,8 @@ def _client(store: Store) -> Any:
 def _follow_move(store: Store) -> None:
     """MLflow keeps absolute artifact paths, and has no call that changes them."""
     record, here = store.root / "mlflow" / "location", _artifact_root(store)
-    if record.exists() and (before := record.read_text()) != here:
-        with closing(sqlite3.connect(store.root / "mlflow" / "mlflow.db")) as database, database:
+    if record.exists() and (before := record.read_text()) != here and record.with_name("mlflow.db").exists():
+        with closing(sqlite3.connect(record.with_name("mlflow.db"))) as database, database:
             for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
                 database.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", (before, here))
     record.write_text(here)

@@ -3,9 +3,11 @@
 A later format may add columns, but never renames or retypes one.
 """
 
+import json
 import shutil
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +54,7 @@ RUN_TABLES = {
         "texts_changed:real word_edit_rate:real character_edit_rate:real"
     ),
     "steps": _schema("run_id step stage role status worker device seconds:real"),
+    "artifacts": _schema("run_id kind key"),
     "problems": _schema("run_id kind subject message"),
 }
 
@@ -82,6 +85,16 @@ def create_tables(store: Store) -> None:
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             write_table(path, schema.empty_table())
+    finish_compaction(store)
+
+
+def finish_compaction(store: Store) -> None:
+    """A merged file lists the files that it replaces, so a killed compaction loses and doubles nothing."""
+    for pending in store.results.glob("*/*.pending"):
+        with suppress(FileNotFoundError):
+            for name in json.loads(pq.read_schema(pending).metadata[b"replaces"]):
+                pending.with_name(name).unlink(missing_ok=True)
+            pending.rename(pending.with_suffix(".parquet"))
 
 
 def append(store: Store, table: str, run_id: str, rows: Sequence[dict[str, Any]]) -> None:

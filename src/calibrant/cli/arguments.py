@@ -27,7 +27,21 @@ def build_parser() -> argparse.ArgumentParser:
 
     sql = _command(commands, "sql", "sql:sql", "query the results", _store, _table)
     sql.add_argument("query", help="SQL, such as 'FROM summary'")
+    _command(commands, "ui", "serve:ui", "open Prefect and MLflow on a store", _store)
+    _command(commands, "serve", "serve:serve", "as ui, with a worker and scheduled deployments", _store, _data)
+    _add_store_care(commands.add_parser("store", help="look after a store"))
     return parser
+
+
+def _add_store_care(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(metavar="ACTION", required=True)
+    _command(actions, "size", "store:size", "show what takes the space", _store, _table)
+    clean = _command(actions, "clean", "store:clean", "remove artifacts that no latest run uses", _store, _table)
+    clean.add_argument("--dry-run", action="store_true", help="only list them")
+    _command(actions, "compact", "store:compact", "merge result files, for faster queries", _store, _table)
+    _command(actions, "mirror", "store:mirror", "rebuild the MLflow mirror from the results", _store)
+    export = _command(actions, "export", "store:export", "write a self-contained DuckDB file", _store)
+    export.add_argument("file", type=_path)
 
 
 def _command(commands: Any, name: str, handler: str, purpose: str, *options: Any) -> argparse.ArgumentParser:

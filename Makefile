@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: demo test test-slow install gpu pins
+
+demo: $(READY)
+	$(BIN)/calibrant run demo
+
+test: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -m "not slow"
+
+# Killed processes, clusters, schedules and installed wheels.
+test-slow: $(READY)
+	$(BIN)/pytest -m slow
+
+install: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "calibrant needs Python 3.11 or later; try: make PYTHON=python3.12 $(MAKECMDGOALS)")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# faiss-gpu overwrites faiss-cpu's files and declares no conflict, so only one may be installed.
+gpu: $(READY)
+	$(BIN)/pip uninstall --yes faiss-cpu
+	$(BIN)/pip install --constraint constraints.txt faiss-gpu
+
+# Writes constraints.txt from what .venv holds.
+pins:
+	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt

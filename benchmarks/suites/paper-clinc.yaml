@@ -1,0 +1,6 @@
+# One row of the paper's Table 3 at full size: the same steps as in `paper`, which reuses them.
+datasets: [clinc]
+models:
+  - {id: google-bert/bert-base-uncased, learning_rate: 2e-5, batch_size: 32, weight_decay: 0,
+     epochs: 3, schedule: constant, warmup: 0}
+methods: [uncalibrated, ts, dac, {name: dac, grid_end: 0.1}, {name: dac, grid_end: 10}]

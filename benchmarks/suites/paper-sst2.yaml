@@ -1,0 +1,7 @@
+# The paper's noise experiment on a checkpoint that needs no training.
+datasets: [{name: sst2, limit: {train: 8000}}]
+models: [distilbert/distilbert-base-uncased-finetuned-sst-2-english]
+noise: {keyboard: [1, 2, 3, 4, 5], random: [1, 2, 3]}
+noise_max_words: 10
+methods: [uncalibrated, ts, dac]
+ablations: [{methods: dac, distances: [knn, mahalanobis, gmm]}]

@@ -1,0 +1,63 @@
+"""`calibrant store ...`."""
+
+from argparse import Namespace
+from typing import Any
+
+from calibrant.cli.output import note, print_rows
+from calibrant.errors import RunError, one_line
+from calibrant.storage import care
+from calibrant.storage.database import connect, refresh_database
+from calibrant.storage.mlflow_mirror import mark_pending, mirror_pending
+from calibrant.storage.store import Store
+from calibrant.storage.tables import create_tables
+
+
+def size(arguments: Namespace) -> None:
+    rows = care.sizes(Store(arguments.store).open())
+    _print_sizes([*rows, {"part": "total", "bytes": sum(row["bytes"] for row in rows)}], "part", arguments.format)
+
+
+def clean(arguments: Namespace) -> None:
+    # Not through `create`, whose test write would fail on the full disk that this command is for.
+    store = Store(arguments.store).open()
+    create_tables(store)
+    rows = care.clean(store, arguments.dry_run)
+    _print_sizes(rows, "path", arguments.format)
+    verb = "Would free" if arguments.dry_run else "Freed"
+    note(f"{verb} {sum(row['bytes'] for row in rows) / 1e6:.1f} MB. Results are kept.")
+
+
+def compact(arguments: Namespace) -> None:
+    print_rows(care.compact(_writable(arguments)), arguments.format, ["table", "files_merged", "rows"])
+
+
+def mirror(arguments: Namespace) -> None:
+    store = _writable(arguments)
+    with connect(store) as connection:
+        for (run_id,) in connection.execute("SELECT run_id FROM runs").fetchall():
+            mark_pending(store, run_id)
+    try:
+        note(f"Mirrored {mirror_pending(store)} run(s) to MLflow.")
+    except Exception as error:  # MLflow raises its own errors, SQLAlchemy's and its HTTP client's
+        raise RunError(
+            f"MLflow was not updated ({one_line(error, 120)}); check MLFLOW_TRACKING_URI, or move a damaged "
+            f"{store.root / 'mlflow'} aside, and try again"
+        ) from error
+
+
+def export(arguments: Namespace) -> None:
+    care.export_database(Store(arguments.store).open(), arguments.file)
+    note(f"Wrote {arguments.file}")
+
+
+def _writable(arguments: Namespace) -> Store:
+    store = Store(arguments.store).open().create()
+    refresh_database(store)
+    return store
+
+
+def _print_sizes(rows: list[dict[str, Any]], name: str, form: str) -> None:
+    if form == "table":
+        print_rows([{name: row[name], "MB": round(row["bytes"] / 1e6, 1)} for row in rows], form, [name, "MB"])
+    else:
+        print_rows(rows, form, [name, "bytes"])
