@@ -7,6 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import Literal
 
+from calibrant.classes import Classes
 from calibrant.flows import plan_models
 from calibrant.flows.plan_cells import Subject, subject_name
 from calibrant.flows.plan_data import Corpora, PlannedData
@@ -14,7 +15,6 @@ from calibrant.models.recipe import Precision
 from calibrant.models.source import ModelSource, inspect_model
 from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.suites.schema import ModelSpec, Suite
-from calibrant.tasks.calibrate import Classes
 from calibrant.tasks.embed import Checkpoint
 from calibrant.tasks.finetune import Finetune
 from calibrant.tasks.prepare import Prepare

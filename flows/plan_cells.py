@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
+from calibrant.calibrators import DacPlus
 from calibrant.catalogue import METHODS
+from calibrant.classes import Classes
 from calibrant.errors import InputError, UnavailableError
 from calibrant.evaluation.figures import TEST, Scoring
 from calibrant.flows.plan_data import PlannedData
@@ -13,7 +15,7 @@ from calibrant.signals import Signal
 from calibrant.storage.texts import TextSet
 from calibrant.suites.parts import DistanceSpec, MethodSpec
 from calibrant.suites.schema import Ablation, Suite
-from calibrant.tasks.calibrate import Calibrate, Classes, EvalSet, OodSample, View
+from calibrant.tasks.calibrate import Calibrate, EvalSet, OodSample, View
 from calibrant.tasks.embed import Checkpoint, Embed
 from calibrant.tasks.finetune import Finetune
 from calibrant.tasks.index import Gauge, Index
@@ -85,6 +87,8 @@ class Subject:
 
     def _for_later_methods(self) -> Iterator[TextSet]:
         """Embedded even if no method of this suite asks, so that adding a method does no inference."""
+        for noise in DacPlus.fit_noise:
+            yield self._noisy("calibration", self.data.calibration, *noise)
         for source in self.data.ood_sources(self.data.spec.ood_sources or self.suite.ood_sources):
             try:
                 yield from self.data.ood_sample(source, max(self.suite.ood_sizes)).blocks
@@ -123,7 +127,7 @@ class Subject:
     ) -> Cell:
         suite, kind = self.suite, METHODS.get(method.name)
         signals: tuple[Signal, ...] = (distance.signal,) if distance else kind.signals
-        gauges = tuple(Gauge(self.checkpoint, self.data.train, signal) for signal in signals)
+        gauges = tuple(Gauge(self.checkpoint, self.classes, self.data.train, signal) for signal in signals)
         labels = [self.name, method.label, distance and distance.label, source and f"{source}-{sample.size}"]
         step = Calibrate(
             "/".join(str(label) for label in labels if label),
@@ -153,7 +157,7 @@ class Subject:
 
     def _checked(self, gauge: Gauge) -> Gauge:
         try:
-            gauge.unfitted().check_rows(gauge.train.size)
+            gauge.unfitted().estimator.check_rows(gauge.train.size)
         except ValueError as error:
             raise InputError(f"{gauge.signal} on {self.data.spec.name}: {error}") from error
         return gauge

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Sequence
 
+from calibrant.classes import Classes
 from calibrant.errors import InputError
 from calibrant.models.recipe import Precision, Recipe, default_epochs, default_learning_rate
 from calibrant.models.source import ModelSource
 from calibrant.suites.parts import TrainingSpec
 from calibrant.suites.schema import ModelSpec
-from calibrant.tasks.calibrate import Classes
 
 _DEFAULT_LENGTH = 256
 

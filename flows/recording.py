@@ -97,7 +97,7 @@ class Recorder:
     def _checkpoint(self, subject: Subject) -> dict[str, Any]:
         checkpoint, finetune = subject.checkpoint, subject.finetune
         calibration = subject.data.calibration
-        labels = np.array(subject.classes.column_of)[calibration.labels(self._artifacts)]
+        labels = subject.classes.columns(calibration.labels(self._artifacts))
         health = Health.of(checkpoint.read(self._artifacts, calibration, "logits"), labels)
         softened = (finetune.recipe.label_smoothing, finetune.recipe.sngp is not None) if finetune else (0.0, False)
         if warning := health.warning(*softened):

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from calibrant.arrays import OUT_OF_SCOPE
 from calibrant.calibrators import Detector
 from calibrant.catalogue import METHODS
+from calibrant.classes import Classes
 from calibrant.evaluation.figures import Scoring, all_figures, reliability_bins
 from calibrant.evaluation.outputs import Outputs, apply_method, fit_method, stack
 from calibrant.hashing import key_of
@@ -41,14 +41,6 @@ class OodSample:
 
 
 @dataclass(frozen=True)
-class Classes:
-    """The names of the model's columns, and the column of each of the data's labels."""
-
-    names: tuple[str, ...]
-    column_of: tuple[int, ...]
-
-
-@dataclass(frozen=True)
 class View:
     """How one method sees a checkpoint's stored outputs."""
 
@@ -60,8 +52,7 @@ class View:
         return [texts.ref, self.checkpoint.outputs_of(texts), *(gauge.values_of(texts) for gauge in self.gauges)]
 
     def read(self, artifacts: Artifacts, texts: TextSet) -> Outputs:
-        # The extra entry is the one that -1 selects.
-        labels = np.array([*self.classes.column_of, OUT_OF_SCOPE])[texts.labels(artifacts)]
+        labels = self.classes.columns(texts.labels(artifacts))
         columns = [gauge.read(artifacts, texts) for gauge in self.gauges]
         distances = np.column_stack(columns) if columns else np.empty((len(labels), 0))
         return Outputs(np.array(self.checkpoint.read(artifacts, texts, "logits"), np.float64), labels, distances)

@@ -14,7 +14,7 @@ from calibrant.hashing import key_of
 from calibrant.models.recipe import Precision
 from calibrant.models.source import ModelSource
 from calibrant.storage.artifacts import Artifacts, Ref
-from calibrant.storage.texts import TextSet
+from calibrant.storage.texts import TextSet, read_column
 from calibrant.tasks.finetune import planned_files
 from calibrant.tasks.step import Step, Workplace
 
@@ -43,9 +43,8 @@ class Checkpoint:
     def outputs_of(self, texts: TextSet) -> Ref:
         return Ref("outputs", key_of(_VERSION, self.key, texts.text_key))
 
-    def read(self, artifacts: Artifacts, texts: TextSet, output: str) -> Floats:
-        values: Floats = np.load(artifacts.path(self.outputs_of(texts)) / f"{output}.npy", mmap_mode="r")
-        return values
+    def read(self, artifacts: Artifacts, texts: TextSet, column: str) -> Any:
+        return read_column(artifacts, texts, self.outputs_of(texts), column)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Stage: fit a distance on the training embeddings, and measure other sets with it."""
 
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,8 @@ import numpy as np
 
 from calibrant.arrays import Floats, Integers
 from calibrant.catalogue import DISTANCES
-from calibrant.distances import Distance, NearestNeighbours
+from calibrant.classes import Classes
+from calibrant.evaluation.meters import Meter
 from calibrant.hashing import key_of
 from calibrant.signals import Signal
 from calibrant.storage.artifacts import Artifacts, Ref
@@ -18,7 +19,6 @@ from calibrant.tasks.embed import Checkpoint
 from calibrant.tasks.step import Step, Workplace
 
 _VERSION = 1
-_NEAREST_KEPT = 3
 INDEX_FILE = "index.npz"
 
 
@@ -27,16 +27,19 @@ class Gauge:
     """Where the store keeps one signal of one checkpoint."""
 
     checkpoint: Checkpoint
+    classes: Classes
     train: TextSet
     signal: Signal
 
-    @property
+    @cached_property
     def index(self) -> Ref:
-        what = DISTANCES.identity(str(self.signal.distance)), self.unfitted().get_params(), self.signal.on
-        return Ref("index", key_of(_VERSION, what, self.checkpoint.outputs_of(self.train), self.train.key))
+        name = self.signal.distance if self.signal.on == "texts" else DISTANCES.identity(str(self.signal.distance))
+        what = name, self.signal.on, self.unfitted().estimator.get_params()
+        rows = self.checkpoint.outputs_of(self.train), self.train.key, self.classes.column_of
+        return Ref("index", key_of(_VERSION, what, rows))
 
-    def unfitted(self) -> Distance:
-        return DISTANCES.get(str(self.signal.distance))(**dict(self.signal.options))
+    def unfitted(self) -> Meter:
+        return Meter.unfitted(self.signal)
 
     def values_of(self, texts: TextSet) -> Ref:
         outputs = self.checkpoint.outputs_of(texts)
@@ -61,7 +64,8 @@ class Index(Step):
 
     @property
     def inputs(self) -> list[Ref]:
-        return [self.gauge.train.ref, *map(self.gauge.checkpoint.outputs_of, (self.gauge.train, *self.sets))]
+        sets = self.gauge.train, *self.sets
+        return [*(texts.ref for texts in sets), *map(self.gauge.checkpoint.outputs_of, sets)]
 
     @property
     def outputs(self) -> list[Ref]:
@@ -69,29 +73,30 @@ class Index(Step):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"rows": self.gauge.train.size, "on": self.gauge.signal.on, **self.gauge.unfitted().get_params()}
+        return {
+            "rows": self.gauge.train.size,
+            "on": self.gauge.signal.on,
+            **self.gauge.unfitted().estimator.get_params(),
+        }
 
     def run(self, place: Workplace) -> None:
         gauge, artifacts = self.gauge, place.artifacts
 
         def fit(folder: Path) -> None:
-            vectors = gauge.checkpoint.read(artifacts, gauge.train, gauge.signal.on)
-            gauge.unfitted().fit(vectors, gauge.train.labels(artifacts)).save(folder / INDEX_FILE)
+            labels = gauge.classes.columns(gauge.train.labels(artifacts))
+            gauge.unfitted().fit(partial(gauge.checkpoint.read, artifacts, gauge.train), labels).save(
+                folder / INDEX_FILE
+            )
 
         @cache
-        def fitted() -> Distance:
-            distance = type(gauge.unfitted()).load(artifacts.path(gauge.index) / INDEX_FILE)
-            distance.device = place.device
-            return distance
+        def fitted() -> Meter:
+            return Meter.load(gauge.signal, artifacts.path(gauge.index) / INDEX_FILE, place.device)
 
         def measure(texts: TextSet, folder: Path) -> None:
-            distance, vectors = fitted(), gauge.checkpoint.read(artifacts, texts, gauge.signal.on)
-            if isinstance(distance, NearestNeighbours):
-                lengths, rows = distance.neighbours(vectors, distance.k)
-                np.save(folder / "distances.npy", lengths[:, -1])
-                np.save(folder / "nearest.npy", rows[:, :_NEAREST_KEPT].astype(np.int32))
-            else:
-                np.save(folder / "distances.npy", distance.measure(vectors))
+            reading = fitted().measure(partial(gauge.checkpoint.read, artifacts, texts))
+            np.save(folder / "distances.npy", reading.values)
+            if reading.nearest is not None:
+                np.save(folder / "nearest.npy", reading.nearest)
 
         artifacts.ensure(gauge.index, fit)
         for done, texts in enumerate(self.sets):

@@ -17,6 +17,17 @@ METHODS: "Registry[type[Detector]]" = Registry(
         "ts_ece": "calibrant.calibrators:EceTemperatureScaling",
         "ts_ece_traffic": "calibrant.calibrators:TrafficTemperatureScaling",
         "dac": "calibrant.calibrators:Dac",
+        "dac_plus": "calibrant.calibrators:DacPlus",
+        "ts_dac": "calibrant.calibrators:TemperatureThenDac",
+        "density_ts": "calibrant.calibrators:DensityAwareTemperature",
+        "platt": "calibrant.calibrators:Platt",
+        "isotonic": "calibrant.calibrators:Isotonic",
+        "energy": "calibrant.calibrators:Energy",
+        "entropy": "calibrant.calibrators:Entropy",
+        "knn": "calibrant.calibrators._scores:RawNeighbours",
+        "mahalanobis": "calibrant.calibrators._scores:RawMahalanobis",
+        "mahalanobis_normalised": "calibrant.calibrators._scores:RawNormalisedMahalanobis",
+        "mahalanobis_relative": "calibrant.calibrators._scores:RawRelativeMahalanobis",
     },
 )
 
@@ -25,6 +36,7 @@ DISTANCES: "Registry[type[Distance]]" = Registry(
     "calibrant.distances",
     {
         "knn": "calibrant.distances:NearestNeighbours",
+        "knn_whitened": "calibrant.distances:WhitenedNeighbours",
         "gmm": "calibrant.distances:GaussianMixture",
         "mahalanobis": "calibrant.distances:Mahalanobis",
         "mahalanobis_normalised": "calibrant.distances:NormalisedMahalanobis",

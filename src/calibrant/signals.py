@@ -6,16 +6,16 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class Signal:
-    """A distance, by its name in the catalogue, measured on one of the model's outputs.
+    """A distance, by its name in the catalogue, measured on the texts or on one of the model's outputs.
 
     With no distance, the output is the signal itself.
     """
 
     distance: str | None
-    on: Literal["embeddings", "mean_embeddings", "tokens_per_word"] = "embeddings"
+    on: Literal["embeddings", "mean_embeddings", "tokens_per_word", "texts"] = "embeddings"
     options: tuple[tuple[str, Any], ...] = ()
 
     def __str__(self) -> str:
         options = ",".join(f"{name}={value}" for name, value in self.options)
         name = f"{self.distance}({options})" if options else self.distance
-        return self.on if name is None else name if self.on == "embeddings" else f"{name}:mean"
+        return self.on if name is None else f"{name}:mean" if self.on == "mean_embeddings" else name

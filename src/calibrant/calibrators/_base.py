@@ -22,6 +22,14 @@ class Sample:
     labels: Integers
     distances: Floats
 
+    @classmethod
+    def of(cls, first: "Sample", second: "Sample") -> "Sample":
+        return cls(
+            np.r_[first.logits, second.logits],
+            np.r_[first.labels, second.labels],
+            np.r_[first.distances, second.distances],
+        )
+
     def __len__(self) -> int:
         return len(self.labels)
 
@@ -48,6 +56,8 @@ class Detector(Estimator, ABC):
     takes_distance: ClassVar[bool] = False
     # Or takes these, as the columns of `distances`.
     signals: ClassVar[tuple[Signal, ...]] = ()
+    # Whether it makes do with those of its signals that can be had.
+    signals_are_optional: ClassVar[bool] = False
     # A method that uses out-of-scope rows runs once for each OOD source and size.
     ood_rows: ClassVar[Literal["unused", "optional", "required"]] = "unused"
     # Noises and levels with which a suite corrupts the calibration rows for it.
@@ -95,7 +105,7 @@ class Detector(Estimator, ABC):
         scores = finite(logits, "logits", 2)
         if scores.shape[1] < 2:
             raise ValueError("logits need a column for each class, and at least two")
-        if not (self.takes_distance or self.signals):
+        if not (self.takes_distance or self.signals) or (distances is None and self.signals_are_optional):
             return scores, np.empty((len(scores), 0))
         if distances is None:
             raise ValueError(f"{type(self).__name__} needs distances; get them from calibrant.distances")
@@ -105,8 +115,8 @@ class Detector(Estimator, ABC):
             raise ValueError(f"logits have {len(scores)} rows but distances have {len(signals)}")
         if (signals < 0).any():
             raise ValueError("distances must be >= 0")
-        if self.takes_distance and signals.shape[1] != 1:
-            raise ValueError(f"{type(self).__name__} takes one distance a row, not {signals.shape[1]}")
+        if signals.shape[1] != (wanted := len(self.signals) or 1) and not self.signals_are_optional:
+            raise ValueError(f"{type(self).__name__} takes {wanted} distance(s) a row, not {signals.shape[1]}")
         return scores, signals
 
     def _as_fitted(self, logits: ArrayLike, distances: ArrayLike | None) -> tuple[Floats, Floats]:

@@ -5,9 +5,10 @@ from scipy.special import expit
 
 from calibrant import metrics
 from calibrant.arrays import Floats
-from calibrant.calibrators._base import Calibrator, FitRows
+from calibrant.calibrators._base import Calibrator, FitRows, Sample
 from calibrant.calibrators._knee import knee, pareto_front
 from calibrant.calibrators._maths import log_odds, log_sigmoid, log_softmax, mix_with_uniform
+from calibrant.calibrators._temperature import best_temperature
 
 _GRID_START = 0.001
 
@@ -61,8 +62,8 @@ class Dac(Calibrator):
 
     def _curve(self, rows: FitRows) -> tuple[Floats, Floats]:
         """Only the top label matters here, so the other classes are lumped together."""
-        logits = self._scaled(np.r_[rows.clean.logits, rows.out_of_scope.logits])
-        distances = np.r_[rows.clean.distances, rows.out_of_scope.distances][:, 0]
+        both = Sample.of(rows.clean, rows.out_of_scope)
+        logits, distances = self._scaled(both.logits), both.distances[:, 0]
         odds, classes = log_odds(logits, logits.argmax(1)), logits.shape[1]
         log_weight = -self.phis_[:, None] * distances
         top = mix_with_uniform(log_sigmoid(odds), log_weight, classes)
@@ -78,3 +79,14 @@ class Dac(Calibrator):
 
     def _log_proba(self, logits: Floats, distances: Floats) -> Floats:
         return mix_with_uniform(log_softmax(self._scaled(logits)), -self.phi_ * distances, logits.shape[1])
+
+
+class TemperatureThenDac(Dac):
+    """Temperature scaling, then DAC on its probabilities."""
+
+    def _fit(self, rows: FitRows) -> None:
+        self.temperature_ = best_temperature(rows.clean)
+        super()._fit(rows)
+
+    def _scaled(self, logits: Floats) -> Floats:
+        return logits / self.temperature_

@@ -4,6 +4,8 @@ from calibrant.distances._base import Distance
 from calibrant.distances._gmm import GaussianMixture
 from calibrant.distances._knn import NearestNeighbours
 from calibrant.distances._mahalanobis import Mahalanobis, NormalisedMahalanobis, RelativeMahalanobis
+from calibrant.distances._whitened import WhitenedNeighbours
+from calibrant.distances._words import UnfamiliarWords
 
 __all__ = [
     "Distance",
@@ -12,4 +14,6 @@ __all__ = [
     "NearestNeighbours",
     "NormalisedMahalanobis",
     "RelativeMahalanobis",
+    "UnfamiliarWords",
+    "WhitenedNeighbours",
 ]

@@ -39,3 +39,4 @@ RANDOM = Noise(
     {1: (0.1, 0.1), 2: (0.2, 0.1), 3: (0.6, 0.4)},
     partial(_through_nlpaug, "RandomCharAug", ("insert", "delete", "swap")),
 )
+OCR = Noise({1: (0.1, 0.3), 2: (0.3, 0.3), 3: (0.5, 0.3)}, partial(_through_nlpaug, "OcrAug", ()))

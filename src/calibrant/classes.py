@@ -1,0 +1,19 @@
+"""How a dataset's labels line up with a model's outputs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from calibrant.arrays import OUT_OF_SCOPE, Integers
+
+
+@dataclass(frozen=True)
+class Classes:
+    """The names of the model's columns, and the column of each of the data's labels."""
+
+    names: tuple[str, ...]
+    column_of: tuple[int, ...]
+
+    def columns(self, labels: Integers) -> Integers:
+        # The extra entry is the one that -1 selects.
+        return np.array([*self.column_of, OUT_OF_SCOPE])[labels]
