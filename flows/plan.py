@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from calibrant.classes import Classes
+from calibrant.data.advice import calibration_warning, warnings_for
 from calibrant.flows import plan_models
 from calibrant.flows.plan_cells import Subject, subject_name
 from calibrant.flows.plan_data import Corpora, PlannedData
@@ -94,8 +95,16 @@ def _data_problems(data: PlannedData) -> Iterator[Problem]:
     for reason, count in data.corpus.dropped.items():
         if count:
             yield Problem("dropped", name, f"{count} row(s) left out: {reason}")
+    warnings = [*(warnings_for(data.corpus) if data.spec.own else ()), calibration_warning(data.calibration.size)]
+    if data.corpora.suite.oos_rate and not len(data.corpus.out_of_scope_test):
+        warnings.append("oos_rate gives no traffic figures, because no test row is out of scope; see `out_of_scope`")
+    yield from (Problem("warning", name, warning) for warning in warnings if warning)
     for shift, remedy in data.unavailable.items():
         yield Problem("skipped", f"{name}/{shift}", remedy)
+    if "methods" not in data.corpora.suite.model_fields_set and not data.ood_sources(
+        data.spec.ood_sources or data.corpora.suite.ood_sources
+    ):
+        yield Problem("skipped", f"{name}/dac", "it needs out-of-domain rows; see `out_of_scope` and `ood_sources`")
     for source in data.spec.ood_sources or data.corpora.suite.ood_sources or ():
         if source not in (used := data.ood_sources([source])) and source != name:
             instead = f"; name another source, such as {used[0]}" if used else ""

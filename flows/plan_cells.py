@@ -56,6 +56,20 @@ class Subject:
             for name, levels in noise.items()
             for level in levels
         ]
+        self.other_sets = [
+            EvalSet("train", self.data.train),
+            EvalSet("calibration", self.data.calibration),
+            *(EvalSet(name, texts) for name, texts in self.data.extras.items()),
+            *(
+                EvalSet(
+                    f"calibration/{name}-{level}",
+                    self._noisy("calibration", self.data.calibration, name, level),
+                    name,
+                    level,
+                )
+                for name, level in DacPlus.fit_noise
+            ),
+        ]
         cells: dict[tuple[Any, ...], Cell] = {}
         for cell in self._cells():
             cells.setdefault((cell.method, cell.distance, cell.ood_source, cell.step.ood.size), cell)
@@ -87,8 +101,7 @@ class Subject:
 
     def _for_later_methods(self) -> Iterator[TextSet]:
         """Embedded even if no method of this suite asks, so that adding a method does no inference."""
-        for noise in DacPlus.fit_noise:
-            yield self._noisy("calibration", self.data.calibration, *noise)
+        yield from (each.texts for each in self.other_sets)
         for source in self.data.ood_sources(self.data.spec.ood_sources or self.suite.ood_sources):
             try:
                 yield from self.data.ood_sample(source, max(self.suite.ood_sizes)).blocks
@@ -112,6 +125,9 @@ class Subject:
     def _samples(self, method: MethodSpec, grid: Ablation) -> list[tuple[str | None, OodSample]]:
         need = METHODS.get(method.name).ood_rows
         sources = self.data.ood_sources(grid.ood_sources or self.data.spec.ood_sources or self.suite.ood_sources)
+        # A method that the user did not ask for is no reason to refuse the suite.
+        if need == "required" and not sources and "methods" not in self.suite.model_fields_set and not grid.methods:
+            return []
         if need == "required" and not sources:
             raise InputError(
                 f"{method.label} needs out-of-domain rows and {self.data.spec.name} has none; name a source, "
@@ -139,6 +155,7 @@ class Subject:
             tuple(self._noisy("calibration", self.data.calibration, *noise) for noise in kind.fit_noise),
             tuple(self.eval_sets),
             Scoring(suite.oos_rate, suite.ece_bins, suite.resamples),
+            None if ablation else self.data.certification,
             keeps_predictions=not ablation,
         )
         return Cell(method.label, distance.label if distance else None, source, ablation, step)

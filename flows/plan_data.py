@@ -1,15 +1,18 @@
 """Planning, first part: reads a dataset and decides which rows serve which purpose."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from calibrant.data import DATASETS, Corpus, Reader, Rows
-from calibrant.data.rows import Example
+from calibrant.data.rows import NO_ROWS, Example
+from calibrant.decisions.bound import Risk
+from calibrant.decisions.thresholds import FIT_SHARE, OOS_FIT_SHARE
 from calibrant.errors import InputError, UnavailableError
 from calibrant.evaluation.figures import OUT_OF_SCOPE_SET, TEST
 from calibrant.storage.texts import TextSet
 from calibrant.suites.schema import OWN, DatasetSpec, Suite
-from calibrant.tasks.calibrate import EvalSet, OodSample
+from calibrant.tasks.calibrate import Certification, EvalSet, OodSample
 
 _BLOCK = 1000
 
@@ -27,7 +30,10 @@ class Corpora:
     def get(self, name: str, train_is_seen: bool = False) -> Corpus:
         if (name, train_is_seen) not in self._read:
             reader = Reader(self._mirror, self.suite.split_seed, train_is_seen)
-            self._read[name, train_is_seen] = DATASETS.get(name)(reader).without_leaks(reader.dropped)
+            own = next((spec.own for spec in self.suite.datasets if spec.name == name), None)
+            self._read[name, train_is_seen] = (own.load if own else DATASETS.get(name))(reader).without_leaks(
+                reader.dropped
+            )
         return self._read[name, train_is_seen]
 
 
@@ -46,9 +52,7 @@ class PlannedData:
         for split in ("train", "validation", "test"):
             if not len(getattr(corpus, split)):
                 raise InputError(f"{self.spec.name} has no usable {split} rows; give it more, and distinct, texts")
-        self.validation = corpus.validation.at_most(limit.validation, seed)
         self.train = self.keep(corpus.train.at_most(limit.train, seed))
-        self.calibration = self.keep(self.validation.at_most(suite.calibration_size, seed))
         evaluated = {TEST: corpus.test, **self._shifts(), OUT_OF_SCOPE_SET: corpus.out_of_scope_test}
         self.eval_sets = [
             EvalSet(name, self.keep(rows.at_most(limit.test, seed))) for name, rows in evaluated.items() if len(rows)
@@ -56,6 +60,29 @@ class PlannedData:
         self._taken: set[Example] = {*corpus.train.examples, *corpus.validation.examples}
         self._taken.update(example for rows in evaluated.values() for example in rows.examples)
         self._sources: dict[str, Rows] = {}
+        self._divide_validation(corpus.validation.at_most(limit.validation, seed), suite)
+
+    def _divide_validation(self, validation: Rows, suite: Suite) -> None:
+        """Thresholds are certified on rows that no calibrator saw, so with `max_error` most are kept back."""
+        own = self._as_source(self.corpus.out_of_scope_own.at_most(self.spec.limit.validation, self._seed))
+        certifies = suite.max_error is not None
+        fitting = min(suite.calibration_size, math.ceil(len(validation) * (FIT_SHARE if certifies else 1)))
+        calibration, spare = validation.divide(fitting, self._seed)
+        self.calibration = self.keep(calibration)
+        own_fitting = min(math.ceil(len(own) * OOS_FIT_SHARE), max(suite.ood_sizes)) if certifies else len(own)
+        self._sources[OWN] = own.slice(0, own_fitting)
+        # Embedded for `calibrant thresholds` too, on a dataset that has out-of-scope rows of its own.
+        extras = {
+            "spare_validation": spare if certifies or len(own) else NO_ROWS,
+            "own_source": self._sources[OWN],
+            "spare_out_of_scope": own.slice(own_fitting, len(own)),
+        }
+        self.extras = {name: self.keep(rows) for name, rows in extras.items() if len(rows)}
+        kept_back = tuple(texts for name, texts in self.extras.items() if name.startswith("spare"))
+        self.certification = None
+        if suite.max_error is not None and kept_back:
+            risk = Risk(suite.max_error, suite.oos_rate or 0.0, suite.confidence, suite.max_reject)
+            self.certification = Certification(risk, kept_back)
 
     def keep(self, rows: Rows) -> TextSet:
         texts = TextSet.of(rows)
@@ -78,11 +105,12 @@ class PlannedData:
 
     def source_rows(self, source: str) -> Rows:
         if source not in self._sources:
-            rows = self.corpus.out_of_scope_own if source == OWN else self.corpora.get(source).train
-            rows = rows.take(rows.stratified_order(self._seed, "source"))
-            rows = rows if self.corpus.train.paired else rows.joined()
-            self._sources[source] = rows.without(self._taken).out_of_scope()
+            self._sources[source] = self._as_source(self.corpora.get(source).train)
         return self._sources[source]
+
+    def _as_source(self, rows: Rows) -> Rows:
+        rows = rows.take(rows.stratified_order(self._seed, "source"))
+        return (rows if self.corpus.train.paired else rows.joined()).without(self._taken).out_of_scope()
 
     def _shifts(self) -> dict[str, Rows]:
         shifts = {}

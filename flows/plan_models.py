@@ -10,8 +10,6 @@ from calibrant.models.source import ModelSource
 from calibrant.suites.parts import TrainingSpec
 from calibrant.suites.schema import ModelSpec
 
-_DEFAULT_LENGTH = 256
-
 
 def is_used_as_is(spec: ModelSpec, source: ModelSource) -> bool:
     if spec.finetune is False and source.labels is None:
@@ -29,7 +27,7 @@ def max_length(spec: ModelSpec, source: ModelSource) -> int:
     longest = source.longest_input
     if spec.max_length and longest and spec.max_length > longest:
         raise InputError(f"{spec.id} takes at most {longest} tokens, not {spec.max_length}; lower max_length")
-    return spec.max_length or min(_DEFAULT_LENGTH, longest or _DEFAULT_LENGTH)
+    return spec.max_length or source.default_length
 
 
 def recipe(

@@ -18,7 +18,6 @@ from calibrant.flows.scheduling import Outcome
 from calibrant.storage import tables
 from calibrant.storage.store import Store
 from calibrant.storage.texts import TEXTS_FILE, TextSet
-from calibrant.tasks.calibrate import EvalSet
 
 # Queries slow down with the number of files, so a quick run writes each table once.
 _SECONDS_BETWEEN_WRITES = 60
@@ -86,6 +85,7 @@ class Recorder:
             if step.ref.key not in self._recorded_cells:
                 self._recorded_cells.add(step.ref.key)
                 self._add_figures(cell, facts["figures"])
+                self._rows["thresholds"] += [{"cell": step.ref.key, **row} for row in [facts["thresholds"]] if row]
 
     def _add_figures(self, cell: Cell, figures: list[dict[str, Any]]) -> None:
         ref = cell.step.ref
@@ -108,6 +108,7 @@ class Recorder:
             "checkpoint": checkpoint.trained.key if checkpoint.trained else None,
             "model_id": checkpoint.model.location,
             "model_fingerprint": checkpoint.model.fingerprint,
+            "classes": json.dumps(asdict(subject.classes)),
             "settings": json.dumps(finetune.settings if finetune else as_is),
             "device": trained.get("device"),
             "train_seconds": trained.get("seconds"),
@@ -118,13 +119,14 @@ class Recorder:
 
     def _row_sets(self, subject: Subject) -> Iterator[dict[str, Any]]:
         data = subject.data
-        for each in (EvalSet("train", data.train), EvalSet("calibration", data.calibration), *subject.eval_sets):
+        for each in (*subject.other_sets, *subject.eval_sets):
             self._publish_texts(each.texts)
             rates = self._artifacts.facts(each.texts.ref) if each.noise else {}
             if rates and not rates["texts_changed"]:
                 advice = "the noise changed no text; it may not suit this script or such short words, so try another"
                 self._note(Problem("warning", f"{data.spec.name}/{each.name}", advice))
             named = {"row_set": each.name, "fingerprint": each.texts.key, "n": each.texts.size}
+            named["outputs"] = subject.checkpoint.outputs_of(each.texts).key
             yield named | {"noise": each.noise, "noise_level": each.level} | rates
 
     def _publish_texts(self, texts: TextSet) -> None:

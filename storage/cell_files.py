@@ -13,6 +13,7 @@ from calibrant.evaluation.figures import Figure
 from calibrant.evaluation.outputs import Outputs, Scored
 from calibrant.storage.tables import SHARED_TABLES, write_table
 
+CALIBRATOR_FILE = "calibrator.npz"
 _LONGEST_PARAMETER = 16
 
 

@@ -36,12 +36,12 @@ def mark_pending(store: Store, run_id: str) -> None:
 def mirror_pending(store: Store) -> int:
     """Copies each ended run that MLflow lacks, and returns how many. If it raises, they stay pending."""
     with FileLock(store.work / "mlflow.lock"), connect(store) as connection:
-        client, mirrored = _client(store), 0
+        client, mirrored = open_client(store), 0
         for marker in sorted((store.work / "unmirrored").glob("*")):
             if LiveRun(store, marker.name).is_alive:
                 continue
             for run in query(connection, "FROM runs WHERE run_id = ?", marker.name):
-                _mirror(client, _experiment(client, store, run["suite"]), connection, run)
+                _mirror(client, experiment_for(client, store, run["suite"]), connection, run)
                 mirrored += 1
             marker.unlink()
         return mirrored
@@ -50,10 +50,10 @@ def mirror_pending(store: Store) -> int:
 def create_local(store: Store) -> None:
     """Two processes that create one SQLite store at once both crash."""
     with FileLock(store.work / "mlflow.lock"):
-        _client(store).search_experiments(max_results=1)
+        open_client(store).search_experiments(max_results=1)
 
 
-def _client(store: Store) -> Any:
+def open_client(store: Store) -> Any:
     set_defaults(_IMPATIENT)
     from mlflow import MlflowClient
 
@@ -78,7 +78,7 @@ def _artifact_root(store: Store) -> str:
     return (store.root / "mlflow" / "artifacts").as_uri()
 
 
-def _experiment(client: Any, store: Store, suite: str) -> str:
+def experiment_for(client: Any, store: Store, suite: str) -> str:
     if (experiment := client.get_experiment_by_name(suite)) is None:
         location = None if os.environ.get("MLFLOW_TRACKING_URI") else _artifact_root(store)
         return str(client.create_experiment(suite, location, {"mlflow.experimentKind": "custom_model_development"}))

@@ -46,12 +46,17 @@ RUN_TABLES = {
         "run_id cell eval_set noise noise_level:int n:int metric value:real low:real high:real floor:real"
     ),
     "checkpoints": _schema(
-        "run_id dataset model training seed:int checkpoint model_id model_fingerprint settings device "
+        "run_id dataset model training seed:int checkpoint model_id model_fingerprint classes settings device "
         "train_seconds:real validation_accuracy:real validation_confidence:real validation_loss:real"
     ),
     "row_sets": _schema(
-        "run_id dataset model training seed:int row_set fingerprint n:int noise noise_level:int "
+        "run_id dataset model training seed:int row_set fingerprint outputs n:int noise noise_level:int "
         "texts_changed:real word_edit_rate:real character_edit_rate:real"
+    ),
+    "thresholds": _schema(
+        "run_id cell certified:bool accept_at:real reject_below:real advice max_error:real oos_rate:real "
+        "confidence:real max_reject:real test_error:real test_accepted:real test_clarified:real test_rejected:real "
+        "test_rejected_in_scope:real held_on_test:bool"
     ),
     "steps": _schema("run_id step stage role status worker device seconds:real"),
     "artifacts": _schema("run_id kind key"),

@@ -1,5 +1,6 @@
 """Stage: fit one method on the calibration rows, and score it on every evaluation set."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -7,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from calibrant.calibrators import Detector
+from calibrant.calibrators import Detector, TopLabelCalibrator
 from calibrant.catalogue import METHODS
 from calibrant.classes import Classes
-from calibrant.evaluation.figures import Scoring, all_figures, reliability_bins
+from calibrant.decisions.bound import Risk
+from calibrant.decisions.thresholds import Judged, certify, report
+from calibrant.evaluation.figures import OUT_OF_SCOPE_SET, TEST, Scoring, all_figures, reliability_bins
 from calibrant.evaluation.outputs import Outputs, apply_method, fit_method, stack
 from calibrant.hashing import key_of
 from calibrant.storage import cell_files
@@ -21,7 +24,6 @@ from calibrant.tasks.index import Gauge
 from calibrant.tasks.step import Step, Workplace
 
 _VERSION = 1
-CALIBRATOR_FILE = "calibrator.npz"
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,14 @@ class OodSample:
 
     blocks: tuple[TextSet, ...] = ()
     size: int = 0
+
+
+@dataclass(frozen=True)
+class Certification:
+    """The risk that thresholds must keep to, and rows that no calibrator was fitted on."""
+
+    risk: Risk
+    sets: tuple[TextSet, ...]
 
 
 @dataclass(frozen=True)
@@ -70,6 +80,7 @@ class Calibrate(Step):
     shifted: tuple[TextSet, ...]
     eval_sets: tuple[EvalSet, ...]
     scoring: Scoring
+    certification: Certification | None
     keeps_predictions: bool
 
     def unfitted(self) -> Detector:
@@ -77,14 +88,18 @@ class Calibrate(Step):
 
     @property
     def sets(self) -> list[TextSet]:
-        return [self.calibration, *self.ood.blocks, *self.shifted, *(each.texts for each in self.eval_sets)]
+        fitting = [self.calibration, *self.ood.blocks, *self.shifted]
+        certifying = self.certification.sets if self.certification else ()
+        return [*fitting, *certifying, *(each.texts for each in self.eval_sets)]
 
     @cached_property
     def ref(self) -> Ref:
         method = METHODS.identity(self.method), self.unfitted().get_params()
         rows = self.inputs, self.ood.size, len(self.shifted), [each.name for each in self.eval_sets]
         reporting = asdict(self.view.classes), asdict(self.scoring), self.keeps_predictions
-        return Ref("cell", key_of(_VERSION, method, rows, reporting))
+        return Ref(
+            "cell", key_of(_VERSION, method, rows, reporting, self.certification and asdict(self.certification.risk))
+        )
 
     @property
     def inputs(self) -> list[Ref]:
@@ -106,7 +121,7 @@ class Calibrate(Step):
         rows = stack([read(texts) for texts in (self.calibration, *self.ood.blocks)])
         rows = rows.take(slice(self.calibration.size + self.ood.size))
         method = fit_method(self.unfitted(), rows, [read(texts) for texts in self.shifted])
-        method.save(folder / CALIBRATOR_FILE)
+        method.save(folder / cell_files.CALIBRATOR_FILE)
         scored, predictions = {}, []
         for done, each in enumerate(self.eval_sets):
             place.report(done / len(self.eval_sets) / 2)
@@ -121,7 +136,20 @@ class Calibrate(Step):
         figures = all_figures(scored, self.scoring, [each.name for each in self.eval_sets if each.noise])
         cell_files.write(folder, self.ref.key, method, figures, reliability_bins(scored, self.scoring), predictions)
         return {
+            "method": self.method,
+            "signals": [asdict(gauge.signal) for gauge in self.view.gauges],
             "parameters": cell_files.parameters(method),
             "notes": method.notes_,
-            "figures": [f.row() for f in figures],
+            "figures": [figure.row() for figure in figures],
+            "thresholds": self._thresholds(method, rows, read),
         }
+
+    def _thresholds(
+        self, method: Detector, fitted: Outputs, read: Callable[[TextSet], Outputs]
+    ) -> dict[str, Any] | None:
+        if self.certification is None or not isinstance(method, TopLabelCalibrator):
+            return None
+        risk = self.certification.risk
+        test = [each.texts for each in self.eval_sets if each.name in (TEST, OUT_OF_SCOPE_SET)]
+        held_out, tested = (Judged.of(method, stack(list(map(read, sets)))) for sets in (self.certification.sets, test))
+        return report(certify(Judged.of(method, fitted), held_out, risk), risk, tested)

@@ -15,6 +15,10 @@ class Signal:
     on: Literal["embeddings", "mean_embeddings", "tokens_per_word", "texts"] = "embeddings"
     options: tuple[tuple[str, Any], ...] = ()
 
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Signal":
+        return cls(fields["distance"], fields["on"], tuple((name, value) for name, value in fields["options"]))
+
     def __str__(self) -> str:
         options = ",".join(f"{name}={value}" for name, value in self.options)
         name = f"{self.distance}({options})" if options else self.distance

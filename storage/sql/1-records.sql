@@ -74,3 +74,7 @@ FROM cells JOIN stored.bins b USING (cell);
 CREATE OR REPLACE VIEW phi_curves AS
 SELECT run_id, suite, dataset, model, training, seed, method, distance, ood_source, ood_size, k.* EXCLUDE (cell), cell
 FROM cells JOIN stored.curves k USING (cell);
+
+CREATE OR REPLACE VIEW thresholds AS
+SELECT run_id, suite, dataset, model, training, seed, method, distance, ood_source, ood_size, t.* EXCLUDE (run_id, cell), cell
+FROM cells JOIN stored.thresholds t USING (run_id, cell);

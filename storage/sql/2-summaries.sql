@@ -19,3 +19,41 @@ SELECT run_id, suite, dataset, model, training, method, distance, ood_source, oo
 FROM history
 WHERE NOT ablation
 GROUP BY ALL;
+
+-- The methods of each suite's latest run, against the best one. All of them share their bootstrap
+-- resamples, so the difference is paired; where its interval reaches zero, they tie.
+CREATE OR REPLACE VIEW leaderboard AS
+WITH latest AS (
+    SELECT * FROM history
+    WHERE NOT ablation AND run_id IN (SELECT arg_max(run_id, started_at) FROM cell_history GROUP BY suite)
+), entries AS (
+    SELECT run_id, suite, dataset, model, training, method, distance, ood_source, ood_size, eval_set, metric,
+           any_value(n) AS n, count(*) AS seeds, avg(value) AS value, avg(floor) AS floor, list(cell ORDER BY seed) AS cells,
+           CASE WHEN metric IN ('accuracy', 'auroc', 'prauc', 'prauc_ood') THEN -1 ELSE 1 END AS sign
+    FROM latest GROUP BY ALL
+), averaged AS (
+    SELECT e.* EXCLUDE (cells, cell), list(d.draws) AS of_seeds
+    FROM (SELECT *, unnest(cells) AS cell FROM entries) e JOIN stored.draws d USING (cell, eval_set, metric)
+    GROUP BY ALL
+), drawn AS (
+    SELECT * EXCLUDE (of_seeds),
+           CASE WHEN seeds = 1 THEN of_seeds[1]
+                ELSE [list_avg([one[i] FOR one IN of_seeds])::FLOAT FOR i IN range(1, len(of_seeds[1]) + 1)] END AS draws
+    FROM averaged
+), paired AS (
+    SELECT *, sign * (value - first_value(value) OVER best) AS behind_by, first_value(draws) OVER best AS best_draws
+    FROM drawn
+    WINDOW best AS (PARTITION BY suite, dataset, model, eval_set, metric ORDER BY sign * value, training, method)
+), bounded AS (
+    SELECT * EXCLUDE (sign, draws, best_draws),
+           list_aggregate(draws, 'quantile_cont', [0.025, 0.975]) AS own,
+           list_aggregate([sign * (pair[1] - pair[2]) FOR pair IN list_zip(draws, best_draws)],
+                          'quantile_cont', [0.025, 0.975]) AS gap
+    FROM paired
+)
+SELECT * EXCLUDE (own, gap, floor, behind_by), own[1]::DOUBLE AS low, own[2]::DOUBLE AS high, floor,
+       behind_by, gap[1]::DOUBLE AS behind_low, gap[2]::DOUBLE AS behind_high,
+       CASE WHEN gap[1] > 1e-6 THEN 'behind'
+            WHEN count(*) FILTER (gap[1] <= 1e-6) OVER (PARTITION BY suite, dataset, model, eval_set, metric) > 1 THEN 'tie'
+            ELSE 'best' END AS rank
+FROM bounded;

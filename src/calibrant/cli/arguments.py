@@ -2,11 +2,15 @@
 
 import argparse
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 from calibrant import __version__
 from calibrant.errors import InputError
+
+_OUTPUTS = "an .npz file, or a run: its id, a suite's name, `latest`, or NAME~1 for the one before"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -19,18 +23,60 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
 
-    run = _command(commands, "run", "run:run", "run a suite, doing only what the store lacks", _store, _data, _table)
-    plan = _command(commands, "plan", "plan:plan", "list a suite's steps, and which are stored", _store, _data, _table)
-    for each in (run, plan):
-        each.add_argument("suite", help="a YAML file, or demo, clinc, intent, paper or paper-small")
-        each.add_argument("--dask", metavar="ADDRESS", help="use the workers of this Dask scheduler")
-
+    _command(commands, "run", "run:run", "run a suite, doing only what the store lacks", _suite, _store, _data, _table)
+    _command(commands, "plan", "plan:plan", "list a suite's steps, and which are stored", _suite, _store, _data, _table)
     sql = _command(commands, "sql", "sql:sql", "query the results", _store, _table)
-    sql.add_argument("query", help="SQL, such as 'FROM summary'")
-    _command(commands, "ui", "serve:ui", "open Prefect and MLflow on a store", _store)
+    sql.add_argument("query", nargs="?", help="SQL, such as 'FROM summary', or a named query")
+    sql.add_argument("--list", action="store_true", help="list the named queries")
+    report = _command(commands, "report", "report:report", "write the results as one HTML file", _store, _no_texts)
+    report.add_argument("--out", metavar="FILE", type=_path, help="default: report.html in the store")
+    report.add_argument("--suite", help="only this suite (default: every suite's latest run)")
+    report.add_argument("--figures", metavar="DIR", type=_path, help="also write PDF, PNG, LaTeX and Markdown files")
+    _add_decisions(commands)
+    _command(commands, "ui", "serve:ui", "open Prefect, MLflow and the report on a store", _store)
     _command(commands, "serve", "serve:serve", "as ui, with a worker and scheduled deployments", _store, _data)
     _add_store_care(commands.add_parser("store", help="look after a store"))
     return parser
+
+
+def _add_decisions(commands: Any) -> None:
+    compare = _command(commands, "compare", "compare:compare", "compare every method on saved outputs", _run, _table)
+    thresholds = _command(
+        commands, "thresholds", "decide:thresholds", "find when to accept, ask again or reject", _run, _method, _table
+    )
+    export = _command(
+        commands, "export", "decide:export", "write a calibrator as a deployable folder", _run, _method, _no_texts
+    )
+    for parser in (compare, thresholds, export):
+        parser.add_argument("outputs", help=_OUTPUTS)
+        _oos_rate(parser, required=parser is thresholds)
+    for parser in (thresholds, export):
+        _max_error(parser, required=parser is thresholds)
+        parser.add_argument(
+            "--confidence", type=_fraction(0.5), default=0.95, help="that the bound holds (default: 0.95)"
+        )
+        parser.add_argument(
+            "--max-reject", type=_fraction(0), default=0.02, help="of in-scope messages (default: 0.02)"
+        )
+    export.add_argument("--out", metavar="DIR", type=_path, required=True)
+    export.add_argument("--no-model", action="store_true", help="keep the model's fingerprint but not its files")
+    export.add_argument("--max-length", type=int, help="tokens that --model was given, for an .npz (default: 256)")
+    export.add_argument("--embeddings-only", action="store_true", help="fit on logits and embeddings alone")
+    export.add_argument("--mlflow", action="store_true", help="also log it as an MLflow model")
+
+    predict = _command(commands, "predict", "predict:predict", "stream a file through an exported calibrator", _text)
+    predict.add_argument("folder", type=_path)
+    predict.add_argument("file", type=_path)
+    predict.add_argument("--out", metavar="FILE", type=_path, help="a .csv or .jsonl file (default: standard output)")
+    predict.add_argument("--format", choices=("csv", "jsonl"))
+    predict.add_argument("--model", help="the model's folder or Hub id, if the export holds none")
+
+    check = _command(
+        commands, "check", "compare:check", "fail if a new model is worse than the last", _run, _method, _table
+    )
+    check.add_argument("old", help=_OUTPUTS)
+    check.add_argument("new")
+    check.add_argument("--margin", type=_fraction(0), default=0.005, help="the loss to tolerate (default: 0.005)")
 
 
 def _add_store_care(parser: argparse.ArgumentParser) -> None:
@@ -72,3 +118,57 @@ def _data(parser: argparse.ArgumentParser) -> None:
 
 def _table(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", choices=("table", "csv", "json"), default="table")
+
+
+def _fraction(least: float) -> Callable[[str], float]:
+    def fraction(text: str) -> float:
+        with suppress(ValueError):
+            if least <= float(text) < 1:
+                return float(text)
+        raise argparse.ArgumentTypeError(f"{text!r} is not a fraction from {least:g} to below 1 (22% is 0.22)")
+
+    return fraction
+
+
+def _suite(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("suite", nargs="?", help="a YAML file, or demo, clinc, intent, paper or paper-small")
+    parser.add_argument("--dask", metavar="ADDRESS", help="use the workers of this Dask scheduler")
+    short = parser.add_argument_group("without a suite")
+    short.add_argument("--data", metavar="FILE", help="a table of texts and labels")
+    short.add_argument("--model", help="a folder or a Hub id")
+    _text(short)
+    short.add_argument("--label", metavar="COLUMN")
+    short.add_argument("--out-of-scope", metavar="LABEL", action="append", help="the label of out-of-scope rows")
+    _oos_rate(short, required=False)
+    _max_error(short, required=False)
+
+
+def _text(parser: Any) -> None:
+    parser.add_argument("--text", metavar="COLUMN", action="append", help="give it twice for pairs")
+
+
+def _oos_rate(parser: Any, required: bool) -> None:
+    purpose = "the share of traffic that is out of scope"
+    parser.add_argument("--oos-rate", metavar="R", type=_fraction(0), required=required, help=purpose)
+
+
+def _max_error(parser: Any, required: bool) -> None:
+    purpose = "the share of accepted messages that may be wrong"
+    parser.add_argument("--max-error", metavar="E", type=_fraction(1e-6), required=required, help=purpose)
+
+
+def _method(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--method", default="dac_plus", help="default: dac_plus")
+
+
+def _no_texts(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--no-texts", action="store_true", help="leave out the texts of the data")
+
+
+def _run(parser: argparse.ArgumentParser) -> None:
+    _store(parser)
+    which = parser.add_argument_group("to choose one checkpoint of a run")
+    which.add_argument("--dataset")
+    which.add_argument("--model", help="with `export` and an .npz, the model's folder or Hub id")
+    which.add_argument("--training")
+    which.add_argument("--seed", type=int)

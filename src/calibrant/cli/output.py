@@ -37,7 +37,13 @@ def new_table() -> Table:
     return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
 
 
-def print_rows(rows: Sequence[dict[str, Any]], form: str, columns: Sequence[str] | None = None) -> None:
+def percent(fraction: float) -> str:
+    return f"{fraction * 100:.1f}"
+
+
+def print_rows(
+    rows: Sequence[dict[str, Any]], form: str, columns: Sequence[str] | None = None, as_percent: Sequence[str] = ()
+) -> None:
     columns = list(columns or (rows[0] if rows else ()))
     if form == "json":
         print(json.dumps(jsonable(list(rows)), ensure_ascii=False, indent=1))
@@ -47,9 +53,13 @@ def print_rows(rows: Sequence[dict[str, Any]], form: str, columns: Sequence[str]
         table = new_table()
         for name in columns:
             numeric = any(isinstance(row.get(name), int | float | Decimal) for row in rows)
-            table.add_column(plain(name), justify="right" if numeric else "left", overflow="fold")
+            table.add_column(
+                plain(f"{name} %" if name in as_percent else name),
+                justify="right" if numeric else "left",
+                overflow="fold",
+            )
         for row in rows:
-            table.add_row(*(plain(_readable(row.get(name))) for name in columns))
+            table.add_row(*(plain((percent if name in as_percent else _readable)(row[name])) for name in columns))
         show(table)
 
 

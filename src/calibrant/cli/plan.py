@@ -4,14 +4,14 @@ from argparse import Namespace
 from typing import Any
 
 from calibrant.cli.output import note, print_rows
+from calibrant.cli.suite import suite_of
 from calibrant.flows.plan import make_plan
 from calibrant.storage.store import Store
-from calibrant.suites.loading import load_suite
 from calibrant.tasks.devices import describe_device
 
 
 def plan(arguments: Namespace) -> None:
-    suite, store = load_suite(arguments.suite), Store(arguments.store)
+    suite, store = suite_of(arguments), Store(arguments.store)
     if store.exists:
         store.open()
     if arguments.dask:

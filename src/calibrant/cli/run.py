@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from calibrant._environment import set_defaults
 from calibrant.cli.output import new_table, note, plain, print_rows, show
+from calibrant.cli.suite import suite_of
 from calibrant.flows.services import PrefectServer
 from calibrant.storage.store import Store
 
@@ -17,9 +18,7 @@ _MOST_FAILURES_SHOWN = 10
 
 
 def run(arguments: Namespace) -> int:
-    from calibrant.suites.loading import load_suite
-
-    suite = load_suite(arguments.suite)
+    suite = suite_of(arguments)
     store = Store(arguments.store).create()
     with PrefectServer(store) as server:
         quieten_prefect()
@@ -51,7 +50,7 @@ def quieten_prefect() -> None:
 
 def _print_notes(summary: "Summary", store: Store) -> None:
     failures = [problem for problem in summary.problems if problem.kind == "failed"]
-    others = [problem for problem in summary.problems if problem.kind in ("skipped", "warning")]
+    others = [problem for problem in summary.problems if problem.kind != "failed"]
     for problem in others + failures[:_MOST_FAILURES_SHOWN]:
         note(f"{problem.kind}: {problem.subject}: {problem.message}")
     if failures:

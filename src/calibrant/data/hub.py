@@ -35,8 +35,12 @@ class Reader:
         """Whether the mirror holds a split that the Hub lacks."""
         return self.mirror is not None and _mirror_file(self.mirror, source, split).is_file()
 
+    def fetch(self, source: HubDataset, split: str) -> Any:
+        """A `datasets.Dataset`. Nothing after this call knows where it came from."""
+        return _from_hub(source, split) if self.mirror is None else _from_mirror(self.mirror, source, split)
+
     def open(self, source: HubDataset, split: str) -> Any:
-        dataset = _from_hub(source, split) if self.mirror is None else _from_mirror(self.mirror, source, split)
+        dataset = self.fetch(source, split)
         missing = [name for name in (*source.texts, source.label) if name not in dataset.column_names]
         if missing:
             raise InputError(

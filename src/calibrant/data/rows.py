@@ -55,15 +55,15 @@ class Rows:
         return self.where(np.array([example not in examples for example in self.examples], dtype=bool))
 
     def split(self, share: float, seed: int) -> tuple["Rows", "Rows"]:
-        """`share` of the rows and the rest, each stratified by label and in the original order."""
-        order = self.stratified_order(seed, "split")
-        cut = math.ceil(round(share * len(self), 6))
-        return self.take(np.sort(order[:cut])), self.take(np.sort(order[cut:]))
+        return self.divide(math.ceil(round(share * len(self), 6)), seed, "split")
 
     def at_most(self, count: int | None, seed: int) -> "Rows":
-        if count is None or count >= len(self):
-            return self
-        return self.take(np.sort(self.stratified_order(seed, "limit")[:count]))
+        return self if count is None or count >= len(self) else self.divide(count, seed)[0]
+
+    def divide(self, count: int, seed: int, purpose: str = "limit") -> tuple["Rows", "Rows"]:
+        """`count` rows and the rest, each stratified by label and in the original order."""
+        order = self.stratified_order(seed, purpose)
+        return self.take(np.sort(order[:count])), self.take(np.sort(order[count:]))
 
     def stratified_order(self, seed: int, purpose: str) -> Integers:
         """A shuffle in which every prefix has each class in its proportion."""

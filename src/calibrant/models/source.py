@@ -29,6 +29,10 @@ class ModelSource:
     # The classes of its head, when it has been fine-tuned.
     labels: tuple[str, ...] | None
 
+    @property
+    def default_length(self) -> int:
+        return min(256, self.longest_input or 256)
+
 
 def first_position(model_type: str, pad_id: int | None) -> int:
     return (1 if pad_id is None else pad_id) + 1 if model_type in _OFFSET_POSITIONS else 0
@@ -55,15 +59,24 @@ def inspect_model(location: str) -> ModelSource:
     )
 
 
+def locate(given: str, start: Path) -> str:
+    """A folder's absolute path, or else the Hub id as it was given."""
+    folder = start / Path(given).expanduser()
+    return str(folder.resolve()) if given.startswith((".", "/", "~")) or folder.is_dir() else given
+
+
 def fingerprint(folder: Path) -> str:
+    return key_of({path.name: file_digest(path) for path in model_files(folder)})
+
+
+def model_files(folder: Path) -> list[Path]:
     weights = _matching(folder, _SAFETENSORS) or _matching(folder, _TORCH_WEIGHTS)
     if not weights:
         raise InputError(f"{folder} has no model.safetensors; save the model there with save_pretrained")
     if not _matching(folder, _VOCABULARIES):
         # transformers would load a tokenizer that makes every word unknown.
         raise InputError(f"{folder} has no tokenizer files; save the tokenizer there with save_pretrained")
-    files = weights + _matching(folder, [*_VOCABULARIES, *_SETTINGS, "sngp.json", "sngp.safetensors"])
-    return key_of({path.name: file_digest(path) for path in files})
+    return weights + _matching(folder, [*_VOCABULARIES, *_SETTINGS, "sngp.json", "sngp.safetensors"])
 
 
 def fetch(location: str) -> Path:

@@ -7,8 +7,10 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from calibrant.data import DATASETS
+from calibrant.data.own import OwnData
 from calibrant.errors import unknown_name
 from calibrant.models.recipe import Precision, Schedule
+from calibrant.models.source import locate
 from calibrant.noise import NOISES
 from calibrant.suites.parts import DistanceSpec, MethodSpec, Name, Section, TrainingSpec
 
@@ -16,6 +18,7 @@ T = TypeVar("T")
 
 OWN = "own"
 Count = Annotated[int, Field(ge=1)]
+Location = Annotated[str, Field(min_length=1)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 # A list of at least one, which may be written as a bare value.
 Several = Annotated[list[T], BeforeValidator(lambda v: v if isinstance(v, list) else [v]), Field(min_length=1)]
@@ -44,6 +47,24 @@ class DatasetSpec(Section):
     limit: Limits = Limits()
     noise: Noises | None = None
     ood_sources: Several[Name] | None = None
+    # The rest describe the user's own data.
+    file: Location | None = None
+    hub: Name | None = None
+    config: Name = "default"
+    train: Location | None = None
+    validation: Location | None = None
+    test: Location | None = None
+    text: Annotated[Several[Name], Field(max_length=2)] | None = None
+    label: Name | None = None
+    out_of_scope: Several[Name] | None = None
+    out_of_scope_file: Location | None = None
+
+    @field_validator("file", "train", "validation", "test", "out_of_scope_file")
+    @classmethod
+    def _from_suite_folder(cls, given: str | None, info: ValidationInfo) -> str | None:
+        if given is None or (info.data.get("hub") and info.field_name in Limits.model_fields):
+            return given
+        return str(((info.context or Path.cwd()) / Path(given).expanduser()).resolve())
 
     @field_validator("limit", mode="before")
     @classmethod
@@ -52,13 +73,25 @@ class DatasetSpec(Section):
 
     @model_validator(mode="after")
     def _known(self) -> Self:
-        DATASETS.get(self.name)
+        if self.file and (self.hub or self.train or self.validation or self.test):
+            raise ValueError("file is one table to be split, so it goes with none of hub, train, validation and test")
+        if self.own is None:
+            if stray := sorted(self.model_fields_set - {"name", "limit", "noise", "ood_sources"}):
+                raise ValueError(f"{stray[0]} describes your own data; add file, train or hub")
+            DATASETS.get(self.name)
         return self
+
+    @property
+    def own(self) -> OwnData | None:
+        if not (self.file or self.train or self.hub):
+            return None
+        parts = self.file or self.train or "train", self.validation, self.test, self.hub, self.config
+        return OwnData(self.name, *parts, self.text, self.label, self.out_of_scope or (), self.out_of_scope_file)
 
 
 class ModelSpec(Section):
     shorthand = "id"
-    id: Annotated[str, Field(min_length=1)]
+    id: Location
     name: Name | None = None
     datasets: Several[Name] | None = None
     finetune: bool | None = None
@@ -76,8 +109,7 @@ class ModelSpec(Section):
     @field_validator("id")
     @classmethod
     def _folder_or_hub_id(cls, given: str, info: ValidationInfo) -> str:
-        folder = (info.context or Path.cwd()) / Path(given).expanduser()
-        return str(folder.resolve()) if given.startswith((".", "/", "~")) or folder.is_dir() else given
+        return locate(given, info.context or Path.cwd())
 
     @property
     def label(self) -> str:
@@ -103,7 +135,7 @@ class Suite(Section):
     datasets: Several[DatasetSpec]
     models: Several[ModelSpec]
     training: Several[TrainingSpec] = Field(default=["standard"], validate_default=True)  # type: ignore[list-item]
-    methods: Several[MethodSpec] = Field(default=["uncalibrated", "ts", "dac"], validate_default=True)  # type: ignore[list-item]
+    methods: Several[MethodSpec] = Field(default=["uncalibrated", "ts", "dac", "dac_plus"], validate_default=True)  # type: ignore[list-item]
     distances: Several[DistanceSpec] = Field(default=["knn"], validate_default=True)  # type: ignore[list-item]
     noise: Noises = Field(default_factory=dict)
     noise_max_words: Count | None = None
@@ -114,6 +146,9 @@ class Suite(Section):
     split_seed: int = 0
     calibration_size: Count = 1000
     oos_rate: Share | None = None
+    max_error: Share | None = None
+    confidence: Annotated[float, Field(ge=0.5, lt=1)] = 0.95
+    max_reject: Annotated[float, Field(ge=0, lt=1)] = 0.02
     ece_bins: Annotated[int, Field(ge=1, le=1000)] = 10
     resamples: Annotated[int, Field(ge=20, le=100_000)] = 1000
 
@@ -121,6 +156,8 @@ class Suite(Section):
     def _consistent(self) -> Self:
         datasets = [dataset.name for dataset in self.datasets]
         _distinct("datasets", datasets, "list it once")
+        if OWN in datasets:
+            raise ValueError(f"{OWN!r} names a dataset's own out-of-scope rows; call the dataset something else")
         _distinct("seeds", self.seeds, "list it once")
         for dataset in datasets:
             models = [model.label for model in self.models if model.is_for(dataset)]

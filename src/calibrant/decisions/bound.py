@@ -1,0 +1,65 @@
+"""An exact test that the error among accepted messages is below a limit.
+
+With r the out-of-scope share, A the share of in-scope rows accepted, e the error among those, and q the
+share of out-of-scope rows accepted, the error is at most α when (1 - r) A (e - α) + r (1 - α) q ≤ 0.
+A is replaced by a lower bound. The counts behind e and q are then independent binomials, and the
+p-value is the largest chance, anywhere on that boundary, of counts as good as those seen.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special, stats
+
+# The part of the allowed failure rate that is spent on bounding A.
+_SPENT_ON_ACCEPTANCE = 0.04
+_BOUNDARY = np.linspace(0, 1, 129)
+
+
+@dataclass(frozen=True)
+class Risk:
+    max_error: float
+    oos_rate: float = 0.0
+    confidence: float = 0.95
+    max_reject: float = 0.02
+
+
+@dataclass(frozen=True)
+class Counts:
+    """At one threshold."""
+
+    in_scope: int
+    accepted: int
+    wrong: int
+    out_of_scope: int
+    leaked: int
+
+
+def p_value(counts: Counts, risk: Risk) -> float:
+    alpha, rate, accepted, outside = risk.max_error, risk.oos_rate, counts.accepted, counts.out_of_scope
+    if not accepted or (rate and not outside):
+        return 1.0
+    if not rate:
+        return float(special.bdtr(counts.wrong, accepted, alpha))
+    spent = _SPENT_ON_ACCEPTANCE * (1 - risk.confidence)
+    inside_weight = (1 - rate) * special.betaincinv(accepted, counts.in_scope - accepted + 1, spent)
+    outside_weight = rate * (1 - alpha)
+    per_wrong, per_leak = inside_weight / accepted, outside_weight / outside
+    if per_wrong * counts.wrong + per_leak * counts.leaked >= inside_weight * alpha:
+        return 1.0
+
+    # Any ordering that rises with both counts is valid. This one, a rough upper bound, wastes little.
+    def badness(wrong: np.ndarray, leaked: np.ndarray) -> np.ndarray:
+        spread = np.sqrt(per_wrong**2 * (wrong + 1) + per_leak**2 * (leaked + 1))
+        return np.asarray(per_wrong * wrong + per_leak * leaked + 1.645 * spread)
+
+    seen = float(badness(np.array(counts.wrong), np.array(counts.leaked))) * (1 + 1e-12)
+    leaks = np.arange(min(int(seen / per_leak), outside) + 1)
+    wrongs = np.arange(min(int(seen / per_wrong), accepted) + 1)
+    most_wrong = (badness(wrongs[None], leaks[:, None]) <= seen).sum(1) - 1
+    leaks, most_wrong = leaks[most_wrong >= 0, None], most_wrong[most_wrong >= 0, None]
+    # The corners under each piece of the boundary, so that the grid cannot miss the largest chance.
+    errors = alpha * _BOUNDARY[:-1]
+    leak_rates = np.minimum(inside_weight * alpha * (1 - _BOUNDARY[1:]) / outside_weight, 1)
+    chances = stats.binom.pmf(leaks, outside, leak_rates) * special.bdtr(most_wrong, accepted, errors)
+    return min(float(chances.sum(0).max()) + spent, 1.0)

@@ -1,0 +1,1 @@
+"""Exported calibrators: their folder, and decisions from it."""

@@ -1,0 +1,1 @@
+"""Tables as people save them. Every cell is read as text, and rows are streamed."""

@@ -1,0 +1,45 @@
+"""An exported calibrator as an MLflow model. Logged models name this module, so it must keep its name."""
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+import calibrant
+from calibrant.storage.mlflow_mirror import experiment_for, local_uri, open_client
+from calibrant.storage.store import Store
+
+
+def log_model(store: Store, folder: Path) -> tuple[str, str]:
+    """Returns the tracking URI and the model's."""
+    import mlflow
+
+    tracking = os.environ.get("MLFLOW_TRACKING_URI") or local_uri(store)
+    with FileLock(store.work / "mlflow.lock"):
+        experiment = experiment_for(open_client(store), store, "exports")
+        mlflow.set_tracking_uri(tracking)
+        with mlflow.start_run(experiment_id=experiment, run_name=folder.name):
+            # calibrant is not listed: a package index could serve a stranger's package under its name.
+            logged = mlflow.pyfunc.log_model(
+                name="calibrant", loader_module=__name__, data_path=str(folder), pip_requirements=["mlflow"]
+            )
+    return tracking, logged.model_uri
+
+
+class _Served:
+    def __init__(self, folder: str) -> None:
+        self._predictor = calibrant.load(folder)
+
+    def predict(self, given: Any, params: dict[str, Any] | None = None) -> list[dict[str, Any]]:
+        """Takes a list of texts, or a table with the column `text`, and `text_pair` for pairs."""
+        if hasattr(given, "keys"):
+            given = zip(given["text"], given["text_pair"], strict=True) if "text_pair" in given else given["text"]
+        texts = given.tolist() if hasattr(given, "tolist") else given
+        predictions = self._predictor.predict([texts] if isinstance(texts, str) else list(texts))
+        return [asdict(prediction) for prediction in predictions]
+
+
+def _load_pyfunc(path: str) -> _Served:
+    return _Served(path)
