@@ -1,0 +1,1 @@
+"""The HTML report and the figures, built from the SQL views alone."""

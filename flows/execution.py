@@ -8,7 +8,9 @@ from typing import Any
 from prefect import get_run_logger, runtime
 from prefect.artifacts import create_markdown_artifact, create_progress_artifact, update_progress_artifact
 
-from calibrant.errors import one_line
+from calibrant.dashboards.page import write_page
+from calibrant.dashboards.report import build_report
+from calibrant.errors import describe_failure, one_line
 from calibrant.flows.plan import Plan, Problem
 from calibrant.flows.recording import Recorder
 from calibrant.flows.recovery import abandon_tasks, recover, settle_tasks
@@ -46,7 +48,7 @@ def execute(plan: Plan, runner: Runner, watcher: Watcher) -> Summary:
     with _recorded(store, live, plan, flow_run, recorder):
         scheduler = _run_steps(plan, runner, live, recorder, watcher)
     runner.stop()
-    problems = [*recorder.problems, *_mirror(store)]
+    problems = [*recorder.problems, *_report(store, plan, live.run_id, recorder), *_mirror(store)]
     if not views_are_current:
         advice = "its views are out of date and it is open elsewhere; close it, then run any `calibrant sql`"
         problems.append(Problem("warning", str(store.database), advice))
@@ -87,7 +89,7 @@ def _run_steps(plan: Plan, runner: Runner, live: LiveRun, recorder: Recorder, wa
     publish, ended = _progress_in_prefect(len(missing)), 0
 
     def look(steps: list[Step]) -> None:
-        fractions = [(step, live.progress(step.id) or 0.0) for step in steps]
+        fractions = [(step, live.progress(step.id)) for step in steps]
         watcher.running(fractions)
         publish(ended + sum(fraction for _, fraction in fractions))
 
@@ -113,6 +115,16 @@ def _progress_in_prefect(total: int) -> Callable[[float], None]:
             published_at = time.monotonic()
 
     return publish
+
+
+def _report(store: Store, plan: Plan, run_id: str, recorder: Recorder) -> list[Problem]:
+    try:
+        if recorder.has_results:
+            store.report_of(run_id).parent.mkdir(exist_ok=True)
+            write_page(store.report_of(run_id), build_report(store, plan.suite.name, plan.suite.report_texts))
+    except Exception as error:  # the results have landed, whatever goes wrong with their picture
+        return [Problem("warning", "report", f"not written ({describe_failure(error)}); try `calibrant report`")]
+    return []
 
 
 def _mirror(store: Store) -> list[Problem]:

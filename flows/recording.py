@@ -36,6 +36,10 @@ class Recorder:
         for problem in plan.problems:
             self._note(problem)
 
+    @property
+    def has_results(self) -> bool:
+        return bool(self._recorded_cells)
+
     def add(self, outcome: Outcome) -> None:
         step = outcome.step
         row = {"step": step.name, "stage": step.stage, "role": step.role, "status": outcome.status}

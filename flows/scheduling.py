@@ -10,7 +10,8 @@ from calibrant.flows.runners import Runner
 from calibrant.storage.artifacts import Ref
 from calibrant.tasks.step import Step
 
-_PAUSE = 0.02
+# Short steps are noticed at once, and long ones are not robbed of the interpreter lock.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.005, 0.25
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,14 @@ class Scheduler:
         self.futures: dict[int, Any] = {}
 
     def outcomes(self, on_wait: Callable[[list[Step]], None]) -> Iterator[Outcome]:
+        pause = _SHORTEST_PAUSE
         while self._waiting or self._running:
             ended = [*self._collect(), *self._advance()]
             yield from ended
+            pause = _SHORTEST_PAUSE if ended else min(pause * 1.15, _LONGEST_PAUSE)
             if not ended:
                 on_wait([self._steps[index] for index in self._running])
-                time.sleep(_PAUSE)
+                time.sleep(pause)
 
     def _advance(self) -> Iterator[Outcome]:
         busy = [self._steps[index].role for index in self._running]

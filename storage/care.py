@@ -32,7 +32,7 @@ SELECT DISTINCT kind, key FROM stored.artifacts WHERE run_id IN (
 def sizes(store: Store) -> list[dict[str, Any]]:
     folders = [
         *sorted(store.root.glob("artifacts/*")),
-        *(store.root / n for n in ("results", "mlflow", "prefect", "work")),
+        *(store.root / n for n in ("results", "reports", "mlflow", "prefect", "work")),
     ]
     return [
         {"part": path.relative_to(store.root).as_posix(), "bytes": _bytes(path)} for path in folders if path.exists()

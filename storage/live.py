@@ -29,6 +29,7 @@ class LiveRun:
         self._lock = self._folder.with_suffix(".lock")
         self._care_lock = care_lock(store)
         self._reported_at = 0.0
+        self._fractions: dict[str, float] = {}
 
     @classmethod
     def all(cls, store: Store) -> list["LiveRun"]:
@@ -70,7 +71,8 @@ class LiveRun:
         except FileNotFoundError:
             raise RunEndedError(f"run {self.run_id} has ended") from None
 
-    def progress(self, step_id: str) -> float | None:
+    def progress(self, step_id: str) -> float:
+        # The file may not exist yet, or be half written.
         with suppress(OSError, ValueError):
-            return float((self._folder / step_id).read_text())
-        return None
+            self._fractions[step_id] = float((self._folder / step_id).read_text())
+        return self._fractions.get(step_id, 0.0)

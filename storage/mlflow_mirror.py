@@ -41,7 +41,9 @@ def mirror_pending(store: Store) -> int:
             if LiveRun(store, marker.name).is_alive:
                 continue
             for run in query(connection, "FROM runs WHERE run_id = ?", marker.name):
-                _mirror(client, experiment_for(client, store, run["suite"]), connection, run)
+                parent = _mirror(client, experiment_for(client, store, run["suite"]), connection, run)
+                if store.report_of(marker.name).exists():
+                    client.log_artifact(parent, str(store.report_of(marker.name)), "report")
                 mirrored += 1
             marker.unlink()
         return mirrored
@@ -87,7 +89,8 @@ def experiment_for(client: Any, store: Store, suite: str) -> str:
     return str(experiment.experiment_id)
 
 
-def _mirror(client: Any, experiment: str, connection: Any, run: dict[str, Any]) -> None:
+def _mirror(client: Any, experiment: str, connection: Any, run: dict[str, Any]) -> str:
+    """Returns the parent's id."""
     run_id, started = run["run_id"], _milliseconds(run["started_at"])
     ended = _milliseconds(run["finished_at"] or run["started_at"])
     # Whatever an interrupted mirror left would count twice.
@@ -120,6 +123,7 @@ def _mirror(client: Any, experiment: str, connection: Any, run: dict[str, Any]) 
         child = create(name, {"mlflow.parentRunId": parent}, settings, _metrics(figures[cell["cell"]]) + fitted)
         client.set_terminated(child, "FINISHED", ended)
     client.set_terminated(parent, _STATUS.get(run["status"], "KILLED"), ended)
+    return parent
 
 
 def _metrics(figures: list[dict[str, Any]]) -> list[tuple[str, float, int]]:

@@ -28,6 +28,9 @@ class Store:
     def exists(self) -> bool:
         return os.path.isfile(self.root / _MARKER)  # noqa: PTH113 (Path.is_file raises on a locked parent)
 
+    def report_of(self, run_id: str) -> Path:
+        return self.root / "reports" / f"{run_id}.html"
+
     def open(self) -> "Store":
         if not self.exists:
             raise InputError(f"there is no store at {self.root}; pass --store, or make one with `calibrant run`")

@@ -7,9 +7,21 @@ SELECT run_id, suite, status, started_at,
 FROM stored.runs
 QUALIFY row_number() OVER (PARTITION BY run_id ORDER BY status <> 'running' DESC, recorded_at DESC) = 1;
 
+-- `series` is the method with whatever tells the cell from its siblings.
 CREATE OR REPLACE VIEW cell_history AS
-SELECT run_id, r.suite, r.started_at, c.* EXCLUDE (run_id)
-FROM stored.cells c JOIN runs r USING (run_id);
+SELECT * EXCLUDE (variant), method || coalesce(' (' || nullif(variant, '') || ')', '') AS series
+FROM (
+    SELECT run_id, r.suite, r.started_at, c.* EXCLUDE (run_id), concat_ws(', ',
+        CASE WHEN training NOT IN ('standard', 'as_is') THEN training END,
+        CASE WHEN ablation OR min(distance) OVER siblings <> max(distance) OVER siblings THEN distance END,
+        CASE WHEN ablation OR min(ood_source) OVER siblings <> max(ood_source) OVER siblings THEN ood_source END,
+        CASE WHEN ablation OR min(ood_size) OVER of_source <> max(ood_size) OVER of_source THEN ood_size END) AS variant
+    FROM stored.cells c JOIN runs r USING (run_id)
+    WINDOW siblings AS (PARTITION BY run_id, dataset, model, training, method, ablation),
+           of_source AS (PARTITION BY run_id, dataset, model, training, method, ablation, ood_source));
+
+CREATE OR REPLACE VIEW latest_runs AS
+SELECT * FROM runs WHERE run_id IN (SELECT arg_max(run_id, started_at) FROM cell_history GROUP BY suite);
 
 CREATE OR REPLACE VIEW cells AS
 SELECT * FROM cell_history
@@ -19,7 +31,7 @@ QUALIFY row_number() OVER (
 
 CREATE OR REPLACE VIEW history AS
 SELECT run_id, suite, started_at, dataset, model, training, seed, method, distance, ood_source, ood_size,
-       eval_set, noise, noise_level, n, metric, value, low, high, floor, ablation, cell
+       eval_set, noise, noise_level, n, metric, value, low, high, floor, ablation, series, cell
 FROM cell_history JOIN stored.figures USING (run_id, cell);
 
 CREATE OR REPLACE VIEW results AS
@@ -59,7 +71,7 @@ SELECT fingerprint, "row", text, text_pair FROM stored.texts;
 CREATE OR REPLACE VIEW predictions AS
 SELECT c.run_id, c.suite, c.dataset, c.model, c.training, c.seed, c.method, c.distance, c.ood_source, c.ood_size,
        p.eval_set, p."row", t.text, t.text_pair, p.label, p.predicted, p.correct, p.confidence,
-       p.traffic_confidence, p.score, p.distance AS distance_value, p.nearest, c.cell
+       p.traffic_confidence, p.score, p.distance AS distance_value, p.nearest, c.series, c.cell
 FROM cells c
 JOIN stored.predictions p USING (cell)
 JOIN stored.row_sets s
@@ -68,13 +80,13 @@ JOIN stored.row_sets s
 LEFT JOIN stored.texts t ON t.fingerprint = s.fingerprint AND t."row" = p."row";
 
 CREATE OR REPLACE VIEW reliability AS
-SELECT run_id, suite, dataset, model, training, seed, method, distance, ood_source, ood_size, b.* EXCLUDE (cell), cell
+SELECT run_id, suite, dataset, model, training, seed, method, distance, ood_source, ood_size, b.* EXCLUDE (cell), series, cell
 FROM cells JOIN stored.bins b USING (cell);
 
 CREATE OR REPLACE VIEW phi_curves AS
-SELECT run_id, suite, dataset, model, training, seed, method, distance, ood_source, ood_size, k.* EXCLUDE (cell), cell
+SELECT run_id, suite, dataset, model, training, seed, method, distance, ood_source, ood_size, k.* EXCLUDE (cell), series, cell
 FROM cells JOIN stored.curves k USING (cell);
 
 CREATE OR REPLACE VIEW thresholds AS
-SELECT run_id, suite, dataset, model, training, seed, method, distance, ood_source, ood_size, t.* EXCLUDE (run_id, cell), cell
+SELECT run_id, suite, dataset, model, training, seed, method, distance, ood_source, ood_size, t.* EXCLUDE (run_id, cell), series, cell
 FROM cells JOIN stored.thresholds t USING (run_id, cell);

@@ -2,12 +2,13 @@
 
 CREATE OR REPLACE VIEW over_seeds AS
 SELECT suite, dataset, model, training, method, distance, ood_source, ood_size, eval_set, noise, noise_level, metric,
-       count(*) AS seeds, avg(value) AS mean, stddev_samp(value) AS spread, bool_and(ablation) AS ablation
+       count(*) AS seeds, avg(value) AS mean, stddev_samp(value) AS spread, bool_and(ablation) AS ablation,
+       arg_max(series, started_at) AS series
 FROM results
 GROUP BY ALL;
 
 CREATE OR REPLACE VIEW summary AS
-SELECT run_id, suite, dataset, model, training, method, distance, ood_source, ood_size,
+SELECT run_id, suite, started_at, dataset, model, training, method, distance, ood_source, ood_size, series,
        count(DISTINCT seed) AS seeds,
        avg(value) FILTER (eval_set = 'test' AND metric = 'accuracy') AS accuracy,
        avg(value) FILTER (eval_set = 'test' AND metric = 'ece') AS ece,
@@ -25,9 +26,9 @@ GROUP BY ALL;
 CREATE OR REPLACE VIEW leaderboard AS
 WITH latest AS (
     SELECT * FROM history
-    WHERE NOT ablation AND run_id IN (SELECT arg_max(run_id, started_at) FROM cell_history GROUP BY suite)
+    WHERE NOT ablation AND run_id IN (SELECT run_id FROM latest_runs)
 ), entries AS (
-    SELECT run_id, suite, dataset, model, training, method, distance, ood_source, ood_size, eval_set, metric,
+    SELECT run_id, suite, dataset, model, training, method, distance, ood_source, ood_size, series, eval_set, metric,
            any_value(n) AS n, count(*) AS seeds, avg(value) AS value, avg(floor) AS floor, list(cell ORDER BY seed) AS cells,
            CASE WHEN metric IN ('accuracy', 'auroc', 'prauc', 'prauc_ood') THEN -1 ELSE 1 END AS sign
     FROM latest GROUP BY ALL

@@ -54,12 +54,12 @@ WHERE dataset IN ('imdb', 'clinc') AND eval_set = 'out_of_scope';
 CREATE OR REPLACE VIEW noise_curves AS
 WITH noises AS (SELECT DISTINCT suite, dataset, noise FROM over_seeds WHERE noise IS NOT NULL)
 SELECT s.suite, s.dataset, model, training, method, distance, ood_source, ood_size, n.noise,
-       coalesce(noise_level, 0) AS noise_level, metric, seeds, mean, spread, ablation
+       coalesce(noise_level, 0) AS noise_level, metric, seeds, mean, spread, ablation, series
 FROM over_seeds s JOIN noises n USING (suite, dataset)
 WHERE s.noise = n.noise OR s.eval_set = 'test';
 
 CREATE OR REPLACE VIEW paper_noise AS
-SELECT * EXCLUDE (training, ablation) REPLACE (CASE WHEN training = 'sngp' THEN 'sngp' ELSE method END AS method)
+SELECT * EXCLUDE (training, ablation, series) REPLACE (CASE WHEN training = 'sngp' THEN 'sngp' ELSE method END AS method)
 FROM noise_curves
 WHERE metric = 'ece' AND NOT ablation
   AND (training IN ('standard', 'as_is') OR (training = 'sngp' AND method = 'uncalibrated'));
@@ -74,6 +74,6 @@ SELECT suite, dataset, model, ood_source, count(*) AS sizes, avg(mean) AS mean, 
 FROM paper_source_sizes GROUP BY ALL;
 
 CREATE OR REPLACE VIEW paper_distances AS
-SELECT * EXCLUDE (training, method, ablation) FROM noise_curves
+SELECT * EXCLUDE (training, method, ablation, series) FROM noise_curves
 WHERE method = 'dac' AND metric = 'ece' AND training IN ('standard', 'as_is')
 QUALIFY count(DISTINCT distance) OVER (PARTITION BY suite, dataset, model, ood_source, ood_size) > 1;

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from calibrant._environment import set_defaults
 from calibrant.cli.output import new_table, note, plain, print_rows, show
 from calibrant.cli.suite import suite_of
+from calibrant.dashboards.blocks import HEADINGS
 from calibrant.flows.services import PrefectServer
 from calibrant.storage.store import Store
 
@@ -55,12 +56,13 @@ def _print_notes(summary: "Summary", store: Store) -> None:
         note(f"{problem.kind}: {problem.subject}: {problem.message}")
     if failures:
         note(f"{len(failures)} step(s) did not finish (see the view `failures`); the next run does only those.")
-    note(f"Run {summary.run_id} is in {store.root}. Look further with `calibrant sql` or `calibrant ui`.\n")
+    note(f"Run {summary.run_id} is in {store.root}. Look further with `calibrant sql` or `calibrant ui`.")
+    if store.report_of(summary.run_id).exists():
+        note(f"Report: {store.report_of(summary.run_id)}")
+    note("")
 
 
 def _print_table(summary: "Summary") -> None:
-    from calibrant.flows.summary import HEADINGS
-
     if not summary.rows:
         return
     table = new_table()

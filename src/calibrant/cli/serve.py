@@ -7,13 +7,14 @@ from contextlib import ExitStack, suppress
 
 from calibrant._environment import set_defaults
 from calibrant.cli.run import quieten_prefect
+from calibrant.dashboards.server import serving_report
 from calibrant.flows.deployments import deploy, start_worker
 from calibrant.flows.services import HOST, PrefectServer, Service, free_port, python_module
 from calibrant.storage.database import refresh_database
 from calibrant.storage.mlflow_mirror import create_local, local_uri
 from calibrant.storage.store import Store
 
-_PREFECT_PORT, _MLFLOW_PORT = 4200, 5000
+_PREFECT_PORT, _MLFLOW_PORT, _REPORT_PORT = 4200, 5000, 8050
 
 
 def ui(arguments: Namespace) -> None:
@@ -51,7 +52,8 @@ def _open_servers(stack: ExitStack, store: Store) -> tuple[list[Service], dict[s
     from calibrant.flows.recovery import recover
 
     recover(store)
-    return services, {"Prefect": prefect.url, "MLflow": mlflow}
+    report = stack.enter_context(serving_report(store, HOST, free_port(_REPORT_PORT)))
+    return services, {"Prefect": prefect.url, "MLflow": mlflow, "Report": report}
 
 
 def _stay(services: list[Service], addresses: dict[str, str]) -> None:

@@ -8,5 +8,12 @@ __all__ = ["Corrupt", "Noise"]
 NOISES: Registry[Noise] = Registry(
     "noise",
     "calibrant.noises",
-    {"keyboard": "calibrant.noise._typos:KEYBOARD", "random": "calibrant.noise._typos:RANDOM"},
+    {
+        "keyboard": "calibrant.noise._typos:KEYBOARD",
+        "random": "calibrant.noise._typos:RANDOM",
+        "ocr": "calibrant.noise._typos:OCR",
+        "drop": "calibrant.noise._rewrites:DROP",
+        "casing": "calibrant.noise._rewrites:CASING",
+        "punctuation": "calibrant.noise._rewrites:PUNCTUATION",
+    },
 )

@@ -149,6 +149,7 @@ class Suite(Section):
     max_error: Share | None = None
     confidence: Annotated[float, Field(ge=0.5, lt=1)] = 0.95
     max_reject: Annotated[float, Field(ge=0, lt=1)] = 0.02
+    report_texts: bool = True
     ece_bins: Annotated[int, Field(ge=1, le=1000)] = 10
     resamples: Annotated[int, Field(ge=20, le=100_000)] = 1000
 

@@ -1,0 +1,61 @@
+"""A report's charts as PDF and PNG, and its tables as LaTeX and Markdown."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from calibrant.dashboards.blocks import Block, Report, Row
+from calibrant.dashboards.markup import latex_table, markdown_table
+from calibrant.hashing import key_of
+
+# A paper has no room for a diagram of every noise level.
+_SHIFTS_DRAWN = ("test", "traffic")
+
+
+def write_figures(folder: Path, report: Report) -> int:
+    """Returns the number of files."""
+    import vl_convert
+
+    written: dict[str, bytes] = {}
+    for block in (block for section in report.sections for block in section.blocks):
+        for name, rows in _groups(block):
+            if block.kind == "chart" and rows[0].get("eval_set", "test") in _SHIFTS_DRAWN:
+                spec = json.dumps(_without_idle_legend(block, rows) | {"data": {"values": rows}})
+                written[f"{name}.pdf"] = vl_convert.vegalite_to_pdf(spec, allowed_base_urls=[])
+                written[f"{name}.png"] = vl_convert.vegalite_to_png(spec, ppi=200, allowed_base_urls=[])
+            elif block.kind == "table":
+                columns = [column for column in block.columns if any(row.get(column) for row in rows)]
+                lines = [columns, *([row.get(column, "") for column in columns] for row in rows)]
+                written[f"{name}.tex"], written[f"{name}.md"] = (
+                    latex_table(lines).encode(),
+                    markdown_table(lines).encode(),
+                )
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in written.items():
+        (folder / name).write_bytes(content)
+    return len(written)
+
+
+def _without_idle_legend(block: Block, rows: list[Row]) -> Row:
+    if len({row.get("variant") for row in rows}) > 1:
+        return block.spec
+    spec: Row = json.loads(
+        json.dumps(block.spec),
+        object_hook=lambda part: {k: v for k, v in part.items() if k != "strokeDash" or isinstance(v, list)},
+    )
+    return spec
+
+
+def _groups(block: Block) -> Iterator[tuple[str, list[Row]]]:
+    groups: dict[tuple[str, ...], list[Row]] = {}
+    for row in block.rows:
+        groups.setdefault(tuple(row[key] for key in block.by), []).append(row)
+    for key, rows in groups.items():
+        yield "_".join([block.name, *map(_file_safe, key)]), rows
+
+
+def _file_safe(name: str) -> str:
+    """A name from a suite must not reach another folder, nor collide with one that looks like it."""
+    safe = re.sub(r"[^A-Za-z0-9_-]+", "-", name)[:40]
+    return safe if safe == name else f"{safe}-{key_of(name)[:6]}"

@@ -1,0 +1,53 @@
+"""A report as one HTML file that needs no network."""
+
+import json
+import re
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from calibrant.dashboards.blocks import Block, Report
+from calibrant.storage.files import replacing
+
+
+def write_page(path: Path, report: Report) -> None:
+    with replacing(path) as draft:
+        draft.write_text(render_page(report), "utf-8")
+
+
+def render_page(report: Report) -> str:
+    sections = [{"title": section.title, "blocks": list(map(_packed, section.blocks))} for section in report.sections]
+    data = json.dumps({"sections": sections, "choices": report.choices}, separators=(",", ":"), allow_nan=False)
+    # With no "<" left in it, nothing in the data can end its element. The script sets it only as text.
+    parts = {
+        "data": data.replace("<", "\\u003c"),
+        "vega": _vega(),
+        "style": _asset("report.css"),
+        "script": _asset("report.js"),
+    }
+    return re.sub(r"\{\{(\w+)\}\}", lambda slot: parts[slot[1]], _asset("report.html"))
+
+
+def _packed(block: Block) -> dict[str, Any]:
+    """Rows as lists under their filter values, which takes a fraction of the space of objects."""
+    fields = [name for name in dict.fromkeys(name for row in block.rows for name in row) if name not in block.by]
+    groups: dict[tuple[Any, ...], list[list[Any]]] = {}
+    for row in block.rows:
+        values = [float(f"{v:.6g}") if isinstance(v, float) else v for v in map(row.get, fields)]
+        groups.setdefault(tuple(row[key] for key in block.by), []).append(values)
+    return {name: value for name, value in vars(block).items() if name != "rows"} | {
+        "fields": fields,
+        "groups": list(groups.items()),
+    }
+
+
+def _asset(name: str) -> str:
+    return files("calibrant.dashboards").joinpath("assets", name).read_text("utf-8")
+
+
+@cache
+def _vega() -> str:
+    import vl_convert
+
+    return vl_convert.javascript_bundle(None).replace("</script", "<\\/script")  # type: ignore[arg-type]

@@ -1,0 +1,45 @@
+"""Gathers a report's sections from a store."""
+
+from dataclasses import replace
+from functools import partial
+
+from calibrant.dashboards import evidence, records
+from calibrant.dashboards.blocks import Report, Section, Source
+from calibrant.dashboards.charts import coloured
+from calibrant.dashboards.verdict import verdict_and_leaderboard
+from calibrant.errors import InputError, unknown_name
+from calibrant.storage.database import connect, query, quoted
+from calibrant.storage.store import Store
+
+
+def build_report(store: Store, suite: str | None = None, with_texts: bool = True) -> Report:
+    empty = InputError(f"{store.root} has no results yet; run a suite first, such as `calibrant run demo`")
+    if not store.results.is_dir():
+        raise empty
+    with connect(store) as connection:
+        suites = [row["suite"] for row in query(connection, "SELECT suite FROM latest_runs")]
+        if not suites:
+            raise empty
+        if suite is not None and suite not in suites:
+            raise unknown_name("suite in this store", suite, suites)
+        source = Source(partial(query, connection), f"suite = {quoted(suite)}" if suite else "true", with_texts)
+        builders = (
+            evidence.reliability,
+            evidence.paper_figures,
+            evidence.reasons,
+            records.mistakes,
+            records.history,
+            records.provenance,
+        )
+        sections = [*verdict_and_leaderboard(source), *(build(source) for build in builders)]
+        choices = source.fetch(
+            f"""SELECT suite, dataset, model, eval_set FROM history
+                WHERE {source.suite} AND run_id IN (SELECT run_id FROM latest_runs) GROUP BY 1, 2, 3, 4
+                ORDER BY max(started_at) DESC, dataset, model, eval_set <> 'test', bool_or(noise IS NOT NULL), eval_set"""
+        )
+    return Report([filled for section in sections if (filled := _with_data(section)).blocks], choices)
+
+
+def _with_data(section: Section) -> Section:
+    blocks = [replace(b, rows=coloured(b.rows)) if b.kind == "chart" else b for b in section.blocks if b.rows]
+    return Section(section.title, blocks)

@@ -1,0 +1,48 @@
+-- latest: The main figures of each suite's latest run
+SELECT suite, dataset, model, series, accuracy, ece, noise_ece, shift_ece, traffic_ece, auroc, fpr95
+FROM summary WHERE run_id IN (SELECT run_id FROM latest_runs) ORDER BY ALL;
+
+-- winners: The methods that are best, or tied with the best
+SELECT suite, dataset, model, eval_set, metric, series, value, low, high, rank FROM leaderboard
+WHERE rank <> 'behind' AND metric IN ('ece', 'brier', 'auroc') AND NOT regexp_matches(eval_set, '-\d+$') ORDER BY ALL;
+
+-- noise: ECE at each level of each noise
+SELECT suite, dataset, model, series, noise, noise_level, mean AS ece, spread FROM noise_curves
+WHERE metric = 'ece' AND NOT ablation ORDER BY ALL;
+
+-- edit-rates: How much each noise really changed
+SELECT DISTINCT suite, dataset, noise, noise_level, texts_changed, word_edit_rate, character_edit_rate FROM row_sets
+WHERE noise IS NOT NULL AND row_set NOT LIKE 'calibration/%' AND run_id IN (SELECT run_id FROM latest_runs) ORDER BY ALL;
+
+-- mistakes: The 50 most confident mistakes
+SELECT suite, dataset, series, eval_set, confidence, text, label, predicted FROM mistakes ORDER BY confidence DESC LIMIT 50;
+
+-- worst-classes: The ten least accurate classes of each model
+SELECT suite, dataset, model, training, label, n, accuracy, mistaken_for FROM class_errors WHERE eval_set = 'test'
+QUALIFY row_number() OVER (PARTITION BY suite, dataset, model, training ORDER BY accuracy, label) <= 10
+ORDER BY suite, dataset, model, training, accuracy;
+
+-- thresholds: When to accept, ask again or reject
+SELECT suite, dataset, model, series, seed, accept_at, reject_below, test_accepted, test_error, advice
+FROM thresholds ORDER BY ALL;
+
+-- fitted: What each method fitted
+SELECT suite, dataset, model, series, seed, parameters FROM cells WHERE NOT ablation ORDER BY ALL;
+
+-- changes: The 50 figures that moved most since the suite's previous run
+SELECT suite, dataset, model, training, seed, method, ood_source, eval_set, metric, previous_value, value, change
+FROM changes WHERE change <> 0 ORDER BY abs(change) DESC LIMIT 50;
+
+-- problems: What failed, was skipped or drew a warning in each suite's last run
+SELECT suite, kind, subject, message FROM problems
+WHERE run_id IN (SELECT arg_max(run_id, started_at) FROM runs GROUP BY suite) ORDER BY ALL;
+
+-- time: Where each run's time went
+SELECT run_id, suite, stage, count(*) AS steps, sum(seconds) AS seconds FROM steps WHERE status = 'done'
+GROUP BY ALL ORDER BY run_id, seconds DESC;
+
+-- table2: The paper's Table 2, ECE under content shift, beside ours
+SELECT suite, dataset, model, eval_set, method, mean, spread, paper_bert, paper_roberta FROM paper_table2 ORDER BY ALL;
+
+-- table3: The paper's Table 3, detection, beside ours
+SELECT suite, dataset, model, metric, method, mean, spread, paper_bert, paper_roberta FROM paper_table3 ORDER BY ALL;

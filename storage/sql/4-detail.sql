@@ -1,0 +1,85 @@
+-- Curves and examples from the predictions of each suite's latest run, for its lowest seed.
+
+CREATE OR REPLACE VIEW featured_cells AS
+SELECT * FROM cell_history WHERE NOT ablation AND run_id IN (SELECT run_id FROM latest_runs)
+QUALIFY seed = min(seed) OVER (PARTITION BY run_id, dataset, model, training);
+
+CREATE OR REPLACE VIEW roc AS
+WITH swept AS (
+    SELECT suite, dataset, model, method, series,
+           count(*) FILTER (eval_set = 'test') OVER above / count(*) FILTER (eval_set = 'test') OVER whole AS kept,
+           count(*) FILTER (eval_set <> 'test') OVER above
+               / nullif(count(*) FILTER (eval_set <> 'test') OVER whole, 0) AS let_in
+    FROM featured_cells JOIN stored.predictions USING (cell) WHERE eval_set IN ('test', 'out_of_scope')
+    WINDOW whole AS (PARTITION BY suite, dataset, model, series), above AS (whole ORDER BY score DESC)
+)
+SELECT suite, dataset, model, method, series, max(let_in) AS false_positive_rate, max(kept) AS true_positive_rate
+FROM swept WHERE let_in IS NOT NULL
+GROUP BY suite, dataset, model, method, series, ceil((kept + let_in) * 40);
+
+CREATE OR REPLACE VIEW risk_coverage AS
+WITH swept AS (
+    SELECT suite, dataset, model, method, series, eval_set, count(*) OVER above / count(*) OVER whole AS coverage,
+           avg((NOT correct)::INT) OVER above AS risk
+    FROM featured_cells JOIN stored.predictions USING (cell) WHERE eval_set <> 'out_of_scope'
+    WINDOW whole AS (PARTITION BY suite, dataset, model, series, eval_set), above AS (whole ORDER BY score DESC)
+)
+SELECT suite, dataset, model, method, series, eval_set, max(coverage) AS coverage, arg_max(risk, coverage) AS risk
+FROM swept GROUP BY suite, dataset, model, method, series, eval_set, ceil(coverage * 25);
+
+-- Every method over the same groups of rows, from the nearest twelfth to the furthest.
+CREATE OR REPLACE VIEW confidence_by_distance AS
+WITH ruler AS (
+    SELECT suite, dataset, model, training, arg_min(cell, (distance IS DISTINCT FROM 'knn', series)) AS cell
+    FROM featured_cells WHERE distance IS NOT NULL OR method = 'dac_plus' GROUP BY ALL
+), placed AS (
+    SELECT suite, dataset, model, training, eval_set, "row", distance,
+           ntile(12) OVER (PARTITION BY suite, dataset, model, training, eval_set ORDER BY distance, "row") AS part
+    FROM ruler JOIN stored.predictions USING (cell)
+)
+SELECT c.suite, c.dataset, c.model, c.training, method, series, p.eval_set, part, count(*) AS n,
+       avg(placed.distance) AS distance, avg(confidence) AS confidence, avg(correct::INT) AS accuracy
+FROM featured_cells c JOIN stored.predictions p USING (cell)
+JOIN placed ON (placed.suite, placed.dataset, placed.model, placed.training) = (c.suite, c.dataset, c.model, c.training)
+           AND placed.eval_set = p.eval_set AND placed."row" = p."row"
+WHERE confidence IS NOT NULL
+GROUP BY ALL;
+
+-- Of each checkpoint, the uncalibrated cell if there is one, and a cell that knows the nearest training rows.
+CREATE OR REPLACE VIEW stored.examples AS
+WITH with_nearest AS (SELECT DISTINCT cell FROM stored.predictions WHERE "row" = 0 AND nearest IS NOT NULL)
+SELECT run_id, suite, dataset, model, training, seed,
+       arg_min(cell, (method <> 'uncalibrated', series)) AS cell, arg_min(series, (method <> 'uncalibrated', series)) AS series,
+       min(cell) FILTER (cell IN (FROM with_nearest)) AS nearest_cell
+FROM featured_cells GROUP BY ALL;
+
+CREATE OR REPLACE VIEW mistakes AS
+WITH worst AS (
+    SELECT e.*, eval_set, "row", label, predicted, confidence
+    FROM stored.examples e JOIN stored.predictions USING (cell) WHERE NOT correct AND confidence IS NOT NULL
+    QUALIFY row_number() OVER (PARTITION BY suite, dataset, model, training, eval_set ORDER BY confidence DESC, "row") <= 8
+), located AS (
+    SELECT w.*, n.nearest,
+           max(s.fingerprint) FILTER (s.row_set = w.eval_set) AS own_rows,
+           CASE WHEN bool_or(s.row_set = w.eval_set AND s.noise IS NOT NULL)
+                THEN max(s.fingerprint) FILTER (s.row_set = 'test') END AS clean_rows,
+           max(s.fingerprint) FILTER (s.row_set = 'train') AS train_rows
+    FROM worst w JOIN stored.row_sets s USING (run_id, dataset, model, training, seed)
+    LEFT JOIN stored.predictions n ON n.cell = w.nearest_cell AND n.eval_set = w.eval_set AND n."row" = w."row"
+    GROUP BY ALL
+), whole_texts AS NOT MATERIALIZED (
+    SELECT fingerprint, "row", concat_ws(' | ', text, text_pair) AS text FROM stored.texts
+)
+SELECT suite, dataset, model, training, series, eval_set, l."row", confidence, label, predicted, own.text,
+       clean.text AS clean_text, first.text AS nearest_text, second.text AS second_nearest_text
+FROM located l
+LEFT JOIN whole_texts own ON own.fingerprint = own_rows AND own."row" = l."row"
+LEFT JOIN whole_texts clean ON clean.fingerprint = clean_rows AND clean."row" = l."row"
+LEFT JOIN whole_texts first ON first.fingerprint = train_rows AND first."row" = nearest[1]
+LEFT JOIN whole_texts second ON second.fingerprint = train_rows AND second."row" = nearest[2];
+
+CREATE OR REPLACE VIEW class_errors AS
+SELECT suite, dataset, model, training, eval_set, label, count(*) AS n, avg(correct::INT) AS accuracy,
+       avg(confidence) AS confidence, mode(predicted ORDER BY predicted) FILTER (NOT correct) AS mistaken_for
+FROM stored.examples JOIN stored.predictions USING (cell) WHERE label IS NOT NULL
+GROUP BY ALL;
