@@ -37,6 +37,13 @@ class Block:
     # A chart's Vega-Lite specification, without data.
     spec: dict[str, Any] = field(default_factory=dict)
 
+    def groups(self) -> dict[tuple[str, ...], list[Row]]:
+        """The rows under each combination of filter values."""
+        groups: dict[tuple[str, ...], list[Row]] = {}
+        for row in self.rows:
+            groups.setdefault(tuple(row[key] for key in self.by), []).append(row)
+        return groups
+
 
 @dataclass(frozen=True)
 class Section:

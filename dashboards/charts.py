@@ -1,5 +1,6 @@
 """Vega-Lite specifications, and the colours that methods keep throughout."""
 
+import json
 import zlib
 from typing import Any
 
@@ -29,20 +30,31 @@ _CONFIG = {
     "legend": {"orient": "bottom", "columns": 2, "direction": "vertical", "labelLimit": 220, "title": None},
     "header": {"labelFontSize": 12, "labelFontWeight": "bold", "labelLimit": 200, "title": None},
 }
-_BY_METHOD = {"field": "method", "type": "nominal", "scale": {"range": {"field": "colour"}}}
+_BY_METHOD = {"field": "method", "type": "nominal"}
 
 
-def coloured(rows: list[Row]) -> list[Row]:
-    """Adds each row's colour, and the part of its series that the colour does not show."""
-    for row in rows:
-        if "method" in row:
-            method = row["method"]
-            # An option in brackets does not make another method.
-            family = method.partition("(")[0]
-            row["colour"] = _COLOURS.get(family) or _SPARE[zlib.crc32(family.encode()) % len(_SPARE)]
-            row["variant"] = row.get("series", method).removeprefix(family).strip(" ()") or " plain"
-            row["method"] = family
-    return rows
+def fitted_to(spec: Spec, rows: list[Row]) -> tuple[Spec, list[Row]]:
+    """Gives these rows' methods their colours, and dashes to the part of a series that colour does not show."""
+    if "method" not in rows[0]:
+        return spec, rows
+    # An option in brackets does not make another method.
+    families = [row["method"].partition("(")[0] for row in rows]
+    rows = [
+        row | {"method": family, "variant": row["series"].removeprefix(family).strip(" ()") or " plain"}
+        for row, family in zip(rows, families, strict=True)
+    ]
+    methods = [name for name in dict.fromkeys([*_COLOURS, *sorted(families)]) if name in families]
+    colours = [_COLOURS.get(name) or _SPARE[zlib.crc32(name.encode()) % len(_SPARE)] for name in methods]
+    has_variants = len({row["variant"] for row in rows}) > 1
+
+    def finish(part: Spec) -> Spec:
+        if part.get("field") == "method":
+            return part | {"scale": {"domain": methods, "range": colours}}
+        if isinstance(part.get("strokeDash"), dict) and not has_variants:
+            del part["strokeDash"]
+        return part
+
+    return json.loads(json.dumps(spec), object_hook=finish), rows
 
 
 def share(field: str, title: str, **scale: Any) -> Spec:

@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
-from calibrant.dashboards.blocks import Block, Report, Row
+from calibrant.dashboards.blocks import Report
+from calibrant.dashboards.charts import fitted_to
 from calibrant.dashboards.markup import latex_table, markdown_table
 from calibrant.hashing import key_of
 
@@ -19,9 +19,11 @@ def write_figures(folder: Path, report: Report) -> int:
 
     written: dict[str, bytes] = {}
     for block in (block for section in report.sections for block in section.blocks):
-        for name, rows in _groups(block):
+        for key, rows in block.groups().items():
+            name = "_".join([block.name, *map(_file_safe, key)])
             if block.kind == "chart" and rows[0].get("eval_set", "test") in _SHIFTS_DRAWN:
-                spec = json.dumps(_without_idle_legend(block, rows) | {"data": {"values": rows}})
+                fitted, values = fitted_to(block.spec, rows)
+                spec = json.dumps(fitted | {"data": {"values": values}})
                 written[f"{name}.pdf"] = vl_convert.vegalite_to_pdf(spec, allowed_base_urls=[])
                 written[f"{name}.png"] = vl_convert.vegalite_to_png(spec, ppi=200, allowed_base_urls=[])
             elif block.kind == "table":
@@ -35,24 +37,6 @@ def write_figures(folder: Path, report: Report) -> int:
     for name, content in written.items():
         (folder / name).write_bytes(content)
     return len(written)
-
-
-def _without_idle_legend(block: Block, rows: list[Row]) -> Row:
-    if len({row.get("variant") for row in rows}) > 1:
-        return block.spec
-    spec: Row = json.loads(
-        json.dumps(block.spec),
-        object_hook=lambda part: {k: v for k, v in part.items() if k != "strokeDash" or isinstance(v, list)},
-    )
-    return spec
-
-
-def _groups(block: Block) -> Iterator[tuple[str, list[Row]]]:
-    groups: dict[tuple[str, ...], list[Row]] = {}
-    for row in block.rows:
-        groups.setdefault(tuple(row[key] for key in block.by), []).append(row)
-    for key, rows in groups.items():
-        yield "_".join([block.name, *map(_file_safe, key)]), rows
 
 
 def _file_safe(name: str) -> str:

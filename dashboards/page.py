@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from calibrant.dashboards.blocks import Block, Report
+from calibrant.dashboards.charts import fitted_to
 from calibrant.storage.files import replacing
 
 
@@ -31,15 +32,13 @@ def render_page(report: Report) -> str:
 
 def _packed(block: Block) -> dict[str, Any]:
     """Rows as lists under their filter values, which takes a fraction of the space of objects."""
-    fields = [name for name in dict.fromkeys(name for row in block.rows for name in row) if name not in block.by]
-    groups: dict[tuple[Any, ...], list[list[Any]]] = {}
-    for row in block.rows:
-        values = [float(f"{v:.6g}") if isinstance(v, float) else v for v in map(row.get, fields)]
-        groups.setdefault(tuple(row[key] for key in block.by), []).append(values)
-    return {name: value for name, value in vars(block).items() if name != "rows"} | {
-        "fields": fields,
-        "groups": list(groups.items()),
-    }
+    groups = []
+    for key, group in block.groups().items():
+        spec, rows = fitted_to(block.spec, group) if block.kind == "chart" else (None, group)
+        fields = [name for name in dict.fromkeys(name for row in rows for name in row) if name not in block.by]
+        values = [[float(f"{v:.6g}") if isinstance(v, float) else v for v in map(row.get, fields)] for row in rows]
+        groups.append({"key": key, "spec": spec, "fields": fields, "values": values})
+    return {name: value for name, value in vars(block).items() if name not in ("rows", "spec")} | {"groups": groups}
 
 
 def _asset(name: str) -> str:

@@ -1,11 +1,9 @@
 """Gathers a report's sections from a store."""
 
-from dataclasses import replace
 from functools import partial
 
 from calibrant.dashboards import evidence, records
 from calibrant.dashboards.blocks import Report, Section, Source
-from calibrant.dashboards.charts import coloured
 from calibrant.dashboards.verdict import verdict_and_leaderboard
 from calibrant.errors import InputError, unknown_name
 from calibrant.storage.database import connect, query, quoted
@@ -37,9 +35,5 @@ def build_report(store: Store, suite: str | None = None, with_texts: bool = True
                 WHERE {source.suite} AND run_id IN (SELECT run_id FROM latest_runs) GROUP BY 1, 2, 3, 4
                 ORDER BY max(started_at) DESC, dataset, model, eval_set <> 'test', bool_or(noise IS NOT NULL), eval_set"""
         )
-    return Report([filled for section in sections if (filled := _with_data(section)).blocks], choices)
-
-
-def _with_data(section: Section) -> Section:
-    blocks = [replace(b, rows=coloured(b.rows)) if b.kind == "chart" else b for b in section.blocks if b.rows]
-    return Section(section.title, blocks)
+    filled = [Section(section.title, [block for block in section.blocks if block.rows]) for section in sections]
+    return Report([section for section in filled if section.blocks], choices)

@@ -41,10 +41,9 @@
     document.getElementById("filters").replaceChildren(...labels);
   }
 
-  function rowsOf(block) {
-    const group = block.groups.find(([key]) => block.by.every((name, i) => key[i] === chosen[name]));
-    return (group ? group[1] : []).map((values) => Object.fromEntries(block.fields.map((name, i) => [name, values[i]])));
-  }
+  const groupOf = (block) => block.groups.find(({ key }) => block.by.every((name, i) => key[i] === chosen[name]));
+
+  const rowsOf = ({ fields, values }) => values.map((row) => Object.fromEntries(fields.map((name, i) => [name, row[i]])));
 
   function table(columns, rows, marksLeaders) {
     const shown = columns.filter((column) => rows.some((row) => row[column]));
@@ -76,26 +75,25 @@
     fill();
   }
 
-  function chart(block, rows, content) {
-    const oneVariant = new Set(rows.map((row) => row.variant)).size < 2;
-    const idle = (key, value) => oneVariant && key === "strokeDash" && !Array.isArray(value);
-    const spec = JSON.parse(JSON.stringify(block.spec), (key, value) => (idle(key, value) ? undefined : value));
+  function chart(group, content) {
+    const spec = structuredClone(group.spec);
     const room = content.clientWidth;
     const panel = spec.spec ?? spec;
     panel.width = Math.min(panel.width, room - AXIS_WIDTH);
     if (spec.facet) spec.columns = Math.max(1, Math.floor(room / (panel.width + AXIS_WIDTH)));
     if (room < 420) spec.config.legend.layout = { bottom: { direction: "vertical" } };
-    return vegaEmbed(content, { ...spec, data: { values: rows } }, { actions: false, renderer: "svg" });
+    return vegaEmbed(content, { ...spec, data: { values: rowsOf(group) } }, { actions: false, renderer: "svg" });
   }
 
-  function article(block, rows, charts) {
+  function article(block, group, charts) {
+    const rows = rowsOf(group);
     const content = element("div", { className: "content" });
     if (block.kind === "words") content.append(...rows.map((row) => element("p", {}, row.text)));
     if (block.kind === "table") content.append(table(block.columns, rows, block.name === "leaderboard"));
     if (block.kind === "two_runs") twoRuns(block, rows, content);
-    if (block.kind === "chart") charts.push(() => chart(block, rows, content));
+    if (block.kind === "chart") charts.push(() => chart(group, content));
     const explanation = element("p", { className: "explanation" }, block.explanation);
-    return element("article", { id: block.name, className: block.kind === "chart" && !block.spec.facet ? "half" : "" },
+    return element("article", { id: block.name, className: block.kind === "chart" && !group.spec.facet ? "half" : "" },
       block.title && element("h3", {}, block.title),
       block.by.includes("eval_set") ? element("p", { className: "scope" }, `Shift: ${shiftName(chosen.eval_set)}`) : "",
       ...(block.kind === "words" ? [content, explanation] : [explanation, content]),
@@ -111,8 +109,8 @@
     views.forEach((view) => view.finalize());
     drawFilters();
     const sections = report.sections.flatMap((section, i) => {
-      const filled = section.blocks.map((block) => [block, rowsOf(block)]).filter(([, rows]) => rows.length);
-      const blocks = element("div", { className: "blocks" }, ...filled.map(([block, rows]) => article(block, rows, charts)));
+      const filled = section.blocks.map((block) => [block, groupOf(block)]).filter(([, group]) => group);
+      const blocks = element("div", { className: "blocks" }, ...filled.map(([block, group]) => article(block, group, charts)));
       return filled.length ? [element("section", { id: `section-${i}` }, element("h2", {}, section.title), blocks)] : [];
     });
     main.replaceChildren(...sections);

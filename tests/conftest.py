@@ -1,0 +1,130 @@
+import os
+import re
+import shutil
+from contextlib import contextmanager
+from importlib.resources import files
+from typing import NamedTuple
+
+import pytest
+from helpers import FIGURES, answers, command, sql, start, tiny_suite, wait_until, write_suite
+from hypothesis import settings
+
+from calibrant._environment import keep_libraries_quiet
+from calibrant.cli.main import dispatch
+from calibrant.flows.services import free_port
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+keep_libraries_quiet()
+for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI", "CALIBRANT_STORE", "CALIBRANT_DATA_DIR"):
+    os.environ.pop(name, None)
+# Tiny models gain nothing from threads, and one thread gives the same bits in every process.
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+
+class Finished(NamedTuple):
+    store: object
+    suite: object
+    out: str
+    err: str
+    figures: list
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    from transformers import BertTokenizer
+
+    text = files("calibrant.data").joinpath("travel/messages.tsv").read_text().lower()
+    letters = sorted(set(text) - set(" \t\n"))
+    words = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        *letters,
+        *(f"##{c}" for c in letters),
+        *re.findall(r"\w+", text),
+    ]
+    return BertTokenizer(vocab={word: i for i, word in enumerate(dict.fromkeys(words))})
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory, tokenizer):
+    import torch
+    from transformers import BertConfig, BertModel
+
+    folder = tmp_path_factory.mktemp("models") / "tiny-bert"
+    torch.manual_seed(0)
+    shape = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    # Weights large enough that the words reach [CLS] from the first step.
+    shape["initializer_range"] = 0.1
+    BertModel(BertConfig(vocab_size=len(tokenizer), max_position_embeddings=64, **shape)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory, tiny_model):
+    """One undisturbed run of the real command, with nothing set up. Copy its store before changing it."""
+    folder = tmp_path_factory.mktemp("finished")
+    content = tiny_suite(tiny_model, methods=["uncalibrated", "ts", "dac", "dac_plus"], max_error=0.5)
+    suite = write_suite(folder / "tiny.yaml", content)
+    out, err = command("run", suite, "--store", folder / "store")
+    return Finished(folder / "store", suite, out, err, sql(folder / "store", FIGURES))
+
+
+@pytest.fixture
+def store_copy(finished, tmp_path):
+    return shutil.copytree(finished.store, tmp_path / "it's a [copy]=1")
+
+
+@pytest.fixture(scope="session")
+def prefect_env(tmp_path_factory):
+    """A team's own Prefect server."""
+    home, port = tmp_path_factory.mktemp("prefect"), free_port()
+    env = {"PREFECT_HOME": str(home), "PREFECT_API_URL": f"http://127.0.0.1:{port}/api"}
+    quick = {"PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1"}
+    with (home / "log").open("w") as log:
+        server = start("server", "start", "--port", port, module="prefect", env=env | quick, stdout=log, stderr=log)
+    try:
+        wait_until(lambda: answers(f"{env['PREFECT_API_URL']}/health"))
+        yield env
+    finally:
+        server.terminate()
+        server.wait(30)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process. For bad input, checks that it is one line and returns that."""
+
+    def call(*arguments, expect=0):
+        capsys.readouterr()
+        code = dispatch(list(map(str, arguments)))
+        out, err = capsys.readouterr()
+        assert code == expect, err
+        if expect == 2:
+            assert not out and err.count("\n") == 1, err
+            return err
+        return out, err
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium on the PATH")
+    flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    flags.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+
+    @contextmanager
+    def page(**options):
+        with sync_playwright() as playwright:
+            yield playwright.chromium.launch(executable_path=path, args=flags).new_page(**options)
+
+    return page

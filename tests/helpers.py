@@ -1,0 +1,127 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import numpy as np
+import psutil
+import pytest
+
+from calibrant.flows.plan import make_plan
+from calibrant.storage.database import connect, query
+from calibrant.storage.store import Store
+from calibrant.suites.loading import parse_suite
+from calibrant.tasks.step import Workplace
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the data in ../shared")
+FIGURES = """SELECT dataset, model, training, seed, method, distance, ood_source, ood_size, eval_set, metric, value, low, high
+             FROM results ORDER BY ALL"""
+
+
+def tiny_suite(model, **changes):
+    return {
+        "name": "tiny",
+        "datasets": ["travel"],
+        "models": [{"id": str(model), "learning_rate": 0.01, "epochs": 6, "max_length": 32}],
+        "methods": ["uncalibrated", "ts", "dac"],
+        "noise": {"keyboard": [3]},
+        "oos_rate": 0.22,
+        "resamples": 100,
+    } | changes
+
+
+def write_suite(path, content):
+    path.write_text(json.dumps(content))
+    return path
+
+
+def plan_of(content, mirror=None):
+    return make_plan(parse_suite(content, Path.cwd(), "suite"), mirror, "cpu", "float32")
+
+
+def run_steps(content, store, mirror=None):
+    """Does a suite's missing steps without Prefect, and returns them."""
+    missing = plan_of(content, mirror).missing(store.artifacts)
+    for step in missing:
+        step.run(Workplace(store))
+    return missing
+
+
+def sql(store, text, *parameters):
+    with connect(Store(store)) as connection:
+        return query(connection, text, *parameters)
+
+
+def start(*arguments, env=None, module="calibrant", **options):
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+    # A shell's background job ignores Ctrl-C, and its children would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return subprocess.Popen(command, text=True, env=os.environ | (env or {}), **options)
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def finish(process, expect=0, timeout=400):
+    try:
+        out, err = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    assert process.returncode == expect, err
+    return out, err
+
+
+def command(*arguments, expect=0, **options):
+    return finish(start(*arguments, **options), expect)
+
+
+def wait_until(condition, seconds=180, pause=0.1):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(pause)
+    return value
+
+
+def answers(url):
+    try:
+        return httpx.get(url).is_success
+    except httpx.TransportError:
+        return False
+
+
+def processes_in(folder):
+    """Every service of a store runs in its folder or names it."""
+    found = psutil.process_iter(["cmdline", "cwd", "status"])
+    return [
+        p.info["cmdline"]
+        for p in found
+        if p.info["status"] != "zombie" and str(folder) in " ".join([p.info["cwd"] or "", *(p.info["cmdline"] or [])])
+    ]
+
+
+def simulate(seed, inside, outside=0, classes=4, noise=1.0):
+    """Embeddings around class means, an overconfident model on them, and out-of-scope rows further out."""
+    generator = np.random.default_rng(seed)
+    labels = np.r_[generator.integers(classes, size=inside), np.full(outside, -1)]
+    embeddings = generator.normal(size=(len(labels), classes + 6))
+    embeddings[:, :classes] *= noise
+    embeddings[np.arange(inside), labels[:inside]] += 3
+    embeddings[inside:, classes:] *= 3
+    return {"logits": 6 * embeddings[:, :classes], "embeddings": embeddings, "labels": labels}
+
+
+def saved_arrays(seed=0, noise=1.0, sizes=((600, 0), (900, 400), (900, 300))):
+    splits = zip(("train", "validation", "test"), sizes, strict=True)
+    return {
+        f"{split}_{name}": values
+        for position, (split, size) in enumerate(splits)
+        for name, values in simulate([seed, position], *size, noise=noise).items()
+    }

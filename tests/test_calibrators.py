@@ -1,0 +1,173 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from helpers import simulate
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from scipy.optimize import approx_fprime
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+
+from calibrant import calibrators, metrics
+from calibrant.calibrators import Calibrator, Dac, DacPlus, TemperatureScaling, TopLabelCalibrator
+from calibrant.catalogue import METHODS
+from calibrant.distances import NearestNeighbours
+from calibrant.evaluation.health import Health
+from calibrant.models.training import smoothed_targets
+
+INDEX = NearestNeighbours(normalize=False).fit(simulate(0, 600)["embeddings"])
+
+
+def rows(seed, inside=600, outside=200, **options):
+    drawn = simulate(seed, inside, outside, **options)
+    return drawn["logits"], drawn["labels"], INDEX.measure(drawn["embeddings"])
+
+
+@pytest.mark.parametrize("name", METHODS.names())
+def test_contract(name, tmp_path):
+    (logits, _, distances), unfitted = rows(2), METHODS.get(name)()
+    with pytest.raises(NotFittedError):
+        unfitted.score(logits, distances)
+    method = clone(unfitted).fit(*rows(1))
+    method.save(tmp_path / "saved.npz")
+    # Ordinary rows, saturated ones, and one very far away.
+    logits, distances = np.r_[logits, logits[:3] * 1000], np.r_[distances, 0, 1e-9, 1e9]
+    score = method.score(logits, distances)
+    assert np.isfinite(score).all()
+    assert (method.predict(logits) == logits.argmax(1)).all()
+    for twin in (type(method).load(tmp_path / "saved.npz"), unfitted.fit(*rows(1))):
+        np.testing.assert_array_equal(twin.score(logits, distances), score)
+    np.testing.assert_allclose(method.score(logits[5:6], distances[5:6]), score[5:6])
+    if isinstance(method, TopLabelCalibrator):
+        confidence = method.confidence(logits, distances)
+        assert ((confidence >= 0) & (confidence <= 1)).all()
+    if isinstance(method, Calibrator):
+        proba = method.predict_proba(logits, distances)
+        np.testing.assert_allclose(proba.sum(1), 1)
+        np.testing.assert_allclose(proba[np.arange(len(proba)), logits.argmax(1)], proba.max(1))
+        np.testing.assert_allclose(confidence, proba.max(1))
+    for bad in (logits[:, :3], np.full_like(logits, np.nan), logits[0]):
+        with pytest.raises(ValueError):
+            method.score(bad, distances)
+
+
+@pytest.mark.parametrize("name", ["ts", "ts_ece", "dac_plus", "density_ts", "platt", "isotonic"])
+def test_mends_an_overconfident_model(name):
+    logits, labels, distances = rows(2, 4000, 0, noise=1.6)
+    errors = [
+        metrics.ece(
+            METHODS.get(each)().fit(*rows(1, 2000, 0, noise=1.6)).confidence(logits, distances),
+            logits.argmax(1) == labels,
+        )
+        for each in ("uncalibrated", name)
+    ]
+    assert errors[0] > 0.1 and errors[1] < 0.04
+
+
+@given(
+    logits=arrays(float, (12, 3), elements=st.floats(-30, 30, width=16)),
+    labels=arrays(int, 10, elements=st.integers(0, 2)),
+    distances=arrays(float, 12, elements=st.floats(0, 100, width=16)),
+)
+@pytest.mark.parametrize("name", ["ts", "dac_plus", "density_ts", "platt"])
+def test_any_small_sample_fits(name, logits, labels, distances):
+    method = METHODS.get(name)().fit(logits, np.r_[labels, -1, -1], distances)
+    assert np.isfinite(method.score(logits, distances)).all()
+
+
+@pytest.mark.parametrize("module", ["_dac_plus", "_density", "_solvers"])
+def test_gradients_match_their_losses(module, monkeypatch):
+    checked = []
+
+    def check(loss, start, bounds):
+        point = start + 0.1
+        np.testing.assert_allclose(loss(point)[1], approx_fprime(point, lambda theta: loss(theta)[0]), atol=1e-5)
+        checked.append(point)
+        return start
+
+    monkeypatch.setattr(f"calibrant.calibrators.{module}.minimise", check)
+    (calibrators.DensityAwareTemperature if module == "_density" else DacPlus)().fit(*rows(1))
+    assert checked
+
+
+@pytest.mark.parametrize(
+    ("temperature", "expected"),
+    [(1, [0.0465, 0.9346, 0.0189]), (2, [0.1634, 0.7324, 0.1042]), (0.5, [0.0025, 0.9971, 0.0004])],
+)
+def test_the_articles_temperatures(temperature, expected):
+    method = TemperatureScaling().fit([[1.0, 4.0, 0.1]], [1])
+    method.temperature_ = temperature
+    assert method.predict_proba([[1.0, 4.0, 0.1]])[0] == pytest.approx(expected, abs=5e-5)
+
+
+def test_the_articles_smoothed_target():
+    assert smoothed_targets(torch.tensor([2]), 3, 0.1)[0].tolist() == pytest.approx([0.05, 0.05, 0.9])
+
+
+def test_temperature_for_traffic_is_higher():
+    plain, traffic = (METHODS.get(name)().fit(*rows(1)) for name in ("ts_ece", "ts_ece_traffic"))
+    assert traffic.temperature_ > 1.2 * plain.temperature_
+
+
+def test_dac_stores_the_curve_that_it_chose_from():
+    logits, labels, distances = rows(1)
+    dac, inside = Dac().fit(logits, labels, distances), labels >= 0
+    chosen = dac.phis_.tolist().index(dac.phi_)
+    confidence, score = dac.confidence(logits, distances), dac.score(logits, distances)
+    assert len(dac.phis_) == 201 and dac.phis_[-1] == pytest.approx(1 / np.median(distances[inside]))
+    assert dac.has_knee_ and dac.on_front_[chosen]
+    assert dac.eces_[chosen] == pytest.approx(metrics.ece(confidence[inside], (logits.argmax(1) == labels)[inside]))
+    assert dac.praucs_[chosen] == pytest.approx(metrics.prauc(score[inside], score[~inside]))
+    limited = Dac(max_ece_increase=0).fit(logits, labels, distances)
+    assert limited.eces_[limited.phis_ == limited.phi_] <= limited.eces_[0] < dac.eces_[chosen]
+
+
+def test_dac_says_what_it_lacks():
+    logits, labels, distances = rows(1, outside=0)
+    with pytest.raises(ValueError, match="needs out-of-scope rows"):
+        Dac().fit(logits, labels, distances)
+    with pytest.raises(ValueError, match="needs distances"):
+        Dac().fit(logits, labels)
+
+
+def test_dac_plus_is_calibrated_on_the_stated_traffic():
+    method = DacPlus(oos_rate=0.25).fit(*rows(1, 3000, 300))
+    logits, labels, distances = rows(2, 6000, 2000)
+    confidence, correct = method.confidence(logits, distances), logits.argmax(1) == labels
+    assert metrics.ece(confidence, correct) < 0.025
+    assert metrics.ece(method.predict_proba(logits, distances).max(1)[labels >= 0], correct[labels >= 0]) < 0.02
+    assert confidence.min() < 1 / 4
+
+
+def test_dac_plus_learns_from_corrupted_copies():
+    clean, (logits, labels, distances) = rows(1, 1500, 0), rows(2, 1500, 0, noise=3)
+    both = (np.r_[a, b] for a, b in zip(clean, (logits, labels, distances), strict=True))
+    methods = TemperatureScaling().fit(*clean), DacPlus().fit(*both, shifted=np.arange(3000) >= 1500)
+    logits, labels, distances = rows(3, 3000, 0, noise=3)
+    errors = [metrics.ece(method.confidence(logits, distances), logits.argmax(1) == labels) for method in methods]
+    assert errors[1] < errors[0] / 2
+
+
+def test_dac_plus_works_on_logits_alone_and_says_when_a_rate_is_idle():
+    logits, labels, _ = rows(1, outside=0)
+    method = DacPlus(oos_rate=0.2).fit(logits, labels)
+    assert "no out-of-scope rows" in method.notes_[0]
+    assert method.confidence(logits).mean() == pytest.approx((logits.argmax(1) == labels).mean(), abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("scale", "shuffled", "warning"), [(0.5, False, None), (0.02, False, "under-trained"), (1, True, "near chance")]
+)
+def test_under_training_is_noticed(scale, shuffled, warning):
+    logits, labels, _ = rows(1, outside=0)
+    found = Health.of(logits * scale, labels[::-1] if shuffled else labels).warning()
+    assert found is None if warning is None else warning in found
+
+
+def test_the_library_imports_no_torch():
+    code = "import sys, calibrant.calibrators, calibrant.distances, calibrant.metrics; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

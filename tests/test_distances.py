@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+from helpers import simulate
+from scipy.spatial.distance import cdist
+from scipy.special import logsumexp
+from scipy.stats import multivariate_normal
+
+from calibrant import metrics
+from calibrant.catalogue import DISTANCES
+from calibrant.distances import GaussianMixture, Mahalanobis, NearestNeighbours, UnfamiliarWords, WhitenedNeighbours
+from calibrant.distances._search import open_search, torch_search
+
+TRAIN, QUERIES = simulate(0, 400), simulate(1, 200, 100)["embeddings"]
+VECTORS, LABELS = TRAIN["embeddings"], TRAIN["labels"]
+CLASSES = [VECTORS[label == LABELS] for label in range(4)]
+
+
+@pytest.mark.parametrize("name", DISTANCES.names())
+def test_contract(name, tmp_path):
+    distance = DISTANCES.get(name)().fit(VECTORS, LABELS)
+    distance.save(tmp_path / "saved.npz")
+    values = distance.measure(QUERIES)
+    assert (values >= 0).all()
+    assert metrics.auroc(-values[:200], -values[200:]) > 0.8
+    np.testing.assert_array_equal(type(distance).load(tmp_path / "saved.npz").measure(QUERIES), values)
+    np.testing.assert_allclose(distance.measure(QUERIES[7:8]), values[7:8])
+    with pytest.raises(ValueError, match="columns"):
+        distance.measure(QUERIES[:, 1:])
+
+
+@pytest.mark.parametrize("name", DISTANCES.names())
+def test_fewer_rows_than_dimensions(name):
+    vectors = np.random.default_rng(0).normal(size=(13, 40))
+    values = DISTANCES.get(name)().fit(vectors, np.arange(13) // 4).measure(vectors + 0.1)
+    assert np.isfinite(values).all()
+
+
+def test_neighbours_are_exact():
+    expected = np.sqrt(2 * np.sort(cdist(QUERIES, VECTORS, "cosine"))[:, 9])
+    np.testing.assert_allclose(NearestNeighbours().fit(VECTORS).measure(QUERIES), expected, rtol=1e-6)
+
+
+def test_torch_finds_what_faiss_finds(monkeypatch):
+    reference, queries = VECTORS.astype(np.float32), QUERIES.astype(np.float32)
+    expected = open_search(reference, "cpu", 5)(queries, 5)
+    np.testing.assert_array_equal(torch_search(reference, "cpu")(queries, 5), expected)
+    monkeypatch.setattr("calibrant.distances._search.sys.platform", "darwin")
+    assert "torch_search" in open_search(reference, "cpu", 5).__qualname__
+
+
+def test_mahalanobis_distances_match_scipy():
+    inverse = np.linalg.inv(np.cov(np.concatenate([rows - rows.mean(0) for rows in CLASSES]).T, bias=True))
+    for kind, targets in ((Mahalanobis, [rows.mean(0) for rows in CLASSES]), (WhitenedNeighbours, VECTORS)):
+        found = kind(shrinkage=1e-9).fit(VECTORS, LABELS).measure(QUERIES)
+        np.testing.assert_allclose(found, cdist(QUERIES, targets, "mahalanobis", VI=inverse).min(1), rtol=1e-5)
+
+
+def test_mixture_is_the_negative_log_likelihood_shifted():
+    densities = [
+        np.log(len(c)) + multivariate_normal(c.mean(0), np.cov(c.T, bias=True)).logpdf(QUERIES) for c in CLASSES
+    ]
+    shift = GaussianMixture(shrinkage=1e-9).fit(VECTORS, LABELS).measure(QUERIES) + logsumexp(densities, axis=0)
+    assert np.ptp(shift) < 1e-3
+
+
+def test_unfamiliar_words():
+    words = UnfamiliarWords().fit(["book a flight", "a cheap flight", "cancel a hotel", "stray"], [0, 0, 1, -1])
+    found = words.measure(["Book FLIGHT!", "book flight", "a stray flight", "", "订机票"], [0, 1, 0, 0, 0])
+    assert found == pytest.approx([0, 1, np.log(4) / (np.log(4) + np.log(4 / 3)), 1, 1])

@@ -1,0 +1,126 @@
+import csv
+import json
+import shutil
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+from helpers import saved_arrays, sql
+
+import calibrant
+from calibrant.cli.main import dispatch
+from calibrant.errors import InputError
+
+
+@pytest.fixture(scope="module")
+def exported(finished, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("export") / "bot"
+    assert dispatch(["export", "tiny", "--store", str(finished.store), "--out", str(folder)]) == 0
+    return folder
+
+
+def in_fresh_process(code, *arguments, given=None):
+    command = [sys.executable, "-c", f"import calibrant, json, sys, numpy as np\n{code}", *map(str, arguments)]
+    return json.loads(
+        subprocess.run(command, input=json.dumps(given), capture_output=True, text=True, check=True).stdout
+    )
+
+
+def test_a_fresh_process_gives_the_benchmarks_confidences(finished, exported):
+    rows = sql(finished.store, "FROM predictions WHERE method = 'dac_plus' AND eval_set <> 'keyboard-3'")
+    code = "print(json.dumps([[p.label, p.confidence, p.decision] for p in calibrant.load(sys.argv[1]).predict(json.load(sys.stdin))]))"
+    labels, confidence, decisions = zip(
+        *in_fresh_process(code, exported, given=[row["text"] for row in rows]), strict=True
+    )
+    assert list(labels) == [row["predicted"] for row in rows]
+    np.testing.assert_allclose(confidence, [row["traffic_confidence"] for row in rows], rtol=0, atol=1e-6)
+    (certified,) = sql(finished.store, "FROM thresholds WHERE method = 'dac_plus'")
+    assert [decision == "accept" for decision in decisions] == [value >= certified["accept_at"] for value in confidence]
+
+
+def test_logits_and_embeddings_need_no_torch(cli, tmp_path):
+    np.savez(tmp_path / "outputs.npz", **saved_arrays())
+    risk = "--oos-rate", 0.22, "--max-error", 0.05
+    cli("export", tmp_path / "outputs.npz", "--out", tmp_path / "bot", *risk)
+    code = """saved = np.load(sys.argv[2])
+found = calibrant.load(sys.argv[1]).predict_outputs(saved["test_logits"], saved["test_embeddings"])
+print(json.dumps(["torch" in sys.modules, [p.decision == "accept" for p in found]]))"""
+    has_torch, accepted = in_fresh_process(code, tmp_path / "bot", tmp_path / "outputs.npz")
+    (row,) = json.loads(cli("thresholds", tmp_path / "outputs.npz", *risk, "--format", "json")[0])
+    assert not has_torch and 0.78 * np.mean(accepted[:900]) + 0.22 * np.mean(accepted[900:]) == pytest.approx(
+        row["test_accepted"]
+    )
+    with pytest.raises(InputError, match="different model"):
+        calibrant.load(tmp_path / "bot").predict_outputs(np.zeros((1, 5)), np.zeros((1, 10)))
+
+
+def test_it_holds_no_pickle_and_finds_training_examples(finished, exported):
+    assert {path.suffix for path in exported.rglob("*.*")} <= {".json", ".npz", ".safetensors", ".txt"}
+    text = sql(
+        finished.store,
+        "SELECT text FROM texts JOIN row_sets USING (fingerprint) WHERE row_set = 'train' AND \"row\" = 7",
+    )[0]["text"]
+    (prediction,) = calibrant.load(exported).predict([text])
+    assert (prediction.nearest[0].row, prediction.nearest[0].text) == (7, text) and prediction.distance < 1e-2
+    for bad in (text, [None], [text, (text, text)]):
+        with pytest.raises(InputError, match="list of strings"):
+            calibrant.load(exported).predict(bad)
+
+
+def test_without_texts_or_model(cli, finished, exported, tiny_model, tmp_path):
+    cli("export", "tiny", "--store", finished.store, "--out", tmp_path / "bot", "--no-texts", "--no-model")
+    assert b"flight to" in (exported / "examples.json").read_bytes()
+    assert not any(b"flight to" in path.read_bytes() for path in (tmp_path / "bot").iterdir())
+    with pytest.raises(InputError, match="holds no model"):
+        calibrant.load(tmp_path / "bot").predict(["hello"])
+    with pytest.raises(InputError, match="different model"):
+        calibrant.load(tmp_path / "bot", tiny_model)
+    (bare,), (whole,) = (
+        calibrant.load(folder, exported / "model").predict(["hello"]) for folder in (tmp_path / "bot", exported)
+    )
+    assert bare.confidence == whole.confidence and bare.nearest[0].text is None
+
+
+def test_embeddings_only(cli, finished, exported, tmp_path):
+    outputs = np.zeros((1, 15)), np.ones((1, 32))
+    with pytest.raises(InputError, match="--embeddings-only"):
+        calibrant.load(exported).predict_outputs(*outputs)
+    cli("export", "tiny", "--store", finished.store, "--out", tmp_path / "bot", "--embeddings-only")
+    assert calibrant.load(tmp_path / "bot").predict_outputs(*outputs)[0].confidence < 0.2
+
+
+def test_a_damaged_or_newer_folder_is_refused(exported, tmp_path):
+    folder = shutil.copytree(exported, tmp_path / "bot")
+    (folder / "calibrator.npz").write_bytes(b"")
+    with pytest.raises(InputError, match="missing or damaged"):
+        calibrant.load(folder)
+    (folder / "calibrant.json").write_text('{"format": 2}')
+    with pytest.raises(InputError, match="has format 2"):
+        calibrant.load(folder)
+
+
+def test_predict_keeps_text_as_text_and_every_row(cli, exported, tmp_path):
+    (tmp_path / "in.csv").write_text('id;Message\n1;=HYPERLINK("x")\n2;\n3;"lost\nbag"\n')
+    cli("predict", exported, tmp_path / "in.csv", "--out", tmp_path / "out.csv")
+    with (tmp_path / "out.csv").open(encoding="utf-8-sig") as file:
+        assert [row["text"] for row in csv.DictReader(file)] == ['\'=HYPERLINK("x")', "", "lost\nbag"]
+    first = json.loads(cli("predict", exported, tmp_path / "in.csv", "--format", "jsonl")[0].splitlines()[0])
+    assert first["text"] == '=HYPERLINK("x")' and len(first["nearest"]) == 3
+    assert "cannot write" in cli("predict", exported, tmp_path / "in.csv", "--out", tmp_path / "in.csv", expect=2)
+
+
+def test_predict_holds_one_batch(cli, exported, tmp_path, monkeypatch):
+    monkeypatch.setattr("calibrant.cli.predict._BATCH", 100)
+
+    def peak(rows):
+        (tmp_path / "in.csv").write_text("text\n" + "".join(f"where is bag {i}\n" for i in range(rows)))
+        tracemalloc.start()
+        cli("predict", exported, tmp_path / "in.csv", "--out", tmp_path / "out.csv")
+        highest = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return highest
+
+    peak(10)
+    assert peak(5000) < 1.25 * peak(500)
