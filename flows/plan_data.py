@@ -68,14 +68,14 @@ class PlannedData:
         certifies = suite.max_error is not None
         fitting = min(suite.calibration_size, math.ceil(len(validation) * (FIT_SHARE if certifies else 1)))
         calibration, spare = validation.divide(fitting, self._seed)
-        self.calibration = self.keep(calibration)
+        self.calibration, spare = self.keep(calibration), spare.without(set(calibration.examples))
         own_fitting = min(math.ceil(len(own) * OOS_FIT_SHARE), max(suite.ood_sizes)) if certifies else len(own)
         self._sources[OWN] = own.slice(0, own_fitting)
         # Embedded for `calibrant thresholds` too, on a dataset that has out-of-scope rows of its own.
         extras = {
             "spare_validation": spare if certifies or len(own) else NO_ROWS,
             "own_source": self._sources[OWN],
-            "spare_out_of_scope": own.slice(own_fitting, len(own)),
+            "spare_out_of_scope": own.without(set(self._sources[OWN].examples)),
         }
         self.extras = {name: self.keep(rows) for name, rows in extras.items() if len(rows)}
         kept_back = tuple(texts for name, texts in self.extras.items() if name.startswith("spare"))

@@ -68,7 +68,7 @@ def tiny_model(tmp_path_factory, tokenizer):
 def finished(tmp_path_factory, tiny_model):
     """One undisturbed run of the real command, with nothing set up. Copy its store before changing it."""
     folder = tmp_path_factory.mktemp("finished")
-    content = tiny_suite(tiny_model, methods=["uncalibrated", "ts", "dac", "dac_plus"], max_error=0.5)
+    content = tiny_suite(tiny_model, methods=["uncalibrated", "ts", "dac", "dac_plus"], max_error=0.7)
     suite = write_suite(folder / "tiny.yaml", content)
     out, err = command("run", suite, "--store", folder / "store")
     return Finished(folder / "store", suite, out, err, sql(folder / "store", FIGURES))

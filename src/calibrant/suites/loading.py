@@ -4,12 +4,23 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML, SafeConstructor, YAMLError
 
 from calibrant.errors import InputError, one_line, unknown_name
 from calibrant.suites.schema import Suite
 
 _BUILT_IN = Path(__file__).parent
+
+
+class _KeepsDigits(SafeConstructor):
+    """`01` may be a label, so it stays text. Where a number is wanted, the schema converts it."""
+
+    def construct_whole_number(self, node: Any) -> Any:
+        number = self.construct_yaml_int(node)
+        return number if str(number) == node.value else node.value
+
+
+_KeepsDigits.add_constructor("tag:yaml.org,2002:int", _KeepsDigits.construct_whole_number)
 
 
 def built_in_suites() -> list[str]:
@@ -42,7 +53,9 @@ def parse_suite(content: dict[str, Any], folder: Path, origin: str) -> Suite:
 def _read_yaml(path: Path) -> Any:
     try:
         # YAML 1.2, in which 2e-4 is a number and `no` is a word. Bytes, so that a BOM sets the encoding.
-        return YAML(typ="safe", pure=True).load(path.read_bytes())
+        yaml = YAML(typ="safe", pure=True)
+        yaml.Constructor = _KeepsDigits
+        return yaml.load(path.read_bytes())
     except OSError as error:
         raise InputError(f"cannot read {path} ({error.strerror}); check its permissions") from error
     except YAMLError as error:
