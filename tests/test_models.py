@@ -68,7 +68,7 @@ def test_outputs_and_gradients_match_the_stock_padded_model(family, attend, toke
     expected, found = stock(**batch, output_hidden_states=True), classifier(classifier.encode(pairs))
     torch.testing.assert_close(found.logits, expected.logits, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(found.first, expected.hidden_states[-1][:, 0], atol=1e-4, rtol=1e-4)
-    for logits in (found.logits, expected.logits):
+    for logits in (classifier.logits(classifier.encode(pairs)), expected.logits):
         logits.square().mean().backward()
     for ours, theirs in zip(classifier.parameters(), stock.parameters(), strict=True):
         if theirs.grad is not None:
@@ -142,11 +142,11 @@ def test_running_out_of_memory_keeps_the_effective_batch(tiny_model):
             if isinstance(module, torch.nn.Dropout):
                 module.p = 0
 
-        def limit(_, arguments):
-            if len(arguments[0]) > room:
+        def limit(_, arguments, options):
+            if len(options["pack"].lengths) > room:
                 raise torch.OutOfMemoryError
 
-        classifier.register_forward_pre_hook(limit)
+        classifier.model.base_model.register_forward_pre_hook(limit, with_kwargs=True)
         trainer = Trainer(classifier, RECIPE)
         loss = trainer.step(classifier.encode(TRAIN.examples[::16]), TRAIN.labels[::16], 0, 10)
         return trainer.micro_batch, loss, [parameter.grad for parameter in classifier.parameters()]

@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from calibrant.errors import InputError
+from calibrant.models.first_only import can_keep_first_only, first_only
 from calibrant.models.heads import HEADS
 from calibrant.models.packing import PACKED_ATTENTION, Pack
 from calibrant.models.recipe import SngpSettings
@@ -50,6 +51,7 @@ class Classifier(nn.Module):
         self._uses_types = takes_types and getattr(model.config, "type_vocab_size", 0) > 1
         self.eval()
         self.packed = self._start_packing()
+        self._shortens = self.packed and can_keep_first_only(model)
 
     @classmethod
     def pretrained(
@@ -105,17 +107,33 @@ class Classifier(nn.Module):
         result = self._packed(texts) if self.packed else self._padded(texts)
         return result if self.sngp is None else result._replace(logits=self.sngp(result.first))
 
-    def _packed(self, texts: Sequence[Encoded]) -> Forward:
-        config = self.model.config
+    def logits(self, texts: Sequence[Encoded]) -> Tensor:
+        """The logits of `forward`, with less work."""
+        if not self._shortens:
+            return self.forward(texts).logits
+        first = self._first_states(texts)
+        return HEADS[self.model.config.model_type](self.model, first, first) if self.sngp is None else self.sngp(first)
+
+    def _first_states(self, texts: Sequence[Encoded]) -> Tensor:
         pack = Pack.of(texts, self.device)
-        states = self.model.base_model(
+        with first_only(self.model, pack.starts):
+            return self._states(pack)
+
+    def _packed(self, texts: Sequence[Encoded]) -> Forward:
+        pack = Pack.of(texts, self.device)
+        states = self._states(pack)
+        first, mean = states[pack.starts], pack.mean(states)
+        return Forward(HEADS[self.model.config.model_type](self.model, first, mean), first, mean)
+
+    def _states(self, pack: Pack) -> Tensor:
+        config = self.model.config
+        states: Tensor = self.model.base_model(
             input_ids=pack.token_ids[None],
             position_ids=pack.positions[None] + first_position(config.model_type, config.pad_token_id),
             pack=pack,
             **({"token_type_ids": pack.type_ids[None]} if self._uses_types else self._no_types(pack)),
         ).last_hidden_state[0]
-        first, mean = states[pack.starts], pack.mean(states)
-        return Forward(HEADS[config.model_type](self.model, first, mean), first, mean)
+        return states
 
     def _no_types(self, pack: Pack) -> dict[str, Tensor]:
         # Left out, they would be cut from a buffer that is shorter than the pack.

@@ -67,7 +67,7 @@ class Trainer:
         for start in range(0, len(order), micro_batch):
             rows = order[start : start + micro_batch]
             with autocast(device, self.recipe.precision):
-                logits = self.classifier([texts[i] for i in rows]).logits.float()
+                logits = self.classifier.logits([texts[i] for i in rows]).float()
             truth = torch.as_tensor(labels[rows], dtype=torch.long, device=device)
             targets = smoothed_targets(truth, logits.shape[1], self.recipe.label_smoothing)
             loss = torch.nn.functional.cross_entropy(logits, targets, reduction="sum") / len(texts)
