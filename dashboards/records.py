@@ -45,11 +45,13 @@ def mistakes(source: Source) -> Section:
         source.table(
             "classes", "The worst classes", "",
             f"FROM class_errors WHERE {source.suite} AND accuracy < 1\n"
-            "QUALIFY row_number() OVER (PARTITION BY suite, dataset, model, training, eval_set ORDER BY accuracy, label) <= 6\n"
+            "QUALIFY row_number() OVER (\n"
+            "    PARTITION BY suite, dataset, model, training, eval_set ORDER BY accuracy, label) <= 6\n"
             "ORDER BY training <> 'standard', training, accuracy, label",
             PER_SHIFT,
-            {"Training": _variant, "Class": itemgetter("label"), "Rows": itemgetter("n"), "Right %": in_percent("accuracy"),
-             "Confidence %": in_percent("confidence"), "Most often taken for": itemgetter("mistaken_for")},
+            {"Training": _variant, "Class": itemgetter("label"), "Rows": itemgetter("n"),
+             "Right %": in_percent("accuracy"), "Confidence %": in_percent("confidence"),
+             "Most often taken for": itemgetter("mistaken_for")},
         ),
     ]  # fmt: skip
     return Section("Mistakes", blocks)
@@ -59,7 +61,8 @@ def history(source: Source) -> Section:
     recent = f"""FROM summary WHERE {source.suite}
 QUALIFY dense_rank() OVER (PARTITION BY suite ORDER BY started_at DESC) <= {_RUNS_SHOWN}
     AND count(DISTINCT run_id) OVER (PARTITION BY suite, dataset, model) > 1"""
-    over_time = f"""SELECT suite, dataset, model, method, series, strftime(started_at, '%Y-%m-%dT%H:%M:%SZ') AS started, figure, value
+    over_time = f"""SELECT suite, dataset, model, method, series, figure, value,
+       strftime(started_at, '%Y-%m-%dT%H:%M:%SZ') AS started
 FROM ({recent}) UNPIVOT (value FOR figure IN (accuracy AS 'Accuracy', ece AS 'ECE', auroc AS 'AUROC'))"""
     when = {
         "field": "started",
@@ -108,7 +111,8 @@ def provenance(source: Source) -> Section:
         ),
         source.table(
             "checkpoints", "The model", "", f"FROM checkpoints WHERE {where} ORDER BY training, seed", PER_MODEL,
-            {"Training": itemgetter("training"), "Seed": itemgetter("seed"), "Fingerprint": itemgetter("model_fingerprint"),
+            {"Training": itemgetter("training"), "Seed": itemgetter("seed"),
+             "Fingerprint": itemgetter("model_fingerprint"),
              "Validation accuracy %": in_percent("validation_accuracy"), "Settings": _listed("settings")},
         ),
         source.table(
@@ -118,7 +122,8 @@ def provenance(source: Source) -> Section:
         ),
         source.table(
             "rows", "The rows", "",
-            "SELECT suite, dataset, model, row_set, max(n) AS n, avg(word_edit_rate) AS words, avg(character_edit_rate) AS characters\n"
+            "SELECT suite, dataset, model, row_set, max(n) AS n,\n"
+            "       avg(word_edit_rate) AS words, avg(character_edit_rate) AS characters\n"
             f"FROM row_sets WHERE {where} GROUP BY ALL ORDER BY words IS NOT NULL, row_set",
             PER_MODEL,
             {"Set": itemgetter("row_set"), "Rows": itemgetter("n"), "Words changed %": in_percent("words"),

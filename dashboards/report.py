@@ -33,7 +33,8 @@ def build_report(store: Store, suite: str | None = None, with_texts: bool = True
         choices = source.fetch(
             f"""SELECT suite, dataset, model, eval_set FROM history
                 WHERE {source.suite} AND run_id IN (SELECT run_id FROM latest_runs) GROUP BY 1, 2, 3, 4
-                ORDER BY max(started_at) DESC, dataset, model, eval_set <> 'test', bool_or(noise IS NOT NULL), eval_set"""
+                ORDER BY max(started_at) DESC, dataset, model,
+                         eval_set <> 'test', bool_or(noise IS NOT NULL), eval_set"""
         )
     filled = [Section(section.title, [block for block in section.blocks if block.rows]) for section in sections]
     return Report([section for section in filled if section.blocks], choices)

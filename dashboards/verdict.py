@@ -58,10 +58,12 @@ def _sentences(by_set: dict[str, list[Row]]) -> Iterator[str]:
             yield _headline(best, others, setting)
         baseline = next((row for row in others if row["series"] == "uncalibrated"), None)
         against = f", against {percent(baseline['value'])}% with no calibration" if baseline else ""
-        yield f"On {setting}, {best['series']} has the lowest Brier score, {percent(best['value'])}%{against}.{_lead(others)}"
+        score = f"{percent(best['value'])}%{against}"
+        yield f"On {setting}, {best['series']} has the lowest Brier score, {score}.{_lead(others)}"
     if "out_of_scope" in by_set:
         best, *others = by_set["out_of_scope"]
-        yield f"{best['series']} is best at spotting out-of-scope text, with an AUROC of {percent(best['value'])}%.{_lead(others)}"
+        score = f"an AUROC of {percent(best['value'])}%"
+        yield f"{best['series']} is best at spotting out-of-scope text, with {score}.{_lead(others)}"
 
 
 def _headline(best: Row, others: list[Row], setting: str) -> str:
@@ -82,7 +84,8 @@ def _lead(others: list[Row]) -> str:
 
 def _thousand(source: Source) -> Block:
     sql = f"""SELECT * FROM thresholds WHERE {source.suite} AND cell IN (SELECT cell FROM featured_cells)
-QUALIFY row_number() OVER (PARTITION BY suite, dataset, model ORDER BY method <> 'dac_plus', NOT certified, series) = 1"""
+QUALIFY row_number() OVER (
+    PARTITION BY suite, dataset, model ORDER BY method <> 'dac_plus', NOT certified, series) = 1"""
     words = [{key: row[key] for key in PER_MODEL} | {"text": _fate(row)} for row in source.fetch(sql)]
     return Block("thousand", "words", "What happens to 1,000 messages", "", sql, PER_MODEL, words)
 

@@ -5,9 +5,9 @@ import time
 from collections import Counter
 from typing import Any
 
-import dask
+from dask.base import annotate
 from distributed import Client
-from prefect_dask import DaskTaskRunner
+from prefect_dask.task_runners import DaskTaskRunner
 
 from calibrant import __version__
 from calibrant.errors import InputError, one_line
@@ -67,7 +67,7 @@ class ClusterRunner(Runner):
     def submit(self, step: Step, run_id: str, after: list[Any]) -> Any:
         if step.stays_with_flow:
             return super().submit(step, run_id, after)
-        with dask.annotate(resources={step.role: 1}):
+        with annotate(resources={step.role: 1}):
             return self._submit(self._cluster, step, run_id, after)
 
     def _on_workers(self, function: Any, *arguments: Any, **options: Any) -> dict[str, Any]:

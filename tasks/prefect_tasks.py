@@ -33,6 +33,6 @@ def run_step(step: Step, store: str, run_id: str) -> dict[str, Any]:
 
 # The store decides what is reused. Prefect's own cache would miss a changed file behind a path.
 TASKS: dict[str, Task[..., dict[str, Any]]] = {
-    stage: task(run_step, name=stage, task_run_name="{step.name}", cache_policy=NO_CACHE, persist_result=False)
+    stage: task(name=stage, task_run_name="{step.name}", cache_policy=NO_CACHE, persist_result=False)(run_step)
     for stage in STAGES
 }

@@ -20,8 +20,8 @@ from calibrant.tasks.step import Workplace
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the data in ../shared")
-FIGURES = """SELECT dataset, model, training, seed, method, distance, ood_source, ood_size, eval_set, metric, value, low, high
-             FROM results ORDER BY ALL"""
+FIGURES = """SELECT dataset, model, training, seed, method, distance, ood_source, ood_size, eval_set, metric,
+             value, low, high FROM results ORDER BY ALL"""
 
 
 def tiny_suite(model, **changes):

@@ -30,7 +30,8 @@ def in_fresh_process(code, *arguments, given=None):
 
 def test_a_fresh_process_gives_the_benchmarks_confidences(finished, exported):
     rows = sql(finished.store, "FROM predictions WHERE method = 'dac_plus' AND eval_set <> 'keyboard-3'")
-    code = "print(json.dumps([[p.label, p.confidence, p.decision] for p in calibrant.load(sys.argv[1]).predict(json.load(sys.stdin))]))"
+    code = """found = calibrant.load(sys.argv[1]).predict(json.load(sys.stdin))
+print(json.dumps([[p.label, p.confidence, p.decision] for p in found]))"""
     labels, confidence, decisions = zip(
         *in_fresh_process(code, exported, given=[row["text"] for row in rows]), strict=True
     )

@@ -37,5 +37,5 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             if header["type"] != cls.__name__:
                 raise ValueError(f"{path} holds a {header['type']}; load it with that class")
             loaded = cls(**header["settings"])
-            vars(loaded).update(header["state"], **{name: file[name] for name in file.files if name != "header"})
+            loaded.__dict__.update(header["state"], **{name: file[name] for name in file.files if name != "header"})
         return loaded

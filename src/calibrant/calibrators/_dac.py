@@ -58,7 +58,7 @@ class Dac(Calibrator):
     def _grid(self, distances: Floats) -> Floats:
         # The median is 0 when most rows repeat training texts.
         typical = float(np.median(distances) or distances.mean() or 1.0)
-        return np.r_[0.0, np.geomspace(_GRID_START, self.grid_end, self.grid_steps) / typical]
+        return np.append(0.0, np.geomspace(_GRID_START, self.grid_end, self.grid_steps) / typical)
 
     def _curve(self, rows: FitRows) -> tuple[Floats, Floats]:
         """Only the top label matters here, so the other classes are lumped together."""

@@ -11,7 +11,7 @@ def pareto_front(x: Floats, y: Floats) -> Integers:
     """Indices of the points that nothing dominates, by rising x. Of repeated points, the first."""
     order = np.lexsort((y, x))
     best_before = np.r_[np.inf, np.minimum.accumulate(y[order])[:-1]]
-    return order[y[order] < best_before]
+    return np.asarray(order[y[order] < best_before])
 
 
 def knee(x: Floats, y: Floats) -> int | None:

@@ -37,7 +37,7 @@ def entropy(log_proba: Floats) -> Floats:
 
 def traffic_weights(inside: int, outside: int, oos_rate: float) -> Floats:
     """Weights for in-scope rows followed by out-of-scope ones, so that the latter are `oos_rate` of all."""
-    return np.r_[np.full(inside, (1 - oos_rate) / inside), np.full(outside, oos_rate / outside)]
+    return np.repeat([(1 - oos_rate) / inside, oos_rate / outside], [inside, outside])
 
 
 def check_oos_rate(oos_rate: float) -> None:

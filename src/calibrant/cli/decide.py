@@ -66,7 +66,8 @@ def _given_model(arguments: Namespace, saved: SavedOutputs) -> SavedModel:
     source = inspect_model(locate(arguments.model, Path.cwd()))
     if len(source.labels or ()) != len(saved.label_names):
         raise InputError(
-            f"{arguments.model} has no head for these {len(saved.label_names)} classes; give the model that made the outputs"
+            f"{arguments.model} has no head for these {len(saved.label_names)} classes; "
+            "give the model that made the outputs"
         )
     return SavedModel(source.location, source.fingerprint, arguments.max_length or source.default_length)
 
@@ -80,30 +81,30 @@ def _log_to_mlflow(arguments: Namespace) -> None:
         tracking, model = log_model(store, arguments.out)
     except Exception as error:  # MLflow raises its own errors, SQLAlchemy's and its HTTP client's
         raise RunError(f"MLflow did not take the model ({one_line(error, 120)}); check MLFLOW_TRACKING_URI") from error
-    print(
-        f"Serve it with:\nMLFLOW_TRACKING_URI={shlex.quote(tracking)} mlflow models serve --env-manager local -m {model}"
-    )
+    print("Serve it with:")
+    print(f"MLFLOW_TRACKING_URI={shlex.quote(tracking)} mlflow models serve --env-manager local -m {model}")
 
 
 def _print_notes(fitted: Fitted) -> None:
     for remark in fitted.method.notes_:
         note(f"warning: {remark}")
-    if fitted.thresholds and not fitted.thresholds["certified"]:
-        note(
-            f"No threshold is certified for {percent(fitted.thresholds['max_error'])}% errors: {fitted.thresholds['advice']}."
-        )
+    if (row := fitted.thresholds) and not row["certified"]:
+        note(f"No threshold is certified for {percent(row['max_error'])}% errors: {row['advice']}.")
 
 
 def _in_words(row: dict[str, Any]) -> str:
     lines = [
-        f"Accept at a confidence of {row['accept_at']:.6f} or more, reject below {row['reject_below']:.6f}, and ask again between.",
-        f"With {row['confidence']:.0%} confidence, at most {percent(row['max_error'])}% of accepted messages are wrong or out of scope.",
+        f"Accept at a confidence of {row['accept_at']:.6f} or more, reject below {row['reject_below']:.6f}, "
+        "and ask again between.",
+        f"With {row['confidence']:.0%} confidence, at most {percent(row['max_error'])}% of accepted messages "
+        "are wrong or out of scope.",
     ]
     if row["test_error"] is not None:
         accepted, clarified, rejected = (percent(row[f"test_{name}"]) for name in ("accepted", "clarified", "rejected"))
         lines += [
             f"On test traffic: {accepted}% accepted, {clarified}% asked again, {rejected}% rejected "
             f"({percent(row['test_rejected_in_scope'])}% of in-scope messages).",
-            f"Errors among the accepted: {percent(row['test_error'])}%, so the bound {'held' if row['held_on_test'] else 'did NOT hold'}.",
+            f"Errors among the accepted: {percent(row['test_error'])}%, "
+            f"so the bound {'held' if row['held_on_test'] else 'did NOT hold'}.",
         ]
     return "\n".join(lines)

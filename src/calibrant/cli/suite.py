@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 from calibrant.errors import InputError
 from calibrant.suites.loading import load_suite, parse_suite
@@ -23,6 +24,6 @@ def suite_of(arguments: Namespace) -> Suite:
         raise InputError("name a suite, as in `calibrant run demo`, or give both --data and --model")
     name = Path(arguments.data).stem
     dataset = {"name": name, "file": arguments.data} | {key: given[key] for key in _OF_DATASET if key in given}
-    content = {"name": name, "datasets": [dataset], "models": [arguments.model]}
+    content: dict[str, Any] = {"name": name, "datasets": [dataset], "models": [arguments.model]}
     content |= {"noise": {"keyboard": [1, 3]}} | {key: given[key] for key in _OF_SUITE if key in given}
     return parse_suite(content, Path.cwd(), "the command line")

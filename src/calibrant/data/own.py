@@ -65,7 +65,8 @@ class OwnData:
         classes = len(set(names[1:]) - set(self.out_of_scope))
         if not 2 <= classes <= _MOST_CLASSES:
             raise InputError(
-                f"{self.name} has {classes} class(es), and needs 2 to {_MOST_CLASSES:,}; check the column named by `label`"
+                f"{self.name} has {classes} class(es), and needs 2 to {_MOST_CLASSES:,}; "
+                "check the column named by `label`"
             )
         number = {name: i for i, name in enumerate(names)}
         return names, {label: number[name] for label, name in name_of.items()}

@@ -63,7 +63,7 @@ def compare(saved: SavedOutputs, scoring: Scoring) -> Comparison:
             continue
         for label, options in _VARIANTS.get(name, {name: {}}).items():
             try:
-                fitted = fit_saved(saved, name, scoring.oos_rate, **options)
+                fitted = fit_saved(saved, name, scoring.oos_rate, None, **options)
                 if isinstance(fitted.method, TopLabelCalibrator):
                     folds = [
                         (fit_saved(saved, name, scoring.oos_rate, rows, **options), ~rows) for rows in (half, ~half)

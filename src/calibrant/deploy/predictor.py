@@ -143,6 +143,6 @@ class Predictor:
             if self._classifier is None:
                 classifier = Classifier.fine_tuned(self._model_folder, self._model["max_length"])
                 self._classifier = classifier.to("cuda" if torch.cuda.is_available() else "cpu")
-            precision = self._model["precision"] if self._classifier.device.type == "cuda" else "float32"
+            precision: Any = self._model["precision"] if self._classifier.device.type == "cuda" else "float32"
             chunks = list(infer(self._classifier, examples, precision))
         return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}

@@ -42,7 +42,7 @@ class NearestNeighbours(Distance):
         for chunk in chunks(vectors):
             self.reference_[start : start + len(chunk)] = self._scaled(chunk) - self.centre_
             start += len(chunk)
-        vars(self).pop("_search", None)
+        self.__dict__.pop("_search", None)
 
     def _measure(self, vectors: Floats) -> Floats:
         return self._neighbours(vectors, self.k)[0][:, -1]

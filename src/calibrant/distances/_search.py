@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,7 @@ def open_search(reference: Floats, device: str, k: int) -> Search:
 
     if device != "cpu" and (faiss.get_num_gpus() == 0 or k > _FAISS_GPU_MAX_K):
         return torch_search(reference, device)
-    index = faiss.IndexFlatL2(reference.shape[1])
+    index: Any = faiss.IndexFlatL2(reference.shape[1])
     if device != "cpu":
         index = faiss.index_cpu_to_gpu(faiss.StandardGpuResources(), int(device.partition(":")[2] or 0), index)
     index.add(reference)

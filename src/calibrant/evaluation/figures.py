@@ -61,7 +61,7 @@ def average(eval_set: str, figures: Sequence[Figure]) -> Figure:
 
 
 def reliability_bins(sets: Mapping[str, Scored], scoring: Scoring) -> list[dict[str, Any]]:
-    views = {
+    views: dict[str, tuple[Floats, Floats, Floats]] = {
         name: (scored.confidence, scored.correct, np.ones(len(scored)))
         for name, scored in sets.items()
         if name != OUT_OF_SCOPE_SET and scored.confidence is not None
@@ -86,7 +86,8 @@ def reliability_bins(sets: Mapping[str, Scored], scoring: Scoring) -> list[dict[
 
 
 def _in_scope(name: str, scored: Scored, scoring: Scoring) -> list[Figure]:
-    correct, statistics = scored.correct, {}
+    correct = scored.correct
+    statistics: dict[str, Statistic] = {}
     if (confidence := scored.confidence) is not None:
         statistics |= {
             "accuracy": mean_of(correct),

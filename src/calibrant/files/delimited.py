@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from calibrant.errors import InputError
 from calibrant.files.columns import Column, Record, has_all, is_too_late_for_header, no_such_column, positions
@@ -23,10 +24,10 @@ def read_delimited(path: Path, wanted: Sequence[Column]) -> Iterator[Record]:
     named = max(i for i, name in enumerate(header) if name.strip()) + 1
     line = header_line + 1
     with path.open(encoding=encoding) as file:
-        quoting = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
+        quoting: Any = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
         reader = csv.reader(
             islice(file, header_line, None), delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True
-        )  # type: ignore[call-overload]
+        )
         try:
             for fields in reader:
                 if any(field.strip(" \t\x1a") for field in fields):

@@ -19,7 +19,7 @@ def encoding_of(path: Path) -> str:
         head = file.read(4096)
     if head.startswith((b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise InputError(
-            f"{path} is a workbook, Parquet or compressed file, not text; give it its right extension, or save it as CSV"
+            f"{path} is a workbook, Parquet or compressed file, not text; correct its extension, or save it as CSV"
         )
     declared = next((encoding for mark, encoding in _MARKS if head.startswith(mark)), None)
     if declared is None and head.count(0) > len(head) / 8:

@@ -97,7 +97,8 @@ def _only_sheet(workbook: Any, wanted: Sequence[Column], path: Path) -> tuple[An
         raise no_such_column(widest, wanted, str(path))
     if len(found) > 1:
         raise InputError(
-            f"{path}: sheets {found[0][0].title!r} and {found[1][0].title!r} both hold rows; save each in a file of its own"
+            f"{path}: sheets {found[0][0].title!r} and {found[1][0].title!r} both hold rows; "
+            "save each in a file of its own"
         )
     return found[0]
 

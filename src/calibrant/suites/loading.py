@@ -4,7 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from ruamel.yaml import YAML, SafeConstructor, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import YAMLError
 
 from calibrant.errors import InputError, one_line, unknown_name
 from calibrant.suites.schema import Suite

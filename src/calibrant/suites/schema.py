@@ -134,9 +134,9 @@ class Suite(Section):
     name: Name
     datasets: Several[DatasetSpec]
     models: Several[ModelSpec]
-    training: Several[TrainingSpec] = Field(default=["standard"], validate_default=True)  # type: ignore[list-item]
-    methods: Several[MethodSpec] = Field(default=["uncalibrated", "ts", "dac", "dac_plus"], validate_default=True)  # type: ignore[list-item]
-    distances: Several[DistanceSpec] = Field(default=["knn"], validate_default=True)  # type: ignore[list-item]
+    training: Several[TrainingSpec] = Field(default=["standard"], validate_default=True)
+    methods: Several[MethodSpec] = Field(default=["uncalibrated", "ts", "dac", "dac_plus"], validate_default=True)
+    distances: Several[DistanceSpec] = Field(default=["knn"], validate_default=True)
     noise: Noises = Field(default_factory=dict)
     noise_max_words: Count | None = None
     ood_sources: Several[Name] | None = None
