@@ -6,7 +6,7 @@ from importlib.resources import files
 from typing import NamedTuple
 
 import pytest
-from helpers import FIGURES, answers, command, sql, start, tiny_suite, wait_until, write_suite
+from helpers import FIGURES, answers, command, running, sql, tiny_suite, wait_until, write_suite
 from hypothesis import settings
 
 from calibrant._environment import keep_libraries_quiet
@@ -25,6 +25,7 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 class Finished(NamedTuple):
     store: object
     suite: object
+    content: dict
     out: str
     err: str
     figures: list
@@ -71,7 +72,7 @@ def finished(tmp_path_factory, tiny_model):
     content = tiny_suite(tiny_model, methods=["uncalibrated", "ts", "dac", "dac_plus"], max_error=0.7)
     suite = write_suite(folder / "tiny.yaml", content)
     out, err = command("run", suite, "--store", folder / "store")
-    return Finished(folder / "store", suite, out, err, sql(folder / "store", FIGURES))
+    return Finished(folder / "store", suite, content, out, err, sql(folder / "store", FIGURES))
 
 
 @pytest.fixture
@@ -85,14 +86,9 @@ def prefect_env(tmp_path_factory):
     home, port = tmp_path_factory.mktemp("prefect"), free_port()
     env = {"PREFECT_HOME": str(home), "PREFECT_API_URL": f"http://127.0.0.1:{port}/api"}
     quick = {"PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1"}
-    with (home / "log").open("w") as log:
-        server = start("server", "start", "--port", port, module="prefect", env=env | quick, stdout=log, stderr=log)
-    try:
+    with running("server", "start", "--port", port, module="prefect", env=env | quick, log=home / "log"):
         wait_until(lambda: answers(f"{env['PREFECT_API_URL']}/health"))
         yield env
-    finally:
-        server.terminate()
-        server.wait(30)
 
 
 @pytest.fixture

@@ -1,9 +1,11 @@
 import json
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -58,6 +60,21 @@ def sql(store, text, *parameters):
         return query(connection, text, *parameters)
 
 
+def in_prefect(store, text):
+    with closing(sqlite3.connect(store / "prefect/prefect.db")) as database:
+        return database.execute(text).fetchall()
+
+
+def flow_run(env, run_id):
+    return httpx.get(f"{env['PREFECT_API_URL']}/flow_runs/{run_id}", timeout=60).json()
+
+
+def stall_env(where, marker):
+    """For the module `faults`."""
+    paths = {"PYTHONPATH": str(ROOT / "tests"), "STALLED": str(marker)}
+    return paths | {"STALL_IN": where, "CALIBRANT_SNAPSHOT_SECONDS": "0"}
+
+
 def start(*arguments, env=None, module="calibrant", **options):
     command = [sys.executable, "-m", module, *map(str, arguments)]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
@@ -67,6 +84,22 @@ def start(*arguments, env=None, module="calibrant", **options):
         return subprocess.Popen(command, text=True, env=os.environ | (env or {}), **options)
     finally:
         signal.signal(signal.SIGINT, before)
+
+
+@contextmanager
+def running(*arguments, log=None, **options):
+    """A process that ends with the block, together with any children that it still has."""
+    with ExitStack() as stack:
+        if log:
+            options |= dict.fromkeys(("stdout", "stderr"), stack.enter_context(log.open("a")))
+        process = stack.enter_context(start(*arguments, **options))
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+                    with suppress(psutil.NoSuchProcess):
+                        member.kill()
 
 
 def finish(process, expect=0, timeout=400):

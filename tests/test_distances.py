@@ -8,7 +8,8 @@ from scipy.stats import multivariate_normal
 from calibrant import metrics
 from calibrant.catalogue import DISTANCES
 from calibrant.distances import GaussianMixture, Mahalanobis, NearestNeighbours, UnfamiliarWords, WhitenedNeighbours
-from calibrant.distances._search import open_search, torch_search
+from calibrant.distances._search import open_search
+from calibrant.torch_search import torch_search
 
 TRAIN, QUERIES = simulate(0, 400), simulate(1, 200, 100)["embeddings"]
 VECTORS, LABELS = TRAIN["embeddings"], TRAIN["labels"]
@@ -38,6 +39,24 @@ def test_fewer_rows_than_dimensions(name):
 def test_neighbours_are_exact():
     expected = np.sqrt(2 * np.sort(cdist(QUERIES, VECTORS, "cosine"))[:, 9])
     np.testing.assert_allclose(NearestNeighbours().fit(VECTORS).measure(QUERIES), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("kind", [NearestNeighbours, WhitenedNeighbours])
+def test_approximate_search(kind, tmp_path):
+    exact = kind(k=10, exact_up_to=400).fit(VECTORS, LABELS).measure(QUERIES)
+    found = {}
+    for probes in (1, 8, 1000):
+        kind(k=10, exact_up_to=399, probes=probes).fit(VECTORS, LABELS).save(tmp_path / "index.npz")
+        found[probes] = kind.load(tmp_path / "index.npz").measure(QUERIES)
+        assert (found[probes] >= exact - 1e-9).all()
+    assert found[1].mean() > found[8].mean() > exact.mean() > 0.98 * found[8].mean()
+    np.testing.assert_allclose(found[1000], exact)
+
+
+def test_approximate_search_among_repeated_rows():
+    vectors = np.repeat(VECTORS[:3], 30, axis=0)
+    exact, approximate = (NearestNeighbours(40, exact_up_to=most, probes=1).fit(vectors) for most in (100, 0))
+    np.testing.assert_allclose(approximate.measure(QUERIES), exact.measure(QUERIES))
 
 
 def test_torch_finds_what_faiss_finds(monkeypatch):

@@ -1,22 +1,15 @@
 """The real command against real Prefect, DuckDB and MLflow."""
 
 import json
-import sqlite3
-from contextlib import closing
 
 import duckdb
 import pytest
-from helpers import FIGURES, command, processes_in, sql
+from helpers import FIGURES, command, in_prefect, processes_in, sql
 from mlflow import MlflowClient
 
 from calibrant import metrics
 from calibrant.storage.mlflow_mirror import local_uri
 from calibrant.storage.store import Store
-
-
-def in_prefect(store, text):
-    with closing(sqlite3.connect(store / "prefect/prefect.db")) as database:
-        return database.execute(text).fetchall()
 
 
 def test_it_ends_on_one_table_with_no_chatter_and_no_process(finished):

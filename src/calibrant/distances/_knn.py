@@ -5,6 +5,7 @@ from numpy.typing import ArrayLike
 
 from calibrant.arrays import Floats, Integers
 from calibrant.distances._base import Distance, chunks, unit_length
+from calibrant.distances._clusters import cluster, cluster_search
 from calibrant.distances._search import Search, open_search
 
 # The index works in float32, so near ties can come back in the wrong order.
@@ -14,16 +15,21 @@ _SPARE_CANDIDATES = 4
 class NearestNeighbours(Distance):
     """Unsquared Euclidean distance to the k-th nearest training embedding (Sun et al. 2022).
 
-    With `normalize`, both sides are first scaled to unit length.
+    With `normalize`, both sides are first scaled to unit length. Above `exact_up_to` training rows the
+    search is approximate: it looks into the `probes` nearest of 2√n clusters.
     """
 
-    def __init__(self, k: int = 10, normalize: bool = True) -> None:
+    def __init__(self, k: int = 10, normalize: bool = True, exact_up_to: int = 100_000, probes: int = 16) -> None:
         self.k = k
         self.normalize = normalize
+        self.exact_up_to = exact_up_to
+        self.probes = probes
 
     def check_settings(self) -> None:
         if self.k < 1:
             raise ValueError(f"k must be at least 1, not {self.k}")
+        if self.probes < 1:
+            raise ValueError(f"probes must be at least 1, not {self.probes}")
 
     def check_rows(self, rows: int) -> None:
         if self.k > rows:
@@ -42,6 +48,7 @@ class NearestNeighbours(Distance):
         for chunk in chunks(vectors):
             self.reference_[start : start + len(chunk)] = self._scaled(chunk) - self.centre_
             start += len(chunk)
+        self.clusters_, self.owners_ = cluster(self.reference_) if len(vectors) > self.exact_up_to else (None, None)
         self.__dict__.pop("_search", None)
 
     def _measure(self, vectors: Floats) -> Floats:
@@ -60,4 +67,6 @@ class NearestNeighbours(Distance):
 
     @cached_property
     def _search(self) -> Search:
-        return open_search(self.reference_, self.device, self.k + _SPARE_CANDIDATES)
+        if self.clusters_ is None or self.owners_ is None:
+            return open_search(self.reference_, self.device, self.k + _SPARE_CANDIDATES)
+        return cluster_search(self.reference_, self.clusters_, self.owners_, self.probes)

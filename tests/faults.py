@@ -1,0 +1,37 @@
+"""The real command, or a Dask worker's preload, made to stand still where STALL_IN says so that it can be killed."""
+
+import os
+import time
+from pathlib import Path
+
+from calibrant.cli.main import main
+from calibrant.storage import artifacts, tables
+
+
+def stall(module, function, when):
+    original = getattr(module, function)
+
+    def stalling(*arguments):
+        original(*arguments)
+        if when(*arguments):
+            Path(os.environ["STALLED"]).touch()
+            time.sleep(3600)
+
+    setattr(module, function, stalling)
+
+
+def install(where):
+    if where == "finetune":
+        from calibrant.models import training
+
+        stall(training, "save_snapshot", lambda *arguments: arguments[-1]["step"] == 30)
+    elif where == "record":
+        stall(tables, "append", lambda store, table, *_: table == "figures")
+    else:
+        # With the artifact written but not yet renamed.
+        stall(artifacts, "flush_to_disk", lambda path: path.parent.name.startswith(where))
+
+
+install(os.environ["STALL_IN"])
+if __name__ == "__main__":
+    main()

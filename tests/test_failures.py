@@ -1,0 +1,148 @@
+"""Each disturbance ends with the figures of an undisturbed run, and leaves no process behind."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
+
+import duckdb
+import pytest
+from helpers import (
+    FIGURES,
+    answers,
+    command,
+    finish,
+    in_prefect,
+    plan_of,
+    processes_in,
+    running,
+    sql,
+    stall_env,
+    wait_until,
+)
+from mlflow import MlflowClient
+
+from calibrant.flows.services import free_port
+from calibrant.storage.store import Store
+
+pytestmark = pytest.mark.slow
+OPEN = "SELECT name FROM {} WHERE state_type IN ('PENDING', 'RUNNING')"
+LATEST = "run_id = (SELECT arg_max(run_id, started_at) FROM runs)"
+
+
+@pytest.fixture
+def store(tmp_path):
+    yield tmp_path / "store"
+    wait_until(lambda: not processes_in(tmp_path), 60)
+
+
+@contextmanager
+def stalled_run(finished, store, where):
+    marker = store.with_name(f"stalled-in-{where}")
+    with running("run", finished.suite, "--store", store, module="faults", env=stall_env(where, marker)) as process:
+        wait_until(lambda: marker.exists() or process.poll() is not None)
+        assert marker.exists(), process.communicate()
+        yield process
+
+
+def made(store):
+    return {path: path.stat().st_mtime_ns for path in store.glob("artifacts/*/*/artifact.json")}
+
+
+def assert_nothing_is_running(store):
+    wait_until(lambda: not processes_in(store), 60)
+    assert not sql(store, "FROM runs WHERE status = 'running'")
+    assert not in_prefect(store, OPEN.format("flow_run")) and not in_prefect(store, OPEN.format("task_run"))
+
+
+def steps_done(store):
+    return [row["stage"] for row in sql(store, f"FROM steps WHERE status = 'done' AND {LATEST}")]
+
+
+def test_kill_in_each_stage(finished, store):
+    noisy = next(step.noisy.key for step in plan_of(finished.content).steps if step.stage == "corrupt")
+    stages = ["texts", f"texts-{noisy}", "finetune", "outputs", "index", "cell", "record"]
+    before = {}
+    for where in stages:
+        with stalled_run(finished, store, where) as process:
+            process.kill()
+            process.wait()
+        assert_nothing_is_running(store)
+        assert before.items() <= made(store).items()
+        before = made(store)
+    command("run", finished.suite, "--store", store)
+    assert made(store) == before and sql(store, FIGURES) == finished.figures
+    statuses = [row["status"] for row in sql(store, "FROM runs ORDER BY started_at")]
+    assert statuses == ["crashed"] * len(stages) + ["completed"]
+    artifacts = Store(store).artifacts
+    assert [artifacts.facts(ref)["resumed"] for ref in artifacts if ref.kind == "checkpoint"] == [True]
+
+
+def test_ctrl_c(finished, store):
+    with stalled_run(finished, store, "finetune") as process:
+        process.send_signal(signal.SIGINT)
+        _, err = finish(process, expect=130, timeout=10)
+    assert "interrupted" in err and "Traceback" not in err and not processes_in(store)
+    assert_nothing_is_running(store)
+    command("run", finished.suite, "--store", store)
+    assert "prepare" not in steps_done(store) and sql(store, FIGURES) == finished.figures
+
+
+def test_two_runs_at_once_beside_an_open_shell(cli, finished, store):
+    Store(store).create()
+    cli("sql", "latest", "--store", store)
+    with duckdb.connect(store / "results.duckdb") as shell, ExitStack() as stack:
+        for process in [stack.enter_context(running("run", finished.suite, "--store", store)) for _ in range(2)]:
+            assert "warning: MLflow" not in finish(process)[1]
+        assert shell.sql(FIGURES).to_arrow_table().to_pylist() == finished.figures
+        assert shell.sql("SELECT status FROM runs").fetchall() == [("completed",)] * 2
+    assert_nothing_is_running(store)
+
+
+def test_mlflow_hangs_and_is_mirrored_later(finished, store, prefect_env, tmp_path):
+    shutil.copytree(finished.store, store)
+    port = free_port()
+    env = prefect_env | {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{port}"}
+    with socket.create_server(("127.0.0.1", port)):
+        _, err = command("run", finished.suite, "--store", store, env=env)
+    (run,) = sql(store, f"FROM runs WHERE {LATEST}")
+    assert (datetime.now(UTC) - run["finished_at"].replace(tzinfo=UTC)).total_seconds() < 30
+    assert "warning: MLflow" in err and sql(store, FIGURES) == finished.figures
+
+    server = "server", "--backend-store-uri", f"sqlite:///{tmp_path}/team.db", "--port", port, "--workers", 1
+    quick = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with running(*server, module="mlflow", env=quick, cwd=tmp_path, log=tmp_path / "mlflow.log"):
+        wait_until(lambda: answers(f"{env['MLFLOW_TRACKING_URI']}/health"))
+        command("run", finished.suite, "--store", store, env=env)
+        client = MlflowClient(env["MLFLOW_TRACKING_URI"])
+        mirrored = client.search_runs([client.get_experiment_by_name("tiny").experiment_id])
+    assert [each.data.tags["calibrant.run_id"] for each in mirrored].count(run["run_id"]) == 5
+
+
+def test_truncated_artifacts_are_made_again(finished, store, prefect_env):
+    shutil.copytree(finished.store, store)
+    for name in ("model.safetensors", "embeddings.npy", "index.npz", "calibrator.npz"):
+        os.truncate(min(store.glob(f"artifacts/*/*/{name}")), 100)
+    command("run", finished.suite, "--store", store, env=prefect_env)
+    assert sorted(steps_done(store)) == ["calibrate", "embed", "finetune", "index"]
+    assert sql(store, FIGURES) == finished.figures
+
+
+@pytest.mark.parametrize("room", ["600k", "1800k"])
+def test_a_full_disk(room, finished, store, prefect_env):
+    store.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={room}", "tmpfs", store], check=False).returncode:
+        pytest.skip("needs the right to mount a small disk")
+    try:
+        _, err = command("run", finished.suite, "--store", store, env=prefect_env, expect=1)
+        assert "the disk is full" in err and "Traceback" not in err
+        subprocess.run(["mount", "-o", "remount,size=200m", store], check=True)
+        before = made(store)
+        command("run", finished.suite, "--store", store, env=prefect_env)
+        assert before.items() <= made(store).items() and sql(store, FIGURES) == finished.figures
+        assert not sql(store, "FROM runs WHERE status = 'running'")
+    finally:
+        subprocess.run(["umount", "--lazy", store], check=True)
