@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-slow install gpu pins
+.PHONY: demo test test-slow install gpu pins bench bench-quick peers dac-plus
 
 demo: $(READY)
 	$(BIN)/calibrant run demo
@@ -17,6 +17,19 @@ test: $(READY)
 # Killed processes, clusters, schedules and installed wheels.
 test-slow: $(READY)
 	$(BIN)/pytest -m slow
+
+bench: peers
+	$(BIN)/python -m benchmarks
+
+bench-quick: peers
+	$(BIN)/python -m benchmarks --quick
+
+peers: $(READY)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
+
+# Runs the study and rewrites the tables of docs/dac-plus.md.
+dac-plus: $(READY)
+	$(BIN)/python -m benchmarks.dac_plus
 
 install: $(READY)
 

@@ -48,7 +48,9 @@ class NearestNeighbours(Distance):
         for chunk in chunks(vectors):
             self.reference_[start : start + len(chunk)] = self._scaled(chunk) - self.centre_
             start += len(chunk)
-        self.clusters_, self.owners_ = cluster(self.reference_) if len(vectors) > self.exact_up_to else (None, None)
+        self.clusters_: Floats | None = None
+        if len(vectors) > self.exact_up_to:
+            self.clusters_, self.owners_ = cluster(self.reference_)
         self.__dict__.pop("_search", None)
 
     def _measure(self, vectors: Floats) -> Floats:
@@ -67,6 +69,6 @@ class NearestNeighbours(Distance):
 
     @cached_property
     def _search(self) -> Search:
-        if self.clusters_ is None or self.owners_ is None:
+        if self.clusters_ is None:
             return open_search(self.reference_, self.device, self.k + _SPARE_CANDIDATES)
         return cluster_search(self.reference_, self.clusters_, self.owners_, self.probes)

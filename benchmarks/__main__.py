@@ -1,0 +1,40 @@
+"""`make bench`: prints a Markdown table of each stage against its peer, and fails if their answers differ."""
+
+import argparse
+import os
+import tempfile
+from importlib import import_module
+from pathlib import Path
+
+from benchmarks.setting import Setting
+from calibrant._environment import keep_freed_memory, keep_libraries_quiet
+
+_STAGES = {
+    "training": "encoders",
+    "inference": "encoders",
+    "search": "search",
+    "fitting": "fitting",
+    "grid": "pipelines",
+    "growth": "pipelines",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(_STAGES))
+    parser.add_argument("--quick", action="store_true", help="smaller models and fewer rows")
+    parser.add_argument("--data-dir", type=Path, default=os.environ.get("CALIBRANT_DATA_DIR") or None)
+    arguments = parser.parse_args()
+    # A peer that shares this process gains from it too.
+    keep_freed_memory()
+    keep_libraries_quiet()
+    print("| Stage | Peer | Result | Detail |\n|---|---|---|---|", flush=True)
+    for stage in arguments.only or [name for name in _STAGES if name != "growth" or not arguments.quick]:
+        with tempfile.TemporaryDirectory() as scratch:
+            measure = getattr(import_module(f"benchmarks.{_STAGES[stage]}"), stage)
+            for line in measure(Setting(arguments.quick, arguments.data_dir, Path(scratch))):
+                print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
