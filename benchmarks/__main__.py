@@ -13,10 +13,12 @@ _STAGES = {
     "training": "encoders",
     "inference": "encoders",
     "search": "search",
+    "recall": "recall",
     "fitting": "fitting",
     "grid": "pipelines",
     "growth": "pipelines",
 }
+_SLOW = ("recall", "growth")
 
 
 def main() -> None:
@@ -29,7 +31,7 @@ def main() -> None:
     keep_freed_memory()
     keep_libraries_quiet()
     print("| Stage | Peer | Result | Detail |\n|---|---|---|---|", flush=True)
-    for stage in arguments.only or [name for name in _STAGES if name != "growth" or not arguments.quick]:
+    for stage in arguments.only or [name for name in _STAGES if not (arguments.quick and name in _SLOW)]:
         with tempfile.TemporaryDirectory() as scratch:
             measure = getattr(import_module(f"benchmarks.{_STAGES[stage]}"), stage)
             for line in measure(Setting(arguments.quick, arguments.data_dir, Path(scratch))):

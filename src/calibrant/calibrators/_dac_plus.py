@@ -31,7 +31,7 @@ class DacPlus(Calibrator):
         Signal("knn_whitened"),
         Signal("unfamiliar_words", "texts"),
         Signal(None, "tokens_per_word"),
-        Signal("mahalanobis", "mean_embeddings"),
+        Signal("mahalanobis_normalised", "mean_embeddings"),
     )
     signals_are_optional = True
     ood_rows = "optional"

@@ -1,0 +1,75 @@
+"""The Markdown tables of docs/dac-plus.md."""
+
+from collections.abc import Iterable
+
+from calibrant.calibrators import DacPlus
+from calibrant.dashboards.blocks import percent
+from calibrant.dashboards.markup import markdown_table
+from calibrant.decisions.comparison import verdict, worsening
+from calibrant.evaluation.figures import HIGHER_IS_BETTER, Figure, average
+
+# By evaluation set and metric.
+Figures = dict[tuple[str, str], Figure]
+
+_SEEN = [f"{noise}-{level}" for noise, level in DacPlus.fit_noise]
+_SETS = {"test": "clean", "seen": "seen noise", "unseen": "unseen noise", "mnli": "MNLI", "traffic": "traffic"}
+_COLUMNS = {
+    **{(name, "ece"): f"ECE, {title}" for name, title in _SETS.items()},
+    ("noise_mean", "ece"): "ECE, all noise",
+    ("test", "brier_top"): "Brier, clean",
+    ("traffic", "brier"): "Brier, traffic",
+    ("out_of_scope", "auroc"): "AUROC",
+}
+_RIVALS = ("ts", "dac(grid_end=0.1)", "dac", "dac(grid_end=10)")
+
+
+def by_key(figures: Iterable[Figure]) -> Figures:
+    return {(figure.eval_set, figure.metric): figure for figure in figures}
+
+
+def figure_table(methods: dict[str, Figures]) -> str:
+    """Bold is the best of a column, or ties with it in a paired comparison."""
+    methods = {name: _with_noise_groups(figures) for name, figures in methods.items()}
+    ours = methods["dac_plus"]
+    keys = [key for key in _COLUMNS if key in ours]
+    best = {key: _best(each[key] for each in methods.values() if key in each) for key in keys}
+
+    def cell(figure: Figure) -> str:
+        row, mark = figure.row(), "" if verdict(figure, best[figure.eval_set, figure.metric]) == "worse" else "**"
+        return f"{mark}{percent(row['value'])}{mark} ({percent(row['low'])}–{percent(row['high'])})"
+
+    lines = [["Method", *(_COLUMNS[key] for key in keys)], ["---"] * (len(keys) + 1)]
+    for name, figures in methods.items():
+        if any(key in figures for key in keys):
+            lines.append([name, *(cell(figures[key]) if key in figures else "" for key in keys)])
+    lines.append(["dac_plus, if perfect", *(percent(ours[key].floor) for key in keys)])
+    accuracy = ours["test", "accuracy"]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines) + (
+        f"\nAccuracy is {percent(accuracy.value)} on {accuracy.n:,} clean test rows.\n"
+    )
+
+
+def brier_gaps(datasets: dict[str, dict[str, Figures]]) -> str:
+    lines = [["Data", "Rows", "dac_plus", *(f"less {rival}" for rival in _RIVALS)]]
+    for dataset, methods in datasets.items():
+        ours, *rivals = (_with_noise_groups(methods[name]) for name in ("dac_plus", *_RIVALS))
+        for name, title in _SETS.items():
+            if (key := (name, "brier")) in ours:
+                lines.append([dataset, title, percent(ours[key].value), *(_gap(ours[key], r[key]) for r in rivals)])
+    return markdown_table(lines)
+
+
+def _best(figures: Iterable[Figure]) -> Figure:
+    return min(figures, key=lambda figure: -figure.value if figure.metric in HIGHER_IS_BETTER else figure.value)
+
+
+def _gap(ours: Figure, theirs: Figure) -> str:
+    return "{:+.2f} ({:+.2f} to {:+.2f}), ".format(*(100 * x for x in worsening(ours, theirs))) + verdict(ours, theirs)
+
+
+def _with_noise_groups(figures: Figures) -> Figures:
+    groups: dict[tuple[str, str], list[Figure]] = {}
+    for (name, metric), figure in figures.items():
+        if name.rpartition("-")[2].isdigit():
+            groups.setdefault(("seen" if name in _SEEN else "unseen", metric), []).append(figure)
+    return figures | by_key(average(name, members) for (name, _), members in groups.items())
