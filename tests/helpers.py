@@ -71,7 +71,7 @@ def flow_run(env, run_id):
 
 def stall_env(where, marker):
     """For the module `faults`."""
-    paths = {"PYTHONPATH": str(ROOT / "tests"), "STALLED": str(marker)}
+    paths = {"PYTHONPATH": os.pathsep.join(map(str, (ROOT / "tests", ROOT / "src"))), "STALLED": str(marker)}
     return paths | {"STALL_IN": where, "CALIBRANT_SNAPSHOT_SECONDS": "0"}
 
 

@@ -1,0 +1,90 @@
+"""The manual's commands, code and links."""
+
+import csv
+import json
+import os
+import re
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import ROOT, answers, running, saved_arrays, wait_until
+
+from calibrant.data import DATASETS, Reader
+from calibrant.flows.services import free_port
+from calibrant.suites.loading import load_suite
+from calibrant.suites.schema import DatasetSpec, ModelSpec, Suite
+
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+
+
+def blocks(page, language=r"\w+"):
+    return re.findall(rf"```({language})\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_suite_page_has_every_key_and_a_valid_example(tmp_path):
+    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/suites.md").read_text()))
+    assert not {*Suite.model_fields, *ModelSpec.model_fields, *DatasetSpec.model_fields} - documented
+    (tmp_path / "suite.yaml").write_text(blocks("suites.md", "yaml")[0][1])
+    assert load_suite(str(tmp_path / "suite.yaml")).name == "support-bot"
+
+
+def test_the_library_in_five_lines():
+    names = saved_arrays()
+    exec(blocks("compare.md", "python")[0][1], names)
+    inside = names["test_labels"] >= 0
+    assert names["confidence"][inside].mean() > 0.8 > 0.3 > names["confidence"][~inside].mean()
+
+
+def write_tickets(path):
+    """Enough rows to certify, and easy enough for a tiny model."""
+    generator = np.random.default_rng(0)
+    words = sorted({w for (text,) in DATASETS.get("travel")(Reader(None)).train.examples for w in text.split()})
+    strays = [word for word in words if word.isalpha() and word not in ("cancel", "hotel", "refund")]
+    with path.open("w") as file:
+        writer = csv.writer(file)
+        writer.writerow(["message", "intent"])
+        for intent in ["cancel", "hotel", "refund", "other"] * 1200:
+            filler = generator.choice(["i", "need", "to", "my", "flight", "please", "the", "a"], 5)
+            chosen = generator.choice(strays, 6) if intent == "other" else generator.permutation([intent, *filler])
+            writer.writerow([" ".join(chosen), intent])
+
+
+@pytest.mark.slow
+def test_the_walkthrough(tiny_model, prefect_env, tmp_path):
+    write_tickets(tmp_path / "tickets.csv")
+    (tmp_path / "my-model").symlink_to(tiny_model)
+    port, printed = free_port(), []
+    env = os.environ | prefect_env | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    with ExitStack() as stack:
+        for language, code in blocks("walkthrough.md"):
+            if code.startswith("curl"):
+                tracking, serve = re.search(r"MLFLOW_TRACKING_URI=(\S+) mlflow (.*)", "".join(printed)).groups()
+                options = {"env": env | {"MLFLOW_TRACKING_URI": tracking}, "log": tmp_path / "serve.log"}
+                stack.enter_context(running(*serve.split(), "--port", port, module="mlflow", **options))
+                wait_until(lambda: answers(f"http://127.0.0.1:{port}/ping"))
+            program = [sys.executable, "-c"] if language == "python" else ["sh", "-ec"]
+            done = subprocess.run(
+                [*program, code.replace("5001", str(port))], cwd=tmp_path, env=env, capture_output=True, text=True
+            )
+            assert done.returncode == 0, done.stderr
+            printed.append(done.stdout)
+    *_, from_python, from_server, _ = printed
+    (served,) = json.loads(from_server)["predictions"]
+    assert from_python.split()[:3] == [served["decision"], "cancel", str(served["confidence"])]
+    with (tmp_path / "decisions.csv").open(encoding="utf-8-sig") as file:
+        accepted = [row["decision"] == "accept" for row in csv.DictReader(file)]
+    assert np.mean(accepted[0::4]) > 0.7 > 0.1 > np.mean(accepted[3::4])
