@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy.optimize import approx_fprime
+from scipy.special import log_softmax
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
@@ -171,3 +172,16 @@ def test_under_training_is_noticed(scale, shuffled, warning):
 def test_the_library_imports_no_torch():
     code = "import sys, calibrant.calibrators, calibrant.distances, calibrant.metrics; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@given(st.integers(0, 10**6), st.sampled_from([2, 3, 40]), st.floats(-4, 4), st.floats(-1, 8))
+def test_the_temperature_is_the_best_at_any_scale(seed, classes, log_scale, skill):
+    generator = np.random.default_rng(seed)
+    labels = generator.integers(classes, size=50)
+    logits = (generator.normal(size=(50, classes)) + skill * np.eye(classes)[labels]) * 10**log_scale
+
+    def loss(temperature):
+        return -log_softmax(logits / temperature, axis=1)[np.arange(50), labels].mean()
+
+    found = TemperatureScaling().fit(logits, labels).temperature_
+    assert loss(found) <= min(map(loss, np.geomspace(0.01, 100, 200))) + 1e-7

@@ -15,6 +15,7 @@ from calibrant.evaluation.outputs import Outputs, Scored, apply_method
 from calibrant.metrics import _calibration
 from calibrant.metrics._bootstrap import Statistic
 from calibrant.metrics._ranking import Ranking
+from calibrant.metrics._sweeps import ece_by_line, prauc_by_line
 
 # Few distinct values, so that ties are common.
 scores = st.lists(st.integers(-8, 8).map(float), min_size=1, max_size=40)
@@ -151,3 +152,11 @@ def test_the_floor_is_what_perfect_calibration_scores():
     generator = np.random.default_rng(0)
     errors = [sampled_figures(generator, 400, 0.0, 20)["test", "ece"] for _ in range(60)]
     assert np.mean([e.value for e in errors]) == pytest.approx(np.mean([e.floor for e in errors]), rel=0.15)
+
+
+@given(st.integers(0, 10**6), st.sampled_from([3, 10, 1000]))
+def test_many_candidates_at_once_give_what_each_gives(seed, levels):
+    generator = np.random.default_rng(seed)
+    scores, correct = generator.integers(levels + 1, size=(4, 30)) / levels, generator.random(30) < 0.7
+    assert ece_by_line(scores, correct) == pytest.approx([metrics.ece(line, correct) for line in scores])
+    assert prauc_by_line(scores, 12) == pytest.approx([metrics.prauc(line[:12], line[12:]) for line in scores])

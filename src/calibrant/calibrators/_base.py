@@ -38,7 +38,7 @@ class Sample:
         return np.asarray(self.logits.argmax(1) == self.labels)
 
     def where(self, keep: Booleans) -> "Sample":
-        return Sample(self.logits[keep], self.labels[keep], self.distances[keep])
+        return self if keep.all() else Sample(self.logits[keep], self.labels[keep], self.distances[keep])
 
 
 @dataclass(frozen=True)

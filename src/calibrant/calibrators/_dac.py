@@ -3,12 +3,12 @@ import math
 import numpy as np
 from scipy.special import expit
 
-from calibrant import metrics
 from calibrant.arrays import Floats
 from calibrant.calibrators._base import Calibrator, FitRows, Sample
 from calibrant.calibrators._knee import knee, pareto_front
-from calibrant.calibrators._maths import log_odds, log_sigmoid, log_softmax, mix_with_uniform
+from calibrant.calibrators._maths import log_odds, log_softmax, mix_with_uniform
 from calibrant.calibrators._temperature import best_temperature
+from calibrant.metrics._sweeps import ece_by_line, prauc_by_line
 
 _GRID_START = 0.001
 
@@ -65,14 +65,10 @@ class Dac(Calibrator):
         both = Sample.of(rows.clean, rows.out_of_scope)
         logits, distances = self._scaled(both.logits), both.distances[:, 0]
         odds, classes = log_odds(logits, logits.argmax(1)), logits.shape[1]
-        log_weight = -self.phis_[:, None] * distances
-        top = mix_with_uniform(log_sigmoid(odds), log_weight, classes)
-        scores = top - mix_with_uniform(log_sigmoid(-odds), log_weight, classes, classes - 1)
-        inside, correct = len(rows.clean), rows.clean.correct
-        return (
-            np.array([metrics.ece(expit(row[:inside]), correct) for row in scores]),
-            np.array([metrics.prauc(row[:inside], row[inside:]) for row in scores]),
-        )
+        # 1 - confidence, which unlike the confidence does not round away.
+        doubt = expit(-odds) - np.expm1(-self.phis_[:, None] * distances) * (expit(odds) - 1 / classes)
+        inside = len(rows.clean)
+        return ece_by_line(1 - doubt[:, :inside], rows.clean.correct), prauc_by_line(-doubt, inside)
 
     def _scaled(self, logits: Floats) -> Floats:
         return logits

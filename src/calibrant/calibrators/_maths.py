@@ -24,10 +24,10 @@ def log_sigmoid(values: Floats) -> Floats:
     return -np.logaddexp(0, -values)
 
 
-def mix_with_uniform(log_proba: Floats, log_weight: Floats, classes: int, members: int = 1) -> Floats:
-    """log(w × p + (1 - w) × members / K), where p is the probability of `members` classes together."""
+def mix_with_uniform(log_proba: Floats, log_weight: Floats, classes: int) -> Floats:
+    """log(w × p + (1 - w) / K)."""
     with np.errstate(divide="ignore"):
-        log_uniform = np.log(-np.expm1(log_weight)) + np.log(members / classes)
+        log_uniform = np.log(-np.expm1(log_weight)) - np.log(classes)
     return np.asarray(np.logaddexp(log_weight + log_proba, log_uniform))
 
 

@@ -1,31 +1,48 @@
 import math
 
 import numpy as np
-from scipy.optimize import brentq
 
 from calibrant.arrays import Floats
 from calibrant.calibrators._base import Calibrator, FitRows, Sample
 from calibrant.calibrators._maths import log_softmax
 
 LOWEST, HIGHEST = 0.01, 100.0
+# Its square still fits float32.
+_WIDEST_GAP = 1e15
+_MOST_STEPS = 200
 
 
 def best_temperature(sample: Sample) -> float:
-    """The log loss is convex in 1 / T, so its slope has one root, or the best T is a bound."""
-    shifted = sample.logits - sample.logits.max(1, keepdims=True)
-    truth = shifted[np.arange(len(sample)), sample.labels].mean()
+    """At the least log loss, the expected gap to the top logit equals the true class's.
 
-    def slope(log_temperature: float) -> float:
-        odds = np.exp(shifted * math.exp(-log_temperature))
-        return float((np.einsum("ij,ij->i", odds, shifted) / odds.sum(1)).mean() - truth)
+    The expected gap rises with T, so there is one such T, or the best is a bound. Its logarithm is
+    nearly straight in log T, so Newton's method needs a few steps; halving keeps it in bounds.
+    """
+    gaps = np.minimum(sample.logits.max(1, keepdims=True) - sample.logits, _WIDEST_GAP, dtype=np.float32)
+    truth = gaps[np.arange(len(sample)), sample.labels].mean(dtype=float)
+    if not truth:
+        return LOWEST if gaps.any() else 1.0
+    low, high, temperature = 0.0, math.inf, 1.0
+    for _ in range(_MOST_STEPS):
+        mean, variance = _gap_moments(gaps, temperature)
+        low, high = (temperature, high) if mean < truth else (low, temperature)
+        step = math.log(truth / mean) * mean * temperature / variance if mean and variance > 0 else math.nan
+        following = temperature * math.exp(np.clip(step, -10, 10))
+        if not low <= following <= high:
+            following = math.sqrt(max(low, LOWEST / 2) * min(high, HIGHEST * 2))
+        following = min(max(following, LOWEST), HIGHEST)
+        if math.isclose(following, temperature, rel_tol=1e-6):
+            return following
+        temperature = following
+    raise RuntimeError("the temperature did not converge")
 
-    if not shifted.any():
-        return 1.0
-    if slope(math.log(LOWEST)) <= 0:
-        return LOWEST
-    if slope(math.log(HIGHEST)) >= 0:
-        return HIGHEST
-    return math.exp(brentq(slope, math.log(LOWEST), math.log(HIGHEST), xtol=1e-12))
+
+def _gap_moments(gaps: Floats, temperature: float) -> tuple[float, float]:
+    """The gap's mean and variance under the softmax, averaged over the rows."""
+    odds, ones = gaps * np.float32(-1 / temperature), np.ones(gaps.shape[1], np.float32)
+    total = np.exp(odds, out=odds) @ ones
+    means = (np.multiply(odds, gaps, out=odds) @ ones / total).astype(float)
+    return float(means.mean()), float((np.einsum("ij,ij->i", odds, gaps) / total - means**2).mean())
 
 
 class TemperatureScaling(Calibrator):
