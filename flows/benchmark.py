@@ -1,6 +1,8 @@
 """The flow, as deployments and the command start it."""
 
 import os
+from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,8 @@ from calibrant.storage.store import Store
 from calibrant.suites.loading import load_suite
 
 FLOW_NAME = "calibrant"
+# Dask workers are sent the flow with its parameters and all that its body names, so it may only name functions.
+_PLANNED_WORK: ContextVar[Callable[[], Summary]] = ContextVar("planned work")
 
 
 @flow(name=FLOW_NAME, persist_result=False)
@@ -39,18 +43,27 @@ def benchmark(suite: str, store: str | None = None, data_dir: str | None = None,
 
 def run_planned(plan: Plan, runner: Runner, watcher: Watcher) -> Summary:
     """The same flow for a plan made beforehand, so that bad input never becomes a run."""
-    summaries = []
+    summaries: list[Summary] = []
 
-    # Prefect reads braces in a run's name as a template.
-    @flow(name=FLOW_NAME, flow_run_name="{suite}", persist_result=False)
-    def planned(suite: str, store: str) -> Any:
+    def work() -> Summary:
         summaries.append(execute(plan, runner, watcher))
-        return _final_state(summaries[0])
+        return summaries[0]
 
-    state = planned(plan.suite.name, str(runner.store.root), return_state=True)
+    _PLANNED_WORK.set(work)
+    state = _planned(plan.suite.name, str(runner.store.root), return_state=True)
     if not summaries:
         state.result()
     return summaries[0]
+
+
+# Prefect reads braces in a run's name as a template.
+@flow(name=FLOW_NAME, flow_run_name="{suite}", persist_result=False)
+def _planned(suite: str, store: str) -> Any:
+    return _final_state(_do_planned_work())
+
+
+def _do_planned_work() -> Summary:
+    return _PLANNED_WORK.get()()
 
 
 def _final_state(summary: Summary) -> Any:
