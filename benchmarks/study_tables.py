@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from calibrant.calibrators import DacPlus
 from calibrant.dashboards.blocks import percent
+from calibrant.dashboards.leaderboard import is_single_noise
 from calibrant.dashboards.markup import markdown_table
 from calibrant.decisions.comparison import verdict, worsening
 from calibrant.evaluation.figures import HIGHER_IS_BETTER, Figure, average
@@ -70,6 +71,6 @@ def _gap(ours: Figure, theirs: Figure) -> str:
 def _with_noise_groups(figures: Figures) -> Figures:
     groups: dict[tuple[str, str], list[Figure]] = {}
     for (name, metric), figure in figures.items():
-        if name.rpartition("-")[2].isdigit():
+        if is_single_noise(name):
             groups.setdefault(("seen" if name in _SEEN else "unseen", metric), []).append(figure)
     return figures | by_key(average(name, members) for (name, _), members in groups.items())

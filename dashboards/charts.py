@@ -76,7 +76,7 @@ def lines(x: Spec, y: Spec, *, points: bool = False, panels: str | None = None, 
     shared = {"x": x, "y": y, "color": _BY_METHOD, "detail": {"field": "series"}}
     dashes = {"field": "variant", "type": "nominal", "legend": {"symbolType": "stroke", "symbolSize": 400}}
     layers: list[Spec] = [{"mark": {"type": "line", "clip": True}, "encoding": shared | {"strokeDash": dashes}}]
-    dots = {"type": "circle", "size": 40, "opacity": 1 if points else 0, "clip": True}
+    dots = {"type": "circle", "size": 40, "opacity": 1 if points else 0}
     layers.append({"mark": dots, "encoding": shared | {"tooltip": _tooltip("series", x, y)}})
     return _framed({"layer": [*([under] if under else []), *layers]}, panels)
 
@@ -135,7 +135,7 @@ def _framed(spec: Spec, panels: str | None, width: int = 260, height: int = 200)
     if panels is None:
         return spec | {"width": _WIDTH, "height": _HEIGHT, "config": _CONFIG}
     facet, inner = {"field": panels, "type": "nominal"}, spec | {"width": width, "height": height}
-    axes = {"axis": {"x": "independent", "y": "independent"}}
+    axes = {"axis": {"x": "independent", "y": "independent"}, "scale": {"x": "independent"}}
     return {"facet": facet, "spec": inner, "columns": 3, "resolve": axes, "config": _CONFIG}
 
 

@@ -34,7 +34,7 @@ FROM reliability WHERE {source.suite} AND {_FEATURED} ORDER BY series, bin_low""
 
 
 def paper_figures(source: Source) -> Section:
-    where, ece = source.suite, share("mean", "ECE")
+    where, ece = source.suite, share("mean", "Calibration error (ECE)")
     sizes = number("ood_size", "OOD rows in the fit", values=[100, 500, 1000, 5000]) | {"scale": {"type": "log"}}
     blocks = [
         source.chart(

@@ -72,7 +72,7 @@ FROM ({recent}) UNPIVOT (value FOR figure IN (accuracy AS 'Accuracy', ece AS 'EC
         "scale": {"type": "utc"},
     }
     spec = charts.lines(when, charts.share("value", "Percent", zero=False), points=True, panels="figure")
-    spec["resolve"]["scale"] = {"y": "independent"}
+    spec["resolve"]["scale"]["y"] = "independent"
     by_run = (
         f"SELECT suite, dataset, model, run_id, series, {', '.join(HEADINGS)}\n{recent} ORDER BY started_at, series"
     )

@@ -4,7 +4,8 @@ from functools import partial
 
 from calibrant.dashboards import evidence, records
 from calibrant.dashboards.blocks import Report, Section, Source
-from calibrant.dashboards.verdict import verdict_and_leaderboard
+from calibrant.dashboards.leaderboard import leaderboard, ranked_rows
+from calibrant.dashboards.verdict import verdict
 from calibrant.errors import InputError, unknown_name
 from calibrant.storage.database import connect, query, quoted
 from calibrant.storage.store import Store
@@ -29,7 +30,8 @@ def build_report(store: Store, suite: str | None = None, with_texts: bool = True
             records.history,
             records.provenance,
         )
-        sections = [*verdict_and_leaderboard(source), *(build(source) for build in builders)]
+        ranked = ranked_rows(source)
+        sections = [verdict(source, *ranked), leaderboard(*ranked), *(build(source) for build in builders)]
         choices = source.fetch(
             f"""SELECT suite, dataset, model, eval_set FROM history
                 WHERE {source.suite} AND run_id IN (SELECT run_id FROM latest_runs) GROUP BY 1, 2, 3, 4

@@ -1,41 +1,24 @@
-"""The verdict in plain words, and the leaderboard that it is read from."""
+"""The verdict in plain words."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 
-from calibrant.dashboards.blocks import PER_MODEL, PER_SHIFT, Block, Row, Section, Source, percent
+from calibrant.dashboards.blocks import PER_MODEL, Block, Row, Section, Source, percent
+from calibrant.dashboards.leaderboard import is_single_noise
 
-_METRICS = {
-    "accuracy": "Accuracy ↑",
-    "ece": "ECE ↓",
-    "brier_top": "Brier ↓",
-    "aurc": "AURC ↓",
-    "auroc": "AUROC ↑",
-    "prauc": "PRAUC ↑",
-    "fpr95": "FPR95 ↓",
-}
-_MARKS = {"best": "★ ", "tie": "= ", "behind": ""}
 # What to judge by, most lifelike first. Any other set is another domain, and comes after these two.
 _SETTINGS = {"traffic": "traffic with out-of-scope messages", "noise_mean": "noisy text", "test": "clean text"}
 
 
-def verdict_and_leaderboard(source: Source) -> list[Section]:
-    sql = f"""SELECT suite, dataset, model, eval_set, series, method, n, value, low, high, floor, rank,
-       CASE WHEN (eval_set, metric) = ('traffic', 'brier') THEN 'brier_top' ELSE metric END AS metric,
-       behind_by, behind_low, behind_high
-FROM leaderboard WHERE {source.suite} ORDER BY behind_by, series"""
-    rows = [row for row in source.fetch(sql) if row["metric"] in _METRICS]
-    return [
-        Section("Verdict", [_verdict(rows, sql), _thousand(source)]),
-        Section("Leaderboard", [_leaderboard(rows, sql)]),
-    ]
+def verdict(source: Source, rows: list[Row], sql: str) -> Section:
+    """`rows` are the leaderboard's, best first."""
+    return Section("Verdict", [_verdict(rows, sql), _thousand(source)])
 
 
 def _verdict(rows: list[Row], sql: str) -> Block:
     rankings: dict[tuple[str, ...], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
-        is_single_noise = row["eval_set"].rpartition("-")[2].isdigit()
-        if row["metric"] in ("brier_top", "auroc") and not is_single_noise:
+        if row["metric"] in ("brier_top", "auroc") and not is_single_noise(row["eval_set"]):
             rankings[tuple(row[key] for key in PER_MODEL)][row["eval_set"]].append(row)
     words = [
         dict(zip(PER_MODEL, key, strict=True)) | {"text": sentence}
@@ -78,7 +61,7 @@ def _lead(others: list[Row]) -> str:
         return ""
     second = others[0]
     gap, low, high = (percent(second[key], 2) for key in ("behind_by", "behind_low", "behind_high"))
-    judgement = "a tie" if second["rank"] == "tie" else "beyond noise"
+    judgement = "a tie" if second["rank"] == "tie" else "more than chance"
     return f" Its lead over {second['series']} is {gap} points (95% interval {low} to {high}): {judgement}."
 
 
@@ -105,23 +88,3 @@ def _fate(row: Row) -> str:
         f"{rule} Of 1,000 messages, {accepted} are accepted, {round(accepted * row['test_error'])} of them wrongly; "
         f"{1000 - accepted - rejected} are asked again; {rejected} are rejected."
     )
-
-
-def _leaderboard(rows: list[Row], sql: str) -> Block:
-    lines: dict[tuple[str, ...], Row] = {}
-    for row in sorted(rows, key=lambda row: row["metric"] not in ("brier_top", "auroc")):
-        start = {key: row[key] for key in PER_SHIFT} | {"Method": row["series"]}
-        line = lines.setdefault(tuple(start.values()), start)
-        mark = "" if row["metric"] == "accuracy" else _MARKS[row["rank"]]
-        line[_METRICS[row["metric"]]] = f"{mark}{percent(row['value'])} ({percent(row['low'])}–{percent(row['high'])})"
-        if row["metric"] == "ece":
-            line["ECE if perfect"] = percent(row["floor"])
-    headings = list(_METRICS.values())
-    explanation = (
-        "Percent, with 95% bootstrap intervals. ★ is the best; = ties with the best in a paired comparison. "
-        "ECE is the average gap between confidence and accuracy, and “if perfect” is what chance alone leaves of it "
-        "at this many rows. AURC is the average error as more answers are accepted. AUROC, PRAUC and FPR95 say how "
-        "well out-of-scope text is told apart: choose that shift to see them."
-    )
-    columns = ["Method", *headings[:2], "ECE if perfect", *headings[2:]]
-    return Block("leaderboard", "table", "", explanation, sql, PER_SHIFT, list(lines.values()), columns)

@@ -49,7 +49,9 @@ def test_in_a_browser(cli, hostile_store, browser, tmp_path):
         page.wait_for_selector("main[aria-busy=false]")
 
         assert page.input_value("#filters [name=suite]") == HOSTILE
-        assert all(HOSTILE in page.inner_text(block) for block in ("#leaderboard", "#mistakes", "#two-runs"))
+        assert all(
+            HOSTILE in page.inner_text(block) for block in ("#overview", "#leaderboard", "#mistakes", "#two-runs")
+        )
         assert page.locator("#history svg").count() == 1
 
         choose(page, "suite", "tiny")
@@ -75,7 +77,7 @@ def test_in_a_browser(cli, hostile_store, browser, tmp_path):
                 hostile_store, "FROM results WHERE suite = 'tiny' AND eval_set = ? AND metric = ?", shift, metric
             )
             expected = {row["series"]: f"{row['value'] * 100:.1f}" for row in stored}
-            assert {line[0]: line[column].lstrip("★= ").split()[0] for line in lines} == expected
+            assert {line[0]: line[column].split()[0] for line in lines} == expected
 
         choose(page, "eval_set", "keyboard-3")
         charts = page.locator("article:has(svg)").all()

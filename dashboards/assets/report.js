@@ -4,7 +4,7 @@
   const report = JSON.parse(document.getElementById("data").textContent);
   const FILTERS = { suite: "Suite", dataset: "Dataset", model: "Model", eval_set: "Shift" };
   const SHIFTS = new Map([
-    ["test", "none: clean test rows"],
+    ["test", "clean test rows"],
     ["noise_mean", "mean over the noises"],
     ["out_of_scope", "out-of-scope rows"],
     ["traffic", "traffic, with out-of-scope rows"],
@@ -47,13 +47,14 @@
 
   function table(columns, rows, marksLeaders) {
     const shown = columns.filter((column) => rows.some((row) => row[column]));
-    const cell = (text) => {
-      const leading = marksLeaders && /^[★=] /.test(text) ? " leading" : "";
-      return element("td", { className: (text.length > 32 ? "long" : "short") + leading }, text);
+    const cell = (text, title) => {
+      const leading = marksLeaders && / (best|tie)$/.test(text) ? " leading" : "";
+      const isProse = !marksLeaders && text.length > 20 && /\p{L} /u.test(text);
+      return element("td", { className: (isProse || text.length > 32 ? "long" : "short") + leading, title }, text);
     };
     return element("table", {},
       element("thead", {}, element("tr", {}, ...shown.map((column) => element("th", {}, column)))),
-      element("tbody", {}, ...rows.map((row) => element("tr", {}, ...shown.map((column) => cell(row[column] ?? ""))))));
+      element("tbody", {}, ...rows.map((row) => element("tr", {}, ...shown.map((column) => cell(row[column] ?? "", column))))));
   }
 
   function twoRuns(block, rows, content) {
@@ -89,13 +90,13 @@
     const rows = rowsOf(group);
     const content = element("div", { className: "content" });
     if (block.kind === "words") content.append(...rows.map((row) => element("p", {}, row.text)));
-    if (block.kind === "table") content.append(table(block.columns, rows, block.name === "leaderboard"));
+    if (block.kind === "table") content.append(table(block.columns, rows, ["overview", "leaderboard"].includes(block.name)));
     if (block.kind === "two_runs") twoRuns(block, rows, content);
     if (block.kind === "chart") charts.push(() => chart(group, content));
     const explanation = element("p", { className: "explanation" }, block.explanation);
     return element("article", { id: block.name, className: block.kind === "chart" && !group.spec.facet ? "half" : "" },
       block.title && element("h3", {}, block.title),
-      block.by.includes("eval_set") ? element("p", { className: "scope" }, `Shift: ${shiftName(chosen.eval_set)}`) : "",
+      block.by.includes("eval_set") ? element("p", { className: "scope" }, `For the chosen shift: ${shiftName(chosen.eval_set)}`) : "",
       ...(block.kind === "words" ? [content, explanation] : [explanation, content]),
       element("details", {}, element("summary", {}, "SQL"), element("pre", {}, block.sql)));
   }
