@@ -88,7 +88,7 @@ class Source:
 
 
 def percent(value: float | None, digits: int = 1) -> str:
-    return "" if value is None else f"{value * 100:.{digits}f}"
+    return "" if value is None else f"{value * 100:z.{digits}f}"
 
 
 def in_percent(column: str, digits: int = 1) -> Callable[[Row], str]:

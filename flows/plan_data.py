@@ -66,14 +66,19 @@ class PlannedData:
         """Thresholds are certified on rows that no calibrator saw, so with `max_error` most are kept back."""
         own = self._as_source(self.corpus.out_of_scope_own.at_most(self.spec.limit.validation, self._seed))
         certifies = suite.max_error is not None
+        if certifies and suite.oos_rate is None and len(own):
+            raise InputError(
+                f"max_error needs oos_rate, because {self.spec.name} has out-of-scope rows; "
+                "give their share of your traffic, such as 0.22"
+            )
         fitting = min(suite.calibration_size, math.ceil(len(validation) * (FIT_SHARE if certifies else 1)))
         calibration, spare = validation.divide(fitting, self._seed)
         self.calibration, spare = self.keep(calibration), spare.without(set(calibration.examples))
         own_fitting = min(math.ceil(len(own) * OOS_FIT_SHARE), max(suite.ood_sizes)) if certifies else len(own)
         self._sources[OWN] = own.slice(0, own_fitting)
-        # Embedded for `calibrant thresholds` too, on a dataset that has out-of-scope rows of its own.
+        # Embedded for `calibrant thresholds` too, on a user's data and on any that has out-of-scope rows.
         extras = {
-            "spare_validation": spare if certifies or len(own) else NO_ROWS,
+            "spare_validation": spare if certifies or self.spec.own or len(own) else NO_ROWS,
             "own_source": self._sources[OWN],
             "spare_out_of_scope": own.without(set(self._sources[OWN].examples)),
         }

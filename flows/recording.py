@@ -70,6 +70,7 @@ class Recorder:
     def _add_subject(self, subject: Subject, cells: list[Cell]) -> None:
         self._rows["checkpoints"].append(subject.dimensions | self._checkpoint(subject))
         self._rows["row_sets"] += [subject.dimensions | row for row in self._row_sets(subject)]
+        self._note_uncertified(subject, cells)
         for cell in cells:
             step, facts = cell.step, self._artifacts.facts(cell.step.ref)
             self._rows["cells"].append({
@@ -90,6 +91,12 @@ class Recorder:
                 self._recorded_cells.add(step.ref.key)
                 self._add_figures(cell, facts["figures"])
                 self._rows["thresholds"] += [{"cell": step.ref.key, **row} for row in [facts["thresholds"]] if row]
+
+    def _note_uncertified(self, subject: Subject, cells: list[Cell]) -> None:
+        found = {cell.method: self._artifacts.facts(cell.step.ref)["thresholds"] for cell in cells}
+        rows = [row for row in (found.get("dac_plus"), *found.values()) if row]
+        if rows and not any(row["certified"] for row in rows):
+            self._note(Problem("warning", subject.name, f"no threshold is certified: {rows[0]['advice']}"))
 
     def _add_figures(self, cell: Cell, figures: list[dict[str, Any]]) -> None:
         ref = cell.step.ref

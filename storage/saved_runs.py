@@ -21,25 +21,29 @@ from calibrant.storage.texts import TextSet, read_column
 
 SELECTORS = ("dataset", "model", "training", "seed")
 _COLUMNS = ("logits", "embeddings", "mean_embeddings", "tokens_per_word")
+_RUNS_NAMED = """SELECT *, run_id IN (SELECT run_id FROM stored.cells) AS has_results FROM runs
+                 WHERE ? IN (run_id, suite, 'latest') AND status <> 'running' ORDER BY started_at DESC"""
 
 
 @dataclass(frozen=True)
 class SavedRun:
     store: Store
     checkpoint: dict[str, Any]
+    suite_settings: dict[str, Any]
 
     @classmethod
     def find(cls, store: Store, name: str, wanted: dict[str, Any]) -> "SavedRun":
         """`name` is a run's id, a suite's name or `latest`; `NAME~1` is the run before that."""
         base, _, back = name.rpartition("~") if name.rpartition("~")[2].isdigit() and "~" in name else (name, "", "0")
         with connect(store) as connection:
-            runs = query(
-                connection,
-                """SELECT DISTINCT run_id, started_at FROM cell_history WHERE ? IN (run_id, suite, 'latest')
-                   ORDER BY started_at DESC LIMIT 1 OFFSET ?""",
-                base,
-                int(back),
-            )
+            ended = query(connection, _RUNS_NAMED, base)
+            # Passing over it would check or export an older model in the place of the new one.
+            if ended and not ended[0]["has_results"] and not int(back):
+                raise InputError(
+                    f"run {ended[0]['run_id']} ({ended[0]['status']}) has no results; "
+                    "run its suite again, or give an earlier run's id"
+                )
+            runs = [*ended[:1], *(run for run in ended[1:] if run["has_results"])][int(back) :]
             if not runs:
                 raise InputError(
                     f"{name!r} is neither a file nor a run in {store.root}; `calibrant sql 'FROM runs'` lists the runs"
@@ -52,7 +56,7 @@ class SavedRun:
                 f"--{key} {'|'.join(values)}" for key, values in options.items() if len(values) > 1 or not matching
             )
             raise InputError(f"{len(matching)} checkpoints of run {runs[0]['run_id']} match; choose one with {listed}")
-        return cls(store, matching[0])
+        return cls(store, matching[0], json.loads(runs[0]["settings"]))
 
     @property
     def dimensions(self) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from calibrant.tasks.embed import Checkpoint
 from calibrant.tasks.index import Gauge
 from calibrant.tasks.step import Step, Workplace
 
-_VERSION = 1
+_VERSION = 2
 
 
 @dataclass(frozen=True)

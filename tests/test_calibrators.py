@@ -185,3 +185,11 @@ def test_the_temperature_is_the_best_at_any_scale(seed, classes, log_scale, skil
 
     found = TemperatureScaling().fit(logits, labels).temperature_
     assert loss(found) <= min(map(loss, np.geomspace(0.01, 100, 200))) + 1e-7
+
+
+def test_dac_plus_stays_modest_on_a_few_rows_without_a_mistake():
+    few, many = simulate(0, 30, noise=0.1), simulate(1, 2000)
+    fitted = DacPlus().fit(few["logits"] / 6, few["labels"], INDEX.measure(few["embeddings"]))
+    log_proba = fitted.predict_log_proba(many["logits"] / 6, INDEX.measure(many["embeddings"]))
+    assert "no calibration row was a mistake" in fitted.notes_[0]
+    assert -log_proba[np.arange(2000), many["labels"]].mean() < 0.25

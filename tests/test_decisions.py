@@ -11,6 +11,8 @@ from calibrant.decisions.bound import Counts, Risk, p_value
 from calibrant.decisions.fitting import fit_with_thresholds
 from calibrant.decisions.thresholds import Judged, Thresholds, report
 from calibrant.evaluation.saved import SavedOutputs, Split
+from calibrant.storage import runs
+from calibrant.storage.store import Store
 
 RISK = ["--oos-rate", 0.22, "--max-error", 0.05]
 
@@ -148,6 +150,25 @@ def test_check_passes_a_model_against_itself_and_fails_a_degraded_one(cli, npz):
     cli("check", new, old)
     cli("check", old, new, "--margin", 0.5)
     assert "same test rows" in cli("check", old, npz(saved_arrays(seed=1), "other.npz"), expect=2)
+
+
+def test_check_pairs_the_rows_that_both_tested_on(cli, npz):
+    old = saved_arrays() | {"test_texts": np.arange(1200).astype(str)}
+
+    def with_rows(rows):
+        return npz(
+            {name: values[rows] if name.startswith("test") else values for name, values in old.items()}, "new.npz"
+        )
+
+    rows = rows_of(cli("check", npz(old), with_rows(np.arange(1199, 99, -1)), "--format", "json"))
+    assert rows[0]["n"] == 800 and all(row["high"] == row["low"] == 0 for row in rows)
+    assert "same test rows" in cli("check", npz(old), with_rows(np.arange(600, 1200)), expect=2)
+
+
+def test_a_run_without_results_is_not_passed_over(cli, store_copy):
+    runs.record_start(Store(store_copy), "broken", "tiny", "{}", "cpu", "")
+    runs.record_end(Store(store_copy), "broken", "failed")
+    assert "run broken (failed) has no results" in cli("check", "tiny~1", "tiny", "--store", store_copy, expect=2)
 
 
 def test_a_run_in_a_store_serves_as_outputs(cli, finished):

@@ -89,7 +89,20 @@ def test_embeddings_only(cli, finished, exported, tmp_path):
     with pytest.raises(InputError, match="--embeddings-only"):
         calibrant.load(exported).predict_outputs(*outputs)
     cli("export", "tiny", "--store", finished.store, "--out", tmp_path / "bot", "--embeddings-only")
-    assert calibrant.load(tmp_path / "bot").predict_outputs(*outputs)[0].confidence < 0.2
+    (answer,) = calibrant.load(tmp_path / "bot").predict_outputs(*outputs)
+    assert answer.confidence < 0.2 and answer.decision is not None
+
+
+def test_a_method_that_needs_only_logits_gets_the_suites_thresholds(cli, finished, tmp_path):
+    cli("export", "tiny", "--store", finished.store, "--out", tmp_path / "bot", "--method", "platt")
+    (answer,) = calibrant.load(tmp_path / "bot").predict_outputs(30 * np.eye(15)[:1])
+    assert (answer.decision, answer.nearest) == ("accept", ())
+
+
+def test_nothing_is_exported_without_a_certified_threshold(cli, finished, tmp_path):
+    risk = "--oos-rate", 0.22, "--max-error", 0.001
+    _, err = cli("export", "tiny", "--store", finished.store, "--out", tmp_path / "bot", *risk, expect=1)
+    assert "No threshold is certified" in err and not (tmp_path / "bot").exists()
 
 
 def test_a_damaged_or_newer_folder_is_refused(exported, tmp_path):
@@ -107,7 +120,10 @@ def test_predict_keeps_text_as_text_and_every_row(cli, exported, tmp_path):
     cli("predict", exported, tmp_path / "in.csv", "--out", tmp_path / "out.csv")
     with (tmp_path / "out.csv").open(encoding="utf-8-sig") as file:
         assert [row["text"] for row in csv.DictReader(file)] == ['\'=HYPERLINK("x")', "", "lost\nbag"]
-    first = json.loads(cli("predict", exported, tmp_path / "in.csv", "--format", "jsonl")[0].splitlines()[0])
+    first = json.loads(
+        cli("predict", exported, tmp_path / "in.csv", "--format", "jsonl", "--keep", "id")[0].splitlines()[0]
+    )
+    assert first["id"] == "1"
     assert first["text"] == '=HYPERLINK("x")' and len(first["nearest"]) == 3
     assert "cannot write" in cli("predict", exported, tmp_path / "in.csv", "--out", tmp_path / "in.csv", expect=2)
 

@@ -136,9 +136,28 @@ def test_one_file_is_split_by_label_and_nothing_is_dropped_uncounted(tmp_path):
         "t", str(tmp_path / "t.csv"), out_of_scope=["other"], out_of_scope_file=str(tmp_path / "strays.csv")
     ).load(reader)
     parts = [corpus.train, corpus.validation, corpus.test, corpus.out_of_scope_own, corpus.out_of_scope_test]
-    assert corpus.label_names == ("01", "1") and sum(map(len, parts)) == 130
+    repeats = reader.dropped.pop("a repeat of a validation text")
+    assert corpus.label_names == ("01", "1") and sum(map(len, parts)) + repeats == 130
+    assert repeats and len(set(corpus.validation.examples)) == len(corpus.validation)
     assert sum(len(set(part.examples)) for part in parts) == 110
     assert reader.dropped == {"no text in t.csv": 1, "no label in t.csv": 1, "a repeated header in t.csv": 1}
+
+
+def test_new_rows_leave_the_old_ones_in_their_splits(tmp_path):
+    def test_texts(count):
+        (tmp_path / "t.csv").write_text(delimited([(f"text {i}", i % 3) for i in range(count)][::-1]))
+        return set(OwnData("t", str(tmp_path / "t.csv")).load(Reader(None)).test.examples)
+
+    assert len(test_texts(600)) == 120 and len(test_texts(600) & test_texts(660)) > 110
+
+
+def test_thresholds_get_every_spare_row_and_never_assume_that_all_is_in_scope(tmp_path, tiny_model):
+    (tmp_path / "t.csv").write_text(delimited([(f"text {i}", i % 3) for i in range(600)]))
+    dataset = {"name": "t", "file": str(tmp_path / "t.csv")}
+    suite = {"name": "t", "datasets": [dataset], "models": [str(tiny_model)], "calibration_size": 50}
+    assert plan_of(suite).subjects[0].data.extras["spare_validation"].size == 70
+    with pytest.raises(InputError, match="max_error needs oos_rate"):
+        plan_of(suite | {"datasets": [dataset | {"out_of_scope": "2"}], "max_error": 0.03})
 
 
 def test_pairs_from_any_hub_dataset(tmp_path):

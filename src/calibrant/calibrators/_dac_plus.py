@@ -52,7 +52,9 @@ class DacPlus(Calibrator):
         inside = Sample.of(rows.clean, rows.shifted)
         share = self.shift_weight if len(rows.shifted) else 0.0
         weights = np.r_[_shared(1 - share, len(rows.clean)), _shared(share, len(rows.shifted))]
-        self._fit_gate(inside, weights, best_temperature(rows.clean))
+        self._fit_gate(inside, weights, rows.clean)
+        if rows.clean.correct.all():
+            self.notes_.append("no calibration row was a mistake, so the confidence is a guess; calibrate on more rows")
         self.scope_: Floats | None = None
         if len(rows.out_of_scope):
             self._fit_scope(rows)
@@ -71,10 +73,12 @@ class DacPlus(Calibrator):
     def _standardised(self, distances: Floats) -> Floats:
         return np.asarray((np.maximum(np.log1p(distances / self.typical_), self.lowest_) - self.centre_) / self.spread_)
 
-    def _fit_gate(self, inside: Sample, weights: Floats, temperature: float) -> None:
+    def _fit_gate(self, inside: Sample, weights: Floats, clean: Sample) -> None:
         design, rows = with_intercept(self._standardised(inside.distances)), np.arange(len(inside))
         slopes, classes = design.shape[1] - 1, inside.logits.shape[1]
-        penalty = np.tile(np.r_[0, np.full(slopes, _RIDGE)], 2)
+        # A Gaussian prior: the model as it is, with a gate that is nearly open. It matters only for few rows.
+        prior = np.r_[0.0, np.zeros(slopes), -4.0, np.full(slopes, 0.3)]
+        penalty = np.r_[1, np.full(slopes, 4), 0.25, np.full(slopes, 1)] / len(clean)
 
         def loss(theta: Floats) -> tuple[float, Floats]:
             log_temperature, doubt = design @ theta[: slopes + 1], design @ theta[slopes + 1 :]
@@ -87,9 +91,10 @@ class DacPlus(Calibrator):
             by_temperature *= log_temperature == _bounded(log_temperature)
             by_doubt = trusted - np.exp(log_sigmoid(-doubt))
             gradient = np.r_[(weights * by_temperature) @ design, (weights * by_doubt) @ design]
-            return float(penalty @ theta**2 / 2 - weights @ log_truth), gradient + penalty * theta
+            offset = theta - prior
+            return float(penalty @ offset**2 / 2 - weights @ log_truth), gradient + penalty * offset
 
-        start = np.r_[np.log(temperature), np.zeros(slopes), -4.0, np.full(slopes, 0.3)]
+        start = np.r_[0.0 if clean.correct.all() else np.log(best_temperature(clean)), prior[1:]]
         rising = [(0.0, 20.0)] * slopes
         bounds = [(np.log(LOWEST), np.log(HIGHEST)), *rising, (-20.0, 20.0), *rising]
         self.temperature_, self.gate_ = np.split(minimise(loss, start, bounds), 2)

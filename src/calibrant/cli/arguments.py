@@ -68,6 +68,9 @@ def _add_decisions(commands: Any) -> None:
     predict.add_argument("folder", type=_path)
     predict.add_argument("file", type=_path)
     predict.add_argument("--out", metavar="FILE", type=_path, help="a .csv or .jsonl file (default: standard output)")
+    predict.add_argument(
+        "--keep", metavar="COLUMN", action="append", default=[], help="copy this column, such as an id"
+    )
     predict.add_argument("--format", choices=("csv", "jsonl"))
     predict.add_argument("--model", help="the model's folder or Hub id, if the export holds none")
 

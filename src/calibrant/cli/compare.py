@@ -45,8 +45,11 @@ def compare(arguments: Namespace) -> None:
 
 
 def check(arguments: Namespace) -> int:
-    old, new = (open_outputs(name, arguments)[0] for name in (arguments.old, arguments.new))
+    given = arguments.old, arguments.new
+    (old, old_run), (new, new_run) = (open_outputs(name, arguments) for name in given)
     rows = regression.check(old, new, arguments.method, arguments.margin)
+    names = [run.dimensions["run_id"] if run else name for name, run in zip(given, (old_run, new_run), strict=True)]
+    note(f"{names[1]} against {names[0]}, on the {rows[0]['n']:,} in-scope test rows that they share.")
     print_rows(rows, arguments.format, as_percent=("old", "new", "worse_by", "low", "high"))
     worse = [row for row in rows if row["verdict"] == "worse"]
     for row in worse:
@@ -75,6 +78,8 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
         "\n* best, or tied with it.  ± half the 95% interval.  Brier is top-label.\n"
         f"Perfect calibration would score an ECE of about {percent(baseline['test', 'ece']['floor'])} on these rows."
     )
+    if ("traffic", "ece") in baseline:
+        print("In the first two columns, dac_plus is scored on its confidence for a text known to be in scope.")
 
 
 def _cell(row: dict[str, Any]) -> str:

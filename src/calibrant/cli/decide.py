@@ -36,20 +36,24 @@ def export(arguments: Namespace) -> int:
         saved.ignored = _BEYOND_EMBEDDINGS
     if arguments.model and not run:
         saved.model = _given_model(arguments, saved)
-    refits = arguments.max_error or arguments.oos_rate is not None or arguments.embeddings_only
-    fitted = run.fitted(arguments.method) if run and not refits else None
+    fitted = None
+    if run and arguments.max_error is None and arguments.oos_rate is None:
+        fitted = None if arguments.embeddings_only else run.fitted(arguments.method)
+        vars(arguments).update({name: run.suite_settings[name] for name in ("max_error", "confidence", "max_reject")})
+        arguments.oos_rate = run.suite_settings["oos_rate"] or 0.0
     if fitted is None and arguments.max_error:
         fitted = fit_with_thresholds(saved, arguments.method, _risk(arguments))
     elif fitted is None:
         fitted = fit_saved(saved, arguments.method, arguments.oos_rate)
     _print_notes(fitted)
-    if arguments.max_error and not (fitted.thresholds or {})["certified"]:
+    if fitted.thresholds and not fitted.thresholds["certified"]:
+        note("Nothing was written. To export confidences without a decision, give --oos-rate alone.")
         return 1
     write_folder(arguments.out, saved, fitted, with_texts=not arguments.no_texts, with_model=not arguments.no_model)
     if fitted.thresholds is None:
         note("It has no thresholds, so it gives no decision; add --oos-rate and --max-error for one.")
-    elif fitted.thresholds["certified"]:
-        note(_in_words(fitted.thresholds))
+    else:
+        print(_in_words(fitted.thresholds))
     print(f"Wrote {arguments.out}")
     if arguments.mlflow:
         _log_to_mlflow(arguments)
@@ -97,7 +101,7 @@ def _in_words(row: dict[str, Any]) -> str:
         f"Accept at a confidence of {row['accept_at']:.6f} or more, reject below {row['reject_below']:.6f}, "
         "and ask again between.",
         f"With {row['confidence']:.0%} confidence, at most {percent(row['max_error'])}% of accepted messages "
-        "are wrong or out of scope.",
+        f"are wrong or out of scope, if {percent(row['oos_rate'])}% of the traffic is out of scope.",
     ]
     if row["test_error"] is not None:
         accepted, clarified, rejected = (percent(row[f"test_{name}"]) for name in ("accepted", "clarified", "rejected"))

@@ -38,7 +38,7 @@ def new_table() -> Table:
 
 
 def percent(fraction: float) -> str:
-    return f"{fraction * 100:.1f}"
+    return f"{fraction * 100:z.1f}"
 
 
 def print_rows(

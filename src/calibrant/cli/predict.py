@@ -11,7 +11,7 @@ from typing import Any, TextIO
 import calibrant
 from calibrant.cli.output import note, write_csv
 from calibrant.errors import InputError
-from calibrant.files.columns import text_columns
+from calibrant.files.columns import Column, text_columns
 from calibrant.files.table import read_table
 from calibrant.storage.files import replacing
 
@@ -39,10 +39,15 @@ def predict(arguments: Namespace) -> None:
 
 def _predictions(arguments: Namespace) -> Iterator[dict[str, Any]]:
     predictor = calibrant.load(arguments.folder, arguments.model)
-    records = read_table(arguments.file, text_columns(arguments.text))
-    while batch := [tuple(cell.strip() for cell in record.cells) for record in islice(records, _BATCH)]:
-        for example, prediction in zip(batch, predictor.predict(batch), strict=True):
-            yield dict(zip(("text", "text_pair"), example, strict=False)) | asdict(prediction)
+    texts = text_columns(arguments.text)
+    # Under another name if the answer has a column of that one.
+    kept = [f"given_{name}" if name.startswith((*_ANSWER, "text", "nearest")) else name for name in arguments.keep]
+    records = read_table(arguments.file, [*texts, *(Column("--keep", (name,)) for name in arguments.keep)])
+    while batch := list(islice(records, _BATCH)):
+        examples = [tuple(cell.strip() for cell in record.cells[: len(texts)]) for record in batch]
+        for record, example, prediction in zip(batch, examples, predictor.predict(examples), strict=True):
+            given = dict(zip(kept, record.cells[len(texts) :], strict=True))
+            yield given | dict(zip(("text", "text_pair"), example, strict=False)) | asdict(prediction)
 
 
 def _write(file: TextIO, rows: Iterator[dict[str, Any]], form: str) -> None:

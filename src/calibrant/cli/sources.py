@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from calibrant.errors import InputError
 from calibrant.evaluation.saved import SavedOutputs, read_npz
+from calibrant.files.table import TABLE_SUFFIXES
 
 if TYPE_CHECKING:
     from calibrant.storage.saved_runs import SavedRun
@@ -13,6 +14,10 @@ if TYPE_CHECKING:
 
 def open_outputs(name: str, arguments: Namespace) -> tuple[SavedOutputs, "SavedRun | None"]:
     path = Path(name).expanduser()
+    if path.is_file() and path.suffix.lower() in TABLE_SUFFIXES:
+        raise InputError(
+            f"{path} holds data, not a model's outputs; pass it to `calibrant run --data`, then name that run"
+        )
     if path.is_file():
         return read_npz(path), None
     if path.suffix.lower() == ".npz":

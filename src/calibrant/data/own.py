@@ -1,5 +1,7 @@
 """A user's own dataset: files, or any dataset on the Hub."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +16,7 @@ from calibrant.errors import InputError, unknown_name
 from calibrant.files.columns import Column, Record, label_column, positions, text_columns
 from calibrant.files.structured import from_batches
 from calibrant.files.table import read_table
+from calibrant.hashing import seed_of
 
 _MOST_BYTES = 4 * 2**30
 _MOST_ROWS = 10_000_000
@@ -49,6 +52,7 @@ class OwnData:
             return Rows([row[:-1] for row in cells], np.array([number_of[row[-1]] for row in cells], np.int64))
 
         train, validation, test = _three_splits(reader, *(rows_of(rows) if rows else None for rows in given))
+        validation = _once_each(validation, reader)
         strays = rows_of([(*row, _FROM_FILE) for row in dict.fromkeys(extra)]) if extra else NO_ROWS
         own, tested = strays.split(0.5, reader.seed)
         outside = {*self.out_of_scope, _FROM_FILE}
@@ -116,8 +120,30 @@ def _three_splits(
 
 
 def _split_apart(rows: Rows, share: float, seed: int) -> tuple[Rows, Rows]:
-    """Repeats of a text go to one side, or the test would reward remembering them."""
-    first_of = {example: i for i, example in reversed(list(enumerate(rows.examples)))}
-    chosen = set(rows.take(np.array(sorted(first_of.values()), np.int64)).split(share, seed)[0].examples)
+    """By a hash of each text, within each label.
+
+    So repeats go to one side, or the test would reward remembering them, and new rows move few old ones.
+    """
+    members: dict[int, list[Example]] = defaultdict(list)
+    distinct = _firsts(rows)
+    for example, label in zip(distinct.examples, distinct.labels.tolist(), strict=True):
+        members[label].append(example)
+    chosen: set[Example] = set()
+    for examples in members.values():
+        examples.sort(key=lambda example: seed_of(seed, example))
+        chosen.update(examples[: math.floor(share * len(examples) + 0.5)])
     keep = np.array([example in chosen for example in rows.examples], bool)
     return rows.where(keep), rows.where(~keep)
+
+
+def _once_each(validation: Rows, reader: Reader) -> Rows:
+    """Copies of a text are not independent draws, and would make a threshold look surer than it is."""
+    distinct = _firsts(validation)
+    if repeats := len(validation) - len(distinct):
+        reader.dropped["a repeat of a validation text"] += repeats
+    return distinct
+
+
+def _firsts(rows: Rows) -> Rows:
+    first_of = {example: i for i, example in reversed(list(enumerate(rows.examples)))}
+    return rows.take(np.array(sorted(first_of.values()), np.int64))

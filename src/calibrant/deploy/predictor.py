@@ -89,12 +89,17 @@ class Predictor:
             self._require_model(model_fingerprint)
         columns: dict[str, Any] = {"logits": finite(logits, "logits", 2), "embeddings": embeddings, "texts": texts}
         columns |= {"mean_embeddings": mean_embeddings, "tokens_per_word": tokens_per_word}
-        for name in (meter.signal.on for meter in self._meters):
+        for name in (meter.signal.on for meter in self._meters_for(columns)):
             if columns[name] is None:
-                raise InputError(f"this export also needs {name}; pass them, or export it with --embeddings-only")
+                other_way = "" if name == "embeddings" else ", or export it with --embeddings-only"
+                raise InputError(f"this export also needs {name}; pass them{other_way}")
             if len(columns[name]) != len(columns["logits"]):
                 raise InputError(f"logits have {len(columns['logits'])} rows but {name} have {len(columns[name])}")
         return self._decide(columns) if len(columns["logits"]) else []
+
+    def _meters_for(self, columns: dict[str, Any]) -> list[Meter]:
+        """Those after the calibrator's own only find neighbours, which a caller may do without."""
+        return self._meters[: self._calibrator_signals] if columns["embeddings"] is None else self._meters
 
     def _decide(self, columns: dict[str, Any]) -> list[Prediction]:
         logits = columns["logits"]
@@ -102,7 +107,7 @@ class Predictor:
             raise InputError(
                 f"these logits are from a different model: the export's has {len(self.label_names)} classes"
             )
-        readings = [meter.measure(columns.__getitem__) for meter in self._meters]
+        readings = [meter.measure(columns.__getitem__) for meter in self._meters_for(columns)]
         distances = np.array([reading.values for reading in readings[: self._calibrator_signals]])
         confidence = self._calibrator.confidence(logits, distances.reshape(-1, len(logits)).T)
         decisions = self._thresholds.decide(confidence).tolist() if self._thresholds else [None] * len(logits)

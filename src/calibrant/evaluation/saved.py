@@ -24,6 +24,10 @@ class Split:
     columns: dict[str, Any]
     labels: Integers
 
+    def take(self, rows: list[int]) -> "Split":
+        columns = {k: [v[row] for row in rows] if isinstance(v, list) else v[rows] for k, v in self.columns.items()}
+        return Split(columns, self.labels[rows])
+
 
 @dataclass(frozen=True)
 class SavedModel:

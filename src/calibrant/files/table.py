@@ -18,6 +18,7 @@ _READERS = {
     ".parquet": read_parquet,
     ".xlsx": read_workbook,
 }
+TABLE_SUFFIXES = tuple(_READERS)
 
 
 def read_table(path: Path, wanted: Sequence[Column]) -> Iterator[Record]:
