@@ -22,7 +22,7 @@ _LEVELS = [1, 3, 5]
 
 def grid(setting: Setting) -> Iterator[Line]:
     model = {"id": TINY if setting.quick else MINILM, "learning_rate": 2e-4, "epochs": 3}
-    suite = _suite(model, train=3000, test=1000)
+    suite = _suite(model, train=2000, test=600)
     ours = run_suite(setting, "grid", suite)
     theirs = cost_of(setting.scratch, "benchmarks.plain_grid", _job_for_plain_script(setting, suite))
     # They shuffle and drop out differently, so they agree as two seeds would.
@@ -40,9 +40,9 @@ def grid(setting: Setting) -> Iterator[Line]:
 
 def growth(setting: Setting) -> Iterator[Line]:
     model = {"id": TINY, "learning_rate": 3e-4, "epochs": 1}
-    usual = _suite(model, train=5000, test=1000)
+    usual = _suite(model, train=3000, test=500)
     base = run_suite(setting, "usual", usual)
-    larger = {"rows": _suite(model, train=50_000, test=10_000), "grid": usual | {"seeds": list(range(10))}}
+    larger = {"rows": _suite(model, train=30_000, test=5000), "grid": usual | {"seeds": list(range(10))}}
     for name, suite in larger.items():
         cost = run_suite(setting, f"more-{name}", suite)
         figure = f"{cost.seconds / base.seconds:.1f}× the time, {cost.gigabytes / base.gigabytes:.2f}× the memory"
