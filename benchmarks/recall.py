@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from benchmarks.setting import MINILM, Setting
+from benchmarks.setting import TINY, Setting
 from benchmarks.timing import Line
 from calibrant import metrics
 from calibrant.arrays import Floats
@@ -21,9 +21,9 @@ from calibrant.models.training import fine_tune
 
 def recall(setting: Setting) -> Iterator[Line]:
     corpus, others = setting.corpus("sst2"), setting.corpus("clinc")
-    classifier = Classifier.pretrained(fetch(MINILM), corpus.label_names, 256, seed=0)
-    taught = corpus.train.at_most(2000, 0)
-    fine_tune(classifier, taught.examples, taught.labels, Recipe(2e-4, 1))
+    classifier = Classifier.pretrained(fetch(TINY), corpus.label_names, 256, seed=0)
+    taught = corpus.train.at_most(12_000, 0)
+    fine_tune(classifier, taught.examples, taught.labels, Recipe(3e-4, 1))
     fit = concatenate([corpus.validation, others.train.at_most(1000, 0).out_of_scope()])
     test = concatenate([corpus.test, others.test.at_most(1000, 0).out_of_scope()])
 
