@@ -15,10 +15,11 @@ _STAGES = {
     "search": "search",
     "recall": "recall",
     "fitting": "fitting",
+    "serving": "serving",
     "grid": "pipelines",
     "growth": "pipelines",
 }
-_SLOW = ("recall", "growth")
+_SLOW = ("recall", "serving", "growth")
 
 
 def main() -> None:

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 from helpers import simulate
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
 from scipy.stats import multivariate_normal
@@ -9,6 +11,7 @@ from calibrant import metrics
 from calibrant.catalogue import DISTANCES
 from calibrant.distances import GaussianMixture, Mahalanobis, NearestNeighbours, UnfamiliarWords, WhitenedNeighbours
 from calibrant.distances._search import open_search
+from calibrant.distances._sketches import sketch_search
 from calibrant.torch_search import torch_search
 
 TRAIN, QUERIES = simulate(0, 400), simulate(1, 200, 100)["embeddings"]
@@ -39,6 +42,26 @@ def test_fewer_rows_than_dimensions(name):
 def test_neighbours_are_exact():
     expected = np.sqrt(2 * np.sort(cdist(QUERIES, VECTORS, "cosine"))[:, 9])
     np.testing.assert_allclose(NearestNeighbours().fit(VECTORS).measure(QUERIES), expected, rtol=1e-6)
+
+
+@given(st.integers(0, 999), st.sampled_from([1, 40, 150]), st.sampled_from([1e-4, 0.3, 30]), st.integers(1, 12))
+def test_one_query_at_a_time_is_exact(seed, width, spread, k):
+    generator = np.random.default_rng(seed)
+    rows = generator.normal(size=(30, width))[generator.integers(30, size=410)]
+    rows += spread * generator.normal(size=rows.shape)
+    reference, queries = np.r_[rows[:400], rows[:20]], np.r_[rows[400:], rows[:2], 50 * rows[:2]]
+    index = NearestNeighbours(k, normalize=False).fit(reference)
+    found = [index.measure(query[None])[0] for query in queries]
+    rounding = 1e-7 * np.linalg.norm(reference, axis=1).max()
+    np.testing.assert_allclose(found, np.sort(cdist(queries, reference))[:, k - 1], rtol=1e-6, atol=rounding)
+
+
+def test_sketches_spare_most_queries_the_scan():
+    scanned = []
+    search = sketch_search(VECTORS.astype(np.float32), lambda query, count: scanned.append(query))
+    for query in QUERIES.astype(np.float32):
+        search(query[None], 5)
+    assert len(scanned) < len(QUERIES) / 10
 
 
 @pytest.mark.parametrize("kind", [NearestNeighbours, WhitenedNeighbours])

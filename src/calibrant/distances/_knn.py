@@ -7,6 +7,7 @@ from calibrant.arrays import Floats, Integers
 from calibrant.distances._base import Distance, chunks, unit_length
 from calibrant.distances._clusters import cluster, cluster_search
 from calibrant.distances._search import Search, open_search
+from calibrant.distances._sketches import sketch_search
 
 # The index works in float32, so near ties can come back in the wrong order.
 _SPARE_CANDIDATES = 4
@@ -51,14 +52,16 @@ class NearestNeighbours(Distance):
         self.clusters_: Floats | None = None
         if len(vectors) > self.exact_up_to:
             self.clusters_, self.owners_ = cluster(self.reference_)
-        self.__dict__.pop("_search", None)
+        for stale in ("_search", "_search_for_one"):
+            self.__dict__.pop(stale, None)
 
     def _measure(self, vectors: Floats) -> Floats:
         return self._neighbours(vectors, self.k)[0][:, -1]
 
     def _neighbours(self, vectors: Floats, count: int) -> tuple[Floats, Integers]:
         queries = self._scaled(vectors) - self.centre_
-        candidates = self._search(queries.astype(np.float32), min(count + _SPARE_CANDIDATES, len(self.reference_)))
+        search = self._search_for_one if len(queries) == 1 and self.clusters_ is None else self._search
+        candidates = search(queries.astype(np.float32), min(count + _SPARE_CANDIDATES, len(self.reference_)))
         # Measured again in float64, so that neither the device nor the batch changes a distance.
         exact = np.stack([np.linalg.norm(self.reference_[rank] - queries, axis=1) for rank in candidates.T], 1)
         order = np.lexsort((candidates, exact))[:, :count]
@@ -72,3 +75,7 @@ class NearestNeighbours(Distance):
         if self.clusters_ is None:
             return open_search(self.reference_, self.device, self.k + _SPARE_CANDIDATES)
         return cluster_search(self.reference_, self.clusters_, self.owners_, self.probes)
+
+    @cached_property
+    def _search_for_one(self) -> Search:
+        return sketch_search(self.reference_, self._search)
