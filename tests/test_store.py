@@ -6,7 +6,7 @@ import shutil
 
 import duckdb
 import pytest
-from helpers import FIGURES, ROOT, sql
+from helpers import FIGURES, ROOT, command, sql
 
 from calibrant.storage import runs, tables
 from calibrant.storage.artifacts import Ref
@@ -136,3 +136,9 @@ def test_the_mirror_is_rebuilt_without_repeats(cli, store_copy):
         cli("store", "mirror", "--store", store_copy)
         client = MlflowClient(local_uri(Store(store_copy)))
         assert len(client.search_runs([client.get_experiment_by_name("tiny").experiment_id])) == 5
+
+
+def test_output_is_utf8_in_any_locale(finished):
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    out, _ = command("sql", "SELECT chr(233) AS text", "--format", "csv", "--store", finished.store, env=ascii_only)
+    assert out.split() == ["text", "é"]

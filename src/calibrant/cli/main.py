@@ -1,5 +1,6 @@
 """Parses the command line and turns errors into exit codes. Commands load on demand, so --help is instant."""
 
+import io
 import os
 import sys
 from importlib import import_module
@@ -30,6 +31,9 @@ def dispatch(argv: list[str]) -> int:
 def main() -> NoReturn:
     keep_freed_memory()
     keep_libraries_quiet()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A scheduler's locale is often ASCII, which cannot hold users' texts.
+        sys.stdout.reconfigure(encoding=sys.stdout.encoding if sys.stdout.isatty() else "utf-8", errors="replace")
     code = dispatch(sys.argv[1:])
     try:
         sys.stdout.flush()
