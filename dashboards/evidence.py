@@ -47,7 +47,7 @@ def paper_figures(source: Source) -> Section:
         _beside_paper(source, "paper_table3", "Out-of-scope detection", "metric", "Figure"),
         source.chart(
             "sources", "Does DAC depend on its OOD source?",
-            "ECE at random noise level 3. The paper's Figures 3 and 6.",
+            "ECE at random noise level 3. Sources that lead to the same φ overlap. The paper's Figures 3 and 6.",
             f"SELECT {_KEYS}, ood_source, ood_size, mean FROM paper_source_sizes WHERE {where}\n"
             f"QUALIFY count(*) OVER (PARTITION BY {_KEYS}) > 2",
             PER_MODEL, charts.variants_of_dac(sizes, ece, "ood_source"),
@@ -78,7 +78,7 @@ def reasons(source: Source) -> Section:
         ),
         source.chart(
             "confidence-distance", "Confidence against distance",
-            "The wide grey line is how often the model was right. An honest confidence follows it down.",
+            "A wide grey line is how often a trained model was right. An honest confidence follows it down.",
             f"SELECT {_KEYS}, eval_set, training, method, series, distance, confidence, accuracy\n"
             f"FROM confidence_by_distance WHERE {where}",
             PER_SHIFT, charts.lines(distance, confidence, under=accuracy),
@@ -104,12 +104,13 @@ def _beside_paper(source: Source, view: str, title: str, column: str, heading: s
 
     sql = f"""FROM {view} WHERE {source.suite} AND paper_bert IS NOT NULL
 ORDER BY dataset, model, {column}, method, ood_source"""
-    cells = {"Dataset": itemgetter("dataset"), "Model": itemgetter("model"), heading: itemgetter(column)}
-    cells |= {"Method": itemgetter("method"), "OOD source": itemgetter("ood_source")}
+    cells = {"Dataset": itemgetter("dataset"), heading: itemgetter(column), "Method": itemgetter("method")}
     values = {"Ours": ours, "Paper, BERT": in_percent("paper_bert"), "Paper, RoBERTa": in_percent("paper_roberta")}
     explanation = (
         f"Percent; ± is the spread over seeds. The paper's Table {view[-1]} is for full-size BERT-base and "
         "RoBERTa-base, so other models are not like for like."
     )
+    notes = {"Our model": itemgetter("model"), "OOD source": itemgetter("ood_source")}
     doubts = {"Doubt about the paper's value": lambda row: row.get("caveat")}
-    return source.table(view.replace("_", "-"), title, explanation, sql, PER_SUITE, {**cells, **values, **doubts})
+    columns = {**cells, **values, **notes, **doubts}
+    return source.table(view.replace("_", "-"), title, explanation, sql, PER_SUITE, columns)

@@ -25,11 +25,15 @@ _METHODS = {
     "platt": "a logistic curve from the model's confidence to the chance of being right",
     "isotonic": "a rising staircase from the model's confidence to the chance of being right",
 }
+_TRAININGS = {
+    "sngp": "; the model is retrained with a Gaussian-process head (SNGP)",
+    "label_smoothing": "; the model is retrained with softened labels",
+}
 
 
 def ranked_rows(source: Source) -> tuple[list[Row], str]:
     """Best first, with their SQL."""
-    sql = f"""SELECT suite, dataset, model, eval_set, series, method, n, value, low, high, floor, rank,
+    sql = f"""SELECT suite, dataset, model, eval_set, series, training, method, n, value, low, high, floor, rank,
        CASE WHEN (eval_set, metric) = ('traffic', 'brier') THEN 'brier_top' ELSE metric END AS metric,
        behind_by, behind_low, behind_high
 FROM leaderboard WHERE {source.suite} ORDER BY behind_by, series"""
@@ -53,7 +57,7 @@ def _overview(rows: list[Row], sql: str) -> Block:
             heading = f"ECE, {setting} ↓" if row["metric"] == "ece" else "AUROC ↑"
             line = _line(lines, row, PER_MODEL)
             line[heading], columns[heading] = percent(row["value"]) + _MARKS[row["rank"]], None
-            line["What it is"] = _METHODS.get(row["method"].partition("(")[0], "")
+            line["What it is"] = _described(row)
     explanation = (
         "Percent. ECE is the average gap between confidence and accuracy. AUROC is how well out-of-scope text is told "
         "apart, where 50 is guessing. “Tie” means level with the best, within chance. Brackets after a method hold "
@@ -61,6 +65,11 @@ def _overview(rows: list[Row], sql: str) -> Block:
     )
     shown = [*columns, "What it is"]
     return Block("overview", "table", "At a glance", explanation, sql, PER_MODEL, list(lines.values()), shown)
+
+
+def _described(row: Row) -> str:
+    method, training = (row[key].partition("(")[0] for key in ("method", "training"))
+    return (_METHODS.get(method, "") + _TRAININGS.get(training, "")).removeprefix("; ")
 
 
 def _of_one_shift(rows: list[Row], sql: str) -> Block:

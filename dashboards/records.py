@@ -35,12 +35,14 @@ def mistakes(source: Source) -> Section:
     cells: dict[str, Callable[[Row], Any]] = {"Row": itemgetter("row"), "Confidence %": in_percent("confidence")}
     cells |= {"Said": itemgetter("predicted"), "Truth": lambda row: row["label"] or "(out of scope)"}
     cells |= {heading: _shortened(column) for heading, column in texts.items()}
+    trainings = source.fetch(f"SELECT DISTINCT training FROM featured_cells WHERE {source.suite}")
+    variant = {"Training": itemgetter("training")} if len(trainings) > 1 else {}
     blocks = [
         source.table(
             "mistakes", "The most confident mistakes", "What the model itself was surest of, and got wrong.",
             f'SELECT suite, dataset, model, eval_set, training, "row", confidence, predicted, label{shown}\n'
             f"FROM mistakes WHERE {source.suite} ORDER BY training <> 'standard', training, confidence DESC",
-            PER_SHIFT, {"Training": _variant, **cells},
+            PER_SHIFT, {**variant, **cells},
         ),
         source.table(
             "classes", "The worst classes", "",
@@ -49,7 +51,7 @@ def mistakes(source: Source) -> Section:
             "    PARTITION BY suite, dataset, model, training, eval_set ORDER BY accuracy, label) <= 6\n"
             "ORDER BY training <> 'standard', training, accuracy, label",
             PER_SHIFT,
-            {"Training": _variant, "Class": itemgetter("label"), "Rows": itemgetter("n"),
+            {**variant, "Class": itemgetter("label"), "Rows": itemgetter("n"),
              "Right %": in_percent("accuracy"), "Confidence %": in_percent("confidence"),
              "Most often taken for": itemgetter("mistaken_for")},
         ),
@@ -131,10 +133,6 @@ def provenance(source: Source) -> Section:
         ),
     ]  # fmt: skip
     return Section("How it was made", blocks)
-
-
-def _variant(row: Row) -> str:
-    return "" if row["training"] in ("standard", "as_is") else str(row["training"])
 
 
 def _shortened(column: str) -> Callable[[Row], str]:
