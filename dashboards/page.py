@@ -1,8 +1,11 @@
 """A report as one HTML file that needs no network."""
 
 import json
+import os
 import re
+from contextlib import suppress
 from functools import cache
+from importlib.metadata import version
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -47,6 +50,20 @@ def _asset(name: str) -> str:
 
 @cache
 def _vega() -> str:
+    """Bundling takes seconds, so the result is kept for later runs."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    # A scheduler's user may have no home, or none that it can write to.
+    with suppress(OSError, RuntimeError):
+        kept = home.expanduser() / "calibrant" / f"vega-{version('vl-convert-python')}.js"
+        if not kept.exists():
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(kept) as draft:
+                draft.write_text(_bundled_vega(), "utf-8")
+        return kept.read_text("utf-8")
+    return _bundled_vega()
+
+
+def _bundled_vega() -> str:
     import vl_convert
 
     return vl_convert.javascript_bundle(None).replace("</script", "<\\/script")  # type: ignore[arg-type]

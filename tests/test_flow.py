@@ -3,6 +3,7 @@
 import json
 
 import duckdb
+import numpy as np
 import pytest
 from helpers import FIGURES, command, in_prefect, processes_in, sql
 from mlflow import MlflowClient
@@ -38,6 +39,15 @@ def test_figures_follow_from_the_stored_predictions(finished):
     )
     assert summary["auroc"] == pytest.approx(metrics.auroc([r["score"] for r in test], [r["score"] for r in outside]))
     assert len(test) == 306 and all(row["text"] for row in rows)
+
+    roc = sql(finished.store, "SELECT false_positive_rate x, true_positive_rate y FROM roc WHERE method = 'dac'")
+    x, y = np.array(sorted([(0, 0), *((point["x"], point["y"]) for point in roc)])).T
+    assert np.trapezoid(y, x) == pytest.approx(summary["auroc"], abs=0.005)
+    right = [row["correct"] for row in sorted(test, key=lambda row: -row["score"])]
+    curve = sql(finished.store, "FROM risk_coverage WHERE method = 'dac' AND eval_set = 'test'")
+    assert len(curve) == 25
+    for point in curve:
+        assert point["risk"] == pytest.approx(1 - np.mean(right[: round(point["coverage"] * len(test))]))
 
 
 def test_the_curve_the_edit_rate_and_the_versions_are_kept(finished):

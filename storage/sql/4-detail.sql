@@ -4,28 +4,34 @@ CREATE OR REPLACE VIEW featured_cells AS
 SELECT * FROM cell_history WHERE NOT ablation AND run_id IN (SELECT run_id FROM latest_runs)
 QUALIFY seed = min(seed) OVER (PARTITION BY run_id, dataset, model, training);
 
+-- Rows are cut into parts by score before any running sum, which is slow over millions of rows. Ties stay together.
 CREATE OR REPLACE VIEW roc AS
-WITH swept AS (
-    SELECT suite, dataset, model, method, series,
-           count(*) FILTER (eval_set = 'test') OVER above / count(*) FILTER (eval_set = 'test') OVER whole AS kept,
-           count(*) FILTER (eval_set <> 'test') OVER above
-               / nullif(count(*) FILTER (eval_set <> 'test') OVER whole, 0) AS let_in
-    FROM featured_cells JOIN stored.predictions USING (cell) WHERE eval_set IN ('test', 'out_of_scope')
-    WINDOW whole AS (PARTITION BY suite, dataset, model, series), above AS (whole ORDER BY score DESC)
+WITH detecting AS (
+    SELECT cell FROM stored.figures WHERE metric = 'auroc' AND cell IN (SELECT cell FROM featured_cells)
+), parts AS (
+    SELECT cell, part, count(*) FILTER (in_scope) AS kept, count(*) FILTER (NOT in_scope) AS let_in
+    FROM (SELECT cell, eval_set = 'test' AS in_scope,
+                 ceil(100 * cume_dist() OVER (PARTITION BY cell ORDER BY score DESC)) AS part
+          FROM stored.predictions WHERE eval_set IN ('test', 'out_of_scope') AND cell IN (FROM detecting))
+    GROUP BY ALL
 )
-SELECT suite, dataset, model, method, series, max(let_in) AS false_positive_rate, max(kept) AS true_positive_rate
-FROM swept WHERE let_in IS NOT NULL
-GROUP BY suite, dataset, model, method, series, ceil((kept + let_in) * 40);
+SELECT suite, dataset, model, method, series, sum(let_in) OVER above / sum(let_in) OVER whole AS false_positive_rate,
+       sum(kept) OVER above / sum(kept) OVER whole AS true_positive_rate
+FROM featured_cells JOIN parts USING (cell)
+WINDOW whole AS (PARTITION BY suite, dataset, model, series), above AS (whole ORDER BY part);
 
 CREATE OR REPLACE VIEW risk_coverage AS
-WITH swept AS (
-    SELECT suite, dataset, model, method, series, eval_set, count(*) OVER above / count(*) OVER whole AS coverage,
-           avg((NOT correct)::INT) OVER above AS risk
-    FROM featured_cells JOIN stored.predictions USING (cell) WHERE eval_set <> 'out_of_scope'
-    WINDOW whole AS (PARTITION BY suite, dataset, model, series, eval_set), above AS (whole ORDER BY score DESC)
+WITH parts AS (
+    SELECT cell, eval_set, part, count(*) AS n, count(*) FILTER (NOT correct) AS wrong
+    FROM (SELECT cell, eval_set, correct,
+                 ceil(25 * cume_dist() OVER (PARTITION BY cell, eval_set ORDER BY score DESC)) AS part
+          FROM stored.predictions WHERE eval_set <> 'out_of_scope' AND cell IN (SELECT cell FROM featured_cells))
+    GROUP BY ALL
 )
-SELECT suite, dataset, model, method, series, eval_set, max(coverage) AS coverage, arg_max(risk, coverage) AS risk
-FROM swept GROUP BY suite, dataset, model, method, series, eval_set, ceil(coverage * 25);
+SELECT suite, dataset, model, method, series, eval_set, sum(n) OVER above / sum(n) OVER whole AS coverage,
+       sum(wrong) OVER above / sum(n) OVER above AS risk
+FROM featured_cells JOIN parts USING (cell)
+WINDOW whole AS (PARTITION BY suite, dataset, model, series, eval_set), above AS (whole ORDER BY part);
 
 -- Every method over the same groups of rows, from the nearest twelfth to the furthest.
 CREATE OR REPLACE VIEW confidence_by_distance AS
@@ -54,21 +60,30 @@ SELECT run_id, suite, dataset, model, training, seed,
 FROM featured_cells GROUP BY ALL;
 
 CREATE OR REPLACE VIEW mistakes AS
-WITH worst AS (
-    SELECT e.*, eval_set, "row", label, predicted, confidence
-    FROM stored.examples e JOIN stored.predictions USING (cell) WHERE NOT correct AND confidence IS NOT NULL
-    QUALIFY row_number() OVER (PARTITION BY suite, dataset, model, training, eval_set ORDER BY confidence DESC, "row") <= 8
-), located AS (
-    SELECT w.*, n.nearest,
+WITH examples AS MATERIALIZED (FROM stored.examples), worst AS MATERIALIZED (
+    SELECT * FROM examples JOIN (
+        SELECT cell, eval_set, "row", label, predicted, confidence FROM stored.predictions
+        WHERE NOT correct AND confidence IS NOT NULL AND cell IN (SELECT cell FROM examples)
+        QUALIFY row_number() OVER (PARTITION BY cell, eval_set ORDER BY confidence DESC, "row") <= 8) USING (cell)
+), neighbours AS (
+    SELECT cell AS nearest_cell, eval_set, "row", nearest FROM stored.predictions p
+    SEMI JOIN worst w ON p.cell = w.nearest_cell AND p.eval_set = w.eval_set AND p."row" = w."row"
+), located AS MATERIALIZED (
+    SELECT w.*, nearest,
            max(s.fingerprint) FILTER (s.row_set = w.eval_set) AS own_rows,
            CASE WHEN bool_or(s.row_set = w.eval_set AND s.noise IS NOT NULL)
                 THEN max(s.fingerprint) FILTER (s.row_set = 'test') END AS clean_rows,
            max(s.fingerprint) FILTER (s.row_set = 'train') AS train_rows
     FROM worst w JOIN stored.row_sets s USING (run_id, dataset, model, training, seed)
-    LEFT JOIN stored.predictions n ON n.cell = w.nearest_cell AND n.eval_set = w.eval_set AND n."row" = w."row"
+    LEFT JOIN neighbours USING (nearest_cell, eval_set, "row")
     GROUP BY ALL
-), whole_texts AS NOT MATERIALIZED (
-    SELECT fingerprint, "row", concat_ws(' | ', text, text_pair) AS text FROM stored.texts
+), wanted AS (
+    SELECT unnest([own_rows, clean_rows, train_rows, train_rows]) AS fingerprint,
+           unnest(["row", "row", nearest[1], nearest[2]]) AS "row"
+    FROM located
+), whole_texts AS MATERIALIZED (
+    SELECT fingerprint, "row", concat_ws(' | ', text, text_pair) AS text
+    FROM stored.texts SEMI JOIN wanted USING (fingerprint, "row")
 )
 SELECT suite, dataset, model, training, series, eval_set, l."row", confidence, label, predicted, own.text,
        clean.text AS clean_text, first.text AS nearest_text, second.text AS second_nearest_text
