@@ -20,7 +20,7 @@ class NearestNeighbours(Distance):
     search is approximate: it looks into the `probes` nearest of 2√n clusters.
     """
 
-    def __init__(self, k: int = 10, normalize: bool = True, exact_up_to: int = 100_000, probes: int = 16) -> None:
+    def __init__(self, k: int = 10, normalize: bool = True, exact_up_to: int = 100_000, probes: int = 32) -> None:
         self.k = k
         self.normalize = normalize
         self.exact_up_to = exact_up_to

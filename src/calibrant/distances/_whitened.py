@@ -11,7 +11,7 @@ class WhitenedNeighbours(NearestNeighbours):
     Whitening brings out the directions that fine-tuning squeezed, where unusual texts differ most.
     """
 
-    def __init__(self, k: int = 1, shrinkage: float = 0.001, exact_up_to: int = 100_000, probes: int = 16) -> None:
+    def __init__(self, k: int = 1, shrinkage: float = 0.001, exact_up_to: int = 100_000, probes: int = 32) -> None:
         super().__init__(k, False, exact_up_to, probes)
         self.shrinkage = shrinkage
 
