@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -48,7 +49,11 @@ def execute(plan: Plan, runner: Runner, watcher: Watcher) -> Summary:
     with _recorded(store, live, plan, flow_run, recorder):
         scheduler = _run_steps(plan, runner, live, recorder, watcher)
     runner.stop()
-    problems = [*recorder.problems, *_report(store, plan, live.run_id, recorder), *_mirror(store)]
+    # The report's time is DuckDB's and the mirror's is Python's, so they overlap well.
+    with ThreadPoolExecutor(1) as beside:
+        report = beside.submit(_report, store, plan, live.run_id, recorder)
+        unmirrored = _mirror(store, report.result)
+    problems = [*recorder.problems, *report.result(), *unmirrored]
     if not views_are_current:
         advice = "its views are out of date and it is open elsewhere; close it, then run any `calibrant sql`"
         problems.append(Problem("warning", str(store.database), advice))
@@ -127,9 +132,9 @@ def _report(store: Store, plan: Plan, run_id: str, recorder: Recorder) -> list[P
     return []
 
 
-def _mirror(store: Store) -> list[Problem]:
+def _mirror(store: Store, wait_for_report: Callable[[], object]) -> list[Problem]:
     try:
-        mirror_pending(store)
+        mirror_pending(store, wait_for_report)
     except Exception as error:  # MLflow is only a mirror, whatever it raises
         advice = "the results are safe, and the next run or `calibrant store mirror` will copy them"
         return [Problem("warning", "MLflow", f"not updated ({one_line(error, 100)}); {advice}")]

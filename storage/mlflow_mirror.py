@@ -5,6 +5,7 @@ import os
 import re
 import sqlite3
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import closing
 from datetime import UTC, datetime
 from typing import Any
@@ -33,7 +34,7 @@ def mark_pending(store: Store, run_id: str) -> None:
     (store.work / "unmirrored" / run_id).touch()
 
 
-def mirror_pending(store: Store) -> int:
+def mirror_pending(store: Store, wait_for_report: Callable[[], object] = lambda: None) -> int:
     """Copies each ended run that MLflow lacks, and returns how many. If it raises, they stay pending."""
     with FileLock(store.work / "mlflow.lock"), connect(store) as connection:
         client, mirrored = open_client(store), 0
@@ -42,6 +43,7 @@ def mirror_pending(store: Store) -> int:
                 continue
             for run in query(connection, "FROM runs WHERE run_id = ?", marker.name):
                 parent = _mirror(client, experiment_for(client, store, run["suite"]), connection, run)
+                wait_for_report()
                 if store.report_of(marker.name).exists():
                     client.log_artifact(parent, str(store.report_of(marker.name)), "report")
                 mirrored += 1

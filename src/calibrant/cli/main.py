@@ -1,5 +1,6 @@
 """Parses the command line and turns errors into exit codes. Commands load on demand, so --help is instant."""
 
+import gc
 import io
 import os
 import sys
@@ -29,6 +30,8 @@ def dispatch(argv: list[str]) -> int:
 
 
 def main() -> NoReturn:
+    # Imports and datasets make millions of objects that all live on, and each collection would walk them again.
+    gc.set_threshold(100_000)
     keep_freed_memory()
     keep_libraries_quiet()
     if isinstance(sys.stdout, io.TextIOWrapper):
