@@ -74,6 +74,8 @@ def test_approximate_search(kind, tmp_path):
         assert (found[probes] >= exact - 1e-9).all()
     assert found[1].mean() > found[8].mean() > exact.mean() > 0.98 * found[8].mean()
     np.testing.assert_allclose(found[1000], exact)
+    nearest = kind.load(tmp_path / "index.npz").neighbours(VECTORS, 1)[1]
+    np.testing.assert_array_equal(nearest[:, 0], np.arange(len(VECTORS)))
 
 
 def test_approximate_search_among_repeated_rows():

@@ -14,10 +14,11 @@ from calibrant.distances._search import Search
 
 _ROWS_PER_CENTRE = 24
 _ROWS_AT_ONCE = 8192
+_COLUMNS_AT_ONCE = 32
 
 
-def cluster(reference: Floats) -> tuple[Floats, Integers]:
-    """The centres, and each row's."""
+def sort_into_groups(reference: Floats) -> tuple[Floats, Integers, Integers]:
+    """Reorders the rows in place. Returns the groups' centres and sizes, and each row's former position."""
     from sklearn.cluster import KMeans
 
     count = min(math.ceil(2 * math.sqrt(len(reference))), len(reference))
@@ -26,36 +27,43 @@ def cluster(reference: Floats) -> tuple[Floats, Integers]:
         # Repeated texts can leave fewer distinct rows than centres, which does no harm.
         warnings.filterwarnings("ignore", "Number of distinct clusters")
         means = KMeans(count, init="random", n_init=1, max_iter=10, random_state=0, copy_x=False).fit(sample)
+    del sample
     blocks = (reference[start : start + _ROWS_AT_ONCE] for start in range(0, len(reference), _ROWS_AT_ONCE))
-    return means.cluster_centers_, np.concatenate([means.predict(block) for block in blocks])
+    owners = np.concatenate([means.predict(block) for block in blocks])
+    order, sizes = np.argsort(owners, kind="stable"), np.bincount(owners, minlength=count)
+    for start in range(0, reference.shape[1], _COLUMNS_AT_ONCE):
+        reference[:, start : start + _COLUMNS_AT_ONCE] = reference[order, start : start + _COLUMNS_AT_ONCE]
+    return means.cluster_centers_[sizes > 0], sizes[sizes > 0], order
 
 
-def cluster_search(reference: Floats, centres: Floats, owners: Integers, probes: int) -> Search:
-    members = _grouped(owners, len(centres))
-    half_norms = np.einsum("ij,ij->i", reference, reference) / 2
-    half_centres = np.where(np.bincount(owners, minlength=len(centres)), (centres**2).sum(1) / 2, np.inf)
-    probes = min(probes, len(centres))
+def cluster_search(reference: Floats, centres: Floats, sizes: Integers, probes: int) -> Search:
+    ends = np.cumsum(sizes)
+    half_norms, half_centres = (np.einsum("ij,ij->i", vectors, vectors) / 2 for vectors in (reference, centres))
 
     def search(queries: Floats, count: int) -> Integers:
         probed = _least(half_centres - queries @ centres.T, probes)
-        # A line for each query and group that it probes.
-        costs, found = np.full((probed.size, count), np.inf, np.float32), np.full((probed.size, count), -1)
-        for rows, lines in zip(members, _grouped(probed.ravel(), len(centres)), strict=True):
-            if len(rows) and len(lines):
-                cost = half_norms[rows] - queries[lines // probes] @ reference[rows].T
-                best = _least(cost, count)
-                costs[lines, : len(rows)], found[lines, : len(rows)] = np.take_along_axis(cost, best, 1), rows[best]
-        best = _least(costs.reshape(len(queries), -1), count)
-        nearest = np.take_along_axis(found.reshape(len(queries), -1), best, 1)
-        for short in np.flatnonzero((nearest < 0).any(1)):
-            nearest[short] = _least(half_norms - queries[[short]] @ reference.T, count)
-        return nearest
+        # The least costs so far, whose greatest rules out nearly every later row.
+        costs, found = np.full((len(queries), count), np.inf, np.float32), np.full((len(queries), count), -1)
+        limits = np.full(len(queries), np.inf, np.float32)
+        askers = np.argsort(probed.ravel(), kind="stable") // probed.shape[1]
+        by_group = np.split(askers, np.cumsum(np.bincount(probed.ravel(), minlength=len(centres)))[:-1])
+        for start, end, asking in zip(ends - sizes, ends, by_group, strict=True):
+            if not len(asking):
+                continue
+            cost = queries[asking] @ reference[start:end].T
+            np.subtract(half_norms[start:end], cost, out=cost)
+            gains = cost.min(1) < limits[asking]
+            gaining, merged = asking[gains], np.hstack([costs[asking[gains]], cost[gains]])
+            best = _least(merged, count)
+            kept = np.take_along_axis(found[gaining], best.clip(max=count - 1), 1)
+            found[gaining] = np.where(best < count, kept, start + best - count)
+            costs[gaining] = np.take_along_axis(merged, best, 1)
+            limits[gaining] = costs[gaining].max(1)
+        for short in np.flatnonzero((found < 0).any(1)):
+            found[short] = _least(half_norms - queries[[short]] @ reference.T, count)
+        return found
 
     return search
-
-
-def _grouped(owners: Integers, groups: int) -> list[Integers]:
-    return np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners, minlength=groups))[:-1])
 
 
 def _least(costs: Floats, count: int) -> Integers:

@@ -5,12 +5,13 @@ from numpy.typing import ArrayLike
 
 from calibrant.arrays import Floats, Integers
 from calibrant.distances._base import Distance, chunks, unit_length
-from calibrant.distances._clusters import cluster, cluster_search
+from calibrant.distances._clusters import cluster_search, sort_into_groups
 from calibrant.distances._search import Search, open_search
 from calibrant.distances._sketches import sketch_search
 
 # The index works in float32, so near ties can come back in the wrong order.
 _SPARE_CANDIDATES = 4
+_QUERIES_IN_CACHE = 8
 
 
 class NearestNeighbours(Distance):
@@ -51,7 +52,7 @@ class NearestNeighbours(Distance):
             start += len(chunk)
         self.clusters_: Floats | None = None
         if len(vectors) > self.exact_up_to:
-            self.clusters_, self.owners_ = cluster(self.reference_)
+            self.clusters_, self.sizes_, self.rows_ = sort_into_groups(self.reference_)
         for stale in ("_search", "_search_for_one"):
             self.__dict__.pop(stale, None)
 
@@ -63,7 +64,13 @@ class NearestNeighbours(Distance):
         search = self._search_for_one if len(queries) == 1 and self.clusters_ is None else self._search
         candidates = search(queries.astype(np.float32), min(count + _SPARE_CANDIDATES, len(self.reference_)))
         # Measured again in float64, so that neither the device nor the batch changes a distance.
-        exact = np.stack([np.linalg.norm(self.reference_[rank] - queries, axis=1) for rank in candidates.T], 1)
+        exact = np.empty(candidates.shape)
+        for start in range(0, len(queries), _QUERIES_IN_CACHE):
+            part = slice(start, start + _QUERIES_IN_CACHE)
+            gaps = self.reference_[candidates[part]] - queries[part, None]
+            exact[part] = np.sqrt(np.einsum("ijk,ijk->ij", gaps, gaps))
+        if self.clusters_ is not None:
+            candidates = self.rows_[candidates]
         order = np.lexsort((candidates, exact))[:, :count]
         return np.take_along_axis(exact, order, 1), np.take_along_axis(candidates, order, 1)
 
@@ -74,7 +81,7 @@ class NearestNeighbours(Distance):
     def _search(self) -> Search:
         if self.clusters_ is None:
             return open_search(self.reference_, self.device, self.k + _SPARE_CANDIDATES)
-        return cluster_search(self.reference_, self.clusters_, self.owners_, self.probes)
+        return cluster_search(self.reference_, self.clusters_, self.sizes_, self.probes)
 
     @cached_property
     def _search_for_one(self) -> Search:
