@@ -1,6 +1,6 @@
 """The sections that show how the methods behave: reliability, the paper's figures, and the reasons."""
 
-from operator import itemgetter
+from operator import itemgetter, methodcaller
 
 from calibrant.dashboards import charts
 from calibrant.dashboards.blocks import (
@@ -111,6 +111,7 @@ ORDER BY dataset, model, {column}, method, ood_source"""
         "RoBERTa-base, so other models are not like for like."
     )
     notes = {"Our model": itemgetter("model"), "OOD source": itemgetter("ood_source")}
-    doubts = {"Doubt about the paper's value": lambda row: row.get("caveat")}
-    columns = {**cells, **values, **notes, **doubts}
-    return source.table(view.replace("_", "-"), title, explanation, sql, PER_SUITE, columns)
+    doubts = {"Doubt about the paper's value": methodcaller("get", "caveat")}
+    return source.table(
+        view.replace("_", "-"), title, explanation, sql, PER_SUITE, {**cells, **values, **notes, **doubts}
+    )
