@@ -38,6 +38,11 @@ def keep_libraries_quiet() -> None:
     set_defaults(_NO_CHATTER)
 
 
+def let_idle_threads_sleep() -> None:
+    """OpenBLAS's threads otherwise spin for a tenth of a second after each product, on cores that other work needs."""
+    set_defaults({"OPENBLAS_THREAD_TIMEOUT": "16"})
+
+
 def keep_freed_memory() -> None:
     """Stops glibc from returning every large tensor to the kernel, only to fault it in again next step.
 

@@ -4,16 +4,18 @@ from calibrant.arrays import Booleans, Floats
 from calibrant.calibrators._base import FitRows
 from calibrant.calibrators._maths import check_oos_rate, traffic_weights
 from calibrant.calibrators._temperature import HIGHEST, LOWEST, TemperatureScaling
-from calibrant.metrics._calibration import equal_width
+from calibrant.metrics._calibration import bin_of
 
 
 def _least_ece(logits: Floats, correct: Booleans, weights: Floats) -> float:
     """ECE jumps as rows change bins, so it is searched on a grid, then on a finer one."""
-    shifted = logits - logits.max(1, keepdims=True)
+    shifted = (logits - logits.max(1, keepdims=True)).astype(np.float32)
 
     def error(temperature: float) -> float:
-        confidence = 1 / np.exp(shifted / temperature).sum(1)
-        return float(equal_width(confidence, correct.astype(float), 10).of(weights[:, None])[0])
+        # The floor keeps clear of subnormal numbers, which are slow.
+        scaled = np.maximum(shifted * np.float32(1 / temperature), -60)
+        confidence = 1 / np.einsum("ij->i", np.exp(scaled, out=scaled))
+        return float(np.abs(np.bincount(bin_of(confidence, 10), weights * (correct - confidence))).sum())
 
     coarse = np.geomspace(LOWEST, HIGHEST, 161)
     best = int(np.argmin([error(t) for t in coarse]))

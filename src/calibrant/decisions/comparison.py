@@ -1,6 +1,7 @@
 """Every method on saved outputs: fitted on validation, chosen on validation, scored on test."""
 
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,23 +57,27 @@ class Comparison:
 
 def compare(saved: SavedOutputs, scoring: Scoring) -> Comparison:
     comparison = Comparison()
-    saved.required_test()
+    test = saved.required_test()
     half = random_share(saved.validation.labels, 0.5, 0.5)
-    for name in METHODS.names():
-        if name == "ts_ece_traffic" and scoring.oos_rate is None:
-            continue
-        for label, options in _VARIANTS.get(name, {name: {}}).items():
-            try:
-                fitted = fit_saved(saved, name, scoring.oos_rate, None, **options)
-                if isinstance(fitted.method, TopLabelCalibrator):
-                    folds = [
-                        (fit_saved(saved, name, scoring.oos_rate, rows, **options), ~rows) for rows in (half, ~half)
-                    ]
-                    comparison.validation_brier[label] = _held_out_brier(saved, folds, scoring.oos_rate)
-            except InputError as error:
-                comparison.left_out.append(str(error))
-                break
-            comparison.fits[label], comparison.figures[label] = fitted, figures_on_test(saved, fitted, scoring)
+    rate, pending = scoring.oos_rate, {}
+    with ThreadPoolExecutor(1) as pool:
+        for name in METHODS.names():
+            if name == "ts_ece_traffic" and rate is None:
+                continue
+            for label, options in _VARIANTS.get(name, {name: {}}).items():
+                try:
+                    fitted = fit_saved(saved, name, rate, None, **options)
+                    if isinstance(fitted.method, TopLabelCalibrator):
+                        folds = [(fit_saved(saved, name, rate, rows, **options), ~rows) for rows in (half, ~half)]
+                        comparison.validation_brier[label] = _held_out_brier(saved, folds, rate)
+                except InputError as error:
+                    comparison.left_out.append(str(error))
+                    break
+                comparison.fits[label] = fitted
+                # Measured here, so that two threads do not both measure a signal.
+                saved.outputs(test, fitted.signals)
+                pending[label] = pool.submit(figures_on_test, saved, fitted, scoring)
+    comparison.figures = {label: figures.result() for label, figures in pending.items()}
     return comparison
 
 

@@ -17,6 +17,12 @@ _FIRST_GUESSES = 64
 _SLACK = 1e-4
 
 
+def plain_scan(reference: Floats) -> Search:
+    """For one query, several times quicker than FAISS, which is built for many."""
+    squares = np.einsum("ij,ij->i", reference, reference)
+    return lambda query, count: np.argpartition(squares - reference @ (2 * query[0]), count - 1)[None, :count]
+
+
 def sketch_search(reference: Floats, scan: Search) -> Search:
     """`scan` answers when the sketches rule out too little."""
     sample = reference[:: max(len(reference) // _ROWS_FOR_AXES, 1)].astype(np.float64)
@@ -27,7 +33,8 @@ def sketch_search(reference: Floats, scan: Search) -> Search:
         rest = np.einsum("ij,ij->i", vectors, vectors) - np.einsum("ij,ij->i", main, main)
         return np.column_stack([main, np.sqrt(np.maximum(rest, 0))]).astype(np.float32)
 
-    sketches = np.concatenate([sketch(chunk) for chunk in chunks(reference)])
+    # Column by column, a product with one vector is quickest.
+    sketches = np.asfortranarray(np.concatenate([sketch(chunk) for chunk in chunks(reference)]))
     squares = (1 - _SLACK) * np.einsum("ij,ij->i", sketches, sketches)
 
     def search(query: Floats, count: int) -> Integers:
@@ -40,7 +47,7 @@ def sketch_search(reference: Floats, scan: Search) -> Search:
         guesses = min(count + _FIRST_GUESSES, len(reference))
         reach = np.sort(squared_distances(np.argpartition(at_least, guesses - 1)[:guesses]))[count - 1]
         rows = np.flatnonzero(at_least <= reach)
-        if not count <= len(rows) <= len(reference) / 4:
+        if not count <= len(rows) <= len(reference) / 5:
             return scan(query, count)
         return rows[np.argsort(squared_distances(rows), kind="stable")[None, :count]]
 

@@ -9,7 +9,8 @@ import numpy as np
 from calibrant.arrays import Floats, Integers
 from calibrant.hashing import seed_of
 
-_CELLS_AT_ONCE = 2_000_000
+# Running sums down the columns are several times slower once a block outgrows the cache.
+_CELLS_AT_ONCE = 250_000
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def resample(
     """
     counts = [_counts(size, position, resamples) for position, size in enumerate(groups)]
     draws = np.empty((len(statistics), resamples))
-    width = max(_CELLS_AT_ONCE // len(weights), 16)
+    width = max(_CELLS_AT_ONCE // len(weights), 8)
     for start in range(0, resamples, width):
         block = np.concatenate([group[:, start : start + width] for group in counts]) * weights[:, None]
         for values, statistic in zip(draws, statistics, strict=True):

@@ -3,56 +3,75 @@
 import numpy as np
 from scipy import sparse
 
-from calibrant.arrays import Booleans, Floats
+from calibrant.arrays import Booleans, Floats, Integers
 from calibrant.metrics._bootstrap import Statistic
 
 
+class _Side:
+    """The positive rows, or the negative ones, from the highest score down. Tied rows form one level."""
+
+    def __init__(self, scores: Floats, members: Booleans) -> None:
+        self._levels, level = np.unique(-scores[members], return_inverse=True)
+        # An empty level on top gives the sums a zero to start from.
+        places = level + 1, np.flatnonzero(members)
+        self._members = sparse.csr_array((np.ones(len(level)), places), shape=(len(self._levels) + 1, len(scores)))
+        self._last: tuple[Floats, Floats, Floats] | None = None
+
+    def sweep(self, weights: Floats) -> tuple[Floats, Floats]:
+        """The weight at each level, and its sum down to each level."""
+        if self._last is None or self._last[0] is not weights:
+            at_level = self._members @ weights
+            self._last = weights, at_level, np.cumsum(at_level, axis=0)
+        return self._last[1:]
+
+    def reach(self, other: "_Side", ties: bool = True) -> Integers:
+        """For each level of `other`, the last of this side's that is accepted with it, or before it."""
+        return np.append(0, self._levels.searchsorted(other._levels, "right" if ties else "left"))
+
+
 class Ranking:
-    """Rows from the highest score down. Tied rows form one level and are accepted together."""
+    """Rows are accepted from the highest score down, and tied rows together."""
 
     def __init__(self, scores: Floats, positive: Booleans) -> None:
-        order = np.argsort(-scores, kind="stable")
-        ranked, rows = scores[order], len(scores)
-        level = np.cumsum(np.r_[False, ranked[1:] != ranked[:-1]])
-        self._members = [
-            sparse.csr_array((np.ones(side.sum()), (level[side], order[side])), shape=(level[-1] + 1, rows))
-            for side in (positive[order], ~positive[order])
-        ]
-        self._last: tuple[Floats, list[Floats]] | None = None
-        self.auroc = Statistic(rows, self._auroc)
-        self.prauc = Statistic(rows, self._prauc)
-        self.fpr95 = Statistic(rows, self._fpr95)
-        self.aurc = Statistic(rows, self._aurc)
+        self._positive, self._negative = _Side(scores, positive), _Side(scores, ~positive)
+        self._false_with, self._true_with = self._negative.reach(self._positive), self._positive.reach(self._negative)
+        self._true_before = self._positive.reach(self._negative, ties=False)
+        self.auroc = Statistic(len(scores), self._auroc)
+        self.prauc = Statistic(len(scores), self._prauc)
+        self.fpr95 = Statistic(len(scores), self._fpr95)
+        self.aurc = Statistic(len(scores), self._aurc)
 
     @classmethod
     def of_groups(cls, inside: Floats, outside: Floats) -> "Ranking":
         return cls(np.r_[inside, outside], np.arange(len(inside) + len(outside)) < len(inside))
 
-    def sweep(self, weights: Floats) -> list[Floats]:
-        """Positive and negative weight at each level, then both summed down to each level."""
-        if self._last is None or self._last[0] is not weights:
-            at_level = [members @ weights for members in self._members]
-            self._last = weights, [*at_level, *(np.cumsum(part, axis=0) for part in at_level)]
-        return self._last[1]
+    def _sweep(self, weights: Floats) -> tuple[Floats, Floats, Floats, Floats]:
+        return *self._positive.sweep(weights), *self._negative.sweep(weights)
 
     def _auroc(self, weights: Floats) -> Floats:
-        positive, negative, true, false = self.sweep(weights)
-        beaten = _dot(negative, true) - _dot(negative, positive) / 2
+        _, true, negative, false = self._sweep(weights)
+        beaten = _dot(negative, _at(true, self._true_before) + _at(true, self._true_with)) / 2
         return np.asarray(beaten / (true[-1] * false[-1]))
 
     def _prauc(self, weights: Floats) -> Floats:
-        positive, _, true, false = self.sweep(weights)
-        return np.asarray(_dot(positive, _share(true, false)) / true[-1])
+        positive, true, _, false = self._sweep(weights)
+        return np.asarray(_dot(positive, _share(true, _at(false, self._false_with))) / true[-1])
 
     def _fpr95(self, weights: Floats) -> Floats:
-        _, _, true, false = self.sweep(weights)
-        # Whole counts times 20 and 19 are exact, where 0.95 is not.
-        level = (true * 20 >= true[-1] * 19).argmax(0)
-        return np.asarray(false[level, np.arange(false.shape[1])] / false[-1])
+        _, true, _, false = self._sweep(weights)
+        # With whole counts this is exact wherever it is whole, which a product with 0.95 is not.
+        level = [np.searchsorted(column, column[-1] * 19 / 20) for column in true.T]
+        return np.asarray(false[self._false_with[level], np.arange(false.shape[1])] / false[-1])
 
     def _aurc(self, weights: Floats) -> Floats:
-        positive, negative, true, false = self.sweep(weights)
-        return np.asarray(_dot(positive + negative, _share(false, true)) / (true[-1] + false[-1]))
+        positive, true, negative, false = self._sweep(weights)
+        at_positives = _dot(positive, _share(_at(false, self._false_with), true))
+        at_negatives = _dot(negative, _share(false, _at(true, self._true_with)))
+        return np.asarray((at_positives + at_negatives) / (true[-1] + false[-1]))
+
+
+def _at(sums: Floats, levels: Integers) -> Floats:
+    return sums.take(levels, axis=0)
 
 
 def _dot(left: Floats, right: Floats) -> Floats:
@@ -60,5 +79,7 @@ def _dot(left: Floats, right: Floats) -> Floats:
 
 
 def _share(part: Floats, rest: Floats) -> Floats:
+    whole = part + rest
     # A resample can leave the top levels empty.
-    return part / np.maximum(part + rest, 1e-300)
+    whole += 1e-300
+    return np.divide(part, whole, out=whole)
