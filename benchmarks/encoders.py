@@ -22,7 +22,7 @@ _GROUPED_BATCHES = 50
 
 
 def training(setting: Setting) -> Iterator[Line]:
-    steps = 5 if setting.quick else 10
+    steps = 3 if setting.quick else 10
     for name in ("clinc", "sst2"):
         corpus = setting.corpus(name)
         rows = corpus.train.take(np.random.default_rng(0).permutation(len(corpus.train))[: 200 * BATCH])
@@ -47,7 +47,7 @@ def inference(setting: Setting) -> Iterator[Line]:
     pool = setting.corpus("sst2").train.at_most(20_000, 0).examples
     lengths = np.array([len(text.ids) for text in ours.encode(pool)])
     # Batches as even as sorting a large set makes them, so that a small sample does not wrong the sorted peers.
-    order = _spaced(np.argsort(lengths), 12)
+    order = _spaced(np.argsort(lengths), 4 if setting.quick else 12)
     ordered, shuffle = [pool[i][0] for i in order], np.random.default_rng(0).permutation(len(order))
     shuffled = [ordered[i] for i in shuffle]
     loop = partial(batched_loop, stock, ours.tokenizer)

@@ -32,8 +32,9 @@ def grid(setting: Setting) -> Iterator[Line]:
     yield Line.ratio("A small grid, sst2", "a plain script", ours.seconds, theirs.seconds, remark)
     outside = ours.seconds - seconds_in_tasks(setting.scratch / "grid")
     yield Line("Its time outside any step", "", f"{outside / ours.seconds:.0%}", f"{outside:.0f} s")
-    again = run_suite(setting, "grid", suite)
-    yield Line.ratio("Its unchanged rerun", "the first run", again.seconds, ours.seconds)
+    if not setting.quick:
+        again = run_suite(setting, "grid", suite)
+        yield Line.ratio("Its unchanged rerun", "the first run", again.seconds, ours.seconds)
     helped = np.median([cost_of(setting.scratch, "calibrant", "--help").seconds for _ in range(5)])
     yield Line("`calibrant --help`", "", f"{helped:.2f} s", "")
 
