@@ -1,16 +1,19 @@
 """`compare`, `thresholds` and `check`."""
 
 import json
+import threading
 
 import numpy as np
 import pytest
 from helpers import SHARED, command, needs_shared, saved_arrays, simulate
 from scipy import stats
 
+from calibrant.decisions import comparison
 from calibrant.decisions.bound import Counts, Risk, p_value
 from calibrant.decisions.fitting import fit_with_thresholds
 from calibrant.decisions.thresholds import Judged, Thresholds, report
-from calibrant.evaluation.saved import SavedOutputs, Split
+from calibrant.evaluation.figures import Scoring
+from calibrant.evaluation.saved import SavedOutputs, Split, read_npz
 from calibrant.storage import runs
 from calibrant.storage.store import Store
 
@@ -181,3 +184,20 @@ def test_a_run_in_a_store_serves_as_outputs(cli, finished):
     cli("check", "tiny", "latest", *store)
     assert "neither a file nor a run" in cli("check", "tiny~1", "tiny", *store, expect=2)
     assert "--dataset travel" in cli("compare", "tiny", "--dataset", "other", *store, expect=2)
+
+
+def test_an_interrupted_compare_does_not_wait_for_queued_scoring(monkeypatch, tmp_path):
+    np.savez(tmp_path / "outputs.npz", **saved_arrays())
+    released, scored, fit = threading.Event(), [], comparison.fit_saved
+
+    def fit_until_dac(saved, name, *arguments, **options):
+        if name == "dac":
+            raise KeyboardInterrupt
+        return fit(saved, name, *arguments, **options)
+
+    monkeypatch.setattr(comparison, "fit_saved", fit_until_dac)
+    monkeypatch.setattr(comparison, "figures_on_test", lambda *_: scored.append(released.wait(5)))
+    with pytest.raises(KeyboardInterrupt):
+        comparison.compare(read_npz(tmp_path / "outputs.npz"), Scoring())
+    assert not scored
+    released.set()

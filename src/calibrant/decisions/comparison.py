@@ -1,6 +1,6 @@
 """Every method on saved outputs: fitted on validation, chosen on validation, scored on test."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -56,29 +56,37 @@ class Comparison:
 
 
 def compare(saved: SavedOutputs, scoring: Scoring) -> Comparison:
-    comparison = Comparison()
-    test = saved.required_test()
-    half = random_share(saved.validation.labels, 0.5, 0.5)
-    rate, pending = scoring.oos_rate, {}
-    with ThreadPoolExecutor(1) as pool:
-        for name in METHODS.names():
-            if name == "ts_ece_traffic" and rate is None:
-                continue
-            for label, options in _VARIANTS.get(name, {name: {}}).items():
-                try:
-                    fitted = fit_saved(saved, name, rate, None, **options)
-                    if isinstance(fitted.method, TopLabelCalibrator):
-                        folds = [(fit_saved(saved, name, rate, rows, **options), ~rows) for rows in (half, ~half)]
-                        comparison.validation_brier[label] = _held_out_brier(saved, folds, rate)
-                except InputError as error:
-                    comparison.left_out.append(str(error))
-                    break
-                comparison.fits[label] = fitted
-                # Measured here, so that two threads do not both measure a signal.
-                saved.outputs(test, fitted.signals)
-                pending[label] = pool.submit(figures_on_test, saved, fitted, scoring)
-    comparison.figures = {label: figures.result() for label, figures in pending.items()}
+    comparison, test = Comparison(), saved.required_test()
+    pool, pending = ThreadPoolExecutor(1), {}
+    try:
+        for label, fitted in _fit_each(saved, scoring.oos_rate, comparison):
+            # Measured here, so that two threads do not both measure a signal.
+            saved.outputs(test, fitted.signals)
+            pending[label] = pool.submit(figures_on_test, saved, fitted, scoring)
+        comparison.figures = {label: figures.result() for label, figures in pending.items()}
+    finally:
+        # Ctrl-C must not wait for the queue.
+        pool.shutdown(wait=False, cancel_futures=True)
     return comparison
+
+
+def _fit_each(saved: SavedOutputs, rate: float | None, comparison: Comparison) -> Iterator[tuple[str, Fitted]]:
+    """Records each fit, or why there is none, in `comparison`."""
+    half = random_share(saved.validation.labels, 0.5, 0.5)
+    for name in METHODS.names():
+        if name == "ts_ece_traffic" and rate is None:
+            continue
+        for label, options in _VARIANTS.get(name, {name: {}}).items():
+            try:
+                fitted = fit_saved(saved, name, rate, None, **options)
+                if isinstance(fitted.method, TopLabelCalibrator):
+                    folds = [(fit_saved(saved, name, rate, rows, **options), ~rows) for rows in (half, ~half)]
+                    comparison.validation_brier[label] = _held_out_brier(saved, folds, rate)
+            except InputError as error:
+                comparison.left_out.append(str(error))
+                break
+            comparison.fits[label] = fitted
+            yield label, fitted
 
 
 def figures_on_test(saved: SavedOutputs, fitted: Fitted, scoring: Scoring) -> list[Figure]:
