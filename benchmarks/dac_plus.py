@@ -19,7 +19,7 @@ from calibrant.decisions.fitting import fit_saved
 from calibrant.evaluation.figures import Figure, Scoring, all_figures
 from calibrant.evaluation.outputs import Outputs, apply_method, fit_method, stack
 from calibrant.evaluation.saved import SavedOutputs, read_npz
-from calibrant.flows.plan import make_plan
+from calibrant.flows.planning.plan import make_plan
 from calibrant.storage.database import connect, query
 from calibrant.storage.saved_runs import SavedRun
 from calibrant.storage.store import Store

@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.processes import cost_of, run_suite
 from benchmarks.setting import MINILM, TINY, Setting
 from benchmarks.timing import Line
-from calibrant.flows.plan import make_plan
+from calibrant.flows.planning.plan import make_plan
 from calibrant.noise import NOISES
 from calibrant.suites.loading import parse_suite
 

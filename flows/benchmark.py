@@ -12,7 +12,7 @@ from prefect.states import Completed, Failed
 from calibrant._environment import keep_libraries_quiet
 from calibrant.errors import InputError
 from calibrant.flows.execution import Watcher, execute
-from calibrant.flows.plan import Plan, make_plan
+from calibrant.flows.planning.plan import Plan, make_plan
 from calibrant.flows.runners import Runner, open_runner
 from calibrant.flows.summary import Summary
 from calibrant.storage.store import Store

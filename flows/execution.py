@@ -12,11 +12,11 @@ from prefect.artifacts import create_markdown_artifact, create_progress_artifact
 from calibrant.dashboards.page import write_page
 from calibrant.dashboards.report import build_report
 from calibrant.errors import describe_failure, one_line
-from calibrant.flows.plan import Plan, Problem
+from calibrant.flows.planning.plan import Plan, Problem
 from calibrant.flows.recording import Recorder
-from calibrant.flows.recovery import abandon_tasks, recover, settle_tasks
 from calibrant.flows.runners import Runner
 from calibrant.flows.scheduling import Outcome, Scheduler
+from calibrant.flows.servers.recovery import abandon_tasks, recover, settle_tasks
 from calibrant.flows.summary import Summary, summarise
 from calibrant.storage import runs
 from calibrant.storage.database import refresh_database

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from calibrant.evaluation.health import Health
-from calibrant.flows.plan import Plan, Problem
-from calibrant.flows.plan_cells import Cell, Subject
+from calibrant.flows.planning.cells import Cell, Subject
+from calibrant.flows.planning.plan import Plan, Problem
 from calibrant.flows.scheduling import Outcome
 from calibrant.storage import tables
 from calibrant.storage.store import Store

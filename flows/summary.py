@@ -5,7 +5,7 @@ from typing import Any
 
 from calibrant.dashboards.blocks import HEADINGS
 from calibrant.dashboards.markup import markdown_table, markdown_text
-from calibrant.flows.plan import Plan, Problem
+from calibrant.flows.planning.plan import Plan, Problem
 from calibrant.storage.database import connect, query
 from calibrant.storage.store import Store
 

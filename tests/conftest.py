@@ -11,7 +11,7 @@ from hypothesis import settings
 
 from calibrant._environment import keep_libraries_quiet
 from calibrant.cli.main import dispatch
-from calibrant.flows.services import free_port
+from calibrant.flows.servers.services import free_port
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 
-from calibrant.flows.plan import make_plan
+from calibrant.flows.planning.plan import make_plan
 from calibrant.storage.database import connect, query
 from calibrant.storage.store import Store
 from calibrant.suites.loading import parse_suite

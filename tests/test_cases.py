@@ -17,7 +17,7 @@ from calibrant.distances import NearestNeighbours
 from calibrant.evaluation.outputs import Outputs, apply_method
 from calibrant.files.columns import label_column, text_columns
 from calibrant.files.table import read_table
-from calibrant.flows.plan_models import match_classes
+from calibrant.flows.planning.models import match_classes
 from calibrant.models import sngp
 from calibrant.models.classifier import first_token
 from calibrant.models.source import inspect_model

@@ -14,7 +14,7 @@ import pytest
 from helpers import ROOT, answers, running, saved_arrays, wait_until
 
 from calibrant.data import DATASETS, Reader
-from calibrant.flows.services import free_port
+from calibrant.flows.servers.services import free_port
 from calibrant.suites.loading import load_suite
 from calibrant.suites.schema import DatasetSpec, ModelSpec, Suite
 

@@ -25,7 +25,7 @@ from helpers import (
 )
 from mlflow import MlflowClient
 
-from calibrant.flows.services import free_port
+from calibrant.flows.servers.services import free_port
 from calibrant.storage.store import Store
 
 pytestmark = pytest.mark.slow

@@ -8,7 +8,7 @@ import sys
 import pytest
 from helpers import ROOT, SHARED, command, needs_shared, plan_of, processes_in, tiny_suite, write_suite
 
-from calibrant.flows.services import free_port
+from calibrant.flows.servers.services import free_port
 from calibrant.suites.loading import built_in_suites, load_suite
 
 

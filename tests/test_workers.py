@@ -9,7 +9,7 @@ import pytest
 from distributed import Client
 from helpers import FIGURES, command, finish, flow_run, processes_in, running, sql, stall_env, wait_until
 
-from calibrant.flows.services import free_port
+from calibrant.flows.servers.services import free_port
 from calibrant.storage.store import Store
 
 pytestmark = pytest.mark.slow

@@ -5,7 +5,7 @@ from typing import Any
 
 from calibrant.cli.output import note, print_rows
 from calibrant.cli.suite import suite_of
-from calibrant.flows.plan import make_plan
+from calibrant.flows.planning.plan import make_plan
 from calibrant.storage.store import Store
 from calibrant.tasks.devices import describe_device
 

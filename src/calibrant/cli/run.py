@@ -9,7 +9,7 @@ from calibrant._environment import set_defaults
 from calibrant.cli.output import new_table, note, plain, print_rows, show
 from calibrant.cli.suite import suite_of
 from calibrant.dashboards.blocks import HEADINGS
-from calibrant.flows.services import PrefectServer
+from calibrant.flows.servers.services import PrefectServer
 from calibrant.storage.store import Store
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def run(arguments: Namespace) -> int:
         quieten_prefect()
         from calibrant.cli.progress import ProgressBars
         from calibrant.flows.benchmark import run_planned
-        from calibrant.flows.plan import make_plan
+        from calibrant.flows.planning.plan import make_plan
         from calibrant.flows.runners import open_runner
 
         runner = open_runner(store, arguments.dask)

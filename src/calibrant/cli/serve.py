@@ -8,8 +8,8 @@ from contextlib import ExitStack, suppress
 from calibrant._environment import set_defaults
 from calibrant.cli.run import quieten_prefect
 from calibrant.dashboards.server import serving_report
-from calibrant.flows.deployments import deploy, start_worker
-from calibrant.flows.services import HOST, PrefectServer, Service, free_port, python_module
+from calibrant.flows.servers.deployments import deploy, start_worker
+from calibrant.flows.servers.services import HOST, PrefectServer, Service, free_port, python_module
 from calibrant.storage.database import refresh_database
 from calibrant.storage.mlflow_mirror import create_local, local_uri
 from calibrant.storage.store import Store
@@ -49,7 +49,7 @@ def _open_servers(stack: ExitStack, store: Store) -> tuple[list[Service], dict[s
         mlflow = f"http://{HOST}:{port}"
         services[-1].wait_for(f"{mlflow}/health")
     prefect.wait()
-    from calibrant.flows.recovery import recover
+    from calibrant.flows.servers.recovery import recover
 
     recover(store)
     report = stack.enter_context(serving_report(store, HOST, free_port(_REPORT_PORT)))

@@ -82,7 +82,7 @@ class PrefectServer(Service):
             command = python_module("prefect", "server", "start", "--host", HOST, "--port", str(port))
         self.api_url = os.environ["PREFECT_API_URL"].rstrip("/")
         self.url = self.api_url.removesuffix("/api")
-        super().__init__(store, "prefect", command, python_module("calibrant.flows.recovery", str(store.root)))
+        super().__init__(store, "prefect", command, python_module("calibrant.flows.servers.recovery", str(store.root)))
 
     def wait(self) -> None:
         if self.is_own:

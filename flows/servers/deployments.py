@@ -4,7 +4,7 @@ import subprocess
 from pathlib import Path
 
 from calibrant.errors import RunError
-from calibrant.flows.services import Service, python_module
+from calibrant.flows.servers.services import Service, python_module
 from calibrant.storage.store import Store
 
 POOL = "calibrant"
@@ -23,7 +23,7 @@ def deploy(store: Store) -> None:
             # `prefect work-pool create` would have the server fetch this template from GitHub.
             template = ProcessWorker.get_default_base_job_template()
             client.create_work_pool(WorkPoolCreate(name=POOL, type="process", base_job_template=template))
-    definitions = str(Path(__file__).with_name("prefect.yaml"))
+    definitions = str(Path(__file__).parents[1] / "prefect.yaml")
     command = python_module("prefect", "--no-prompt", "deploy", "--all", "--prefect-file", definitions)
     log = store.work / "deploy.log"
     with log.open("wb") as file:

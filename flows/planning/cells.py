@@ -10,7 +10,7 @@ from calibrant.catalogue import METHODS
 from calibrant.classes import Classes
 from calibrant.errors import InputError, UnavailableError
 from calibrant.evaluation.figures import TEST, Scoring
-from calibrant.flows.plan_data import PlannedData
+from calibrant.flows.planning.data import PlannedData
 from calibrant.signals import Signal
 from calibrant.storage.texts import TextSet
 from calibrant.suites.parts import DistanceSpec, MethodSpec

@@ -9,9 +9,9 @@ from typing import Literal
 
 from calibrant.classes import Classes
 from calibrant.data.advice import calibration_warning, warnings_for
-from calibrant.flows import plan_models
-from calibrant.flows.plan_cells import Subject, subject_name
-from calibrant.flows.plan_data import Corpora, PlannedData
+from calibrant.flows.planning import models as plan_models
+from calibrant.flows.planning.cells import Subject, subject_name
+from calibrant.flows.planning.data import Corpora, PlannedData
 from calibrant.models.recipe import Precision
 from calibrant.models.source import ModelSource, inspect_model
 from calibrant.storage.artifacts import Artifacts, Ref

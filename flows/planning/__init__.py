@@ -1,0 +1,1 @@
+"""From a suite to its steps. It needs no Prefect."""
