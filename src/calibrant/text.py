@@ -1,0 +1,6 @@
+"""The one cleaning of text, shared by training and by every way of asking for a prediction."""
+
+
+def clean_text(text: str) -> str:
+    """Makes every line end `\\n`, strips the ends, and writes `?` for half a character, which no tokenizer takes."""
+    return text.replace("\r\n", "\n").replace("\r", "\n").encode(errors="replace").decode().strip()
