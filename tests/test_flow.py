@@ -90,7 +90,7 @@ def test_a_rerun_on_a_moved_store_loads_no_model_and_counts_nothing_twice(finish
     )
     assert (
         "0 step(s) to run" in err
-        and "calibrant.flows.planning.plan" in err
+        and "flows.planning" in err
         and "calibrant.models.classifier" not in err
     )
     assert "warning: MLflow" not in err and "warning: report" not in err

@@ -1,0 +1,57 @@
+"""What programs, queries and stores written against a941a42 rely on. Nothing in `released/` ever changes."""
+
+import inspect
+import json
+import pkgutil
+import zipfile
+
+import pytest
+from helpers import ROOT, sql
+
+from calibrant.cli.arguments import build_parser
+from calibrant.flows.planning.plan import make_plan
+from calibrant.storage.store import Store
+from calibrant.storage.tables import create_tables
+from calibrant.suites import schema
+from calibrant.suites.loading import load_suite
+
+SURFACE = json.loads((ROOT / "tests/released/surface.json").read_text())
+CORRECTED_DEFAULTS = {("calibrant.calibrators:Dac", "max_ece_increase")}
+
+
+def test_functions_and_classes_take_what_they_took():
+    for name, released in SURFACE["python"].items():
+        now = list(inspect.signature(pkgutil.resolve_name(name)).parameters.values())
+        for position, (argument, kind, default) in enumerate(released):
+            found = next(p for p in now if p.name == argument) if kind == "KEYWORD_ONLY" else now[position]
+            assert (found.name, found.kind.name) == (argument, kind), name
+            if default is not None and (name, argument) not in CORRECTED_DEFAULTS:
+                assert repr(found.default) == default, name
+        assert {p.name for p in now if p.default is p.empty} <= {argument for argument, *_ in released}, name
+
+
+def test_commands_keep_their_flags(capsys):
+    for command, flags in SURFACE["flags"].items():
+        with pytest.raises(SystemExit):
+            build_parser().parse_args([*command.split(), "--help"])
+        assert set(flags) <= set(capsys.readouterr().out.replace(",", " ").split()), command
+
+
+def test_suites_keep_their_keys():
+    for section, keys in SURFACE["suite_keys"].items():
+        assert set(keys) <= getattr(schema, section).model_fields.keys()
+
+
+def test_views_keep_their_columns(tmp_path):
+    create_tables(Store(tmp_path).create())
+    for view, columns in SURFACE["views"].items():
+        assert set(columns) <= {row["column_name"] for row in sql(tmp_path, f"DESCRIBE {view}")}, view
+
+
+@pytest.mark.parametrize("archive", ["formats/store-1-export-1.zip", "released/two-runs.zip"])
+def test_a_stored_suite_keeps_the_keys_of_its_texts_checkpoints_outputs_and_indexes(archive, tmp_path):
+    with zipfile.ZipFile(ROOT / "tests" / archive) as kept:
+        kept.extractall(tmp_path)
+    plan = make_plan(load_suite(str(tmp_path / "suite.yaml")), None, "cpu", "float32")
+    assert {step.stage for step in plan.missing(Store(tmp_path / "store").artifacts)} <= {"calibrate"}
+    assert {"finetune", "embed", "index"} < {step.stage for step in plan.steps}
