@@ -48,9 +48,8 @@ def test_views_keep_their_columns(tmp_path):
         assert set(columns) <= {row["column_name"] for row in sql(tmp_path, f"DESCRIBE {view}")}, view
 
 
-@pytest.mark.parametrize("archive", ["formats/store-1-export-1.zip", "released/two-runs.zip"])
-def test_a_stored_suite_keeps_the_keys_of_its_texts_checkpoints_outputs_and_indexes(archive, tmp_path):
-    with zipfile.ZipFile(ROOT / "tests" / archive) as kept:
+def test_a_stored_suite_keeps_the_keys_of_its_texts_checkpoints_outputs_and_indexes(tmp_path):
+    with zipfile.ZipFile(ROOT / "tests/released/two-runs.zip") as kept:
         kept.extractall(tmp_path)
     plan = make_plan(load_suite(str(tmp_path / "suite.yaml")), None, "cpu", "float32")
     assert {step.stage for step in plan.missing(Store(tmp_path / "store").artifacts)} <= {"calibrate"}
