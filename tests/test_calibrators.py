@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import simulate
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy.optimize import approx_fprime
@@ -116,15 +116,43 @@ def test_temperature_for_traffic_is_higher():
 
 def test_dac_stores_the_curve_that_it_chose_from():
     logits, labels, distances = rows(1)
-    dac, inside = Dac().fit(logits, labels, distances), labels >= 0
+    dac, inside = Dac(max_ece_increase=None).fit(logits, labels, distances), labels >= 0
     chosen = dac.phis_.tolist().index(dac.phi_)
     confidence, score = dac.confidence(logits, distances), dac.score(logits, distances)
     assert len(dac.phis_) == 201 and dac.phis_[-1] == pytest.approx(1 / np.median(distances[inside]))
     assert dac.has_knee_ and dac.on_front_[chosen]
     assert dac.eces_[chosen] == pytest.approx(metrics.ece(confidence[inside], (logits.argmax(1) == labels)[inside]))
     assert dac.praucs_[chosen] == pytest.approx(metrics.prauc(score[inside], score[~inside]))
-    limited = Dac(max_ece_increase=0).fit(logits, labels, distances)
-    assert limited.eces_[limited.phis_ == limited.phi_] <= limited.eces_[0] < dac.eces_[chosen]
+    assert dac.eces_[chosen] > dac.eces_[0]
+
+
+@given(st.integers(0, 10**6), st.floats(0.05, 3), st.floats(0.5, 2.5))
+@settings(max_examples=20)
+def test_default_dac_never_raises_ece_on_its_fitting_rows(seed, scale, noise):
+    logits, labels, distances = rows(seed, 200, 60, noise=noise)
+    logits, inside = logits * scale, labels >= 0
+    before, after = (
+        metrics.ece(
+            method.fit(logits, labels, distances).confidence(logits, distances)[inside],
+            (logits.argmax(1) == labels)[inside],
+        )
+        for method in (calibrators.Uncalibrated(), Dac())
+    )
+    assert after <= before + 1e-9
+
+
+def test_default_dac_improves_detection_on_an_overconfident_model():
+    fitting, (logits, labels, distances) = rows(1, noise=1.6), rows(2, 2000, 600, noise=1.6)
+    scores = (method.fit(*fitting).score(logits, distances) for method in (calibrators.Uncalibrated(), Dac()))
+    before, after = (metrics.auroc(score[labels >= 0], score[labels < 0]) for score in scores)
+    assert after > before + 0.1
+
+
+def test_dac_says_why_it_changes_nothing_on_an_underconfident_model():
+    logits, labels, distances = rows(1)
+    dac = Dac().fit(logits / 20, labels, distances)
+    assert dac.phi_ == 0 and "every φ raised ECE" in dac.notes_[0]
+    assert calibrators.TemperatureThenDac().fit(logits / 20, labels, distances).phi_ > 0
 
 
 def test_dac_says_what_it_lacks():

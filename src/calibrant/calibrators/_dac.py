@@ -18,7 +18,9 @@ class Dac(Calibrator):
 
     φ is tried at 0 and at `grid_steps` logarithmic steps of φ × median(d) from 0.001 to `grid_end`,
     and the knee of the front of (ECE, 1 - PRAUC) is chosen; with no knee, the lowest ECE.
-    `max_ece_increase` rules out values that raise ECE by more than that. A given `phi` is used as it is.
+
+    Values that raise in-scope ECE on the fitting rows by more than `max_ece_increase` are ruled out, since the
+    paper aims to improve in-domain calibration too. None gives the unconstrained knee. A given `phi` is used as it is.
     """
 
     takes_distance = True
@@ -28,7 +30,7 @@ class Dac(Calibrator):
         self,
         grid_end: float = 1.0,
         grid_steps: int = 200,
-        max_ece_increase: float | None = None,
+        max_ece_increase: float | None = 0.0,
         phi: float | None = None,
     ) -> None:
         self.grid_end = grid_end
@@ -54,6 +56,18 @@ class Dac(Calibrator):
         self.on_front_ = np.isin(np.arange(len(self.phis_)), allowed[front])
         self.has_knee_ = bend is not None
         self.phi_ = float(self.phis_[allowed[front[0] if bend is None else bend]])
+        if self.phi is None and self.phi_ == 0:
+            self.notes_.append(f"φ is 0, so DAC changes nothing: {self._why_zero(rows.clean, len(allowed))}")
+
+    def _why_zero(self, clean: Sample, allowed: int) -> str:
+        if allowed > 1:
+            return "no allowed value detects enough more out-of-scope rows to be worth its ECE"
+        confidence = np.exp(log_softmax(self._scaled(clean.logits)).max(1)).mean()
+        return (
+            f"it can only lower confidence, and every φ raised ECE on the fitting rows, where the model is "
+            f"{confidence:.1%} confident and {clean.correct.mean():.1%} right; "
+            "use ts_dac or dac_plus, or set max_ece_increase: null"
+        )
 
     def _grid(self, distances: Floats) -> Floats:
         # The median is 0 when most rows repeat training texts.
@@ -78,7 +92,19 @@ class Dac(Calibrator):
 
 
 class TemperatureThenDac(Dac):
-    """Temperature scaling, then DAC on its probabilities."""
+    """Temperature scaling, then DAC on its probabilities.
+
+    The knee is unconstrained by default: after temperature scaling, almost any φ raises ECE.
+    """
+
+    def __init__(
+        self,
+        grid_end: float = 1.0,
+        grid_steps: int = 200,
+        max_ece_increase: float | None = None,
+        phi: float | None = None,
+    ) -> None:
+        super().__init__(grid_end, grid_steps, max_ece_increase, phi)
 
     def _fit(self, rows: FitRows) -> None:
         self.temperature_ = best_temperature(rows.clean)

@@ -13,7 +13,7 @@ models:
   - {id: google/bert_uncased_L-2_H-128_A-2, datasets: [20news, clinc],
      learning_rate: 1e-3, epochs: 3, max_length: 128}
 training: [standard, sngp]
-methods: [uncalibrated, ts, dac]
+methods: [uncalibrated, ts, dac, {name: dac, max_ece_increase: null, label: dac_unconstrained}, dac_plus]
 noise_max_words: 10
 ablations:
   - {datasets: [sst2, 20news], training: standard, methods: dac,

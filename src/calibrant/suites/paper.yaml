@@ -12,7 +12,7 @@ models:
   - {id: FacebookAI/roberta-base, learning_rate: 1e-5, batch_size: 16, weight_decay: 0.1,
      epochs: 3, schedule: constant, warmup: 0}
 training: [standard, sngp]
-methods: [uncalibrated, ts, dac]
+methods: [uncalibrated, ts, dac, {name: dac, max_ece_increase: null, label: dac_unconstrained}, dac_plus]
 noise_max_words: 10
 ablations:
   - {datasets: [sst2, 20news], training: standard, methods: dac,
