@@ -114,13 +114,12 @@ class Recorder:
         if warning := health.warning(*softened):
             self._note(Problem("warning", subject.name, warning))
         trained = self._artifacts.facts(finetune.ref) if finetune else {}
-        as_is = {"max_length": checkpoint.max_length, "precision": checkpoint.precision}
         return {
             "checkpoint": checkpoint.trained.key if checkpoint.trained else None,
             "model_id": checkpoint.model.location,
             "model_fingerprint": checkpoint.model.fingerprint,
             "classes": json.dumps(asdict(subject.classes)),
-            "settings": json.dumps(finetune.settings if finetune else as_is),
+            "settings": json.dumps((finetune.settings if finetune else {}) | checkpoint.settings),
             "device": trained.get("device"),
             "train_seconds": trained.get("seconds"),
             "validation_accuracy": health.accuracy,

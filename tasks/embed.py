@@ -5,40 +5,59 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from calibrant.arrays import Floats
 from calibrant.hashing import key_of
+from calibrant.models.kinds import ENCODER, FINE_TUNED, KINDS, READY, Model, ModelRecord, open_model
 from calibrant.models.recipe import Precision
+from calibrant.models.sentence_files import inspect_encoder
 from calibrant.models.source import ModelSource
 from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.storage.texts import TextSet, read_column
 from calibrant.tasks.finetune import planned_files
 from calibrant.tasks.step import Step, Workplace
 
-if TYPE_CHECKING:
-    from calibrant.models.classifier import Classifier
-
 _VERSION = 1
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A classifier ready for use: one that the store fine-tunes (`trained`), or `model` as it is."""
+    """A model ready for use: one that the store makes (`trained`), or `model` as it is."""
 
     model: ModelSource
     trained: Ref | None
     max_length: int
     precision: Precision
+    kind: str = READY.name
+    prefix: str = ""
+
+    @classmethod
+    def encoder(cls, location: str, precision: Precision = "float32", prefix: str = "") -> "Checkpoint":
+        """The frozen sentence encoder at a Hub id or an absolute path. Its one column is `embeddings`."""
+        model = inspect_encoder(location)
+        return cls(model, None, model.default_length, precision, ENCODER.name, prefix)
 
     @property
     def key(self) -> str:
-        return key_of(self.trained or self.model.fingerprint, self.max_length, self.precision)
+        return key_of(self.trained or self.model.fingerprint, *self.settings.values())
+
+    @property
+    def settings(self) -> dict[str, str | int]:
+        """How it is run. With a fingerprint, these make a `ModelRecord`."""
+        kind = READY.name if self.kind == FINE_TUNED.name else self.kind
+        entry = ModelRecord("", self.max_length, self.precision, kind, self.prefix).to_json()
+        return {name: value for name, value in entry.items() if name != "fingerprint"}
 
     def folder(self, artifacts: Artifacts) -> Path:
-        return artifacts.path(self.trained) if self.trained else planned_files(self.model)
+        return artifacts.path(self.trained) if self.trained else planned_files(self.model, KINDS[self.kind])
+
+    def record(self, artifacts: Artifacts) -> ModelRecord:
+        """What an export says of it. A trained checkpoint must be in the store."""
+        content = KINDS[self.kind].fingerprint(self.folder(artifacts)) if self.trained else self.model.fingerprint
+        return ModelRecord.from_json(self.settings | {"fingerprint": content})
 
     def outputs_of(self, texts: TextSet) -> Ref:
         return Ref("outputs", key_of(_VERSION, self.key, texts.text_key))
@@ -66,19 +85,16 @@ class Embed(Step):
     @property
     def settings(self) -> dict[str, Any]:
         sizes = {"sets": len(self.sets), "rows": sum(texts.size for texts in self.sets)}
-        return sizes | {"max_length": self.checkpoint.max_length, "precision": self.checkpoint.precision}
+        return sizes | self.checkpoint.settings
 
     def run(self, place: Workplace) -> None:
-        from calibrant.models.classifier import Classifier
-        from calibrant.models.inference import infer
-
         checkpoint, artifacts = self.checkpoint, place.artifacts
         missing = [texts for texts in self.sets if not artifacts.has(checkpoint.outputs_of(texts))]
         done, total = 0, sum(texts.size for texts in missing)
 
         @cache
-        def classifier() -> "Classifier":
-            return Classifier.fine_tuned(checkpoint.folder(artifacts), checkpoint.max_length).to(place.device)
+        def model() -> Model:
+            return open_model(checkpoint.folder(artifacts), checkpoint.record(artifacts), place.device)
 
         def advance(rows: int) -> None:
             nonlocal done
@@ -87,7 +103,7 @@ class Embed(Step):
 
         def build(texts: TextSet, folder: Path) -> dict[str, Any]:
             examples = texts.read(artifacts).examples
-            _stream(infer(classifier(), examples, checkpoint.precision, advance), len(examples), folder)
+            _stream(model().chunks(examples, advance), len(examples), folder)
             return {"device": place.device}
 
         for texts in missing:

@@ -8,8 +8,9 @@ from typing import Any
 
 from calibrant.errors import InputError
 from calibrant.hashing import key_of
+from calibrant.models.kinds import FINE_TUNED, Kind
 from calibrant.models.recipe import Recipe
-from calibrant.models.source import ModelSource, fetch, fingerprint
+from calibrant.models.source import ModelSource
 from calibrant.storage.artifacts import Ref
 from calibrant.storage.texts import TextSet
 from calibrant.tasks.step import Step, Workplace
@@ -17,10 +18,10 @@ from calibrant.tasks.step import Step, Workplace
 _VERSION = 1
 
 
-def planned_files(model: ModelSource) -> Path:
+def planned_files(model: ModelSource, kind: Kind) -> Path:
     """The model's folder, provided that it still holds what the keys were computed from."""
-    folder = fetch(model.location)
-    if fingerprint(folder) != model.fingerprint:
+    folder = kind.fetch(model.location)
+    if kind.fingerprint(folder) != model.fingerprint:
         raise InputError(f"the files of {model.location} have changed since the run was planned; run it again")
     return folder
 
@@ -64,7 +65,7 @@ class Finetune(Step):
 
         recipe, rows = self.recipe, self.train.read(place.artifacts)
         classifier = Classifier.pretrained(
-            planned_files(self.model), self.label_names, recipe.max_length, recipe.seed, recipe.sngp
+            planned_files(self.model, FINE_TUNED), self.label_names, recipe.max_length, recipe.seed, recipe.sngp
         ).to(place.device)
         started, resumed = time.monotonic(), snapshot.exists()
         losses = fine_tune(

@@ -104,7 +104,7 @@ def test_no_layer_sees_padding(tiny_model):
 
 
 def test_inference_keeps_the_order_across_chunks_and_repeats(tiny_model, monkeypatch):
-    monkeypatch.setattr("calibrant.models.inference._ROWS_PER_CHUNK", 7)
+    monkeypatch.setattr("calibrant.models.batches._ROWS_PER_CHUNK", 7)
     classifier, examples = fresh(tiny_model), [*TRAIN.examples[:10], ("",), *TRAIN.examples[8:12], ("word " * 500,)]
     alone = np.concatenate([outputs(classifier, [example], "embeddings") for example in examples])
     np.testing.assert_allclose(outputs(classifier, examples, "embeddings"), alone, atol=1e-5)

@@ -12,6 +12,7 @@ from calibrant.data.advice import calibration_warning, warnings_for
 from calibrant.flows.planning import models as plan_models
 from calibrant.flows.planning.cells import Subject, subject_name
 from calibrant.flows.planning.data import Corpora, PlannedData
+from calibrant.models.kinds import FINE_TUNED
 from calibrant.models.recipe import Precision
 from calibrant.models.source import ModelSource, inspect_model
 from calibrant.storage.artifacts import Artifacts, Ref
@@ -86,7 +87,7 @@ def _fine_tuned(
         recipe = plan_models.recipe(model, source, data.train.size, training, seed, precision)
         name = subject_name(data.spec.name, model.label, training.label, seed)
         step = Finetune(name, source, data.train, names, recipe)
-        checkpoint = Checkpoint(source, step.ref, recipe.max_length, precision)
+        checkpoint = Checkpoint(source, step.ref, recipe.max_length, precision, FINE_TUNED.name)
         yield Subject(suite, data, model.label, training.label, seed, checkpoint, classes, step)
 
 

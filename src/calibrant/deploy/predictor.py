@@ -16,6 +16,7 @@ from calibrant.decisions.thresholds import Thresholds
 from calibrant.deploy import folder as layout
 from calibrant.errors import InputError
 from calibrant.evaluation.meters import Meter
+from calibrant.models.kinds import Model, ModelRecord, open_model
 from calibrant.models.source import fetch, fingerprint, locate
 from calibrant.signals import Signal
 
@@ -60,7 +61,7 @@ class Predictor:
         self._model_folder = fetch(locate(str(model), Path.cwd())) if model else folder / layout.MODEL
         if model or self._model_folder.exists():
             self._require_model(fingerprint(self._model_folder))
-        self._classifier: Any = None
+        self._classifier: Model | None = None
         # A tokenizer may not be used from two threads at once.
         self._model_in_use = threading.Lock()
 
@@ -139,15 +140,7 @@ class Predictor:
     def _infer(self, examples: list[tuple[str, ...]]) -> dict[str, Any]:
         if not self._model_folder.exists():
             raise InputError("this export holds no model; name it with model= or --model, or use predict_outputs")
-        import torch
-
-        from calibrant.models.classifier import Classifier
-        from calibrant.models.inference import infer
-
         with self._model_in_use:
             if self._classifier is None:
-                classifier = Classifier.fine_tuned(self._model_folder, self._model["max_length"])
-                self._classifier = classifier.to("cuda" if torch.cuda.is_available() else "cpu")
-            precision: Any = self._model["precision"] if self._classifier.device.type == "cuda" else "float32"
-            chunks = list(infer(self._classifier, examples, precision))
-        return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+                self._classifier = open_model(self._model_folder, ModelRecord.from_json(self._model))
+            return self._classifier.outputs(examples)

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import threading
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -15,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from calibrant.errors import InputError
+from calibrant.models.devices import LOADING
 from calibrant.models.first_only import can_keep_first_only, first_only
 from calibrant.models.heads import HEADS
 from calibrant.models.packing import PACKED_ATTENTION, Pack
@@ -23,8 +23,6 @@ from calibrant.models.sngp import SngpHead
 from calibrant.models.source import first_position
 from calibrant.models.tokens import Encoded, encode
 
-# from_pretrained patches globals and draws from the global generator.
-_LOADING = threading.Lock()
 _PROBES = [("a short one",), ("the probe's second text is longer than a local attention window " * 8,), ("hi",)]
 
 
@@ -58,7 +56,7 @@ class Classifier(nn.Module):
         cls, folder: Path, labels: Sequence[str], max_length: int, seed: int, sngp: SngpSettings | None = None
     ) -> "Classifier":
         """The encoder in `folder` under a new, seeded head."""
-        with _LOADING:
+        with LOADING:
             torch.default_generator.manual_seed(seed)
             model = AutoModelForSequenceClassification.from_pretrained(
                 folder,
@@ -72,7 +70,7 @@ class Classifier(nn.Module):
 
     @classmethod
     def fine_tuned(cls, folder: Path, max_length: int) -> "Classifier":
-        with _LOADING:
+        with LOADING:
             model, report = AutoModelForSequenceClassification.from_pretrained(
                 folder, dtype=torch.float32, output_loading_info=True
             )

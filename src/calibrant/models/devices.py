@@ -1,5 +1,6 @@
 """Mixed precision, seeding and out-of-memory retries, the same on a CPU and a GPU."""
 
+import threading
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -8,6 +9,14 @@ import torch
 from calibrant.models.recipe import Precision
 
 T = TypeVar("T")
+
+# Held while a model loads: from_pretrained patches globals and draws from the global generator.
+LOADING = threading.Lock()
+
+
+def default_device() -> str:
+    """Where an export runs."""
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:

@@ -1,0 +1,126 @@
+"""The kinds of model, behind one interface. Nothing here imports torch until a model is opened."""
+
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, Self
+
+import numpy as np
+
+from calibrant.arrays import Floats
+from calibrant.errors import InputError
+from calibrant.models import sentence_files, source
+from calibrant.models.recipe import Precision
+
+# One text, or a pair of texts.
+Example = tuple[str, ...]
+# For each column's name, an array with a row for each example.
+Columns = dict[str, Floats]
+
+
+@dataclass(frozen=True)
+class ModelRecord:
+    """All that it takes to run a model's folder as it ran when it was calibrated. An export's `model` entry."""
+
+    fingerprint: str
+    max_length: int
+    precision: Precision = "float32"
+    # Once trained, a fine-tuned model opens as a ready one does, so records need not tell them apart.
+    kind: str = "ready"
+    # Goes before each text, for the model's eyes only.
+    prefix: str = ""
+
+    @classmethod
+    def from_json(cls, entry: Mapping[str, Any]) -> Self:
+        """From an export's `model` entry, or from the `settings` of the view `checkpoints` plus a `fingerprint`."""
+        return cls(**{field.name: entry[field.name] for field in fields(cls) if field.name in entry})
+
+    def to_json(self) -> dict[str, str | int]:
+        """The entry for an export. `kind` and `prefix` appear only where they differ from their defaults."""
+        usual = {"kind": ModelRecord.kind, "prefix": ModelRecord.prefix}
+        return {name: value for name, value in asdict(self).items() if usual.get(name) != value}
+
+
+class Model(ABC):
+    """A loaded model of any kind. Use it from one thread at a time."""
+
+    @abstractmethod
+    def chunks(self, examples: Sequence[Example], on_rows: Callable[[int], None]) -> Iterator[Columns]:
+        """Its kind's columns for consecutive chunks of `examples`. `on_rows` hears how many more rows are done."""
+
+    def outputs(self, examples: Sequence[Example]) -> Columns:
+        """Its kind's columns for one or more `examples`. No row depends on the others."""
+        chunks = list(self.chunks(examples, lambda rows: None))
+        return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What the rest of calibrant needs to know about a kind of model."""
+
+    name: str
+    # Whether a run makes its folder from the training rows.
+    trains: bool
+    columns: tuple[str, ...]
+    # From a Hub id or an absolute path to a folder on this machine.
+    fetch: Callable[[str], Path]
+    # Those of a folder's files that decide the outputs. Some may be in subfolders.
+    files: Callable[[Path], list[Path]]
+    # "module:name" of what makes a `Model` from a folder, a `ModelRecord` and a device's name.
+    loader: str
+
+    def fingerprint(self, folder: Path) -> str:
+        """A name for the content of the model in `folder`."""
+        return source.digest(folder, self.files(folder))
+
+    def copy(self, folder: Path, target: Path) -> None:
+        """Copies the model in `folder` to the folder `target`, where it has the same fingerprint."""
+        for path in self.files(folder):
+            copied = target / path.relative_to(folder)
+            copied.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copied)
+
+
+_ALL_COLUMNS = ("logits", "embeddings", "mean_embeddings", "tokens_per_word")
+
+READY = Kind(
+    name="ready",
+    trains=False,
+    columns=_ALL_COLUMNS,
+    fetch=source.fetch,
+    files=source.model_files,
+    loader="calibrant.models.inference:LoadedClassifier.load",
+)
+FINE_TUNED = replace(READY, name="fine_tuned", trains=True)
+# No classifier: a frozen sentence encoder, which gives a second opinion on one.
+ENCODER = Kind(
+    name="encoder",
+    trains=False,
+    columns=("embeddings",),
+    fetch=sentence_files.fetch_encoder,
+    files=sentence_files.encoder_files,
+    loader="calibrant.models.sentences:LoadedEncoder.load",
+)
+KINDS = {kind.name: kind for kind in (FINE_TUNED, READY, ENCODER)}
+
+
+def kind_named(name: str) -> Kind:
+    """The kind that a record names. Raises InputError for one that only a later calibrant knows."""
+    if name not in KINDS:
+        raise InputError(f"this calibrant has no kind of model called {name!r}; upgrade calibrant")
+    return KINDS[name]
+
+
+def open_model(folder: Path, record: ModelRecord, device: str | None = None) -> Model:
+    """Loads the model in `folder`, of any kind. The caller checks its fingerprint.
+
+    Without a `device` it takes a GPU if there is one, and otherwise the CPU in float32.
+    """
+    load: Callable[[Path, ModelRecord, str], Model] = resolve_name(kind_named(record.kind).loader)
+    if device is None:
+        device = resolve_name("calibrant.models.devices:default_device")()
+        record = replace(record, precision="float32") if device == "cpu" else record
+    return load(folder, record, device)
