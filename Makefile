@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+# A worker holds torch and often a server, so more than a few only run short of memory.
+WORKERS := --numprocesses auto --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test test-slow install gpu pins bench bench-quick peers dac-plus
 
@@ -12,11 +14,11 @@ test: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest $(WORKERS) -m "not slow"
 
 # Killed processes, clusters, schedules and installed wheels.
 test-slow: $(READY)
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest $(WORKERS) -m slow
 
 bench: peers
 	$(BIN)/python -m benchmarks

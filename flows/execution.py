@@ -18,6 +18,7 @@ from calibrant.flows.runners import Runner
 from calibrant.flows.scheduling import Outcome, Scheduler
 from calibrant.flows.servers.recovery import abandon_tasks, recover, settle_tasks
 from calibrant.flows.summary import Summary, summarise
+from calibrant.flows.watcher import Watcher
 from calibrant.storage import runs
 from calibrant.storage.database import refresh_database
 from calibrant.storage.live import LiveRun
@@ -29,16 +30,6 @@ from calibrant.tasks.step import Step
 _SECONDS_BETWEEN_UPDATES = 3
 
 
-class Watcher:
-    """Told how a run goes. The command draws progress bars from it."""
-
-    def started(self, steps: list[Step], reused: int) -> None: ...
-
-    def running(self, fractions: list[tuple[Step, float]]) -> None: ...
-
-    def ended(self, outcome: Outcome) -> None: ...
-
-
 def execute(plan: Plan, runner: Runner, watcher: Watcher) -> Summary:
     store, flow_run = runner.store, str(runtime.flow_run.id)
     live = LiveRun(store, runs.new_run_id())
@@ -48,7 +39,6 @@ def execute(plan: Plan, runner: Runner, watcher: Watcher) -> Summary:
     runner.start()
     with _recorded(store, live, plan, flow_run, recorder):
         scheduler = _run_steps(plan, runner, live, recorder, watcher)
-    runner.stop()
     # The report's time is DuckDB's and the mirror's is Python's, so they overlap well.
     with ThreadPoolExecutor(1) as beside:
         report = beside.submit(_report, store, plan, live.run_id, recorder)

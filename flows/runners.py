@@ -1,8 +1,9 @@
 """Where steps run: threads of this process, or the workers of a Dask cluster."""
 
 import os
+import threading
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Self
 
 from prefect.client.schemas.objects import TaskRunResult
 from prefect.task_runners import ThreadPoolTaskRunner
@@ -24,6 +25,16 @@ class Runner:
         self.store = store
         self._stack = ExitStack()
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        # Closing waits for running steps. Those of a stopped run end by themselves when they next report.
+        if error_type is None:
+            self._stack.close()
+        else:
+            threading.Thread(target=self._stack.close, daemon=True).start()
+
     def describe(self) -> tuple[str, Precision]:
         return describe_device()
 
@@ -31,10 +42,6 @@ class Runner:
         """Called inside the flow."""
         threads = len(local_devices()) + _MOST_CPU_THREADS
         self._threads: Any = self._stack.enter_context(ThreadPoolTaskRunner(max_workers=threads))
-
-    def stop(self) -> None:
-        """Waits for running steps, so an interrupted run does not call it."""
-        self._stack.close()
 
     def slots(self, role: Role) -> int:
         return len(local_devices()) if role == "GPU" else min(max((os.cpu_count() or 1) // 2, 1), _MOST_CPU_THREADS)

@@ -1,12 +1,13 @@
 import os
 import re
 import shutil
+import tempfile
 from contextlib import contextmanager
 from importlib.resources import files
 from typing import NamedTuple
 
 import pytest
-from helpers import FIGURES, answers, command, running, sql, tiny_suite, wait_until, write_suite
+from helpers import FIGURES, answers, built_once, command, running, sql, tiny_suite, wait_until, write_suite
 from hypothesis import settings
 
 from calibrant._environment import keep_libraries_quiet
@@ -16,8 +17,11 @@ from calibrant.flows.servers.services import free_port
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 keep_libraries_quiet()
-for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI", "CALIBRANT_STORE", "CALIBRANT_DATA_DIR"):
+for name in ("PREFECT_API_URL", "PREFECT_PROFILE", "MLFLOW_TRACKING_URI", "CALIBRANT_STORE", "CALIBRANT_DATA_DIR"):
     os.environ.pop(name, None)
+# Never the profiles of whoever runs the tests.
+_PREFECT_HOME = tempfile.TemporaryDirectory()
+os.environ["PREFECT_HOME"] = _PREFECT_HOME.name
 # Tiny models gain nothing from threads, and one thread gives the same bits in every process.
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
@@ -52,27 +56,30 @@ def tokenizer():
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory, tokenizer):
-    import torch
-    from transformers import BertConfig, BertModel
+    def build(folder):
+        import torch
+        from transformers import BertConfig, BertModel
 
-    folder = tmp_path_factory.mktemp("models") / "tiny-bert"
-    torch.manual_seed(0)
-    shape = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
-    # Weights large enough that the words reach [CLS] from the first step.
-    shape["initializer_range"] = 0.1
-    BertModel(BertConfig(vocab_size=len(tokenizer), max_position_embeddings=64, **shape)).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
+        torch.manual_seed(0)
+        shape = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+        # Weights large enough that the words reach [CLS] from the first step.
+        shape["initializer_range"] = 0.1
+        BertModel(BertConfig(vocab_size=len(tokenizer), max_position_embeddings=64, **shape)).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+
+    return built_once(tmp_path_factory, "tiny-bert", build)[0]
 
 
 @pytest.fixture(scope="session")
 def finished(tmp_path_factory, tiny_model):
     """One undisturbed run of the real command, with nothing set up. Copy its store before changing it."""
-    folder = tmp_path_factory.mktemp("finished")
     content = tiny_suite(tiny_model, methods=["uncalibrated", "ts", "dac", "dac_plus"], max_error=0.7)
-    suite = write_suite(folder / "tiny.yaml", content)
-    out, err = command("run", suite, "--store", folder / "store")
-    return Finished(folder / "store", suite, content, out, err, sql(folder / "store", FIGURES))
+
+    def build(folder):
+        return command("run", write_suite(folder / "tiny.yaml", content), "--store", folder / "store")
+
+    folder, (out, err) = built_once(tmp_path_factory, "finished", build)
+    return Finished(folder / "store", folder / "tiny.yaml", content, out, err, sql(folder / "store", FIGURES))
 
 
 @pytest.fixture

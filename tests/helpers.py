@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -12,6 +13,7 @@ import httpx
 import numpy as np
 import psutil
 import pytest
+from filelock import FileLock
 
 from calibrant.flows.planning.plan import make_plan
 from calibrant.storage.database import connect, query
@@ -24,6 +26,19 @@ SHARED = ROOT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the data in ../shared")
 FIGURES = """SELECT dataset, model, training, seed, method, distance, ood_source, ood_size, eval_set, metric,
              value, low, high FROM results ORDER BY ALL"""
+
+
+def built_once(tmp_path_factory, name, build):
+    """A folder that `build` fills once for all of pytest's workers, and the JSON value that it returned."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base) / name
+    done = folder.with_suffix(".json")
+    with FileLock(folder.with_suffix(".lock")):
+        if not done.exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            done.write_text(json.dumps(build(folder)))
+    return folder, json.loads(done.read_text())
 
 
 def tiny_suite(model, **changes):

@@ -1,6 +1,7 @@
 """Errors that reach the user as one line."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -23,9 +24,14 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
     return InputError(f"unknown {kind} {name!r}; {remedy}")
 
 
+def without_secrets(text: str) -> str:
+    """Drops the user and password from any URL in the text."""
+    return re.sub(r"(?<=://)[^/\s]*@", "", text)
+
+
 def one_line(error: BaseException, limit: int = 200) -> str:
     """A library's message, cut to fit inside one of ours."""
-    text = " ".join(str(error).split()) or type(error).__name__
+    text = without_secrets(" ".join(str(error).split())) or type(error).__name__
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 

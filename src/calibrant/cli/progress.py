@@ -1,16 +1,19 @@
 """Progress bars on a terminal, and a line now and then in a log."""
 
 import time
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Column
 
 from calibrant.cli.output import note, plain
-from calibrant.flows.execution import Watcher
-from calibrant.flows.scheduling import Outcome
-from calibrant.tasks.step import Step
+from calibrant.flows.watcher import Watcher
+
+if TYPE_CHECKING:
+    from calibrant.flows.planning.plan import Plan
+    from calibrant.flows.scheduling import Outcome
+    from calibrant.tasks.step import Step
 
 _SECONDS_BETWEEN_LINES = 30
 _WORTH_A_LINE = 5
@@ -36,19 +39,22 @@ class ProgressBars(Watcher):
         self._logged_at = time.monotonic()
 
     def __enter__(self) -> Self:
-        if self._draws:
-            self._progress.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._draws:
             self._progress.stop()
 
-    def started(self, steps: list[Step], reused: int) -> None:
+    def launched(self, plan: "Plan", url: str) -> None:
+        note(f"Running {plan.suite.name} on {plan.device}. Watch it at {url}")
+        if self._draws:
+            self._progress.start()
+
+    def started(self, steps: "list[Step]", reused: int) -> None:
         self._total = len(steps)
         note(f"{len(steps)} step(s) to run, {reused} already stored")
 
-    def running(self, fractions: list[tuple[Step, float]]) -> None:
+    def running(self, fractions: "list[tuple[Step, float]]") -> None:
         for step, fraction in fractions:
             if step.id not in self._bars:
                 title = f"{self._ended + len(self._bars) + 1}/{self._total} {plain(step.name)}"
@@ -60,7 +66,7 @@ class ProgressBars(Watcher):
                 left = bar.time_remaining
                 note(f"{bar.description}: {bar.percentage:.0f}%" + (f", {_duration(left)} left" if left else ""))
 
-    def ended(self, outcome: Outcome) -> None:
+    def ended(self, outcome: "Outcome") -> None:
         self._ended += 1
         if (bar := self._bars.pop(outcome.step.id, None)) is not None:
             self._progress.remove_task(bar)

@@ -1,15 +1,13 @@
 """`calibrant run`."""
 
-import logging
-import warnings
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
-from calibrant._environment import set_defaults
 from calibrant.cli.output import new_table, note, plain, print_rows, show
+from calibrant.cli.progress import ProgressBars
 from calibrant.cli.suite import suite_of
 from calibrant.dashboards.blocks import HEADINGS
-from calibrant.flows.servers.services import PrefectServer
+from calibrant.flows.launch import run_suite
 from calibrant.storage.store import Store
 
 if TYPE_CHECKING:
@@ -19,34 +17,15 @@ _MOST_FAILURES_SHOWN = 10
 
 
 def run(arguments: Namespace) -> int:
-    suite = suite_of(arguments)
-    store = Store(arguments.store).create()
-    with PrefectServer(store) as server:
-        quieten_prefect()
-        from calibrant.cli.progress import ProgressBars
-        from calibrant.flows.benchmark import run_planned
-        from calibrant.flows.planning.plan import make_plan
-        from calibrant.flows.runners import open_runner
-
-        runner = open_runner(store, arguments.dask)
-        plan = make_plan(suite, arguments.data_dir, *runner.describe())
-        server.wait()
-        note(f"Running {suite.name} on {plan.device}. Watch it at {server.url}")
-        with ProgressBars() as bars:
-            summary = run_planned(plan, runner, bars)
+    suite, store = suite_of(arguments), Store(arguments.store)
+    with ProgressBars() as bars:
+        summary = run_suite(suite, store, mirror=arguments.data_dir, dask=arguments.dask, watcher=bars)
     _print_notes(summary, store)
     if arguments.format == "table":
         _print_table(summary)
     else:
         print_rows(summary.rows, arguments.format)
     return int(summary.failed)
-
-
-def quieten_prefect() -> None:
-    """Its logs still reach its UI."""
-    set_defaults({"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL", "PREFECT_LOGGING_INTERNAL_LEVEL": "CRITICAL"})
-    warnings.simplefilter("ignore")
-    logging.getLogger("distributed").disabled = True
 
 
 def _print_notes(summary: "Summary", store: Store) -> None:

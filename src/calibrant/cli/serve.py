@@ -6,10 +6,10 @@ from argparse import Namespace
 from contextlib import ExitStack, suppress
 
 from calibrant._environment import set_defaults
-from calibrant.cli.run import quieten_prefect
 from calibrant.dashboards.server import serving_report
 from calibrant.flows.servers.deployments import deploy, start_worker
-from calibrant.flows.servers.services import HOST, PrefectServer, Service, free_port, python_module
+from calibrant.flows.servers.services import HOST, Service, free_port, python_module
+from calibrant.flows.servers.session import prefect_session
 from calibrant.storage.database import refresh_database
 from calibrant.storage.mlflow_mirror import create_local, local_uri
 from calibrant.storage.store import Store
@@ -37,8 +37,7 @@ def serve(arguments: Namespace) -> None:
 
 def _open_servers(stack: ExitStack, store: Store) -> tuple[list[Service], dict[str, str]]:
     refresh_database(store)
-    prefect = stack.enter_context(PrefectServer(store, _PREFECT_PORT))
-    quieten_prefect()
+    prefect = stack.enter_context(prefect_session(store, _PREFECT_PORT))
     services: list[Service] = [prefect]
     if not (mlflow := os.environ.get("MLFLOW_TRACKING_URI")):
         create_local(store)

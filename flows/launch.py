@@ -1,0 +1,47 @@
+"""Runs a suite from a command or from Python. Importing this does not import Prefect."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from calibrant.flows.servers.session import prefect_session
+from calibrant.flows.watcher import Watcher
+from calibrant.storage.store import Store
+from calibrant.suites.schema import Suite
+
+if TYPE_CHECKING:
+    from calibrant.flows.summary import Summary
+
+
+def run_suite(
+    suite: Suite, store: Store, *, mirror: Path | None = None, dask: str | None = None, watcher: Watcher | None = None
+) -> "Summary":
+    """Runs the steps of a suite that the store lacks, as a Prefect flow, and records the results.
+
+    Args:
+        suite: What to run.
+        store: Where to keep it. It is made if need be.
+        mirror: An offline mirror of the datasets.
+        dask: A Dask scheduler's address. By default this machine does the work.
+        watcher: Told of the progress.
+
+    Returns:
+        The run's figures and problems. A step that fails is one of the problems, and raises nothing.
+
+    Raises:
+        InputError: The suite, the store or a server's settings are at fault. Nothing has run.
+        RunError: The run could not go on, or was cancelled in Prefect.
+    """
+    watcher = watcher or Watcher()
+    with prefect_session(store.create()) as server:
+        from calibrant.flows.benchmark import FLOW_NAME, final_state
+        from calibrant.flows.execution import execute
+        from calibrant.flows.inline import run_as_flow
+        from calibrant.flows.planning.plan import make_plan
+        from calibrant.flows.runners import open_runner
+
+        # Planned outside the flow, so that bad input never becomes a run.
+        with open_runner(store, dask) as runner:
+            plan = make_plan(suite, mirror, *runner.describe())
+            server.wait()
+            watcher.launched(plan, server.url)
+            return run_as_flow(FLOW_NAME, suite.name, store, lambda: execute(plan, runner, watcher), final_state)

@@ -1,0 +1,117 @@
+"""The Prefect server of a command: a team's, configured as Prefect's own tools are, or else the store's."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from filelock import FileLock
+
+from calibrant._environment import set_defaults
+from calibrant.errors import InputError, one_line, without_secrets
+from calibrant.flows.servers.services import HOST, Service, free_port, python_module
+from calibrant.storage.store import Store
+
+if TYPE_CHECKING:
+    from prefect.settings import Settings
+
+_SERVER_SETTINGS = {
+    # With the server's own defaults, most task records of a quick run are lost when it stops.
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "500",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
+    # A deployment's slot is in the database, so a lease in memory would leave it taken for ever after a stop.
+    "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
+    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+}
+
+
+class PrefectServer(Service):
+    """Sets Prefect's variables in this process's environment, so make it through `prefect_session`.
+
+    Attributes:
+        is_own: Whether this is the store's own server, started here.
+        url: Where people watch it, without any credentials.
+    """
+
+    def __init__(self, store: Store, port: int | None = None) -> None:
+        settings = _users_settings()
+        self.is_own = not settings.api.url
+        # Two servers that create one database at once both fail.
+        self._starting = FileLock(store.work / "prefect.lock")
+        command = None
+        if self.is_own:
+            self._starting.acquire()
+            port = free_port(port)
+            self.url = f"http://{HOST}:{port}"
+            _use_own(store, f"{self.url}/api")
+            command = python_module("prefect", "server", "start", "--host", HOST, "--port", str(port))
+        else:
+            self.url = without_secrets(str(settings.ui_url))
+            _hand_down(settings)
+        self._api_url = os.environ["PREFECT_API_URL"].rstrip("/")
+        super().__init__(store, "prefect", command, python_module("calibrant.flows.servers.recovery", str(store.root)))
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        self._starting.release()
+
+    def wait(self) -> None:
+        """Returns when the server answers. Raises InputError if a team's server is down or refuses us."""
+        if self.is_own:
+            self.wait_for(f"{self._api_url}/health")
+            self._starting.release()
+        elif refusal := refusal_by_prefect():
+            raise InputError(refusal)
+
+
+def refusal_by_prefect() -> str | None:
+    """Why the configured server cannot be used from this process, with the remedy."""
+    import httpx
+    from prefect import get_client
+    from prefect.settings import get_current_settings, temporary_settings
+
+    address = without_secrets(str(get_current_settings().api.url))
+    try:
+        with temporary_settings({"client.max_retries": 0}), get_client(sync_client=True) as client:
+            # Not /health, which answers without credentials.
+            client.request("POST", "/flows/count")
+    except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
+        if isinstance(error, httpx.HTTPStatusError) and error.response.status_code in (401, 403):
+            return (
+                f"the Prefect server at {address} refused the credentials; "
+                "set PREFECT_API_AUTH_STRING, or PREFECT_API_KEY for Prefect Cloud"
+            )
+        if "CERTIFICATE_VERIFY_FAILED" in str(error) or isinstance(error, OSError):
+            return (
+                f"the certificate of the Prefect server at {address} cannot be checked ({one_line(error, 80)}); "
+                "set PREFECT_API_SSL_CERT_FILE to its authority's file"
+            )
+        return (
+            f"no Prefect server answers at {address} ({one_line(error, 80)}); "
+            "start it, or set PREFECT_API_URL to nothing to use a local one"
+        )
+    return None
+
+
+def _users_settings() -> "Settings":
+    """From variables, .env, prefect.toml or a profile, as they are now, unless the caller has overridden them."""
+    from prefect import context
+    from prefect.settings import Settings
+
+    current = context.get_settings_context()
+    return Settings() if current is context.GLOBAL_SETTINGS_CONTEXT else current.settings
+
+
+def _use_own(store: Store, api_url: str) -> None:
+    set_defaults(_SERVER_SETTINGS)
+    os.environ |= {"PREFECT_HOME": str(store.root / "prefect"), "PREFECT_API_URL": api_url}
+    # The store's home has no profiles.
+    os.environ.pop("PREFECT_PROFILE", None)
+    unproxied = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    os.environ["NO_PROXY"] = os.environ["no_proxy"] = ",".join(filter(None, [unproxied, HOST]))
+
+
+def _hand_down(settings: "Settings") -> None:
+    """Workers start in other folders, where they would find neither .env, prefect.toml nor a relative path."""
+    os.environ |= settings.to_environment_variables(exclude_unset=True)
+    if certificate := settings.api.ssl_cert_file:
+        os.environ["PREFECT_API_SSL_CERT_FILE"] = str(Path(certificate).expanduser().resolve())
