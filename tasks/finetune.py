@@ -37,7 +37,11 @@ class Finetune(Step):
 
     @property
     def ref(self) -> Ref:
-        parts = self.model.fingerprint, self.train.key, self.label_names, asdict(self.recipe)
+        recipe = asdict(self.recipe)
+        if self.recipe.head_speedup == 1:
+            # Stored checkpoints were named without it.
+            del recipe["head_speedup"]
+        parts = self.model.fingerprint, self.train.key, self.label_names, recipe
         return Ref("checkpoint", key_of(_VERSION, *parts))
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from calibrant.classes import Classes
 from calibrant.errors import InputError
-from calibrant.models.recipe import Precision, Recipe, default_epochs, default_learning_rate
+from calibrant.models.recipe import DEFAULT_HEAD_SPEEDUP, Precision, Recipe, default_epochs, default_learning_rate
 from calibrant.models.source import ModelSource
 from calibrant.suites.parts import TrainingSpec
 from calibrant.suites.schema import ModelSpec
@@ -44,6 +44,8 @@ def recipe(
         max_length=max_length(spec, source),
         precision=precision,
         seed=seed,
+        # A stated rate is the whole model's, and SNGP's head is scaled to suit the encoder's rate.
+        head_speedup=1.0 if spec.learning_rate or training.name == "sngp" else DEFAULT_HEAD_SPEEDUP,
         **training.recipe_settings,
     )
 

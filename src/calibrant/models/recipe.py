@@ -7,6 +7,10 @@ from typing import Literal
 Precision = Literal["float32", "bfloat16", "float16"]
 Schedule = Literal["linear", "constant"]
 
+# Adam moves a weight by about its rate a step. At the encoder's rate, a new last layer cannot grow in a few epochs
+# to the logit gaps that many classes need, and the model ends accurate but under-confident.
+DEFAULT_HEAD_SPEEDUP = 10.0
+
 
 @dataclass(frozen=True)
 class SngpSettings:
@@ -33,6 +37,8 @@ class Recipe:
     label_smoothing: float = 0.0
     sngp: SngpSettings | None = None
     seed: int = 0
+    # How many times faster than the encoder the last layer learns.
+    head_speedup: float = 1.0
 
     def steps_per_epoch(self, rows: int) -> int:
         return math.ceil(rows / self.batch_size)

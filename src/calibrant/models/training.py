@@ -26,6 +26,21 @@ def smoothed_targets(labels: Tensor, classes: int, alpha: float) -> Tensor:
     return targets.scatter(1, labels[:, None], 1 - alpha)
 
 
+def _parameter_groups(classifier: Classifier, recipe: Recipe) -> list[dict[str, object]]:
+    """Only matrices decay, and the layer that gives the logits may learn faster than the rest."""
+    last_layer = [module for module in classifier.modules() if isinstance(module, torch.nn.Linear)][-1]
+    faster = set(last_layer.parameters()) if recipe.head_speedup != 1 else set()
+    return [
+        {
+            "params": [p for p in classifier.parameters() if (p in faster, p.ndim > 1) == (is_faster, decays)],
+            "weight_decay": recipe.weight_decay if decays else 0.0,
+            "speedup": recipe.head_speedup if is_faster else 1.0,
+        }
+        for is_faster in (False, True)
+        for decays in (True, False)
+    ]
+
+
 class Trainer:
     """One optimizer step at a time."""
 
@@ -33,12 +48,7 @@ class Trainer:
         self.classifier = classifier
         self.recipe = recipe
         self.micro_batch = recipe.batch_size
-        parameters = list(classifier.parameters())
-        groups = [
-            {"params": [p for p in parameters if p.ndim > 1], "weight_decay": recipe.weight_decay},
-            {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
-        ]
-        self.optimizer = torch.optim.AdamW(groups, lr=recipe.learning_rate, fused=True)
+        self.optimizer = torch.optim.AdamW(_parameter_groups(classifier, recipe), lr=recipe.learning_rate, fused=True)
         self.scaler = torch.amp.GradScaler(classifier.device.type, enabled=recipe.precision == "float16")
 
     def step(self, texts: Sequence[Encoded], labels: Integers, step: int, steps: int) -> float:
@@ -52,7 +62,7 @@ class Trainer:
         self.scaler.unscale_(self.optimizer)
         torch.nn.utils.clip_grad_norm_(classifier.parameters(), self.recipe.max_grad_norm, foreach=True)
         for group in self.optimizer.param_groups:
-            group["lr"] = self.recipe.rate_at(step, steps)
+            group["lr"] = self.recipe.rate_at(step, steps) * group["speedup"]
         self.scaler.step(self.optimizer)
         self.scaler.update()
         return loss
