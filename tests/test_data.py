@@ -109,7 +109,7 @@ def test_a_pair_given_to_a_single_text_model_is_joined(pairs_mirror, tiny_model)
 
 
 def test_only_passing_faults_are_retried(monkeypatch):
-    monkeypatch.setattr("calibrant.retrying._PAUSES", (0, 0))
+    monkeypatch.setattr("time.sleep", lambda _: None)
     faults = [ConnectionResetError(), TimeoutError()]
 
     def download():

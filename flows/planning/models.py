@@ -1,9 +1,9 @@
 """Planning, second part: whether a model is fine-tuned or used as it is, and with which settings."""
 
-import re
 from collections.abc import Sequence
 
 from calibrant.classes import Classes
+from calibrant.data.labels import match_label
 from calibrant.errors import InputError
 from calibrant.models.recipe import DEFAULT_HEAD_SPEEDUP, Precision, Recipe, default_epochs, default_learning_rate
 from calibrant.models.source import ModelSource
@@ -55,7 +55,7 @@ def match_classes(spec: ModelSpec, model_labels: Sequence[str], data_labels: Seq
     if spec.labels and len(spec.labels) != len(model_labels):
         raise InputError(f"{spec.id} has {len(model_labels)} outputs; list that many labels, in their order")
     names = list(spec.labels or model_labels)
-    columns = [_column(label, names) for label in data_labels]
+    columns = [match_label(label, names) for label in data_labels]
     if None in columns or len(set(columns)) < len(columns):
         unmatched = next(
             label for label, c in zip(data_labels, columns, strict=True) if c is None or columns.count(c) > 1
@@ -69,11 +69,3 @@ def match_classes(spec: ModelSpec, model_labels: Sequence[str], data_labels: Seq
     for label, column in zip(data_labels, column_of, strict=True):
         names[column] = label
     return Classes(tuple(names), column_of)
-
-
-def _column(label: str, names: list[str]) -> int | None:
-    if label in names:
-        return names.index(label)
-    # LABEL_3 is what transformers calls a class that was trained as the number 3.
-    alike = [i for i, name in enumerate(names) if re.sub(r"^LABEL_", "", name).casefold() == label.casefold()]
-    return alike[0] if len(alike) == 1 else None

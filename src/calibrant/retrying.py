@@ -1,23 +1,19 @@
 """Retries for downloads."""
 
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
 
-_PAUSES = (1.0, 3.0)
-
 
 def with_retries(download: Callable[[], T]) -> T:
-    for pause in _PAUSES:
-        try:
-            return download()
-        except Exception as error:
-            if not _may_pass(error):
-                raise
-        time.sleep(pause)
-    return download()
+    """Three attempts, with pauses of 1 and 3 seconds."""
+    from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
+
+    pauses = wait_exponential(exp_base=3)
+    return Retrying(retry=retry_if_exception(_may_pass), stop=stop_after_attempt(3), wait=pauses, reraise=True)(
+        download
+    )
 
 
 def _may_pass(error: BaseException | None) -> bool:

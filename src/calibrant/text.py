@@ -3,4 +3,9 @@
 
 def clean_text(text: str) -> str:
     """Makes every line end `\\n`, strips the ends, and writes `?` for half a character, which no tokenizer takes."""
-    return text.replace("\r\n", "\n").replace("\r", "\n").encode(errors="replace").decode().strip()
+    return mend_text(text).strip()
+
+
+def mend_text(text: str) -> str:
+    """As `clean_text`, but the ends stay: for cells such as ids, in which a space may matter."""
+    return text.replace("\r\n", "\n").replace("\r", "\n").encode(errors="replace").decode()

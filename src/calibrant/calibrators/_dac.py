@@ -41,8 +41,8 @@ class Dac(Calibrator):
     def check_settings(self) -> None:
         if self.phi is not None and not 0 <= self.phi < math.inf:
             raise ValueError(f"phi must be >= 0, not {self.phi}")
-        if not _GRID_START < self.grid_end < math.inf or self.grid_steps < 2:
-            raise ValueError(f"grid_end must be above {_GRID_START}, and grid_steps at least 2")
+        if not _GRID_START < self.grid_end < math.inf or not 2 <= self.grid_steps <= 10_000:
+            raise ValueError(f"grid_end must be above {_GRID_START}, and grid_steps from 2 to 10,000")
         if self.max_ece_increase is not None and not 0 <= self.max_ece_increase <= 1:
             raise ValueError(f"max_ece_increase must be a fraction from 0 to 1, not {self.max_ece_increase}")
 

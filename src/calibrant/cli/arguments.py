@@ -138,7 +138,12 @@ def _suite(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dask", metavar="ADDRESS", help="use the workers of this Dask scheduler")
     short = parser.add_argument_group("without a suite")
     short.add_argument("--data", metavar="FILE", help="a table of texts and labels")
+    short.add_argument("--train", metavar="FILE", help="the table that the classifier learns, or learnt, from")
+    short.add_argument("--traffic", metavar="FILE", help="a labelled sample of real messages")
     short.add_argument("--model", help="a folder or a Hub id")
+    short.add_argument("--predictions", metavar="FILE", help="any classifier's answers to real messages")
+    short.add_argument("--predicted", metavar="COLUMN", help="of the predicted label in --predictions")
+    short.add_argument("--score", metavar="COLUMN", help="of its score")
     _text(short)
     short.add_argument("--label", metavar="COLUMN")
     short.add_argument("--out-of-scope", metavar="LABEL", action="append", help="the label of out-of-scope rows")
@@ -148,6 +153,7 @@ def _suite(parser: argparse.ArgumentParser) -> None:
 
 def _text(parser: Any) -> None:
     parser.add_argument("--text", metavar="COLUMN", action="append", help="give it twice for pairs")
+    parser.add_argument("--encoding", help="of text files, such as cp1251 (default: detected)")
 
 
 def _oos_rate(parser: Any, required: bool) -> None:

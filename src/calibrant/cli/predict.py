@@ -42,9 +42,10 @@ def _predictions(arguments: Namespace) -> Iterator[dict[str, Any]]:
     texts = text_columns(arguments.text)
     # Under another name if the answer has a column of that one.
     kept = [f"given_{name}" if name.startswith((*_ANSWER, "text", "nearest")) else name for name in arguments.keep]
-    records = read_table(arguments.file, [*texts, *(Column("--keep", (name,)) for name in arguments.keep)])
+    wanted = [*texts, *(Column("--keep", (name,)) for name in arguments.keep)]
+    records = read_table(arguments.file, wanted, arguments.encoding, note)
     while batch := list(islice(records, _BATCH)):
-        examples = [tuple(cell.strip() for cell in record.cells[: len(texts)]) for record in batch]
+        examples = [record.cells[: len(texts)] for record in batch]
         for record, example, prediction in zip(batch, examples, predictor.predict(examples), strict=True):
             given = dict(zip(kept, record.cells[len(texts) :], strict=True))
             yield given | dict(zip(("text", "text_pair"), example, strict=False)) | asdict(prediction)

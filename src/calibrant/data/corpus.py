@@ -23,6 +23,11 @@ class Corpus:
     default_ood_source: str = "own"
     # Rows left out, by reason.
     dropped: Mapping[str, int] = field(default_factory=dict)
+    # A labelled sample of real messages: in its file's order, with repeats, and with -1 for out of scope.
+    traffic: Rows = NO_ROWS
+    out_of_scope_labels: tuple[str, ...] = ()
+    # What was assumed, ignored or doubted while reading the user's tables, a line each.
+    notes: tuple[str, ...] = ()
 
     def without_leaks(self, already_dropped: Mapping[str, int]) -> "Corpus":
         """Public splits repeat some texts. None of those may calibrate."""

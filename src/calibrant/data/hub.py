@@ -16,6 +16,7 @@ from calibrant.retrying import with_retries
 @dataclass(frozen=True)
 class HubDataset:
     repository: str
+    # Empty for the dataset's own default.
     config: str
     texts: tuple[str, ...]
     label: str
@@ -30,6 +31,8 @@ class Reader:
     # The model was fine-tuned by others, so it has seen every row of the public training split.
     train_is_seen: bool = False
     dropped: Counter[str] = field(default_factory=Counter)
+    # What was assumed, ignored or doubted while reading, a line each.
+    notes: list[str] = field(default_factory=list)
 
     def has(self, source: HubDataset, split: str) -> bool:
         """Whether the mirror holds a split that the Hub lacks."""
@@ -64,7 +67,9 @@ class Reader:
 
 
 def _mirror_file(mirror: Path, source: HubDataset, split: str) -> Path:
-    return mirror / source.repository / source.config / f"{split}.parquet"
+    configs = [folder.name for folder in (mirror / source.repository).glob("*") if folder.is_dir()]
+    config = source.config or (configs[0] if len(configs) == 1 else "default")
+    return mirror / source.repository / config / f"{split}.parquet"
 
 
 def _from_mirror(mirror: Path, source: HubDataset, split: str) -> Any:
@@ -86,7 +91,7 @@ def _from_hub(source: HubDataset, split: str) -> Any:
     import datasets
 
     try:
-        return with_retries(lambda: datasets.load_dataset(source.repository, source.config, split=split))
+        return with_retries(lambda: datasets.load_dataset(source.repository, source.config or None, split=split))
     except Exception as error:  # datasets and its HTTP clients share no base class
         hub = os.environ.get("HF_ENDPOINT", "the Hugging Face Hub")
         raise UnavailableError(

@@ -68,4 +68,5 @@ def divide_by_scope(
         out_of_scope_test=outside(test),
         out_of_scope_own=concatenate([outside(train), outside(validation)]),
         default_ood_source=default_ood_source,
+        out_of_scope_labels=tuple(name for name in names if name and name in out_of_scope),
     )

@@ -1,86 +1,84 @@
-"""Finds the wanted columns in a header."""
+"""Finds the wanted columns in a header, and the header among a table's first lines."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import NamedTuple
 
 from calibrant.errors import InputError
 
-_USUAL_TEXT = ("text", "message", "utterance", "sentence", "query")
-_USUAL_LABEL = ("label", "intent", "class", "category")
-_TITLE_LINES = 50
+USUAL_TEXT = ("text", "message", "utterance", "sentence", "query")
+USUAL_LABEL = ("label", "intent", "class", "category")
+TITLE_LINES = 50
 
 
-@dataclass(frozen=True)
-class Column:
-    # The setting that names it.
+class Column(NamedTuple):
+    """The setting that names a column, and the user's name for it or else the usual ones."""
+
     setting: str
-    # The user's name for it, or the usual ones.
     names: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Record:
-    # Where to look in the file, as in "line 7".
-    place: str
-    cells: tuple[str, ...]
+    required: bool = True
 
 
 def text_columns(names: Sequence[str] | None) -> list[Column]:
-    return [Column("text", (name,)) for name in names] if names else [Column("text", _USUAL_TEXT)]
+    """One column, or two for pairs."""
+    return [Column("text", (name,)) for name in names] if names else [Column("text", USUAL_TEXT)]
 
 
 def label_column(name: str | None) -> Column:
-    return Column("label", (name,) if name else _USUAL_LABEL)
+    """The column of true labels."""
+    return Column("label", (name,) if name else USUAL_LABEL)
 
 
-def has_all(header: Sequence[str], wanted: Sequence[Column]) -> bool:
-    return all(_candidates(header, column) for column in wanted)
+def matches(header: Sequence[str], names: Sequence[str]) -> list[int]:
+    """The columns with one of these names. Case and spaces count only where they tell two columns apart."""
+    if len(names) == 1 and header.count(names[0]) == 1:
+        return [header.index(names[0])]
+    folded = set(map(_folded, names))
+    return [i for i, name in enumerate(header) if _folded(name) in folded]
 
 
-def is_too_late_for_header(line: int) -> bool:
-    return line > _TITLE_LINES
+@lru_cache(maxsize=256)
+def positions(header: tuple[str, ...], wanted: tuple[Column, ...], where: str) -> list[int | None]:
+    """Where each wanted column is, or None."""
+    found = [matches(header, column.names) for column in wanted]
+    for (setting, _, required), places in zip(wanted, found, strict=True):
+        if required and len(places) > 1:
+            both = " and ".join(repr(header[i]) for i in places[:2])
+            raise InputError(f"{where}: both {both} could be the {setting}; rename one, or name it with `{setting}`")
+    return [places[0] if places else None for places in found]
 
 
-def positions(header: Sequence[str], wanted: Sequence[Column], where: str) -> list[int]:
-    found = []
-    for column in wanted:
-        candidates = _candidates(header, column)
-        if not candidates:
-            raise no_such_column(header, wanted, where)
-        if len(candidates) > 1:
-            names = " and ".join(repr(header[i]) for i in candidates[:2])
-            raise InputError(
-                f"{where}: both {names} could be the {column.setting}; rename one, or name it with `{column.setting}`"
-            )
-        found.append(candidates[0])
-    return found
+def missing(header: Sequence[str], wanted: Sequence[Column]) -> Column | None:
+    """The first required column that the header lacks."""
+    return next((column for column in wanted if column.required and not matches(header, column.names)), None)
 
 
-def no_such_column(header: Sequence[str], wanted: Sequence[Column], where: str) -> InputError:
-    missing = next(column for column in wanted if not _candidates(header, column))
+def find_header(top: Sequence[Sequence[str]], wanted: Sequence[Column]) -> tuple[int, tuple[str, ...]] | None:
+    """How many lines come before the rows, and the columns' names: numbers from 1 if there is no header."""
+    first = next((row for row in top if any(row)), ())
+    numbers = tuple(str(i + 1) for i in range(len(first)))
+    if not missing(numbers, wanted) and not "".join(first).isdigit():
+        return 0, numbers
+    for line, row in enumerate(top):
+        if not missing(row, wanted):
+            # Under a full line, a lone `query` is more likely a row's label than a column's name.
+            under_a_row = line and len(top[line - 1]) == len(row) > 1 and all(top[line - 1])
+            named = any(len(column.names) == 1 for column in wanted if column.required)
+            if named or not under_a_row or len(matches(row, (*USUAL_TEXT, *USUAL_LABEL, "id"))) > 1:
+                return line + 1, tuple(row)
+    return None
+
+
+def no_such_column(top: Sequence[Sequence[str]], wanted: Sequence[Column], where: object) -> InputError:
+    """The error for a table that starts with these lines, none of which is its header."""
+    header = max(top, key=lambda row: min(sum(map(bool, row)), 2), default=())
+    setting, names, _ = missing(header, wanted) or wanted[0]
     shown = ", ".join(repr(name[:30]) for name in header[:8]) or "nothing"
-    return InputError(
-        f"{where}: no column is called {' or '.join(map(repr, missing.names))} (the header has {shown}); "
-        f"name yours with `{missing.setting}`"
-    )
-
-
-def as_text(value: Any, where: str) -> str:
-    """A typed cell as it would be shown. Spreadsheets and pandas store the label 1 as 1.0."""
-    if isinstance(value, dict | list):
-        raise InputError(f"{where}: a cell holds a {type(value).__name__}; give one text or one label a cell")
-    if value is None or value != value:
-        return ""
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
-
-
-def _candidates(header: Sequence[str], column: Column) -> list[int]:
-    exact = [i for i, name in enumerate(header) if (name,) == column.names]
-    return exact or [i for i, name in enumerate(header) if _folded(name) in map(_folded, column.names)]
+    cause, remedy = f"the header has {shown}", f"name yours with `{setting}`"
+    if any(len(cell.split()) > 2 for cell in header):
+        remedy += ", or if the header is missing, as it seems, give the columns' numbers from 1"
+    return InputError(f"{where}: no column is called {' or '.join(map(repr, names))} ({cause}); {remedy}")
 
 
 def _folded(name: str) -> str:

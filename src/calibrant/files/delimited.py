@@ -1,76 +1,73 @@
 """CSV and TSV, whatever the delimiter and whatever stands above the header."""
 
 import csv
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from itertools import islice
-from pathlib import Path
+from statistics import median_low
 from typing import Any
 
 from calibrant.errors import InputError
-from calibrant.files.columns import Column, Record, has_all, is_too_late_for_header, no_such_column, positions
-from calibrant.files.encoding import encoding_of
+from calibrant.files.columns import TITLE_LINES, find_header, no_such_column
+from calibrant.files.intents import is_fasttext, read_fasttext
+from calibrant.files.source import Row, Source
 
 LONGEST_CELL = 1_000_000
-_DELIMITERS = ",;\t|"
 
 
-def read_delimited(path: Path, wanted: Sequence[Column]) -> Iterator[Record]:
+def read_delimited(source: Source) -> Iterator[Row]:
+    """Blank lines are not rows, but `""` in a table of one column is."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
-    encoding = encoding_of(path)
-    header_line, delimiter, header = _find_header(path, encoding, wanted)
-    picked = positions(header, wanted, f"{path}, line {header_line}")
-    literal = delimiter == "\t" and _quotes_are_literal(path, encoding, header_line, len(header))
+    top = [line[:LONGEST_CELL] for line in islice(source.lines(), TITLE_LINES)]
+    if is_fasttext(top):
+        yield from read_fasttext(source)
+        return
+    start, header, delimiter = _layout(source, top)
+    literal = delimiter == "\t" and _quotes_are_literal(islice(source.lines(), start, None), len(header))
+    quoting: Any = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
+    lines = islice(source.lines(), start, None)
+    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True)
     named = max(i for i, name in enumerate(header) if name.strip()) + 1
-    line = header_line + 1
-    with path.open(encoding=encoding) as file:
-        quoting: Any = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
-        reader = csv.reader(
-            islice(file, header_line, None), delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True
-        )
-        try:
-            for fields in reader:
-                if any(field.strip(" \t\x1a") for field in fields):
-                    if len(fields) < named or any(field.strip() for field in fields[named:]):
-                        raise InputError(
-                            f"{path}: line {line} has {len(fields)} fields, header has {named}; put quotes around a "
-                            f"text that holds {delimiter!r}, and remove lines that are not rows"
-                        )
-                    yield Record(f"line {line}", tuple(fields[i] for i in picked))
-                line = header_line + reader.line_num + 1
-        except csv.Error as error:
-            raise InputError(
-                f"{path}, line {line}: a quote is not closed, or a cell is too long ({error}); "
-                'put the text in quotes, and write a quote inside it as ""'
-            ) from error
+    line, side_notes = start + 1, 0
+    try:
+        for fields in reader:
+            if "".join(fields).strip(" \t\x1a") or (len(fields) == named == 1 and fields != ["\x1a"]):
+                has_note = any(field.strip() for field in fields[named:])
+                if len(fields) < named or (has_note and len(fields) > len(header)):
+                    raise InputError(
+                        f"{source.path}: line {line} has {len(fields)} fields, header has {named}; put quotes around "
+                        f"a text that holds {delimiter!r}, and remove lines that are not rows"
+                    )
+                side_notes += has_note
+                yield Row(f"line {line}", header, fields)
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{source.path}, line {line}: a quote is not closed, or a cell is too long ({error}); "
+            'put the text in quotes, and write a quote inside it as ""'
+        ) from error
+    if side_notes:
+        source.say(f"{source.path.name} has {side_notes} note(s) in a column with no name, which were ignored")
 
 
-def _find_header(path: Path, encoding: str, wanted: Sequence[Column]) -> tuple[int, str, list[str]]:
-    widest: list[str] = []
-    with path.open(encoding=encoding) as file:
-        for number, line in enumerate(iter(lambda: file.readline(LONGEST_CELL), ""), 1):
-            if is_too_late_for_header(number):
-                break
-            # For a file of one column, in which any delimiter fits, its extension decides.
-            for delimiter in ("\t" if path.suffix.lower() in (".tsv", ".txt") else "") + _DELIMITERS:
-                with suppress(csv.Error):
-                    header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-                    if has_all(header, wanted):
-                        return number, delimiter, header
-                    if not widest[1:] and len(header) > len(widest):
-                        widest = header
-    raise no_such_column(widest, wanted, str(path))
+def _layout(source: Source, top: list[str]) -> tuple[int, tuple[str, ...], str]:
+    # For a file of one column, in which any delimiter fits, its extension decides.
+    delimiters = ",;\t|" if source.path.suffix.lower() == ".csv" else "\t,;|"
+    split = {d: [next(csv.reader([line], delimiter=d, skipinitialspace=True)) for line in top] for d in delimiters}
+    usual = max(split, key=lambda d: median_low([len(row) for row in split[d] if row] or [0]))
+    found = [(*header, d) for d in delimiters if (header := find_header(split[d], source.wanted))]
+    if not found:
+        raise no_such_column(split[usual], source.wanted, source.path)
+    return min(found, key=lambda layout: (layout[0], layout[0] == 0 and layout[2] != usual))
 
 
-def _quotes_are_literal(path: Path, encoding: str, header_line: int, width: int) -> bool:
+def _quotes_are_literal(lines: Iterable[str], width: int) -> bool:
     """Most programs write TSV without quoting. Then each line is a whole row, and a stray quote must not join two."""
     stray = False
-    with path.open(encoding=encoding) as file:
-        for line in islice(file, header_line, None):
-            fields = line.rstrip("\n").split("\t")
-            if line.strip() and len(fields) != width:
-                return False
-            stray = stray or any(field.startswith('"') and not _is_quoted(field) for field in fields)
+    for line in lines:
+        fields = line.rstrip("\n").split("\t")
+        if line.strip() and len(fields) != width:
+            return False
+        stray = stray or any(field.startswith('"') and not _is_quoted(field) for field in fields)
     return stray
 
 

@@ -1,40 +1,91 @@
-"""Reads the wanted columns of a file of any supported kind."""
+"""Reads the wanted columns of a file of any supported kind, or of a folder of such files."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from calibrant.errors import InputError
-from calibrant.files.columns import Column, Record
+from calibrant.errors import InputError, one_line
+from calibrant.files.binary import read_parquet, read_workbook
+from calibrant.files.columns import Column, missing, no_such_column, positions
 from calibrant.files.delimited import LONGEST_CELL, read_delimited
-from calibrant.files.structured import read_json, read_json_lines, read_parquet, read_workbook
+from calibrant.files.intents import read_rasa
+from calibrant.files.nested import read_json
+from calibrant.files.source import Row, Source, as_text
+from calibrant.text import clean_text, mend_text
 
 _READERS = {
-    ".csv": read_delimited,
-    ".tsv": read_delimited,
-    ".txt": read_delimited,
-    ".jsonl": read_json_lines,
-    ".ndjson": read_json_lines,
-    ".json": read_json,
+    **dict.fromkeys((".csv", ".tsv", ".tab", ".txt", ".train", ".valid", ".test"), read_delimited),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), read_json),
+    **dict.fromkeys((".yml", ".yaml"), read_rasa),
     ".parquet": read_parquet,
     ".xlsx": read_workbook,
 }
 TABLE_SUFFIXES = tuple(_READERS)
 
 
-def read_table(path: Path, wanted: Sequence[Column]) -> Iterator[Record]:
-    if not path.is_file():
-        raise InputError(f"there is no file {path}; correct the path")
-    if path.suffix.lower() not in _READERS:
-        raise InputError(f"cannot tell the format of {path}; save it as one of {', '.join(_READERS)}")
-    try:
-        for record in _READERS[path.suffix.lower()](path, wanted):
-            if max(map(len, record.cells)) > LONGEST_CELL:
-                raise InputError(f"{path}, {record.place}: a cell has over {LONGEST_CELL:,} characters; shorten it")
-            yield Record(record.place, tuple(map(_tidy, record.cells)))
-    except PermissionError as error:
-        raise InputError(f"cannot read {path}; check its permissions") from error
+class Record(NamedTuple):
+    """The wanted cells of a row, with the `place`, `header` and `part` of its `Row`."""
+
+    place: str
+    cells: tuple[str, ...]
+    header: tuple[str, ...]
+    part: str
 
 
-def _tidy(cell: str) -> str:
-    """The same text from every platform. JSON can hold half a character, which no tokenizer takes."""
-    return cell.replace("\r\n", "\n").replace("\r", "\n").encode(errors="replace").decode()
+def tables_in(path: Path) -> list[Path]:
+    """The file itself, or a folder's tables without hidden files, Excel's lock files and a README."""
+    inside = (file for file in sorted(path.rglob("*")) if file.suffix.lower() in _READERS and file.is_file())
+    tables = [f for f in inside if not any(p.startswith((".", "~$", "README")) for p in f.relative_to(path).parts)]
+    if not tables and not path.is_file():
+        raise InputError(f"there is no {'table in' if path.is_dir() else 'file'} {path}; correct the path")
+    return tables or [path]
+
+
+def read_table(
+    path: Path, wanted: Sequence[Column], encoding: str | None = None, say: Callable[[str], None] = lambda _: None
+) -> Iterator[Record]:
+    """Streams the rows. `say` is given a line for whatever was assumed or ignored."""
+    for file in tables_in(path):
+        if file.suffix.lower() not in _READERS:
+            raise InputError(f"cannot tell the format of {file}; save it as one of {', '.join(_READERS)}")
+        rows = _READERS[file.suffix.lower()](Source(file, tuple(wanted), encoding, say))
+        try:
+            yield from records_of(rows, tuple(wanted), str(file), file.stem)
+        except InputError:
+            raise
+        except PermissionError as error:
+            raise InputError(f"cannot read {file}; check its permissions") from error
+        except Exception as error:  # on a damaged file, the parsers of zip, XML and Parquet raise errors of any kind
+            raise InputError(
+                f"{file} is not readable as {file.suffix} ({one_line(error, 80)}); save it again"
+            ) from error
+
+
+def records_of(rows: Iterator[Row], wanted: tuple[Column, ...], where: str, part: str = "") -> Iterator[Record]:
+    """A row that lacks a key has an empty cell there, provided that one of the first 10,000 has them all."""
+    first = []
+    for row in islice(rows, 10_000):
+        first.append(row)
+        if not missing(row.header, wanted):
+            break
+    else:
+        if first:
+            raise no_such_column([max((row.header for row in first), key=len)], wanted, where)
+    header, tidy = None, [clean_text if column.setting == "text" else mend_text for column in wanted]
+    for row in chain(first, rows):
+        if row.header != header:
+            header, picked = row.header, positions(row.header, wanted, where)
+        values = ("" if i is None else _single(row.values[i], where, row.place) for i in picked)
+        cells = tuple(clean(value) for clean, value in zip(tidy, values, strict=True))
+        yield Record(row.place, cells, row.header, row.part or part)
+
+
+def _single(value: Any, where: str, place: str) -> str:
+    if isinstance(value, list) and len(value) < 2:
+        value = value[0] if value else None
+    if isinstance(value, dict | list):
+        raise InputError(f"{where}, {place}: a cell holds several values; give one text and one label a row")
+    if len(text := as_text(value)) > LONGEST_CELL:
+        raise InputError(f"{where}, {place}: a cell has over {LONGEST_CELL:,} characters; shorten it")
+    return text

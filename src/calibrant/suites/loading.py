@@ -4,25 +4,41 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from ruamel.yaml import YAML
 from ruamel.yaml.constructor import SafeConstructor
-from ruamel.yaml.error import YAMLError
 
 from calibrant.errors import InputError, one_line, unknown_name
+from calibrant.files.yaml_text import parse_yaml
 from calibrant.suites.schema import Suite
 
 _BUILT_IN = Path(__file__).parent
+_MOST_BYTES = 2**20
 
 
-class _KeepsDigits(SafeConstructor):
-    """`01` may be a label, so it stays text. Where a number is wanted, the schema converts it."""
+class _Decimal(float):
+    """A number that, where text is wanted, is the text that it was written as."""
+
+    spelling: str
+
+    def __str__(self) -> str:
+        return self.spelling
+
+
+class _KeepsSpelling(SafeConstructor):
+    """`01`, `1.10` and `2026-01-05` may be labels or names. Where a number is wanted, the schema converts it."""
 
     def construct_whole_number(self, node: Any) -> Any:
         number = self.construct_yaml_int(node)
         return number if str(number) == node.value else node.value
 
+    def construct_decimal(self, node: Any) -> _Decimal:
+        number = _Decimal(self.construct_yaml_float(node))
+        number.spelling = node.value
+        return number
 
-_KeepsDigits.add_constructor("tag:yaml.org,2002:int", _KeepsDigits.construct_whole_number)
+
+_KeepsSpelling.add_constructor("tag:yaml.org,2002:int", _KeepsSpelling.construct_whole_number)
+_KeepsSpelling.add_constructor("tag:yaml.org,2002:float", _KeepsSpelling.construct_decimal)
+_KeepsSpelling.add_constructor("tag:yaml.org,2002:timestamp", _KeepsSpelling.construct_scalar)
 
 
 def built_in_suites() -> list[str]:
@@ -53,20 +69,13 @@ def parse_suite(content: dict[str, Any], folder: Path, origin: str) -> Suite:
 
 
 def _read_yaml(path: Path) -> Any:
+    if path.stat().st_size > _MOST_BYTES:
+        raise InputError(f"{path} is over 1 MiB, the limit for a suite; if it holds data, pass it with --data")
     try:
-        # YAML 1.2, in which 2e-4 is a number and `no` is a word. Bytes, so that a BOM sets the encoding.
-        yaml = YAML(typ="safe", pure=True)
-        yaml.Constructor = _KeepsDigits
-        return yaml.load(path.read_bytes())
+        # Bytes, so that a BOM sets the encoding.
+        return parse_yaml(path.read_bytes(), path, _KeepsSpelling)
     except OSError as error:
         raise InputError(f"cannot read {path} ({error.strerror}); check its permissions") from error
-    except YAMLError as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
-        if mark is None:
-            raise InputError(f"{path} is not YAML text ({one_line(error, 80)}); save it as UTF-8") from error
-        raise InputError(
-            f"{path}, line {mark.line + 1}: {one_line(Exception(problem))}; check its brackets, keys and indentation"
-        ) from error
 
 
 def _explain(detail: Any) -> str:

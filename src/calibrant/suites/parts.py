@@ -107,7 +107,9 @@ class TrainingSpec(Part):
         variants: dict[str, dict[str, Any]] = {
             "standard": {},
             "label_smoothing": {"alpha": Annotated[float, Field(ge=0, lt=1)]},
-            "sngp": {f.name: Annotated[hints[f.name], Field(gt=0, lt=1e9)] for f in fields(SngpSettings)},
+            "sngp": {f.name: Annotated[hints[f.name], Field(gt=0, lt=1e9)] for f in fields(SngpSettings)}
+            # Its covariance is a square of this side.
+            | {"random_features": Annotated[int, Field(gt=0, le=16_384)]},
         }
         if name not in variants:
             raise unknown_name("training variant", name, variants)

@@ -1,0 +1,124 @@
+"""A table of predictions as a dataset: the table is itself the sample of traffic."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from calibrant.arrays import OUT_OF_SCOPE, Floats, Integers
+from calibrant.data.answer_rows import Answer, AnswerParser, is_fallback, read_answers
+from calibrant.data.answer_table import LABEL_LIKE, AnswerColumns, AnswerTable
+from calibrant.data.corpus import Corpus
+from calibrant.data.hub import Reader
+from calibrant.data.labelled import Labelled, table_records
+from calibrant.data.labels import class_names, match_label
+from calibrant.data.own import OwnData
+from calibrant.data.rows import Example
+from calibrant.errors import InputError
+from calibrant.files.columns import Column, matches, text_columns
+
+__all__ = ["Answer", "AnswerColumns", "AnswerTable", "Answers", "load_answers", "read_answers"]
+
+
+@dataclass(frozen=True, eq=False)
+class Answers:
+    """What a classifier said to each row of `Corpus.traffic`."""
+
+    # Positions in `Corpus.label_names`, and -1 for a refusal.
+    predicted: Integers
+    # Any finite numbers, and 0 for a refusal. Without a column of scores, the predicted label's probability.
+    scores: Floats | None
+    # Rows × classes, as given: 0 for a class with no column, and not renormalised.
+    probabilities: Floats | None
+    columns: AnswerColumns
+
+
+def load_answers(own: OwnData, table: AnswerTable, reader: Reader) -> tuple[Corpus, Answers]:
+    """The corpus has no shifts, since the table answers only its own rows. Its `dropped` is filled in."""
+    tables = replace(own, validation=None, test=None, shifts={}).read(reader)
+    header, texts = table.header(own.text, own.encoding), text_columns(own.text)
+    known = {row[-1] for row in (*tables.train, *tables.traffic)}
+    nameable = sorted({*known, *own.out_of_scope, *_labels_in(table, header, own)})
+    columns = table.columns(header, nameable, own.label, needs_label=not tables.traffic)
+
+    truth = [Column("label", (columns.label,))] if columns.label else []
+    blank = AnswerParser(table.path, columns, (), ())
+    records = list(table_records(table.path, [*texts, *truth, *blank.wanted], own.encoding, reader))
+    known |= {record.cells[len(texts)] for record in records if truth}
+    labels = sorted(set(class_names(known).values()))
+    parser = AnswerParser(table.path, columns, labels, own.out_of_scope)
+    answers = [parser.parse(record, len(texts)) for record in records]
+    if truth:
+        traffic = [(*answer.example, *answer.kept) for answer in answers]
+    else:
+        traffic, answers = _joined(tables.traffic, answers, table.path, reader)
+
+    said = {answer.predicted for answer in answers if answer.predicted} | set(answers[0].probabilities)
+    if said.isdisjoint(labels):
+        raise InputError(
+            f"no predicted label in {table.path} is one of the true labels, such as {labels[0]!r}; "
+            "spell them alike, or name the right column with `predicted`"
+        )
+    # A label may be out of scope although only the classifier uses it.
+    refused = {record.cells[-len(parser.wanted)].strip() for record in records} | set(columns.probabilities.values())
+    only_said = [name for name in own.out_of_scope if match_label(name, [*labels], loosely=False) is None]
+    only_said = [name for name in only_said if match_label(name, sorted(refused)) is not None]
+    own = replace(own, out_of_scope=[*own.out_of_scope, *filter(is_fallback, labels)])
+    tables = replace(tables, validation=[], test=[], traffic=traffic)
+    corpus = own.divide(tables, reader, {*said.difference(labels), *only_said})
+    arrays = _as_arrays(answers, corpus.label_names, columns)
+    notes = (*corpus.notes, *_doubts(arrays, corpus, Path(table.path).name))
+    return replace(corpus, notes=notes).without_leaks(reader.dropped), arrays
+
+
+def _labels_in(table: AnswerTable, header: list[str], own: OwnData) -> set[str]:
+    """The labels that columns of probabilities could be named after."""
+    names = [header[i] for i in matches(header, [own.label] if own.label else LABEL_LIKE)]
+    wanted = [*text_columns(own.text), *(Column("label", (name,), required=False) for name in names)]
+    records = table_records(table.path, wanted, own.encoding, Reader(None))
+    return {cell for record in records for cell in record.cells[len(wanted) - len(names) :] if cell.strip()}
+
+
+def _joined(traffic: Labelled, answers: list[Answer], path: str, reader: Reader) -> tuple[Labelled, list[Answer]]:
+    """By text. The copies of a text take its answers in order, and then the last one again."""
+    by_text: dict[Example, deque[Answer]] = defaultdict(deque)
+    for answer in answers:
+        by_text[answer.example].append(answer)
+    answered = [row for row in traffic if row[:-1] in by_text]
+    if not answered:
+        raise InputError(f"{path} has no true labels, and none of its texts is in `traffic`; check both tables")
+    reader.dropped[f"traffic with no answer in {Path(path).name}"] += len(traffic) - len(answered)
+    queues = [by_text[row[:-1]] for row in answered]
+    return answered, [queue.popleft() if len(queue) > 1 else queue[0] for queue in queues]
+
+
+def _as_arrays(answers: list[Answer], names: tuple[str, ...], columns: AnswerColumns) -> Answers:
+    number = cache(lambda label: OUT_OF_SCOPE if label is None else match_label(label, names))
+    probabilities = None
+    if columns.probabilities:
+        probabilities = np.zeros((len(answers), len(names)))
+        probabilities[:, list(map(number, answers[0].probabilities))] = [[*a.probabilities.values()] for a in answers]
+    return Answers(
+        predicted=np.array([number(answer.predicted) for answer in answers], np.int64),
+        scores=None if answers[0].score is None else np.array([answer.score for answer in answers]),
+        probabilities=probabilities,
+        columns=columns,
+    )
+
+
+def _doubts(answers: Answers, corpus: Corpus, table: str) -> Iterator[str]:
+    if answers.scores is None:
+        yield f"no column of scores was found in {table}; if it has one, name it with `score`"
+    if answers.probabilities is not None and not corpus.out_of_scope_labels:
+        total = answers.probabilities.sum(axis=1).mean()
+        if abs(total - 1) > 0.02:
+            yield f"the probabilities in {table} sum to {total:.2f}; if a column was missed, list all `probabilities`"
+    commonest = int(np.bincount(corpus.traffic.labels + 1).argmax()) - 1
+    if not corpus.out_of_scope_labels and commonest not in answers.predicted:
+        yield (
+            f"the commonest true label, {corpus.label_names[commonest]!r}, is never predicted; "
+            "if it means out of scope, name it with `out_of_scope`"
+        )

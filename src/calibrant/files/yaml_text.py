@@ -1,0 +1,40 @@
+"""YAML 1.2, in which 2e-4 is a number and `no` is a word, within limits."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, BaseConstructor, MappingNode, Node, ScalarNode
+
+from calibrant.errors import InputError, one_line
+
+_MOST_ADDED_BY_ALIASES = 1_000_000
+
+
+def parse_yaml(text: str | bytes, path: Path, constructor: type[BaseConstructor] = BaseConstructor) -> Any:
+    """With the default constructor every value is text."""
+
+    @cache
+    def size(node: Node) -> int:
+        if isinstance(node, ScalarNode):
+            return len(node.value) or 1
+        pairs = node.value if isinstance(node, MappingNode) else [node.value]
+        return 1 + sum(size(child) for pair in pairs for child in pair)
+
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = constructor
+    try:
+        if (root := yaml.compose(text)) is None:
+            return None
+        if size(root) <= len(text) + _MOST_ADDED_BY_ALIASES:
+            return yaml.constructor.construct_document(root)
+    except RecursionError as error:
+        raise InputError(f"{path} is nested too deeply, or an alias holds itself; write it flatter") from error
+    except Exception as error:  # a tagged value raises whatever its type does
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+        if mark is None:
+            raise InputError(f"{path} is not YAML text ({one_line(error, 80)}); correct it, in UTF-8") from error
+        raise InputError(
+            f"{path}, line {mark.line + 1}: {one_line(Exception(problem))}; check its brackets, keys and indentation"
+        ) from error
+    raise InputError(f"the aliases in {path} repeat over {_MOST_ADDED_BY_ALIASES:,} characters; use fewer")
