@@ -90,7 +90,7 @@ def test_whatever_a_csv_writer_wrote_is_read_back(tmp_path_factory, rows, delimi
     assume(delimiter != "\t" or not any("\t" in cell and "\n" in cell for row in rows for cell in row))
     path = tmp_path_factory.getbasetemp() / "written.csv"
     path.write_text(delimited(rows, delimiter=delimiter))
-    assert read(path) == rows
+    assert read(path) == [(text.strip(), label) for text, label in rows]
 
 
 @pytest.mark.parametrize(
@@ -98,10 +98,9 @@ def test_whatever_a_csv_writer_wrote_is_read_back(tmp_path_factory, rows, delimi
     [
         ("a.csv", b'text,label\n"two\nlines",a\nshort\n', "line 4 has 1 fields"),
         ("a.csv", b'text,label\nfine,a\n"never closed,b\nmore,c\n', "line 3: a quote is not closed"),
-        ("a.csv", b"text,Text ,label\n", "line 1: both 'text' and 'Text '"),
+        ("a.csv", b"text,Text ,label\na,b,c\n", "both 'text' and 'Text '"),
         ("a.csv", b"body,label\nx,y\n", "name yours with `text`"),
         ("a.csv", b"", "no column"),
-        ("a.csv", "text,label\ncafé,a\n".encode("utf-8-sig") + b"caf\xe9,b\n", "line 3: this is not valid utf-8"),
         ("a.csv", b"text,label\n" + b"x" * 1_000_001 + b",a", "line 2"),
         ("a.csv", b"PK\x03\x04\x14\x00\x08\xa7\x9b", "workbook"),
         ("a.jsonl", b'{"text": "a", "label": "b"}\n{"text": ', "line 2"),

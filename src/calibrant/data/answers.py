@@ -100,7 +100,8 @@ def _as_arrays(answers: list[Answer], names: tuple[str, ...], columns: AnswerCol
     probabilities = None
     if columns.probabilities:
         probabilities = np.zeros((len(answers), len(names)))
-        probabilities[:, list(map(number, answers[0].probabilities))] = [[*a.probabilities.values()] for a in answers]
+        for label in answers[0].probabilities:
+            probabilities[:, number(label)] = [answer.probabilities[label] for answer in answers]
     return Answers(
         predicted=np.array([number(answer.predicted) for answer in answers], np.int64),
         scores=None if answers[0].score is None else np.array([answer.score for answer in answers]),

@@ -4,7 +4,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, BaseConstructor, MappingNode, Node, ScalarNode
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import BaseConstructor
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from calibrant.errors import InputError, one_line
 
