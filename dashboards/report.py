@@ -11,11 +11,12 @@ from calibrant.storage.database import connect, query, quoted
 from calibrant.storage.store import Store
 
 
-def build_report(store: Store, suite: str | None = None, with_texts: bool = True) -> Report:
+def build_report(store: Store, suite: str | None = None, with_texts: bool = True, as_of: str | None = None) -> Report:
+    """Of each suite's latest run, or of the run `as_of` even if a later one has landed."""
     empty = InputError(f"{store.root} has no results yet; run a suite first, such as `calibrant run demo`")
     if not store.results.is_dir():
         raise empty
-    with connect(store) as connection:
+    with connect(store, as_of, only_current=True) as connection:
         suites = [row["suite"] for row in query(connection, "SELECT suite FROM latest_runs")]
         if not suites:
             raise empty

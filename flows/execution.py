@@ -4,25 +4,29 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from prefect import get_run_logger, runtime
 from prefect.artifacts import create_markdown_artifact, create_progress_artifact, update_progress_artifact
 
-from calibrant.dashboards.page import write_page
+from calibrant.dashboards.page import render_page
 from calibrant.dashboards.report import build_report
 from calibrant.errors import describe_failure, one_line
 from calibrant.flows.planning.plan import Plan, Problem
 from calibrant.flows.recording import Recorder
+from calibrant.flows.repair import clear_damage
 from calibrant.flows.runners import Runner
 from calibrant.flows.scheduling import Outcome, Scheduler
 from calibrant.flows.servers.recovery import abandon_tasks, recover, settle_tasks
 from calibrant.flows.summary import Summary, summarise
 from calibrant.flows.watcher import Watcher
 from calibrant.storage import runs
-from calibrant.storage.database import refresh_database
+from calibrant.storage.compaction import compact_if_due
+from calibrant.storage.database_file import refresh_database
 from calibrant.storage.live import LiveRun
 from calibrant.storage.mlflow_mirror import mark_pending, mirror_pending
+from calibrant.storage.reports import keep_report
 from calibrant.storage.store import Store
 from calibrant.storage.tables import append
 from calibrant.tasks.step import Step
@@ -33,19 +37,21 @@ _SECONDS_BETWEEN_UPDATES = 3
 def execute(plan: Plan, runner: Runner, watcher: Watcher) -> Summary:
     store, flow_run = runner.store, str(runtime.flow_run.id)
     live = LiveRun(store, runs.new_run_id())
+    plan = replace(plan, problems=[*plan.problems, *clear_damage(store, plan)])
     recorder = Recorder(store, plan, live.run_id)
     recover(store)
     views_are_current = refresh_database(store)
     runner.start()
     with _recorded(store, live, plan, flow_run, recorder):
         scheduler = _run_steps(plan, runner, live, recorder, watcher)
+    compact_if_due(store)
     # The report's time is DuckDB's and the mirror's is Python's, so they overlap well.
     with ThreadPoolExecutor(1) as beside:
         report = beside.submit(_report, store, plan, live.run_id, recorder)
         unmirrored = _mirror(store, report.result)
     problems = [*recorder.problems, *report.result(), *unmirrored]
     if not views_are_current:
-        advice = "its views are out of date and it is open elsewhere; close it, then run any `calibrant sql`"
+        advice = "its views are out of date; close it, or remove it if it is damaged, then run any `calibrant sql`"
         problems.append(Problem("warning", str(store.database), advice))
     summary = summarise(store, plan, live.run_id, problems)
     for problem in problems:
@@ -115,8 +121,8 @@ def _progress_in_prefect(total: int) -> Callable[[float], None]:
 def _report(store: Store, plan: Plan, run_id: str, recorder: Recorder) -> list[Problem]:
     try:
         if recorder.has_results:
-            store.report_of(run_id).parent.mkdir(exist_ok=True)
-            write_page(store.report_of(run_id), build_report(store, plan.suite.name, plan.suite.report_texts))
+            report = build_report(store, plan.suite.name, plan.suite.report_texts, as_of=run_id)
+            keep_report(store, run_id, render_page(report))
     except Exception as error:  # the results have landed, whatever goes wrong with their picture
         return [Problem("warning", "report", f"not written ({describe_failure(error)}); try `calibrant report`")]
     return []

@@ -102,7 +102,7 @@ class Recorder:
         ref = cell.step.ref
         noise = {each.name: {"noise": each.noise, "noise_level": each.level} for each in cell.step.eval_sets}
         self._rows["figures"] += [{"cell": ref.key, **row, **noise.get(row["eval_set"], {})} for row in figures]
-        for path in self._artifacts.path(ref).glob("*.parquet"):
+        for path in (path for path in self._artifacts.files(ref) if path.suffix == ".parquet"):
             tables.publish(self._store, path.stem, ref.key, path)
 
     def _checkpoint(self, subject: Subject) -> dict[str, Any]:

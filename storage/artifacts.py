@@ -1,45 +1,85 @@
-"""Folders named by a hash of what determines them. Their existence decides what a run reuses."""
+"""Folders named by a hash of what determines them. A run reuses those that exist and match their checksums."""
 
+import hashlib
 import json
 import shutil
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from filelock import FileLock
 
-from calibrant.storage.files import flush_to_disk
+from calibrant.errors import InputError, RunError
+from calibrant.hashing import file_digest
+from calibrant.storage.checksums import version_of
+from calibrant.storage.files import flush_to_disk, write_whole
 
 _MANIFEST = "artifact.json"
+_BEFORE_CHECKSUMS = {"facts", "sizes"}
 
 
 class Ref(NamedTuple):
+    """Names an artifact."""
+
     kind: str
     key: str
 
 
 class Artifacts:
+    """The artifacts under `root`. They are drafted under `scratch`."""
+
     def __init__(self, root: Path, scratch: Path) -> None:
         self._root = root
         self._scratch = scratch
 
     def path(self, ref: Ref) -> Path:
+        """The artifact's folder, whether or not it exists."""
         return self._root / ref.kind / ref.key
 
     def __iter__(self) -> Iterator[Ref]:
-        return (Ref(path.parent.name, path.name) for path in sorted(self._root.glob("*/*")))
+        return (Ref(path.parent.name, path.name) for path in sorted(self._root.glob("[!.]*/[!.]*")) if path.is_dir())
 
     def has(self, ref: Ref) -> bool:
-        """False also for an artifact with a missing or truncated file, which is then made again."""
+        """False also for a damaged artifact, which is then made again."""
+        return self.path(ref).is_dir() and self.damage(ref) is None
+
+    def require(self, ref: Ref) -> Path:
+        """The folder of an artifact that must be whole. Raises InputError if it is gone, and RunError if damaged."""
+        if not self.path(ref).is_dir():
+            raise InputError(f"the store no longer has the run's {ref.kind} files; run its suite again")
+        if damaged := self.damage(ref):
+            raise RunError(f"{damaged} is damaged; run its suite again to make it anew, or restore it from a backup")
+        return self.path(ref)
+
+    def damage(self, ref: Ref) -> Path | None:
+        """The first file that is missing or not as it was written. An artifact without checksums gets them here."""
+        path = self.path(ref) / _MANIFEST
         try:
-            sizes = self._manifest(ref)["sizes"]
-            return all((self.path(ref) / name).stat().st_size == size for name, size in sizes.items())
-        except (OSError, ValueError, KeyError):
-            return False
+            manifest = self._manifest(ref)
+            is_old = manifest.keys() == _BEFORE_CHECKSUMS
+            if not is_old and manifest.pop("checksum") != _checksum_of(manifest):
+                return path
+            for name, size in manifest["sizes"].items():
+                path = self.path(ref) / name
+                if path.stat().st_size != size or not (is_old or _digest(path) == manifest["checksums"][name]):
+                    return path
+        except (OSError, ValueError, KeyError, AttributeError):
+            return path
+        if is_old:
+            # A store that is read-only can still be used.
+            with suppress(OSError):
+                _write_manifest(self.path(ref), list(manifest["sizes"]), manifest["facts"])
+        return None
 
     def facts(self, ref: Ref) -> dict[str, Any]:
         """What the builder returned."""
         return dict(self._manifest(ref)["facts"])
+
+    def files(self, ref: Ref) -> list[Path]:
+        """What the builder wrote, without what others have left in the folder since."""
+        return [self.path(ref) / name for name in self._manifest(ref)["sizes"]]
 
     def ensure(self, ref: Ref, build: Callable[[Path], dict[str, Any] | None]) -> None:
         """Has `build` fill a folder, unless it exists. A second run waits for the first, then reuses it."""
@@ -54,10 +94,10 @@ class Artifacts:
             draft.mkdir()
             try:
                 facts = build(draft) or {}
-                sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
-                (draft / _MANIFEST).write_text(json.dumps({"facts": facts, "sizes": sizes}), "utf-8")
-                for path in draft.iterdir():
+                written = [path for path in draft.rglob("*") if path.is_file()]
+                for path in written:
                     flush_to_disk(path)
+                _write_manifest(draft, [path.relative_to(draft).as_posix() for path in written], facts)
                 self.remove(ref)
                 self.path(ref).parent.mkdir(parents=True, exist_ok=True)
                 draft.rename(self.path(ref))
@@ -65,7 +105,33 @@ class Artifacts:
                 shutil.rmtree(draft, ignore_errors=True)
 
     def remove(self, ref: Ref) -> None:
+        """Does nothing if it is not there."""
         shutil.rmtree(self.path(ref), ignore_errors=True)
 
     def _manifest(self, ref: Ref) -> Any:
         return json.loads((self.path(ref) / _MANIFEST).read_text("utf-8"))
+
+
+def _write_manifest(folder: Path, names: list[str], facts: dict[str, Any]) -> None:
+    manifest = {
+        "facts": facts,
+        "sizes": {name: (folder / name).stat().st_size for name in names},
+        "checksums": {name: _digest(folder / name) for name in names},
+    }
+    write_whole(folder / _MANIFEST, json.dumps(manifest | {"checksum": _checksum_of(manifest)}).encode())
+
+
+def _checksum_of(manifest: object) -> str:
+    """The facts hold figures and thresholds, so the manifest needs a checksum too."""
+    return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
+
+
+def _digest(path: Path) -> str:
+    """A run asks after an artifact many times, and reads it once."""
+    version = version_of(path)
+    return _remembered_digest(path, version) if version else file_digest(path)
+
+
+@lru_cache(maxsize=100_000)
+def _remembered_digest(path: Path, version: str) -> str:
+    return file_digest(path)

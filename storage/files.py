@@ -22,3 +22,9 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Writes or replaces a file in one step."""
+    with replacing(path) as draft:
+        draft.write_bytes(content)

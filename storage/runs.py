@@ -9,11 +9,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
-import pyarrow.dataset
+import duckdb
 
 from calibrant import __version__
+from calibrant.storage.database import OFFLINE, load_table, query
 from calibrant.storage.store import Store
-from calibrant.storage.tables import RUN_TABLES, append
+from calibrant.storage.tables import append
 
 Ending = Literal["completed", "failed", "interrupted", "crashed"]
 
@@ -41,8 +42,11 @@ def record_end(store: Store, run_id: str, status: Ending) -> None:
 
 
 def events_of(store: Store, run_id: str) -> list[dict[str, Any]]:
-    paths = [str(path) for path in (store.results / "runs").glob(f"{run_id}-*.parquet")]
-    return list(pyarrow.dataset.dataset(paths, RUN_TABLES["runs"]).to_table().to_pylist())
+    """A run's rows: one from its start, and one from its end."""
+    with duckdb.connect(config=OFFLINE) as connection:
+        connection.execute("CREATE SCHEMA stored")
+        load_table(connection, store, "runs")
+        return query(connection, "FROM stored.runs WHERE run_id = ? ORDER BY recorded_at", run_id)
 
 
 def _now() -> datetime:

@@ -15,7 +15,7 @@ from calibrant.models.source import fingerprint as model_fingerprint
 from calibrant.signals import Signal
 from calibrant.storage.artifacts import Ref
 from calibrant.storage.cell_files import CALIBRATOR_FILE
-from calibrant.storage.database import connect, query
+from calibrant.storage.database import connect, query, require_sound_records
 from calibrant.storage.store import Store
 from calibrant.storage.texts import TextSet, read_column
 
@@ -35,6 +35,7 @@ class SavedRun:
     def find(cls, store: Store, name: str, wanted: dict[str, Any]) -> "SavedRun":
         """`name` is a run's id, a suite's name or `latest`; `NAME~1` is the run before that."""
         base, _, back = name.rpartition("~") if name.rpartition("~")[2].isdigit() and "~" in name else (name, "", "0")
+        require_sound_records(store)
         with connect(store) as connection:
             ended = query(connection, _RUNS_NAMED, base)
             # Passing over it would check or export an older model in the place of the new one.
@@ -117,6 +118,5 @@ class SavedRun:
         return Split(columns, classes.columns(np.concatenate([texts.labels(artifacts) for texts, _ in parts])))
 
     def _present(self, ref: Ref) -> Ref:
-        if not self.store.artifacts.has(ref):
-            raise InputError(f"run {self.checkpoint['run_id']} no longer has its {ref.kind} files; run its suite again")
+        self.store.artifacts.require(ref)
         return ref

@@ -48,6 +48,8 @@ class Store:
 
     def create(self) -> "Store":
         """Opens the store for writing, making it if need be."""
+        if os.name == "nt":
+            raise InputError("a store needs Linux or macOS; on Windows, run calibrant under WSL")
         try:
             self.root.mkdir(parents=True, exist_ok=True)
             if not self.exists:

@@ -3,8 +3,6 @@
 A later format may add columns, but never renames or retypes one.
 """
 
-import json
-import shutil
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,26 +12,29 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from calibrant.storage.files import replacing
+from calibrant.storage.checksums import with_checksum
+from calibrant.storage.files import write_whole
 from calibrant.storage.store import Store
 
+# Each kind of column, in Arrow and in SQL.
 _TYPES = {
-    "text": pa.string(),
-    "int": pa.int64(),
-    "real": pa.float64(),
-    "bool": pa.bool_(),
-    "time": pa.timestamp("us"),
-    "ints": pa.list_(pa.int32()),
-    "reals": pa.list_(pa.float32()),
+    "text": (pa.string(), "VARCHAR"),
+    "int": (pa.int64(), "BIGINT"),
+    "real": (pa.float64(), "DOUBLE"),
+    "bool": (pa.bool_(), "BOOLEAN"),
+    "time": (pa.timestamp("us"), "TIMESTAMP"),
+    "ints": (pa.list_(pa.int32()), "INTEGER[]"),
+    "reals": (pa.list_(pa.float32()), "FLOAT[]"),
 }
 
 
 def _schema(columns: str) -> pa.Schema:
     """From `name` or `name:type` words."""
-    return pa.schema((name, _TYPES[kind or "text"]) for name, _, kind in (c.partition(":") for c in columns.split()))
+    words = (word.partition(":") for word in columns.split())
+    return pa.schema((name, _TYPES[kind or "text"][0]) for name, _, kind in words)
 
 
-# Each run adds files to these.
+# Each run adds files to these. Rows that are equal in every column count once.
 RUN_TABLES = {
     "runs": _schema(
         "run_id suite status started_at:time recorded_at:time code_version libraries device prefect_flow_run settings"
@@ -78,9 +79,17 @@ SHARED_TABLES = {
 TABLES = RUN_TABLES | SHARED_TABLES
 
 
+def sql_types(schema: pa.Schema) -> dict[str, str]:
+    """DuckDB's name for each column's type."""
+    names = dict(_TYPES.values())
+    return {column.name: names[column.type] for column in schema}
+
+
 def write_table(path: Path, table: pa.Table) -> None:
-    with replacing(path) as draft:
-        pq.write_table(table, draft, compression="zstd")
+    """As Parquet with a checksum."""
+    content = pa.BufferOutputStream()
+    pq.write_table(table, content, compression="zstd")
+    write_whole(path, with_checksum(content.getvalue().to_pybytes()))
 
 
 def create_tables(store: Store) -> None:
@@ -90,31 +99,26 @@ def create_tables(store: Store) -> None:
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             write_table(path, schema.empty_table())
-    finish_compaction(store)
-
-
-def finish_compaction(store: Store) -> None:
-    """A merged file lists the files that it replaces, so a killed compaction loses and doubles nothing."""
-    for pending in store.results.glob("*/*.pending"):
+    # What a killed compaction of release 0.1 left. Some of its parts may be gone already.
+    for pending in store.results.glob("*/compact-*.pending"):
         with suppress(FileNotFoundError):
-            for name in json.loads(pq.read_schema(pending).metadata[b"replaces"]):
-                pending.with_name(name).unlink(missing_ok=True)
             pending.rename(pending.with_suffix(".parquet"))
 
 
 def append(store: Store, table: str, run_id: str, rows: Sequence[dict[str, Any]]) -> None:
+    """Adds a run's rows to a table, as one file."""
     if rows:
         content = pa.Table.from_pylist([{"run_id": run_id, **row} for row in rows], RUN_TABLES[table])
         write_table(store.results / table / f"{run_id}-{uuid.uuid4().hex[:8]}.parquet", content)
 
 
 def shared_path(store: Store, table: str, key: str) -> Path:
+    """The file of one cell, or one set of texts."""
     return store.results / table / f"{key}.parquet"
 
 
 def publish(store: Store, table: str, key: str, source: Path) -> None:
-    """A copy, so that results outlive the artifact."""
-    path = shared_path(store, table, key)
-    if not path.exists() or path.stat().st_size != source.stat().st_size:
-        with replacing(path) as draft:
-            shutil.copyfile(source, draft)
+    """A copy of an artifact's file, so that results outlive the artifact. It replaces a copy that differs."""
+    path, content = shared_path(store, table, key), with_checksum(source.read_bytes())
+    if not path.exists() or path.read_bytes() != content:
+        write_whole(path, content)

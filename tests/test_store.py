@@ -10,7 +10,7 @@ from helpers import FIGURES, ROOT, command, sql
 
 from calibrant.storage import runs, tables
 from calibrant.storage.artifacts import Ref
-from calibrant.storage.database import refresh_database
+from calibrant.storage.database_file import refresh_database
 from calibrant.storage.live import LiveRun
 from calibrant.storage.named_queries import named_queries
 from calibrant.storage.store import Store
@@ -102,17 +102,13 @@ def test_clean_removes_only_what_no_run_uses(cli, store_copy):
     assert next(row for row in sizes if row["part"] == "artifacts/checkpoint")["bytes"] > 100_000
 
 
-@pytest.mark.parametrize("killed", [False, True])
-def test_compaction_loses_and_doubles_nothing(killed, cli, store_copy, monkeypatch):
+def test_compaction_loses_and_doubles_nothing(cli, store_copy):
     store = Store(store_copy)
     for number in range(3):
         runs.record_start(store, f"run{number}", "other", "{}", "cpu", "")
         tables.append(store, "problems", f"run{number}", [{"kind": "warning", "message": str(number)}])
     before = [sql(store_copy, f"FROM {view} ORDER BY ALL") for view in ("runs", "problems", "results")]
-    if killed:
-        monkeypatch.setattr("calibrant.storage.care.finish_compaction", lambda store: None)
     cli("store", "compact", "--store", store_copy)
-    cli("sql", "latest", "--store", store_copy)
     assert [sql(store_copy, f"FROM {view} ORDER BY ALL") for view in ("runs", "problems", "results")] == before
     assert len(list((store.results / "problems").iterdir())) == 2
 

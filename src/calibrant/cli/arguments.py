@@ -85,8 +85,9 @@ def _add_decisions(commands: Any) -> None:
 def _add_store_care(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(metavar="ACTION", required=True)
     _command(actions, "size", "store:size", "show what takes the space", _store, _table)
-    clean = _command(actions, "clean", "store:clean", "remove artifacts that no latest run uses", _store, _table)
+    clean = _command(actions, "clean", "store:clean", "remove artifacts that no recent run uses", _store, _table)
     clean.add_argument("--dry-run", action="store_true", help="only list them")
+    _command(actions, "verify", "store:verify", "check every file against its checksum", _store, _table)
     _command(actions, "compact", "store:compact", "merge result files, for faster queries", _store, _table)
     _command(actions, "mirror", "store:mirror", "rebuild the MLflow mirror from the results", _store)
     export = _command(actions, "export", "store:export", "write a self-contained DuckDB file", _store)

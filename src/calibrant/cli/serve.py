@@ -10,7 +10,7 @@ from calibrant.dashboards.server import serving_report
 from calibrant.flows.servers.deployments import deploy, start_worker
 from calibrant.flows.servers.services import HOST, Service, free_port, python_module
 from calibrant.flows.servers.session import prefect_session
-from calibrant.storage.database import refresh_database
+from calibrant.storage.database_file import refresh_database
 from calibrant.storage.mlflow_mirror import create_local, local_uri
 from calibrant.storage.store import Store
 

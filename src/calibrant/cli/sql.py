@@ -8,7 +8,8 @@ import duckdb
 
 from calibrant.cli.output import print_rows
 from calibrant.errors import InputError, one_line, unknown_name
-from calibrant.storage.database import connect, refresh_database
+from calibrant.storage.database import connect
+from calibrant.storage.database_file import refresh_database
 from calibrant.storage.named_queries import named_queries
 from calibrant.storage.store import Store
 

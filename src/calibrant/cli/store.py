@@ -1,19 +1,21 @@
 """`calibrant store ...`."""
 
 from argparse import Namespace
+from dataclasses import asdict
 from typing import Any
 
 from calibrant.cli.output import note, print_rows
 from calibrant.errors import RunError, one_line
-from calibrant.storage import care
-from calibrant.storage.database import connect, refresh_database
+from calibrant.storage import compaction, housekeeping, verification
+from calibrant.storage.database import connect
+from calibrant.storage.database_file import export_database, refresh_database
 from calibrant.storage.mlflow_mirror import mark_pending, mirror_pending
 from calibrant.storage.store import Store
 from calibrant.storage.tables import create_tables
 
 
 def size(arguments: Namespace) -> None:
-    rows = care.sizes(Store(arguments.store).open())
+    rows = housekeeping.sizes(Store(arguments.store).open())
     _print_sizes([*rows, {"part": "total", "bytes": sum(row["bytes"] for row in rows)}], "part", arguments.format)
 
 
@@ -21,14 +23,26 @@ def clean(arguments: Namespace) -> None:
     # Not through `create`, whose test write would fail on the full disk that this command is for.
     store = Store(arguments.store).open()
     create_tables(store)
-    rows = care.clean(store, arguments.dry_run)
+    rows = housekeeping.clean(store, arguments.dry_run)
     _print_sizes(rows, "path", arguments.format)
     verb = "Would free" if arguments.dry_run else "Freed"
     note(f"{verb} {sum(row['bytes'] for row in rows) / 1e6:.1f} MB. Results are kept.")
 
 
 def compact(arguments: Namespace) -> None:
-    print_rows(care.compact(_writable(arguments)), arguments.format, ["table", "files_merged", "rows"])
+    merged = compaction.compact(_writable(arguments))
+    print_rows(list(map(asdict, merged)), arguments.format, ["table", "files_merged", "rows"])
+
+
+def verify(arguments: Namespace) -> int:
+    damage = verification.verify(Store(arguments.store).open())
+    if arguments.format == "table":
+        # Lines, because a table would fold the paths.
+        lines = [f"{each.path} is damaged; {each.remedy}" for each in damage]
+        print(*lines or ["Every artifact, result and report matches its checksum."], sep="\n")
+    else:
+        print_rows(list(map(asdict, damage)), arguments.format, ["path", "remedy"])
+    return int(bool(damage))
 
 
 def mirror(arguments: Namespace) -> None:
@@ -46,7 +60,7 @@ def mirror(arguments: Namespace) -> None:
 
 
 def export(arguments: Namespace) -> None:
-    care.export_database(Store(arguments.store).open(), arguments.file)
+    export_database(Store(arguments.store).open(), arguments.file)
     note(f"Wrote {arguments.file}")
 
 

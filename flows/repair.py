@@ -1,0 +1,27 @@
+"""Before a run: takes damaged files out of the way, so that the run makes them again."""
+
+from calibrant.flows.planning.plan import Plan, Problem
+from calibrant.storage.artifacts import Ref
+from calibrant.storage.store import Store
+from calibrant.storage.verification import set_aside
+
+
+def clear_damage(store: Store, plan: Plan) -> list[Problem]:
+    """Returns a warning for each damaged file among the results and the plan's artifacts."""
+    problems = [Problem("warning", damage.path, damage.remedy) for damage in set_aside(store)]
+    artifacts = store.artifacts
+    stale: set[Ref] = set()
+    for step in plan.steps:
+        if not stale.isdisjoint(step.inputs):
+            stale.update(step.outputs)
+        for ref in step.outputs:
+            if artifacts.path(ref).is_dir() and (path := artifacts.damage(ref)):
+                subject = path.relative_to(store.root).as_posix()
+                problems.append(Problem("warning", subject, "it was damaged, so this run made it again"))
+                # Training again may give other weights, which the old outputs and thresholds would not fit.
+                if ref.kind == "checkpoint":
+                    stale.add(ref)
+    # The checkpoint last, so that a run that is killed here leaves the damage for the next one to find.
+    for ref in sorted(stale, key=lambda ref: ref.kind == "checkpoint"):
+        artifacts.remove(ref)
+    return list(dict.fromkeys(problems))

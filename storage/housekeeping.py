@@ -1,0 +1,63 @@
+"""What takes a store's space, and freeing what no run needs."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from calibrant.errors import InputError
+from calibrant.storage import database
+from calibrant.storage.artifacts import Ref
+from calibrant.storage.live import LiveRun, care_lock
+from calibrant.storage.store import Store
+
+# Of each suite: the last run, whatever became of it, and the last two with results and the last two whole ones, so
+# that a failed run cannot orphan good checkpoints and `NAME~1` still works.
+_REFERENCED = """
+SELECT DISTINCT kind, key FROM stored.artifacts WHERE run_id IN (
+    SELECT arg_max(run_id, started_at) FROM runs GROUP BY suite
+    UNION SELECT unnest(arg_max(run_id, started_at, 2)) FROM runs SEMI JOIN stored.cells USING (run_id) GROUP BY suite
+    UNION SELECT unnest(arg_max(run_id, started_at, 2)) FROM runs WHERE status = 'completed' GROUP BY suite)
+"""
+
+
+def sizes(store: Store) -> list[dict[str, Any]]:
+    """The bytes in each part of the store."""
+    folders = [
+        *sorted(store.root.glob("artifacts/*")),
+        *(store.root / n for n in ("results", "reports", "set-aside", "mlflow", "prefect", "work")),
+    ]
+    return [
+        {"part": path.relative_to(store.root).as_posix(), "bytes": _bytes(path)} for path in folders if path.exists()
+    ]
+
+
+def clean(store: Store, dry_run: bool) -> list[dict[str, Any]]:
+    """Removes what no suite's latest or previous run uses, and leftovers of killed runs. Results all stay."""
+    # A lost record would make needed artifacts look unused.
+    database.require_sound_records(store)
+    with _no_runs(store), database.connect(store) as connection:
+        referenced = {Ref(*row) for row in connection.execute(_REFERENCED).fetchall()}
+        doomed = [store.artifacts.path(ref) for ref in store.artifacts if ref not in referenced]
+        doomed += [path for path in store.work.glob("drafts/*") if path.is_dir()]
+        doomed += [path for path in store.work.glob("snapshots/*") if Ref("checkpoint", path.stem) not in referenced]
+        doomed += store.results.glob("*/.*.draft")
+        removed = [{"path": path.relative_to(store.root).as_posix(), "bytes": _bytes(path)} for path in doomed]
+        for path in [] if dry_run else doomed:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    return removed
+
+
+@contextmanager
+def _no_runs(store: Store) -> Iterator[None]:
+    with FileLock(care_lock(store)):
+        if running := [live.run_id for live in LiveRun.all(store) if live.is_alive]:
+            raise InputError(f"run {running[0]} is using the store; try again when it has ended")
+        yield
+
+
+def _bytes(path: Path) -> int:
+    return sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file())
