@@ -17,7 +17,7 @@ from calibrant.flows.repair import clear_damage
 from calibrant.storage import runs, tables
 from calibrant.storage.checksums import matches_checksum
 from calibrant.storage.compaction import compact, compact_if_due
-from calibrant.storage.database import connect
+from calibrant.storage.database import connect, query
 from calibrant.storage.database_file import refresh_database
 from calibrant.storage.reports import keep_report
 from calibrant.storage.store import Store
@@ -36,8 +36,7 @@ def repeat_run(store, run_id, suite="tiny", artifacts=None):
         (first,) = connection.execute("SELECT arg_min(run_id, started_at) FROM runs").fetchone()
         runs.record_start(store, run_id, suite, "{}", "cpu", "")
         for name in tables.RUN_TABLES.keys() - {"runs"}:
-            rows = connection.execute(f"SELECT * EXCLUDE (run_id) FROM stored.{name} WHERE run_id = ?", [first])
-            rows = rows.to_arrow_table().to_pylist()
+            rows = query(connection, f"SELECT * EXCLUDE (run_id) FROM stored.{name} WHERE run_id = ?", first)
             tables.append(store, name, run_id, artifacts if artifacts and name == "artifacts" else rows)
     runs.record_end(store, run_id, "completed")
 
