@@ -21,7 +21,10 @@ def read_json(source: Source) -> Iterator[Row]:
                 yield _row(source, _parsed(source, line, number), f"line {number}")
         return
     source.refuse_over(1024)
-    for part, items in _lists(_parsed(source, "".join(source.lines(longest)), 1)).items():
+    content = _parsed(source, "".join(source.lines(longest)), 1)
+    # One line of JSON Lines is a row, whatever lists it holds.
+    is_row = ends == ["{}"] and source.path.suffix.lower() != ".json"
+    for part, items in _lists([content] if is_row else content).items():
         for number, item in enumerate(items, 1):
             yield _row(source, item, f"{part} item {number}".strip())._replace(part=part)
 
@@ -42,7 +45,7 @@ def _lists(content: Any) -> dict[str, list[Any]]:
         return {"": [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]}
     if content and all(isinstance(column, dict) for column in content.values()):
         return {"": [{name: content[name].get(index) for name in content} for index in next(iter(content.values()))]}
-    return {"": next(iter(lists.values())) if len(lists) == 1 and "text" not in content else [content]}
+    return {"": next(iter(lists.values())) if len(lists) == 1 else [content]}
 
 
 def _row(source: Source, item: Any, place: str) -> Row:
@@ -50,8 +53,9 @@ def _row(source: Source, item: Any, place: str) -> Row:
         return by_role(source, item, place)
     if not isinstance(item, dict):
         raise InputError(f'{source.path}, {place}: this is not an object; write rows as {{"text": ..., "label": ...}}')
-    inner = {f"{key}.{k}": v for key, value in item.items() if isinstance(value, dict) for k, v in value.items()}
-    return Row(place, (*map(str, item), *inner), [*item.values(), *inner.values()])
+    flat = {str(key): value for key, value in item.items() if not isinstance(value, dict)}
+    flat |= {f"{key}.{k}": v for key, value in item.items() if isinstance(value, dict) for k, v in value.items()}
+    return Row(place, tuple(flat), list(flat.values()))
 
 
 def _parsed(source: Source, text: str, line: int) -> Any:

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import chardet
 
@@ -15,6 +15,7 @@ from calibrant.files.columns import Column
 # What spreadsheets save. Among all that chardet knows, it is wrong more often on small tables.
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _LEGACY = (*(f"cp{page}" for page in (874, 932, 949, 950, *range(1250, 1258))), "gb18030")
+_PIECE = 64
 
 
 class Row(NamedTuple):
@@ -37,14 +38,13 @@ class Source:
 
     @cached_property
     def encoding(self) -> str:
-        """The given one, or else chardet's, from the file's start and the first blocks that go beyond ASCII."""
+        """The given one, or else chardet's."""
         if self.given_encoding:
             return self.given_encoding
         with self.path.open("rb") as file:
-            blocks = iter(partial(file.read, 4096), b"")
-            sample = b"".join([next(blocks, b""), *islice((block for block in blocks if not block.isascii()), 40)])
+            sample = b"".join([file.read(_PIECE), *islice(_beyond_ascii(file), 4000)])
         name = chardet.detect(sample, include_encodings=_UNICODE + _LEGACY, compat_names=False)["encoding"] or "utf-8"
-        if not sample.decode(name, "replace").isascii() and not name.startswith("utf-8"):
+        if sample.decode(name, "replace") != sample.decode("utf-8-sig", "replace"):
             self.say(f"{self.path.name} is not UTF-8, and was read as {name}; if that is wrong, set `encoding`")
         return name
 
@@ -55,7 +55,7 @@ class Source:
             with self.path.open(encoding=self.encoding) as file:
                 for number, line in enumerate(iter(partial(file.readline, longest + 1), ""), 1):
                     if len(line) > longest:
-                        raise InputError(f"{self.path}: line {number} has over {longest:,} characters; shorten it")
+                        raise InputError(f"{self.path}: line {number} has over {longest:,} characters; split it")
                     yield line.removeprefix("\ufeff") if number == 1 else line
         except LookupError as error:
             raise InputError(f"unknown encoding {self.encoding!r}; name one such as utf-8, cp1252 or gbk") from error
@@ -79,3 +79,12 @@ def as_text(value: Any) -> str:
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+
+
+def _beyond_ascii(file: BinaryIO) -> Iterator[bytes]:
+    """The pieces that tell encodings apart, which may come late, or be few among English rows."""
+    for block in filterfalse(bytes.isascii, iter(partial(file.read, 2**20), b"")):
+        for start in range(0, len(block), _PIECE):
+            # From one byte before, since a character's second byte may be ASCII.
+            if not block[max(start - 1, 0) : start + _PIECE].isascii():
+                yield block[start : start + _PIECE]

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.constructor import BaseConstructor
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
@@ -24,13 +25,13 @@ def parse_yaml(text: str | bytes, path: Path, constructor: type[BaseConstructor]
         return 1 + sum(size(child) for pair in pairs for child in pair)
 
     yaml = YAML(typ="safe", pure=True)
-    yaml.Constructor = constructor
+    yaml.Constructor, yaml.max_depth = constructor, 50
     try:
         if (root := yaml.compose(text)) is None:
             return None
         if size(root) <= len(text) + _MOST_ADDED_BY_ALIASES:
             return yaml.constructor.construct_document(root)
-    except RecursionError as error:
+    except (MaxDepthExceededError, RecursionError) as error:
         raise InputError(f"{path} is nested too deeply, or an alias holds itself; write it flatter") from error
     except Exception as error:  # a tagged value raises whatever its type does
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)

@@ -1,0 +1,241 @@
+"""Intent data as its owners keep it. The files in tables/ were each misread or refused once."""
+
+import json
+import shutil
+from pathlib import Path
+
+import openpyxl
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from calibrant.data import Reader
+from calibrant.data.advice import warnings_for
+from calibrant.data.labels import class_names, match_label
+from calibrant.data.own import OwnData
+from calibrant.errors import InputError
+from calibrant.files.columns import label_column, text_columns
+from calibrant.files.table import read_table
+from calibrant.text import clean_text
+
+TABLES = Path(__file__).with_name("tables")
+
+
+def read(path, text=None, label=None, **options):
+    return [record.cells for record in read_table(path, [*text_columns(text), label_column(label)], **options)]
+
+
+def texts_in(path, names=None):
+    return [record.cells[0] for record in read_table(path, text_columns(names))]
+
+
+def load(table, **options):
+    reader = Reader(None)
+    return OwnData("t", str(TABLES / table), **options).load(reader).without_leaks(reader.dropped)
+
+
+def written(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+@pytest.mark.parametrize(
+    "name", ["fasttext.txt", "nlu.yml", "rasa.json", "per_intent", "label_lists.jsonl", "side_note.csv"]
+)
+def test_every_form_gives_the_same_rows(name):
+    rows = [(row["text"], row["label"]) for row in json.loads((TABLES / "array.jsonl").read_text())]
+    assert read(TABLES / name) == read(TABLES / "array.jsonl") == rows
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("cp1250", "cp1250"), ("cp1251", "cp1251"), ("gbk", "gb18030")])
+def test_a_legacy_encoding_is_read_and_named(name, encoding, tmp_path):
+    legacy, said = TABLES / f"{name}.csv", []
+    clean = written(tmp_path / "clean.csv", legacy.read_text(name))
+    assert read(legacy, say=said.append) == read(clean, say=said.append)
+    assert said == [f"{name}.csv is not UTF-8, and was read as {encoding}; if that is wrong, set `encoding`"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["it’s £5 – “ok”", "où est ma commande, déjà payée", "Größe ändern", "¿dónde está?", "não é", "på ønske"],  # noqa: RUF001
+)
+@pytest.mark.parametrize("rows_before", [20, 30_000])
+def test_windows_1252_however_late_its_first_accent(text, rows_before, tmp_path):
+    content = "text\tlabel\n" + "where is my parcel\tlate\n" * rows_before + f"{text}\tother\n"
+    assert read(written(tmp_path / "t.tsv", content.encode("cp1252")))[-1] == (text, "other")
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "gbk", "cp932", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(("english", "repeats"), [(300, 4), (2, 3000)])
+def test_rows_in_another_script_among_english_ones(encoding, english, repeats, tmp_path):
+    other = {"cp1251": "где моя посылка, верните деньги", "cp932": "荷物はどこですか、アカウント"}.get(
+        encoding, "我的包裹在哪里"
+    )
+    texts = (["where is my parcel, which was due on the first Monday"] * english + [other]) * repeats
+    assert texts_in(written(tmp_path / "t.tsv", "\n".join(["text", *texts]).encode(encoding))) == texts
+
+
+def test_a_given_encoding_overrules():
+    corpus = load("cp1251.csv", encoding="koi8-r")
+    assert corpus.train.examples[0][0] in (TABLES / "cp1251.csv").read_text("koi8-r") and not corpus.notes
+    with pytest.raises(InputError, match="line 2: this is not valid utf-8 text"):
+        load("cp1251.csv", encoding="utf-8")
+    with pytest.raises(InputError, match="unknown encoding 'russian'"):
+        load("cp1251.csv", encoding="russian")
+
+
+def test_a_file_in_two_encodings_draws_a_warning(tmp_path):
+    mixed = "text,label\nmon café est très bon,a\n".encode() + "mon café est très froid,b\n".encode("cp1252")
+    assert "may mix UTF-8 with another" in " ".join(load(written(tmp_path / "t.csv", mixed)).notes)
+
+
+def test_a_row_is_not_taken_for_the_header(tmp_path):
+    path = written(tmp_path / "t.csv", "body,kind\nhello,greeting\nwhere is it,query\nbye,greeting\n")
+    with pytest.raises(InputError, match="the header has 'body', 'kind'"):
+        texts_in(path)
+    assert texts_in(written(path, "Report,March\nid,message\n1,hello\n")) == ["hello"]
+
+
+def test_columns_by_number_where_there_is_no_header(tmp_path):
+    with pytest.raises(InputError, match="header is missing"):
+        read(TABLES / "no_header.tsv")
+    assert read(TABLES / "no_header.tsv", ["2"], "1") == read(TABLES / "fasttext.txt")
+    assert read(written(tmp_path / "t.csv", "2;a, b\n1;c\n1;d\n"), ["2"], "1") == [
+        ("a, b", "2"),
+        ("c", "1"),
+        ("d", "1"),
+    ]
+    # pandas numbers columns that have no names.
+    assert read(written(tmp_path / "t.csv", ",0,1\n0,a,b\n"), ["0"], "1") == [("a", "b")]
+
+
+def test_one_column_gives_a_record_for_each_row_even_an_empty_one(tmp_path):
+    assert texts_in(written(tmp_path / "t.csv", 'text\nfirst\n""\n"  "\nlast\n\n')) == ["first", "", "", "last"]
+
+
+def test_rasas_marks_and_other_blocks_are_left_out(tmp_path):
+    written(tmp_path / "stories.yml", "stories:\n- story: happy\n")
+    written(
+        tmp_path / "nlu/travel.yml",
+        """version: "3.1"
+nlu:
+- intent: 1.10
+  examples: |
+    - to [Paris](city) from [NY]{"entity": "city", "value": "New York"}
+    - [two][{"entity": "a"}, {"entity": "b"}] seats [maybe] (or not)
+- synonym: New York
+  examples: |
+    - NY
+- intent: no
+  examples:
+  - text: |
+      not [today](day:now)
+    metadata: {sentiment: sad}
+""",
+    )
+    assert read(tmp_path, ["sentence"], "gold") == [
+        ("to Paris from NY", "1.10"),
+        ("two seats [maybe] (or not)", "1.10"),
+        ("not today", "no"),
+    ]
+
+
+def test_splits_come_from_keys_or_from_a_folders_files(tmp_path):
+    content = json.loads((TABLES / "splits.json").read_text())
+    for split, rows in content.items():
+        written(tmp_path / f"folder/{split}.jsonl", "\n".join(map(json.dumps, rows)))
+    keyed = str(TABLES / "splits.json")
+    for corpus in (load("splits.json"), load(tmp_path / "folder"), load("splits.json", validation=keyed, test=keyed)):
+        found = [[text for (text,) in rows.examples] for rows in (corpus.train, corpus.validation, corpus.test)]
+        assert found == [[text for text, _ in rows] for rows in content.values()]
+    clinc = written(tmp_path / "clinc.json", json.dumps(content | {"oos_test": [["sing", "oos"]]}))
+    assert load(clinc, out_of_scope=["oos"]).out_of_scope_test.examples == [("sing",)]
+    shutil.copy(TABLES / "ints.csv", tmp_path / "folder")
+    with pytest.raises(InputError, match="'ints', which is not one"):
+        load(tmp_path / "folder")
+
+
+@pytest.mark.parametrize("orient", ["columns", "records", "split", "table", "values"])
+def test_json_as_pandas_writes_it(orient, tmp_path):
+    pd.DataFrame({"text": ["a", "b"], "label": ["x", "y"]}).to_json(tmp_path / "t.json", orient=orient)
+    assert read(tmp_path / "t.json") == [("a", "x"), ("b", "y")]
+
+
+@pytest.mark.parametrize(
+    ("name", "dropped"),
+    [
+        ("prodigy.jsonl", {"the answer is reject or ignore in prodigy.jsonl": 30}),
+        ("missing_key.jsonl", {"no label in missing_key.jsonl": 1}),
+    ],
+)
+def test_rows_that_are_no_examples_are_dropped_and_counted(name, dropped):
+    assert {reason: count for reason, count in load(name).dropped.items() if count} == dropped
+
+
+def test_one_line_of_json_lines_is_one_row(tmp_path):
+    assert texts_in(written(tmp_path / "t.jsonl", '{"message": "hi", "tags": ["a", "b"]}')) == ["hi"]
+
+
+def test_a_column_called_answer_may_be_the_label(tmp_path):
+    path = written(tmp_path / "t.csv", "text,answer\na,accept\nb,reject\n")
+    assert load(path, label="answer").label_names == ("accept", "reject")
+
+
+def test_escapes_in_a_workbook_are_decoded(tmp_path):
+    assert "my parcel\nlate again" in texts_in(TABLES / "line_breaks.xlsx")
+    workbook = openpyxl.Workbook()
+    for text in ("text", "a_x0009_b _xD83D__xDE00_ _xD83D_"):
+        workbook.active.append([text])
+    workbook.save(tmp_path / "t.xlsx")
+    assert texts_in(tmp_path / "t.xlsx") == ["a\tb 😀 ?"]
+
+
+def test_spellings_of_one_label_are_one_class():
+    assert load("mixed_floats.csv").label_names == ("0", "1", "2")
+    assert load("floats.csv", test=str(TABLES / "ints.csv")).label_names == ("0", "1", "2")
+    assert load("floats.csv", out_of_scope=["2"]).label_names == ("0.0", "1.0")
+    assert load("label_forms.csv").label_names == ("livré", "login", "refund", "refund.")
+    apart = ["01", "1", "1.1", "1.10", "10"]
+    assert sorted(set(class_names([*apart, "1.00", "10.0"]).values())) == apart
+
+
+@pytest.mark.parametrize(
+    ("label", "position"), [("1.0", 1), ("01", 0), ("livre\u0301", 2), ("3.00", 3), ("Refund", 4), ("1.10", None)]
+)
+def test_a_models_labels_are_matched_by_the_same_rules(label, position):
+    assert match_label(label, ["01", "1", "livré", "LABEL_3", "REFUND", "1.1"]) == position
+
+
+@pytest.mark.parametrize(
+    ("name", "out_of_scope", "warning"),
+    [
+        ("label_forms.csv", [], "'refund', 'refund.' differ only in"),
+        ("oos_case.csv", ["other"], "'Other', 'other' differ only in"),
+        ("minus_one.csv", [], "'-1' is taken for a class"),
+        ("conflicts.csv", [], "15 text(s) have two labels, such as 'tracking arrive today' ('delivery' and 'refund')"),
+        ("case_twins.csv", [], "12 test text(s) are in train but for their case"),
+        ("side_note.csv", [], "1 note(s) in a column with no name"),
+    ],
+)
+def test_doubtful_labels_draw_a_warning_with_an_example(name, out_of_scope, warning):
+    (said,) = warnings_for(load(name, out_of_scope=out_of_scope))
+    assert warning in said
+
+
+def test_a_hub_dataset_has_its_own_default_config(tmp_path, monkeypatch):
+    import datasets
+
+    rows, asked = datasets.Dataset.from_dict({"text": list("abcdef"), "label": [0, 1] * 3}), []
+    monkeypatch.setattr(datasets, "load_dataset", lambda _, config, split: asked.append(config) or rows)
+    (tmp_path / "some/reviews/plain_text").mkdir(parents=True)
+    rows.to_parquet(tmp_path / "some/reviews/plain_text/train.parquet")
+    own = OwnData("t", "train", hub="some/reviews")
+    assert own.load(Reader(tmp_path)).train.key == own.load(Reader(None)).train.key and asked == [None]
+
+
+@given(st.text(st.characters() | st.sampled_from("\r\n \ud83d")))
+def test_clean_text_is_safe_to_encode_and_to_clean_again(text):
+    cleaned = clean_text(text)
+    assert cleaned.encode().decode() == cleaned.strip() == clean_text(cleaned) and "\r" not in cleaned

@@ -1,0 +1,217 @@
+"""Samples of traffic, shifts of the user's own, and tables of predictions."""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import SHARED, needs_shared
+
+from calibrant.cli.arguments import build_parser
+from calibrant.cli.suite import suite_of
+from calibrant.data import DATASETS, Reader
+from calibrant.data.advice import warnings_for
+from calibrant.data.answers import AnswerTable, load_answers, read_answers
+from calibrant.data.own import OwnData
+from calibrant.errors import InputError
+from calibrant.suites.loading import parse_suite
+from calibrant.suites.options import suite_from_options
+
+FILES = {
+    "train.csv": "text,label\nwhere is it,late\nnot here,late\nmoney back,refund\nsing,other\n",
+    "traffic.csv": "text,label\nhi,other\nstill waiting,late\nhi,other\nlet me in,login\n,late\n",
+    "speech.csv": "text,label\nwear is it,late\nthing,other\nhuh,new\nmoney bag,refund\n",
+    "strays.csv": "text\ndance\n",
+}
+
+
+@pytest.fixture(autouse=True)
+def tables(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, content in FILES.items():
+        Path(name).write_text(content)
+
+
+def suite_with(dataset, model="a/b"):
+    return parse_suite({"name": "s", "datasets": [{"name": "t"} | dataset], "models": [model]}, Path.cwd(), "suite")
+
+
+def load(**dataset):
+    reader = Reader(None)
+    return suite_with(dataset).datasets[0].own.load(reader).without_leaks(reader.dropped)
+
+
+def answered(content, columns=None, name="answers.csv", **dataset):
+    Path(name).write_text(content)
+    suite = suite_with(dataset, {"predictions": name} | (columns or {}))
+    return load_answers(suite.datasets[0].own, suite.models[0].answers, Reader(None))
+
+
+def test_traffic_is_kept_whole_and_all_of_train_trains():
+    corpus = load(
+        train="train.csv",
+        test="speech.csv",
+        traffic="traffic.csv",
+        out_of_scope="other",
+        out_of_scope_file="strays.csv",
+    )
+    assert (corpus.label_names, corpus.out_of_scope_labels) == (("late", "login", "refund"), ("other",))
+    assert corpus.traffic.examples == [("hi",), ("still waiting",), ("hi",), ("let me in",)]
+    assert (corpus.traffic.labels.tolist(), corpus.train.labels.tolist()) == ([-1, 0, -1, 1], [0, 0, 2])
+    assert not len(corpus.validation) + len(corpus.test) + len(corpus.out_of_scope_test)
+    assert corpus.out_of_scope_own.examples == [("sing",), ("dance",)]
+    assert {name: read().labels.tolist() for name, read in corpus.shifts.items()} == {"test_table": [0, 2]}
+    (warning,) = warnings_for(corpus)
+    assert "train has no rows of 'login'" in warning
+
+
+def test_traffic_that_was_trained_on_draws_a_warning():
+    assert "4 of 4 traffic texts are also in train" in next(warnings_for(load(file="train.csv", traffic="train.csv")))
+
+
+def test_a_shift_keeps_its_in_scope_rows_and_changes_no_split():
+    plain = load(file="train.csv", out_of_scope="other")
+    corpus = load(file="train.csv", out_of_scope="other", shifts={"speech": "speech.csv"})
+    rows = corpus.shifts["speech"]()
+    assert (rows.examples, rows.labels.tolist()) == ([("wear is it",), ("money bag",)], [0, 1])
+    assert (corpus.label_names, corpus.train.key) == (plain.label_names, plain.train.key)
+    assert corpus.dropped["an unknown label in the shift speech"] == 1
+    assert corpus.dropped["out of scope in the shift speech"] == 1
+
+
+@pytest.mark.parametrize("name", ["test", "Traffic", "noise_mean", "keyboard-3", "spare_validation", "calibration/a"])
+def test_a_shift_cannot_take_one_of_our_names(name):
+    with pytest.raises(InputError, match="call the shift something else"):
+        load(file="train.csv", shifts={name: "speech.csv"})
+
+
+def test_a_built_in_dataset_names_its_out_of_scope_labels():
+    assert DATASETS.get("travel")(Reader(None)).out_of_scope_labels == ("out_of_scope",)
+
+
+def test_refusals_and_scores_as_vendors_write_them():
+    corpus, answers = answered(
+        "message;intent;Predicted Intent;Confidence\n"
+        "a;late;LATE;0,75\nb;refund;cancel;93 %\nc;other;refund;-1.204,5\n"
+        "d;other;other;0.9\ne;late;nlu_fallback;1\nf;late;;\ng;late;Default Fallback Intent;1\n"
+        "h;late;None;1\ni;;late;1\n",
+        out_of_scope="other",
+    )
+    assert corpus.label_names == ("cancel", "late", "refund") and not len(corpus.train)
+    assert corpus.traffic.labels.tolist() == [1, 2, -1, -1, 1, 1, 1, 1]
+    assert answers.predicted.tolist() == [1, 0, 2, -1, -1, -1, -1, -1]
+    assert answers.scores.tolist() == [0.75, 0.93, -1204.5, 0, 0, 0, 0, 0] and answers.probabilities is None
+    assert (answers.columns.predicted, answers.columns.score) == ("Predicted Intent", "Confidence")
+    assert corpus.dropped["no label in answers.csv"] == 1
+
+
+@pytest.mark.parametrize(
+    ("header", "named"),
+    [
+        ("refund,late,other", None),
+        ("prob_refund,prob_late,prob_other", None),
+        ("m refund,m late,m other", "m"),
+        ("m_refund,m_late,m_other", ["m_refund", "m_late", "m_other"]),
+    ],
+)
+def test_a_column_of_probabilities_for_each_class(header, named):
+    content = f"id,text,label,{header}\n1,a,late,0.2,0.7,0.1\n2,b,refund,0.6,,0.4\n3,c,other,0.1,0.1,0.8\n"
+    corpus, answers = answered(content, {"probabilities": named}, out_of_scope="other")
+    assert corpus.label_names == ("late", "refund") and answers.predicted.tolist() == [0, 1, -1]
+    assert answers.scores.tolist() == [0.7, 0.6, 0]
+    assert answers.probabilities.tolist() == [[0.7, 0.2], [0, 0.6], [0.1, 0.1]]
+
+
+def test_a_table_may_have_no_score_and_its_labels_follow_the_rules():
+    corpus, answers = answered("text,y_true,y_pred\na,1,1.0\nb,2.0,1\nc,2,-1\n", out_of_scope="-1")
+    assert (corpus.label_names, answers.predicted.tolist(), answers.scores) == (("1", "2"), [0, 0, -1], None)
+    assert "name it with `score`" in next(warnings_for(corpus))
+
+
+def test_a_log_with_no_true_labels_is_joined_to_traffic_by_text():
+    said = [("still waiting", "late", 0.9), ("hi", "refund", 0.2), ("hi", "late", 0.3), ("unlabelled", "late", 1)]
+    log = "\n".join(json.dumps({"text": t, "intent": {"name": name, "confidence": c}}) for t, name, c in said)
+    corpus, answers = answered(log, name="log.jsonl", train="train.csv", traffic="traffic.csv", out_of_scope="other")
+    assert corpus.traffic.examples == [("hi",), ("still waiting",), ("hi",)] and len(corpus.train) == 3
+    assert [corpus.label_names[i] for i in answers.predicted] == ["refund", "late", "late"]
+    assert answers.scores.tolist() == [0.2, 0.9, 0.3]
+    assert corpus.dropped["traffic with no answer in log.jsonl"] == 1
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("text,label,predicted,score\na,x,x,1\nb,y,y,high\n", "line 3: the score 'high' is not a finite number"),
+        ("text,label,predicted,score\na,x,x,inf\n", "not a finite number"),
+        ("text,label,predicted,score,confidence\na,x,x,1,1\n", "both 'score' and 'confidence' could be `score`"),
+        ("text,label,guess\na,x,x\n", "name yours with `predicted`"),
+        ("text,predicted\na,x\n", "name yours with `label`"),
+        ("text,label,predicted\na,x,0\nb,y,1\n", "no predicted label .* is one of the true labels"),
+        ("text,label,x,y\na,x,2.5,-1\nb,y,0,1\n", "not a probability"),
+        ("text,label,predicted\n", "has no row"),
+    ],
+)
+def test_an_unclear_table_of_predictions(content, message):
+    with pytest.raises(InputError, match=message):
+        answered(content)
+
+
+def test_predict_streams_one_answer_a_row_from_an_unlabelled_table():
+    Path("log.csv").write_text("id,text,intent,confidence\n7,a,Late,90%\n8,,other,1\n9,c,new,0.5\n")
+    answers = read_answers(AnswerTable("log.csv"), ["late", "refund"], ["other"], keep=["id"])
+    assert [(a.kept, a.example, a.predicted, a.score) for a in answers] == [
+        (("7",), ("a",), "late", 0.9),
+        (("8",), ("",), None, 0),
+        (("9",), ("c",), "new", 0.5),
+    ]
+
+
+@needs_shared
+@pytest.mark.parametrize("vendor", ["bert", "dialogflow", "haptik", "luis", "rasa"])
+def test_real_vendors_tables_need_no_column_named(vendor):
+    folder, outside = SHARED / "traffic/hint3/curekart", ["NO_NODES_DETECTED"]
+    own = OwnData("t", str(folder / "train.csv"), out_of_scope=outside)
+    corpus, answers = load_answers(own, AnswerTable(str(folder / f"predictions-{vendor}.csv")), Reader(None))
+    assert (len(corpus.train), len(corpus.traffic), len(answers.scores)) == (600, 991, 991)
+    assert round(np.mean(corpus.traffic.labels < 0), 2) == 0.54
+    assert np.mean((answers.predicted == corpus.traffic.labels)[corpus.traffic.labels >= 0]) > 0.7
+
+
+@pytest.mark.parametrize(
+    ("dataset", "model", "message"),
+    [
+        ({"traffic": "traffic.csv"}, "a/b", "add file, train or hub"),
+        ({}, {"predictions": "a.csv", "epochs": 2}, "epochs is for a model"),
+        ({}, {"predictions": "a.csv", "id": "a/b"}, "id is for a model"),
+        ({"file": "train.csv"}, {"id": "a/b", "score": "s"}, "add predictions"),
+    ],
+)
+def test_keys_that_do_not_go_together(dataset, model, message):
+    with pytest.raises(InputError, match=message):
+        suite_with(dataset, model)
+
+
+def test_flags_make_a_suite_that_survives_being_stored():
+    flags = ["plan", "--predictions", "answers.csv", "--score", "s", "--encoding", "gbk", "--out-of-scope", "other"]
+    suite = suite_of(build_parser().parse_args(flags))
+    assert (suite.name, suite.models[0].label, suite.noise) == ("answers", "answers", {})
+    assert suite.models[0].answers == AnswerTable(str(Path("answers.csv").resolve()), score="s")
+    assert suite.datasets[0].own == OwnData("answers", out_of_scope=["other"], encoding="gbk")
+    stored = parse_suite(json.loads(suite.model_dump_json(exclude_unset=True)), Path("/"), "stored")
+    assert stored == suite == pickle.loads(pickle.dumps(suite))
+    assert suite_from_options(train=Path("train.csv"), traffic="traffic.csv", model="a/b").name == "traffic"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"suite": "demo", "traffic": "t.csv"}, "--traffic is for running without a suite"),
+        ({"data": "a.csv", "train": "b.csv", "model": "a/b"}, "keep one"),
+        ({"data": "a.csv", "model": "a/b", "score": "s"}, "--score names a column of --predictions"),
+        ({"traffic": "t.csv", "model": "a/b"}, "--train, --traffic and --model"),
+    ],
+)
+def test_options_that_do_not_go_together(options, message):
+    with pytest.raises(InputError, match=message):
+        suite_from_options(**options)
