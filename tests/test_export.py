@@ -128,6 +128,14 @@ def test_predict_keeps_text_as_text_and_every_row(cli, exported, tmp_path):
     assert "cannot write" in cli("predict", exported, tmp_path / "in.csv", "--out", tmp_path / "in.csv", expect=2)
 
 
+def test_predict_answers_empty_rows_and_takes_an_encoding(cli, exported, tmp_path):
+    (tmp_path / "in.csv").write_bytes('text\nгде моя посылка\n""\n""\nверните деньги\n'.encode("cp1251"))  # noqa: RUF001
+    out, err = cli("predict", exported, tmp_path / "in.csv", "--format", "jsonl")
+    assert [json.loads(line)["text"] for line in out.splitlines()] == ["где моя посылка", "", "", "верните деньги"]
+    assert "was read as cp1251" in err
+    assert "not valid utf-8" in cli("predict", exported, tmp_path / "in.csv", "--encoding", "utf-8", expect=2)
+
+
 def test_predict_holds_one_batch(cli, exported, tmp_path, monkeypatch):
     monkeypatch.setattr("calibrant.cli.predict._BATCH", 100)
 

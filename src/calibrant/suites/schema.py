@@ -3,13 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
-    BeforeValidator,
     Field,
-    PrivateAttr,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -17,128 +14,17 @@ from pydantic import (
 
 from calibrant.data import DATASETS
 from calibrant.data.answer_table import AnswerTable
-from calibrant.data.own import TABLE_SHIFTS, OwnData
 from calibrant.errors import unknown_name
 from calibrant.models.recipe import Precision, Schedule
 from calibrant.models.source import locate
-from calibrant.noise import NOISES
+from calibrant.suites.dataset import DatasetSpec, Limits
 from calibrant.suites.parts import DistanceSpec, MethodSpec, Name, Section, TrainingSpec
+from calibrant.suites.values import Count, Location, Noises, Several, Share, TablePath
 
-T = TypeVar("T")
+__all__ = ["OWN", "Ablation", "DatasetSpec", "Limits", "ModelSpec", "Suite"]
 
 OWN = "own"
-_OUR_SETS = {"train", "calibration", "test", "traffic", "out_of_scope", "noise_mean", "own_source", *TABLE_SHIFTS}
 _ANSWER_COLUMNS = ("predicted", "score", "probabilities")
-Count = Annotated[int, Field(ge=1)]
-Location = Annotated[str, Field(min_length=1)]
-Share = Annotated[float, Field(gt=0, lt=1)]
-# A list of at least one, which may be written as a bare value.
-Several = Annotated[list[T], BeforeValidator(lambda v: v if isinstance(v, list) else [v]), Field(min_length=1)]
-
-
-def _known_levels(noise: dict[str, list[int]]) -> dict[str, list[int]]:
-    for name, levels in noise.items():
-        known = sorted(NOISES.get(name).levels)
-        if wrong := [level for level in levels if level not in known]:
-            raise ValueError(f"{name} has no level {wrong[0]}; use {', '.join(map(str, known))}")
-    return {name: sorted(set(levels)) for name, levels in noise.items()}
-
-
-def _unused_name(shift: str) -> str:
-    noise, _, level = shift.rpartition("-")
-    is_noise = noise in NOISES.names() and level.isdigit()
-    if shift.lower() in _OUR_SETS or shift.startswith("spare") or "/" in shift or is_noise:
-        raise ValueError(f"{shift!r} is kept for one of calibrant's own sets of rows; call the shift something else")
-    return shift
-
-
-def _from_suite_folder(given: str, info: ValidationInfo) -> str:
-    return str(((info.context or Path.cwd()) / Path(given).expanduser()).resolve())
-
-
-Noises = Annotated[dict[str, Several[int]], AfterValidator(_known_levels)]
-TablePath = Annotated[Location, AfterValidator(_from_suite_folder)]
-
-
-class Limits(Section):
-    train: Count | None = None
-    validation: Count | None = None
-    test: Count | None = None
-
-
-class DatasetSpec(Section):
-    shorthand = "name"
-    name: Name
-    limit: Limits = Limits()
-    noise: Noises | None = None
-    ood_sources: Several[Name] | None = None
-    # The rest describe the user's own data.
-    file: TablePath | None = None
-    hub: Name | None = None
-    config: Name | None = None
-    train: Location | None = None
-    validation: Location | None = None
-    test: Location | None = None
-    text: Annotated[Several[Name], Field(max_length=2)] | None = None
-    label: Name | None = None
-    out_of_scope: Several[Name] | None = None
-    out_of_scope_file: TablePath | None = None
-    traffic: TablePath | None = None
-    shifts: dict[Annotated[Name, AfterValidator(_unused_name)], TablePath] = Field(default_factory=dict)
-    encoding: Name | None = None
-    # Tables of predictions bring their own rows, so a dataset that has no other model needs only a name.
-    _only_predictions: bool = PrivateAttr(default=False)
-
-    @field_validator("train", "validation", "test")
-    @classmethod
-    def _table_or_hub_split(cls, given: str | None, info: ValidationInfo) -> str | None:
-        return given if given is None or info.data.get("hub") else _from_suite_folder(given, info)
-
-    @field_validator("limit", mode="before")
-    @classmethod
-    def _one_limit_for_all(cls, given: Any) -> Any:
-        return given if isinstance(given, dict) else dict.fromkeys(Limits.model_fields, given)
-
-    @model_validator(mode="after")
-    def _known(self) -> Self:
-        if self.file and (self.hub or self.train or self.validation or self.test):
-            raise ValueError("file is one table to be split, so it goes with none of hub, train, validation and test")
-        return self
-
-    def check_models(self, models: list["ModelSpec"]) -> None:
-        """Refuses a dataset that lacks the rows which its models need."""
-        self._only_predictions = all(model.predictions for model in models)
-        if self.own is not None:
-            return
-        if stray := sorted(self.model_fields_set - {"name", "limit", "noise", "ood_sources"}):
-            raise ValueError(f"{stray[0]} describes your own data; add file, train or hub to {self.name}")
-        if table := next((model for model in models if model.predictions), None):
-            raise ValueError(
-                f"{self.name} has no train, and is for both {table.label} and a model; add train, or list each "
-                "model's datasets"
-            )
-        DATASETS.get(self.name)
-
-    @property
-    def own(self) -> OwnData | None:
-        """The user's own data, or None for a built-in dataset."""
-        if not (self.file or self.train or self.hub or self._only_predictions):
-            return None
-        return OwnData(
-            name=self.name,
-            train=self.file or self.train or ("train" if self.hub else None),
-            validation=self.validation,
-            test=self.test,
-            hub=self.hub,
-            config=self.config,
-            text=self.text,
-            label=self.label,
-            out_of_scope=self.out_of_scope or (),
-            out_of_scope_file=self.out_of_scope_file,
-            traffic=self.traffic,
-            shifts=self.shifts,
-            encoding=self.encoding,
-        )
 
 
 class ModelSpec(Section):
@@ -241,7 +127,8 @@ class Suite(Section):
             _distinct("models", [model.label for model in models], "give each its own name")
             if not models:
                 raise ValueError(f"no model is for the dataset {dataset.name!r}; add it to a model's datasets")
-            dataset.check_models(models)
+            tables = [model.label for model in models if model.predictions]
+            dataset.check_models(tables, others=len(models) - len(tables))
         for axis in ("training", "methods", "distances"):
             _distinct(axis, [part.label for part in getattr(self, axis)], "give each its own label")
         choosers: list[ModelSpec | Ablation] = [*self.models, *self.ablations]

@@ -1,0 +1,109 @@
+"""What a suite may say of a dataset. docs/data.md describes the keys for the user's own data."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    PrivateAttr,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from calibrant.data import DATASETS
+from calibrant.data.own import TABLE_SHIFTS, OwnData
+from calibrant.noise import NOISES
+from calibrant.suites.parts import Name, Section
+from calibrant.suites.values import Count, Location, Noises, Several, TablePath, from_suite_folder
+
+_OUR_SETS = {"train", "calibration", "test", "traffic", "out_of_scope", "noise_mean", "own_source", *TABLE_SHIFTS}
+
+
+def _unused_name(shift: str) -> str:
+    noise, _, level = shift.rpartition("-")
+    is_noise = noise in NOISES.names() and level.isdigit()
+    if shift.lower() in _OUR_SETS or shift.startswith("spare") or "/" in shift or is_noise:
+        raise ValueError(f"{shift!r} is kept for one of calibrant's own sets of rows; call the shift something else")
+    return shift
+
+
+class Limits(Section):
+    train: Count | None = None
+    validation: Count | None = None
+    test: Count | None = None
+
+
+class DatasetSpec(Section):
+    shorthand = "name"
+    name: Name
+    limit: Limits = Limits()
+    noise: Noises | None = None
+    ood_sources: Several[Name] | None = None
+    # The rest describe the user's own data.
+    file: TablePath | None = None
+    hub: Name | None = None
+    config: Name | None = None
+    train: Location | None = None
+    validation: Location | None = None
+    test: Location | None = None
+    text: Annotated[Several[Name], Field(max_length=2)] | None = None
+    label: Name | None = None
+    out_of_scope: Several[Name] | None = None
+    out_of_scope_file: TablePath | None = None
+    traffic: TablePath | None = None
+    shifts: dict[Annotated[Name, AfterValidator(_unused_name)], TablePath] = Field(default_factory=dict)
+    encoding: Name | None = None
+    # Tables of predictions bring their own rows, so a dataset that has no other model needs only a name.
+    _only_predictions: bool = PrivateAttr(default=False)
+
+    @field_validator("train", "validation", "test")
+    @classmethod
+    def _table_or_hub_split(cls, given: str | None, info: ValidationInfo) -> str | None:
+        return given if given is None or info.data.get("hub") else from_suite_folder(given, info)
+
+    @field_validator("limit", mode="before")
+    @classmethod
+    def _one_limit_for_all(cls, given: Any) -> Any:
+        return given if isinstance(given, dict) else dict.fromkeys(Limits.model_fields, given)
+
+    @model_validator(mode="after")
+    def _known(self) -> Self:
+        if self.file and (self.hub or self.train or self.validation or self.test):
+            raise ValueError("file is one table to be split, so it goes with none of hub, train, validation and test")
+        return self
+
+    def check_models(self, tables: list[str], others: int) -> None:
+        """Refuses a dataset that lacks the rows which its models need: `tables` of predictions, and `others`."""
+        self._only_predictions = not others
+        if self.own is not None:
+            return
+        if stray := sorted(self.model_fields_set - {"name", "limit", "noise", "ood_sources"}):
+            raise ValueError(f"{stray[0]} describes your own data; add file, train or hub to {self.name}")
+        if tables:
+            raise ValueError(
+                f"{self.name} has no train, and is for both {tables[0]} and a model; add train, or list each "
+                "model's datasets"
+            )
+        DATASETS.get(self.name)
+
+    @property
+    def own(self) -> OwnData | None:
+        """The user's own data, or None for a built-in dataset."""
+        if not (self.file or self.train or self.hub or self._only_predictions):
+            return None
+        return OwnData(
+            name=self.name,
+            train=self.file or self.train or ("train" if self.hub else None),
+            validation=self.validation,
+            test=self.test,
+            hub=self.hub,
+            config=self.config,
+            text=self.text,
+            label=self.label,
+            out_of_scope=self.out_of_scope or (),
+            out_of_scope_file=self.out_of_scope_file,
+            traffic=self.traffic,
+            shifts=self.shifts,
+            encoding=self.encoding,
+        )
