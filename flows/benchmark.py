@@ -34,7 +34,7 @@ def benchmark(suite: str, store: str | None = None, data_dir: str | None = None,
     loaded = load_suite(suite)
     mirror = data_dir or os.environ.get("CALIBRANT_DATA_DIR")
     with open_runner(lasting_store(store).create(), dask or None) as runner:
-        plan = make_plan(loaded, Path(mirror) if mirror else None, *runner.describe())
+        plan = make_plan(loaded, Path(mirror) if mirror else None, *runner.describe(), runner.store.artifacts)
         return final_state(execute(plan, runner, Watcher()))
 
 

@@ -41,7 +41,7 @@ def run_suite(
 
         # Planned outside the flow, so that bad input never becomes a run.
         with open_runner(store, dask) as runner:
-            plan = make_plan(suite, mirror, *runner.describe())
+            plan = make_plan(suite, mirror, *runner.describe(), store.artifacts)
             server.wait()
             watcher.launched(plan, server.url)
             return run_as_flow(FLOW_NAME, suite.name, store, lambda: execute(plan, runner, watcher), final_state)

@@ -113,6 +113,8 @@ class Recorder:
         softened = (finetune.recipe.label_smoothing, finetune.recipe.sngp is not None) if finetune else (0.0, False)
         if warning := health.warning(*softened):
             self._note(Problem("warning", subject.name, warning))
+        for warning in checkpoint.warnings(self._artifacts, subject.data.rows):
+            self._note(Problem("warning", subject.name, warning))
         trained = self._artifacts.facts(finetune.ref) if finetune else {}
         return {
             "checkpoint": checkpoint.trained.key if checkpoint.trained else None,

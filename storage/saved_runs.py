@@ -11,6 +11,7 @@ from calibrant.classes import Classes
 from calibrant.decisions.fitting import Fitted
 from calibrant.errors import InputError
 from calibrant.evaluation.saved import SavedModel, SavedOutputs, Split
+from calibrant.models.kinds import ModelRecord
 from calibrant.models.source import fingerprint as model_fingerprint
 from calibrant.signals import Signal
 from calibrant.storage.artifacts import Ref
@@ -83,7 +84,7 @@ class SavedRun:
             split("calibration", "spare_validation", "own_source", "spare_out_of_scope"),
             split("test", "out_of_scope"),
             tuple(map(split, copies)),
-            SavedModel(location, fingerprint, settings["max_length"], settings["precision"]),
+            SavedModel(location, ModelRecord.from_json(settings | {"fingerprint": fingerprint})),
         )
 
     def fitted(self, method: str) -> Fitted | None:

@@ -1,6 +1,6 @@
 """Stage: a checkpoint's logits and embeddings for sets of texts, with the model loaded once."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
@@ -11,7 +11,7 @@ import numpy as np
 
 from calibrant.arrays import Floats
 from calibrant.hashing import key_of
-from calibrant.models.kinds import ENCODER, FINE_TUNED, KINDS, READY, Model, ModelRecord, open_model
+from calibrant.models.kinds import ENCODER, FINE_TUNED, FLAGS, KINDS, READY, Model, ModelRecord, open_model
 from calibrant.models.recipe import Precision
 from calibrant.models.sentence_files import inspect_encoder
 from calibrant.models.source import ModelSource
@@ -48,7 +48,7 @@ class Checkpoint:
     def settings(self) -> dict[str, str | int]:
         """How it is run. With a fingerprint, these make a `ModelRecord`."""
         kind = READY.name if self.kind == FINE_TUNED.name else self.kind
-        entry = ModelRecord("", self.max_length, self.precision, kind, self.prefix).to_json()
+        entry = ModelRecord("", self.max_length, self.precision, kind, self.prefix, self.model.embedding).to_json()
         return {name: value for name, value in entry.items() if name != "fingerprint"}
 
     def folder(self, artifacts: Artifacts) -> Path:
@@ -61,6 +61,24 @@ class Checkpoint:
 
     def outputs_of(self, texts: TextSet) -> Ref:
         return Ref("outputs", key_of(_VERSION, self.key, texts.text_key))
+
+    def flagged(self, artifacts: Artifacts, texts: TextSet) -> dict[str, int]:
+        """How many of the texts have each of `FLAGS`. Empty unless their stored outputs say."""
+        facts = artifacts.facts(outputs) if artifacts.has(outputs := self.outputs_of(texts)) else {}
+        return {name: facts[name] for name in FLAGS if name in facts}
+
+    def warnings(self, artifacts: Artifacts, sets: Iterable[TextSet]) -> Iterator[str]:
+        """What the model did not see of the texts in `sets`."""
+        counted = [(texts.size, counts) for texts in set(sets) if (counts := self.flagged(artifacts, texts))]
+        rows = sum(size for size, _ in counted)
+        messages = {
+            "unreadable": "hold nothing that the tokenizer can read, so they all look alike to the model; "
+            "choose a model that knows their script or emoji",
+            "cut": f"were cut at {self.max_length} tokens; raise max_length if the model takes more",
+        }
+        for name, message in messages.items():
+            if count := sum(counts[name] for _, counts in counted):
+                yield f"{count:,} of {rows:,} texts ({count / rows:.1%}) {message}"
 
     def read(self, artifacts: Artifacts, texts: TextSet, column: str) -> Any:
         return read_column(artifacts, texts, self.outputs_of(texts), column)
@@ -103,18 +121,20 @@ class Embed(Step):
 
         def build(texts: TextSet, folder: Path) -> dict[str, Any]:
             examples = texts.read(artifacts).examples
-            _stream(model().chunks(examples, advance), len(examples), folder)
-            return {"device": place.device}
+            return {"device": place.device, **_stream(model().chunks(examples, advance), len(examples), folder)}
 
         for texts in missing:
             artifacts.ensure(checkpoint.outputs_of(texts), partial(build, texts))
 
 
-def _stream(chunks: Iterator[dict[str, Floats]], rows: int, folder: Path) -> None:
-    """Appends to .npy files. A memory map would turn a full disk into a crash."""
+def _stream(chunks: Iterator[dict[str, Floats]], rows: int, folder: Path) -> dict[str, int]:
+    """Appends to .npy files, and counts the rows with each flag. A memory map would turn a full disk into a crash."""
+    flagged = dict.fromkeys(FLAGS, 0)
     with ExitStack() as stack:
         files = {}
         for chunk in chunks:
+            for name in chunk.keys() & FLAGS:
+                flagged[name] += int(chunk.pop(name).sum())
             for name, values in chunk.items():
                 if not np.isfinite(values).all():
                     raise FloatingPointError(f"the model's {name} hold NaN or infinity; try precision: float32")
@@ -123,3 +143,4 @@ def _stream(chunks: Iterator[dict[str, Floats]], rows: int, folder: Path) -> Non
                     header = {"descr": "<f4", "fortran_order": False, "shape": (rows, *values.shape[1:])}
                     np.lib.format.write_array_header_1_0(files[name], header)
                 files[name].write(values.astype("<f4").tobytes())
+    return flagged

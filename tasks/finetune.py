@@ -42,7 +42,13 @@ class Finetune(Step):
             # Stored checkpoints were named without it.
             del recipe["head_speedup"]
         parts = self.model.fingerprint, self.train.key, self.label_names, recipe
-        return Ref("checkpoint", key_of(_VERSION, *parts))
+        return Ref("checkpoint", key_of(_VERSION + self._was_wrong(), *parts))
+
+    def _was_wrong(self) -> bool:
+        """The first version padded on the left, kept an old head in its old order, and gave SNGP the first token."""
+        model, names = self.model, self.label_names
+        kept_head = model.head is not None and model.head.size == len(names) and model.head.labels != names
+        return model.pads_left or kept_head or (self.recipe.sngp is not None and model.embedding != "first")
 
     @property
     def inputs(self) -> list[Ref]:

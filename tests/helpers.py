@@ -58,13 +58,13 @@ def write_suite(path, content):
     return path
 
 
-def plan_of(content, mirror=None):
-    return make_plan(parse_suite(content, Path.cwd(), "suite"), mirror, "cpu", "float32")
+def plan_of(content, mirror=None, artifacts=None):
+    return make_plan(parse_suite(content, Path.cwd(), "suite"), mirror, "cpu", "float32", artifacts)
 
 
 def run_steps(content, store, mirror=None):
     """Does a suite's missing steps without Prefect, and returns them."""
-    missing = plan_of(content, mirror).missing(store.artifacts)
+    missing = plan_of(content, mirror, store.artifacts).missing(store.artifacts)
     for step in missing:
         step.run(Workplace(store))
     return missing

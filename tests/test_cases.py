@@ -19,8 +19,8 @@ from calibrant.files.columns import label_column, text_columns
 from calibrant.files.table import read_table
 from calibrant.flows.planning.models import match_classes
 from calibrant.models import sngp
-from calibrant.models.classifier import first_token
-from calibrant.models.source import inspect_model
+from calibrant.models.config import longest_input
+from calibrant.models.sentences import POOLINGS
 from calibrant.models.training import smoothed_targets
 from calibrant.noise import NOISES
 from calibrant.noise._base import Noise
@@ -99,15 +99,12 @@ def table(csv):
 
 
 def max_length(positions, pad_id):
-    config = {"model_type": "roberta", "max_position_embeddings": positions, "pad_token_id": pad_id}
-    for name, content in (("config.json", json.dumps(config)), ("model.safetensors", ""), ("vocab.json", "")):
-        Path(name).write_text(content)
-    return inspect_model(str(Path.cwd())).longest_input
+    return longest_input({"model_type": "roberta", "max_position_embeddings": positions, "pad_token_id": pad_id})
 
 
 def pooling(mask):
-    forwards = torch.tensor(mask)
-    return {"first": first_token(forwards).item(), "last": len(mask) - 1 - first_token(forwards.flip(0)).item()}
+    states, tokens = torch.arange(len(mask))[None, :, None], torch.tensor(mask)[None, :, None]
+    return {"first": POOLINGS["cls"](states, tokens).item(), "last": POOLINGS["lasttoken"](states, tokens).item()}
 
 
 KINDS = {

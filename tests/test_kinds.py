@@ -9,7 +9,7 @@ import pytest
 from helpers import plan_of
 
 from calibrant.errors import InputError
-from calibrant.models.kinds import KINDS, ModelRecord, open_model
+from calibrant.models.kinds import FLAGS, KINDS, ModelRecord, open_model
 from calibrant.storage.store import Store
 from calibrant.tasks.embed import Checkpoint, Embed
 from calibrant.tasks.step import Workplace
@@ -48,8 +48,9 @@ def test_a_copied_folder_and_its_record_give_the_stored_columns(name, made, tmp_
 
     model, examples = open_model(tmp_path, record), texts.read(artifacts).examples[:6]
     together, alone = model.outputs([*examples, ("",), ("flight " * 500,)]), [model.outputs([e]) for e in examples]
-    assert tuple(together) == kind.columns
-    for column, values in together.items():
+    assert tuple(together) == kind.columns + (FLAGS if "logits" in kind.columns else ())
+    for column in kind.columns:
+        values = together[column]
         assert values.dtype == np.float32 and len(values) == 8 and np.isfinite(values).all()
         np.testing.assert_allclose(values[:6], checkpoint.read(artifacts, texts, column)[:6], atol=1e-4)
         np.testing.assert_allclose(values[:6], np.concatenate([each[column] for each in alone]), atol=1e-4)

@@ -66,8 +66,10 @@ def test_outputs_and_gradients_match_the_stock_padded_model(family, attend, toke
     if family not in ("bert", "electra"):
         del batch["token_type_ids"]
     expected, found = stock(**batch, output_hidden_states=True), classifier(classifier.encode(pairs))
+    states, mask = expected.hidden_states[-1], batch["attention_mask"][..., None]
+    state = (states * mask).sum(1) / mask.sum(1) if family == "modernbert-mean" else states[:, 0]
     torch.testing.assert_close(found.logits, expected.logits, atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(found.first, expected.hidden_states[-1][:, 0], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(found.state, state, atol=1e-4, rtol=1e-4)
     for logits in (classifier.logits(classifier.encode(pairs)), expected.logits):
         logits.square().mean().backward()
     for ours, theirs in zip(classifier.parameters(), stock.parameters(), strict=True):

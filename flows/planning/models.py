@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from calibrant.classes import Classes
 from calibrant.data.labels import match_label
 from calibrant.errors import InputError
+from calibrant.models.labels import Head, unnamed
 from calibrant.models.recipe import DEFAULT_HEAD_SPEEDUP, Precision, Recipe, default_epochs, default_learning_rate
 from calibrant.models.source import ModelSource
 from calibrant.suites.parts import TrainingSpec
@@ -14,9 +15,14 @@ from calibrant.suites.schema import ModelSpec
 def is_used_as_is(spec: ModelSpec, source: ModelSource) -> bool:
     if spec.finetune is False and source.labels is None:
         raise InputError(f"{spec.id} has no classification head, so it cannot be used as it is; set finetune: true")
-    if spec.finetune is not None or source.labels is None:
-        return spec.finetune is False
-    if given := sorted(spec.model_fields_set & {"learning_rate", "epochs"}):
+    if spec.finetune or source.head is None:
+        return False
+    if source.head.other_task:
+        raise InputError(
+            f"{spec.id} was trained for {source.head.other_task}, so its outputs are not chances of one label; "
+            "set finetune: true"
+        )
+    if spec.finetune is None and (given := sorted(spec.model_fields_set & {"learning_rate", "epochs"})):
         raise InputError(
             f"{spec.id} is already fine-tuned, so {given[0]} would do nothing; remove it, or set finetune: true"
         )
@@ -50,10 +56,26 @@ def recipe(
     )
 
 
+def head_classes(spec: ModelSpec, head: Head, data_labels: Sequence[str]) -> Classes:
+    """The classes of a model that is used as it is."""
+    if head.bad_names and not spec.labels:
+        raise InputError(
+            f"{spec.id} has {head.size} output(s), but {head.bad_names}; correct its config.json, or name its "
+            "classes in order with labels: [...]"
+        )
+    names = head.labels
+    if names == unnamed(len(names)) and any(_column(label, list(names)) is None for label in data_labels):
+        names = head.other_labels or names
+    if head.size == 1 and len(others := [label for label in data_labels if _column(label, [names[1]]) is None]) == 1:
+        # A lone logit is named after the class that it stands for, and the other class has no name.
+        names = (others[0], names[1]) if len(data_labels) == 2 else names
+    return match_classes(spec, names, data_labels)
+
+
 def match_classes(spec: ModelSpec, model_labels: Sequence[str], data_labels: Sequence[str]) -> Classes:
     """By name, because a model and a dataset often number the same classes differently."""
     if spec.labels and len(spec.labels) != len(model_labels):
-        raise InputError(f"{spec.id} has {len(model_labels)} outputs; list that many labels, in their order")
+        raise InputError(f"{spec.id} has {len(model_labels)} classes; list that many labels, in their order")
     names = list(spec.labels or model_labels)
     columns = [match_label(label, names) for label in data_labels]
     if None in columns or len(set(columns)) < len(columns):

@@ -12,6 +12,7 @@ from calibrant.data.advice import calibration_warning, warnings_for
 from calibrant.flows.planning import models as plan_models
 from calibrant.flows.planning.cells import Subject, subject_name
 from calibrant.flows.planning.data import Corpora, PlannedData
+from calibrant.flows.planning.trials import model_warnings
 from calibrant.models.kinds import FINE_TUNED
 from calibrant.models.recipe import Precision
 from calibrant.models.source import ModelSource, inspect_model
@@ -45,8 +46,10 @@ class Plan:
         return [step for step in self.steps if not all(map(artifacts.has, step.outputs))]
 
 
-def make_plan(suite: Suite, mirror: Path | None, device: str, precision: Precision) -> Plan:
-    """`precision` is that of the device, for models that leave theirs at auto."""
+def make_plan(
+    suite: Suite, mirror: Path | None, device: str, precision: Precision, artifacts: Artifacts | None = None
+) -> Plan:
+    """`precision` is the device's, for models that leave theirs at auto. What is in `artifacts` is not tried again."""
     corpora, inspect = Corpora(suite, mirror), cache(inspect_model)
     subjects: list[Subject] = []
     steps: list[Step] = []
@@ -66,13 +69,16 @@ def make_plan(suite: Suite, mirror: Path | None, device: str, precision: Precisi
             steps.append(Prepare(dataset.name, tuple(data.rows), data.rows.__getitem__))
             problems += _data_problems(data)
         steps += [step for subject in subjects[start:] for step in subject.steps]
+    for subject in subjects:
+        problems += [Problem("warning", subject.model, each) for each in model_warnings(subject, device, artifacts)]
     return Plan(suite, device, subjects, _without_repeats(steps), list(dict.fromkeys(problems)))
 
 
 def _as_is(
     suite: Suite, data: PlannedData, model: ModelSpec, source: ModelSource, precision: Precision
 ) -> Iterator[Subject]:
-    classes = plan_models.match_classes(model, source.labels or (), data.corpus.label_names)
+    assert source.head is not None
+    classes = plan_models.head_classes(model, source.head, data.corpus.label_names)
     checkpoint = Checkpoint(source, None, plan_models.max_length(model, source), precision)
     for seed in suite.seeds:
         yield Subject(suite, data, model.label, AS_IS, seed, checkpoint, classes, None)

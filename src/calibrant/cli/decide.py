@@ -12,6 +12,7 @@ from calibrant.decisions.fitting import Fitted, fit_saved, fit_with_thresholds
 from calibrant.deploy.folder import write_folder
 from calibrant.errors import InputError, RunError, one_line
 from calibrant.evaluation.saved import SavedModel, SavedOutputs
+from calibrant.models.kinds import ModelRecord
 from calibrant.models.source import inspect_model, locate
 
 _BEYOND_EMBEDDINGS = frozenset({"texts", "mean_embeddings", "tokens_per_word"})
@@ -73,7 +74,8 @@ def _given_model(arguments: Namespace, saved: SavedOutputs) -> SavedModel:
             f"{arguments.model} has no head for these {len(saved.label_names)} classes; "
             "give the model that made the outputs"
         )
-    return SavedModel(source.location, source.fingerprint, arguments.max_length or source.default_length)
+    length = arguments.max_length or source.default_length
+    return SavedModel(source.location, ModelRecord(source.fingerprint, length, embedding=source.embedding))
 
 
 def _log_to_mlflow(arguments: Namespace) -> None:

@@ -20,7 +20,7 @@ def plan(arguments: Namespace) -> None:
         device = ClusterRunner(store, arguments.dask).describe()
     else:
         device = describe_device()
-    planned = make_plan(suite, arguments.data_dir, *device)
+    planned = make_plan(suite, arguments.data_dir, *device, store.artifacts)
     missing = {id(step) for step in planned.missing(store.artifacts)}
     rows: list[dict[str, Any]] = [
         {

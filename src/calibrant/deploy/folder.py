@@ -1,7 +1,6 @@
 """The exported folder. docs/deploy.md describes the format; nothing in it is a pickle."""
 
 import json
-import shutil
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
@@ -10,9 +9,9 @@ from typing import Any
 from calibrant import __version__
 from calibrant.decisions.fitting import Fitted
 from calibrant.errors import InputError
-from calibrant.evaluation.saved import SavedOutputs
+from calibrant.evaluation.saved import SavedModel, SavedOutputs
 from calibrant.hashing import file_digest
-from calibrant.models.source import fetch, fingerprint, model_files
+from calibrant.models.kinds import kind_named
 from calibrant.signals import Signal
 
 FORMAT = 1
@@ -45,12 +44,12 @@ def write_folder(folder: Path, saved: SavedOutputs, fitted: Fitted, *, with_text
             "signals": [asdict(signal) for signal in signals],
             "calibrator_signals": len(fitted.signals),
             "thresholds": fitted.thresholds,
-            "model": saved.model and {name: value for name, value in asdict(saved.model).items() if name != "location"},
+            "model": saved.model and saved.model.record.to_json(),
             "sha256": {path.name: file_digest(path) for path in sorted(draft.iterdir())},
         }
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=1), "utf-8")
         if saved.model and with_model:
-            _copy_model(fetch(saved.model.location), saved.model.fingerprint, draft / MODEL)
+            _copy_model(saved.model, draft / MODEL)
         draft.rename(folder)
 
 
@@ -75,9 +74,9 @@ def _with_neighbours(saved: SavedOutputs, signals: tuple[Signal, ...]) -> tuple[
     return signals if has_some or not saved.can_measure(nearest) else (*signals, nearest)
 
 
-def _copy_model(source: Path, expected: str, target: Path) -> None:
-    if fingerprint(source) != expected:
+def _copy_model(model: SavedModel, target: Path) -> None:
+    kind = kind_named(model.record.kind)
+    source = kind.fetch(model.location)
+    if kind.fingerprint(source) != model.record.fingerprint:
         raise InputError(f"{source} has changed since the run; run the suite again, or export with --no-model")
-    target.mkdir()
-    for path in model_files(source):
-        shutil.copyfile(path, target / path.name)
+    kind.copy(source, target)

@@ -13,6 +13,7 @@ from calibrant.calibrators import Detector
 from calibrant.errors import InputError, one_line
 from calibrant.evaluation.meters import Meter
 from calibrant.evaluation.outputs import Outputs
+from calibrant.models.kinds import ModelRecord
 from calibrant.signals import Signal
 
 _COLUMNS = {"logits": 2, "embeddings": 2, "mean_embeddings": 2, "tokens_per_word": 1, "texts": 1}
@@ -32,9 +33,7 @@ class Split:
 @dataclass(frozen=True)
 class SavedModel:
     location: str
-    fingerprint: str
-    max_length: int
-    precision: str = "float32"
+    record: ModelRecord
 
 
 @dataclass

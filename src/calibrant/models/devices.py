@@ -21,8 +21,18 @@ def default_device() -> str:
 
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:
     if precision == "float32":
-        return torch.autocast(device.type, enabled=False)
+        return in_float32(device)
     return torch.autocast(device.type, dtype=getattr(torch, precision))
+
+
+def in_float32(device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, enabled=False)
+
+
+def lacks_native(precision: Precision) -> bool:
+    """Whether this machine's CPU only emulates `precision`, and so is slower in it than in float32."""
+    flags = {"bfloat16": ("avx512_bf16", "amx_bf16", "bf16"), "float16": ("amx_fp16", "fp16_arith")}
+    return precision in flags and not any(map(torch.cpu.get_capabilities().get, flags[precision]))
 
 
 def seed_device(device: torch.device, seed: int) -> None:

@@ -2,18 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 from torch import Tensor
 
-from calibrant.arrays import Floats
 from calibrant.models.batches import in_chunks
 from calibrant.models.classifier import Classifier
 from calibrant.models.devices import autocast
 from calibrant.models.kinds import Columns, Example, Model, ModelRecord
 from calibrant.models.recipe import Precision
-from calibrant.models.tokens import Encoded
+from calibrant.models.tokens import Encoded, describe_tokens
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class LoadedClassifier(Model):
 
     @classmethod
     def load(cls, folder: Path, record: ModelRecord, device: str) -> "LoadedClassifier":
-        return cls(Classifier.fine_tuned(folder, record.max_length).to(device), record.precision)
+        return cls(Classifier.fine_tuned(folder, record.max_length, record.embedding).to(device), record.precision)
 
     def chunks(self, examples: Sequence[Example], on_rows: Callable[[int], None]) -> Iterator[Columns]:
         return infer(self.classifier, examples, self.precision, on_rows)
@@ -43,21 +42,5 @@ def infer(
         with autocast(classifier.device, precision):
             return dict(zip(("logits", "embeddings", "mean_embeddings"), classifier(batch), strict=True))
 
-    def describe(distinct: list[Example], texts: list[Encoded]) -> Columns:
-        words = [max(sum(len(side.split()) for side in example), 1) for example in distinct]
-        return {"tokens_per_word": _tokens_per_word(classifier, texts, words)}
-
+    describe = partial(describe_tokens, classifier.tokenizer, classifier.max_length)
     return in_chunks(examples, classifier.eval().encode, forward, classifier.device, on_rows, describe)
-
-
-def _tokens_per_word(classifier: Classifier, texts: list[Encoded], words: list[int]) -> Floats:
-    """How finely the tokenizer had to cut what the model saw: typos fall into many pieces."""
-    special = np.array(classifier.tokenizer.all_special_ids)
-    special = special[special != classifier.tokenizer.unk_token_id]
-    ratios = []
-    for text, count in zip(texts, words, strict=True):
-        ids = text.ids[~np.isin(text.ids, special)]
-        if len(text.ids) >= classifier.max_length:
-            count = max(len(classifier.tokenizer.decode(ids.tolist()).split()), 1)
-        ratios.append(max(len(ids), 1) / count)
-    return np.array(ratios, np.float32)

@@ -12,13 +12,16 @@ import numpy as np
 
 from calibrant.arrays import Floats
 from calibrant.errors import InputError
-from calibrant.models import sentence_files, source
-from calibrant.models.recipe import Precision
+from calibrant.models import folders, sentence_files
+from calibrant.models.recipe import Embedding, Precision
 
 # One text, or a pair of texts.
 Example = tuple[str, ...]
 # For each column's name, an array with a row for each example.
 Columns = dict[str, Floats]
+# A classifier's columns come with these two, which are not stored. They are 1 for a text that its tokenizer cannot
+# read, and for one that was cut at `max_length`.
+FLAGS = ("unreadable", "cut")
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class ModelRecord:
     kind: str = "ready"
     # Goes before each text, for the model's eyes only.
     prefix: str = ""
+    embedding: Embedding = "first"
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> Self:
@@ -39,8 +43,8 @@ class ModelRecord:
         return cls(**{field.name: entry[field.name] for field in fields(cls) if field.name in entry})
 
     def to_json(self) -> dict[str, str | int]:
-        """The entry for an export. `kind` and `prefix` appear only where they differ from their defaults."""
-        usual = {"kind": ModelRecord.kind, "prefix": ModelRecord.prefix}
+        """The entry for an export. The fields after `precision` appear only where they differ from their defaults."""
+        usual = {"kind": ModelRecord.kind, "prefix": ModelRecord.prefix, "embedding": ModelRecord.embedding}
         return {name: value for name, value in asdict(self).items() if usual.get(name) != value}
 
 
@@ -74,12 +78,12 @@ class Kind:
 
     def fingerprint(self, folder: Path) -> str:
         """A name for the content of the model in `folder`."""
-        return source.digest(folder, self.files(folder))
+        return folders.digest(folder, self.files(folder))
 
     def copy(self, folder: Path, target: Path) -> None:
         """Copies the model in `folder` to the folder `target`, where it has the same fingerprint."""
         for path in self.files(folder):
-            copied = target / path.relative_to(folder)
+            copied = target / folders.name_within(folder, path)
             copied.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, copied)
 
@@ -90,8 +94,8 @@ READY = Kind(
     name="ready",
     trains=False,
     columns=_ALL_COLUMNS,
-    fetch=source.fetch,
-    files=source.model_files,
+    fetch=folders.fetch,
+    files=folders.model_files,
     loader="calibrant.models.inference:LoadedClassifier.load",
 )
 FINE_TUNED = replace(READY, name="fine_tuned", trains=True)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 Precision = Literal["float32", "bfloat16", "float16"]
+# Which state is a classifier's embedding: the first token's, or the one that its head reads. In BERT they are the same.
+Embedding = Literal["first", "head"]
 Schedule = Literal["linear", "constant"]
 
 # Adam moves a weight by about its rate a step. At the encoder's rate, a new last layer cannot grow in a few epochs

@@ -1,12 +1,13 @@
 """A sentence encoder's folder, as sentence-transformers lays it out, read without torch."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from calibrant.errors import InputError
-from calibrant.models import source
-from calibrant.models.source import ModelSource, read_json
+from calibrant.models import folders
+from calibrant.models.config import hidden_size, longest_input, optional_json, read_config, read_json
+from calibrant.models.source import ModelSource
+from calibrant.models.weights import matching, read_shapes, weight_files
 
 _MODULES, _PROMPTS, _BODY_SETTINGS = "modules.json", "config_sentence_transformers.json", "sentence_*_config.json"
 # Older folders have a flag for each. Several are joined in this order.
@@ -52,7 +53,7 @@ def read_layout(folder: Path) -> EncoderLayout:
         causal = any(name.endswith("ForCausalLM") for name in config.get("architectures") or [])
         return EncoderLayout(folder, ("lasttoken" if causal and config.get("is_causal", True) else "mean",))
     body, pooling = modules[0].folder, read_json(modules[1].folder / "config.json")
-    settings, prompts = _optional_json(body, _BODY_SETTINGS), _optional_json(folder, _PROMPTS)
+    settings, prompts = optional_json(body, _BODY_SETTINGS), optional_json(folder, _PROMPTS)
     modes = pooling.get("pooling_mode") or [mode for flag, mode in _POOLING_FLAGS.items() if pooling.get(flag)]
     modes = [modes] if isinstance(modes, str) else modes or ["mean"]
     if unknown := set(modes) - set(_POOLING_FLAGS.values()):
@@ -73,38 +74,41 @@ def inspect_encoder(location: str) -> ModelSource:
     """What planning needs of the sentence encoder at a Hub id or an absolute path."""
     folder = fetch_encoder(location)
     layout = read_layout(folder)
-    found = source.describe(location, layout.body, source.digest(folder, encoder_files(folder)))
-    return replace(found, labels=None, own_length=own_length(layout))
+    content, config = folders.digest(folder, encoder_files(folder)), read_config(layout.body)
+    read_shapes(weight_files(layout.body))
+    return ModelSource(location, content, hidden_size(config), longest_input(config), own_length=own_length(layout))
 
 
 def own_length(layout: EncoderLayout) -> int:
     """The number of tokens at which the encoder's authors cut a text."""
-    positions = source.longest_input(read_json(layout.body / "config.json"))
-    stated = layout.max_length or _optional_json(layout.body, "tokenizer_config.json").get("model_max_length")
+    positions = longest_input(read_config(layout.body))
+    stated = layout.max_length or optional_json(layout.body, "tokenizer_config.json").get("model_max_length")
     # A tokenizer without a limit states 1e30.
     return min((int(n) for n in (stated, positions) if n and n < 2**31), default=_LONGEST_UNSTATED)
 
 
 def encoder_files(folder: Path) -> list[Path]:
     """Every file that decides the embeddings."""
+    if folders.base_of(folder) != folder:
+        raise InputError(f"{folder} is a PEFT adapter; for a frozen encoder, save what merge_and_unload() returns")
     if not (modules := _modules(folder)):
-        return source.model_files(folder)
+        return folders.model_files(folder)
     body = modules[0].folder
-    files = [*source.matching(folder, [_MODULES, _PROMPTS]), *source.model_files(body), *body.glob(_BODY_SETTINGS)]
+    files = [*matching(folder, [_MODULES, _PROMPTS]), *folders.model_files(body), *body.glob(_BODY_SETTINGS)]
     for module in modules[1:]:
-        files += source.matching(module.folder, ["config.json"])
-        files += source.weight_files(module.folder) if module.name == "Dense" else []
+        files += matching(module.folder, ["config.json"])
+        files += weight_files(module.folder) if module.name == "Dense" else []
     return files
 
 
 def fetch_encoder(location: str) -> Path:
     """The encoder's folder on this machine, downloaded if need be."""
     if Path(location).is_absolute():
-        return source.fetch(location)
-    folder = source.fetch(location, also=[_MODULES, _PROMPTS, _BODY_SETTINGS, "[0-9]_*/*.json"])
+        return folders.fetch(location)
+    folder = folders.fetch(location, also=[_MODULES, _PROMPTS, _BODY_SETTINGS, "[0-9]_*/*.json"])
     for module in _modules(folder):
         if module.name in ("Transformer", "Dense") and module.folder != folder:
-            source.fetch(location, subfolder=module.folder.relative_to(folder).as_posix())
+            folders.fetch(location, subfolder=module.folder.relative_to(folder).as_posix())
     return folder
 
 
@@ -124,7 +128,3 @@ def _modules(folder: Path) -> list[Module]:
             "Normalize; choose another encoder"
         )
     return [Module(name, folder / path) for name, (_, path) in zip(names, listed, strict=True)]
-
-
-def _optional_json(folder: Path, pattern: str) -> Any:
-    return next(map(read_json, source.matching(folder, [pattern])), {})

@@ -9,27 +9,29 @@ import torch
 from safetensors.torch import load_file
 from tokenizers import normalizers
 from torch import Tensor, nn
-from transformers import MODEL_FOR_TEXT_ENCODING_MAPPING, AutoConfig, AutoModel, AutoModelForTextEncoding, AutoTokenizer
+from transformers import MODEL_FOR_TEXT_ENCODING_MAPPING, AutoConfig, AutoModel, AutoModelForTextEncoding
 
 from calibrant.arrays import Floats
 from calibrant.errors import InputError
 from calibrant.models.batches import in_chunks
+from calibrant.models.config import read_json
 from calibrant.models.devices import LOADING, autocast
 from calibrant.models.kinds import Columns, Example, Model, ModelRecord
-from calibrant.models.padding import padded_inputs
+from calibrant.models.loading import load_tokenizer
+from calibrant.models.padding import padded_inputs, uses_types
 from calibrant.models.recipe import Precision
 from calibrant.models.sentence_files import own_length, read_layout
-from calibrant.models.source import read_json, weight_files
 from calibrant.models.tokens import Encoded, encode
+from calibrant.models.weights import weight_files
 
 # Each takes states (texts, tokens, width) and a mask (texts, tokens, 1) that is 1 for the tokens to pool.
-_POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "cls": lambda states, mask: states.take_along_dim(mask.argmax(1, keepdim=True), 1)[:, 0],
     "lasttoken": lambda states, mask: states.take_along_dim(mask.cumsum(1).argmax(1, keepdim=True), 1)[:, 0],
     "max": lambda states, mask: states.masked_fill(mask == 0, -torch.inf).amax(1),
     "mean": lambda states, mask: (states * mask).sum(1) / mask.sum(1).clamp(min=1),
     "mean_sqrt_len_tokens": lambda states, mask: (states * mask).sum(1) / mask.sum(1).clamp(min=1).sqrt(),
-    "weightedmean": lambda states, mask: _POOLINGS["mean"](states, mask * torch.ones_like(mask).cumsum(1)),
+    "weightedmean": lambda states, mask: POOLINGS["mean"](states, mask * torch.ones_like(mask).cumsum(1)),
 }
 
 
@@ -46,12 +48,14 @@ class SentenceEncoder(nn.Module):
         self.prefix = prefix or layout.prompt
         with LOADING:
             self.body = _load_body(layout.body)
-            self.tokenizer = AutoTokenizer.from_pretrained(layout.body)
+            self.tokenizer = load_tokenizer(layout.body, self.body)
             stages = [_Dense(each.folder) if each.name == "Dense" else _Normalize() for each in layout.after_pooling]
         self.after_pooling = nn.Sequential(*stages)
         if layout.lower_case and self.tokenizer.is_fast:
             backend = self.tokenizer.backend_tokenizer
             backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+        self._pad_id = max(getattr(self.body.config, "pad_token_id", None) or 0, 0)
+        self._with_types = uses_types(self.body, self.tokenizer)
         self._unpooled = 0 if layout.pools_prompt or not self.prefix else self._prefix_tokens()
         self.eval()
 
@@ -68,12 +72,12 @@ class SentenceEncoder(nn.Module):
 
     def forward(self, texts: Sequence[Encoded], precision: Precision = "float32") -> Tensor:
         """The embeddings of one batch. Only the transformer runs in `precision`."""
-        inputs = padded_inputs(self.body, texts, self.tokenizer.pad_token_id or 0)
+        inputs = padded_inputs(texts, self._pad_id, self._with_types, self.body.device)
         with autocast(self.body.device, precision):
             states = self.body(**inputs).last_hidden_state.float()
         mask = inputs["attention_mask"][..., None].float()
         mask[:, : self._unpooled] = 0
-        pooled = torch.cat([_POOLINGS[mode](states, mask) for mode in self.layout.pooling], -1)
+        pooled = torch.cat([POOLINGS[mode](states, mask) for mode in self.layout.pooling], -1)
         embeddings: Tensor = self.after_pooling(pooled)
         return embeddings[:, : self.layout.width]
 

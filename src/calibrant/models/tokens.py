@@ -1,11 +1,11 @@
-"""Texts as token ids, without padding."""
+"""Texts as token ids, without padding, and what the tokens say about a text."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from calibrant.arrays import Integers
+from calibrant.arrays import Floats, Integers
 
 _TEXTS_AT_ONCE = 2048
 
@@ -13,16 +13,41 @@ _TEXTS_AT_ONCE = 2048
 class Encoded(NamedTuple):
     ids: Integers
     type_ids: Integers
+    # Whether the text went on past `max_length`.
+    cut: bool = False
 
 
 def encode(tokenizer: Any, examples: Sequence[tuple[str, ...]], max_length: int) -> list[Encoded]:
+    # No model takes a text of no tokens, which is what GPT-2's tokenizer makes of an empty one.
+    nothing = [tokenizer.eos_token_id or tokenizer.unk_token_id or 0]
     encoded = []
     for start in range(0, len(examples), _TEXTS_AT_ONCE):
         sides = [list(side) for side in zip(*examples[start : start + _TEXTS_AT_ONCE], strict=True)]
         batch = tokenizer(*sides, truncation=True, max_length=max_length, return_attention_mask=False)
-        type_ids = batch.get("token_type_ids") or [[0] * len(ids) for ids in batch["input_ids"]]
-        encoded += [
-            Encoded(np.array(ids, np.int32), np.array(types, np.int8))
-            for ids, types in zip(batch["input_ids"], type_ids, strict=True)
-        ]
+        for row, ids in enumerate(batch["input_ids"]):
+            types = batch["token_type_ids"][row] if ids and "token_type_ids" in batch else [0] * len(ids or nothing)
+            cut = len(ids) >= max_length and (not batch.encodings or bool(batch.encodings[row].overflowing))
+            encoded.append(Encoded(np.array(ids or nothing, np.int32), np.array(types, np.int8), cut))
     return encoded
+
+
+def describe_tokens(
+    tokenizer: Any, max_length: int, examples: Sequence[tuple[str, ...]], texts: Sequence[Encoded]
+) -> dict[str, Floats]:
+    """The columns `tokens_per_word`, `unreadable` and `cut`.
+
+    The first is how finely the tokenizer had to cut what the model saw: typos fall into many pieces. A text is
+    unreadable if the model sees nothing of it, or no letter but some unknown token: 👎 then looks just like 👍.
+    """
+    special, unknown = np.array(tokenizer.all_special_ids), tokenizer.unk_token_id
+    special = special[special != unknown]
+    # GPT-2's unknown token is its end token, and its tokenizer of bytes knows every text.
+    unknown = None if unknown == tokenizer.eos_token_id else unknown
+    rows = []
+    for example, text in zip(examples, texts, strict=True):
+        ids = text.ids[~np.isin(text.ids, special)].tolist()
+        seen = tokenizer.decode(ids) if len(text.ids) >= max_length else " ".join(example)
+        known = [i for i in ids if i != unknown]
+        unreadable = not known or (known != ids and not any(map(str.isalpha, tokenizer.decode(known))))
+        rows.append((max(len(ids), 1) / max(len(seen.split()), 1), unreadable, text.cut))
+    return dict(zip(("tokens_per_word", "unreadable", "cut"), np.array(rows, np.float32).T, strict=True))

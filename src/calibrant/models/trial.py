@@ -1,0 +1,56 @@
+"""Loads a model while a run is planned, so that what would fail or mislead in the run is said before it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from calibrant.errors import InputError, one_line
+from calibrant.models.classifier import Classifier
+from calibrant.models.config import read_config
+from calibrant.models.folders import config_folder
+
+# Longer texts would take a CPU too long to try.
+_LONGEST_TRIED = 1024
+
+
+def try_classifier(folder: Path, max_length: int, labels: tuple[str, ...] | None) -> list[str]:
+    """Warnings about the model, used as it is or trained for `labels`. Raises InputError if it cannot run."""
+    with refusing(folder):
+        if labels is None:
+            classifier = Classifier.fine_tuned(folder, max_length)
+        else:
+            classifier = Classifier.pretrained(folder, labels, max_length, seed=0)
+    if not classifier.packed and max_length <= _LONGEST_TRIED:
+        with refusing(folder, f"lower max_length from {max_length}"), torch.no_grad():
+            classifier(classifier.encode([("a " * max_length,)]))
+    warnings = tokenizer_warnings(classifier.tokenizer)
+    if "auto_map" in read_config(config_folder(folder)):
+        stock = type(classifier.model).__name__
+        warnings.append(f"it comes with code of its own, which calibrant does not run; it is used as a {stock}")
+    return warnings
+
+
+@contextmanager
+def refusing(folder: Path, remedy: str = "check that transformers loads and runs it") -> Iterator[None]:
+    """Turns whatever a library raises over a model into one line."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # each architecture and tokenizer fails in its own way
+        raise InputError(f"{folder} does not run ({type(error).__name__}: {one_line(error)}); {remedy}") from error
+
+
+def tokenizer_warnings(tokenizer: Any) -> list[str]:
+    if tokenizer.tokenize("Hello World") != tokenizer.tokenize("hello world"):
+        return []
+    words = tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()
+    if not (capitalised := [word for word in words if word.isascii() and word.isalpha() and word != word.lower()]):
+        return []
+    return [
+        f"its tokenizer lowercases texts, though its vocabulary has capitals, as in {min(capitalised)!r}; "
+        'if it was trained on cased text, set "do_lower_case": false in tokenizer_config.json'
+    ]

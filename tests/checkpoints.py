@@ -1,0 +1,66 @@
+"""Tiny checkpoints built from configs, and what stock transformers makes of them."""
+
+import json
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+
+from calibrant.storage.store import Store
+
+LABELS = ["baggage", "booking", "weather"]
+_TOPICS = {"baggage": "my bag is lost", "booking": "book a flight", "weather": "will it rain"}
+_PLACES = ["in paris", "to the airport today", "now", "for me and my family next week", "please", "at the hotel"]
+_SHAPE = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+_SEQ2SEQ = {"decoder_layers": 1, "decoder_attention_heads": 2, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
+_OPTIONS = {
+    "albert": {"embedding_size": 8},
+    "bart": _SEQ2SEQ | {"init_std": 0.3, "decoder_start_token_id": 3},
+    "convbert": {"embedding_size": 16},
+    "deberta-v2": {"pooler_hidden_size": 16},
+    "distilbert": {"hidden_dim": 16},
+    "roberta": {"type_vocab_size": 1},
+    "t5": {"d_kv": 8, "d_ff": 16, "num_decoder_layers": 1, "decoder_start_token_id": 0},
+    "xlnet": {"d_inner": 16, "d_head": 8, "max_position_embeddings": None},
+}
+
+
+def build(family, tokenizer, labels=LABELS, **options):
+    settings = _SHAPE | {"initializer_range": 0.3, "max_position_embeddings": 48, "vocab_size": len(tokenizer)}
+    settings |= {"id2label": dict(enumerate(labels))} | _OPTIONS.get(family, {})
+    settings = {name: value for name, value in settings.items() if value is not None}
+    config = AutoConfig.for_model(family, **settings | {"pad_token_id": 0, "eos_token_id": 3} | options)
+    torch.manual_seed(0)
+    return AutoModelForSequenceClassification.from_config(config).eval()
+
+
+def save(model, tokenizer, folder, **tokenizer_settings):
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    edit(folder / "tokenizer_config.json", **tokenizer_settings)
+    return folder
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def suite(folder, model, classes=LABELS, **options):
+    """A suite of 108 short texts for one model, with its table in `folder`."""
+    rows = [f"{_TOPICS[label]} {a} {b},{label}" for label in classes for a in _PLACES for b in _PLACES]
+    (folder / "rows.csv").write_text("\n".join(["text,label", *rows]))
+    dataset = {"name": "rows", "file": str(folder / "rows.csv")}
+    return {"name": "s", "datasets": [dataset], "models": [{"id": str(model), **options}], "methods": ["ts"]}
+
+
+def store_in(folder):
+    return Store(folder / "store").create()
+
+
+@torch.no_grad()
+def stock_outputs(model, folder, texts, head, position=None):
+    """For each text alone: the logits, and the input of the module `head`, at `position` if it gets every token."""
+    tokenizer, states = AutoTokenizer.from_pretrained(folder), []
+    with model.get_submodule(head).register_forward_pre_hook(lambda _, inputs: states.append(inputs[0][0])):
+        logits = [model(**tokenizer(text, return_tensors="pt")).logits[0] for text in texts]
+    return np.stack(logits), np.stack([state if position is None else state[position] for state in states])

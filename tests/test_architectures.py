@@ -1,0 +1,114 @@
+"""Any sequence classifier gives what stock transformers gives for each text alone: in a run, and from its export."""
+
+import shutil
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+from checkpoints import LABELS, build, save, stock_outputs, store_in, suite
+from helpers import plan_of, run_steps
+
+import calibrant
+from calibrant.models.classifier import Classifier
+from calibrant.models.inference import LoadedClassifier
+from calibrant.models.recipe import Recipe
+from calibrant.models.training import fine_tune
+
+LEFT, NO_TYPES = {"padding_side": "left"}, {"model_input_names": ["input_ids", "attention_mask"]}
+
+
+class Case(NamedTuple):
+    family: str
+    # The module that starts the head, and the token that it reads if it is given them all.
+    head: str
+    position: int | None
+    tokenizer: dict = NO_TYPES
+    config: dict | None = None
+
+
+CASES = {
+    "bert": Case("bert", "bert.pooler", 0, {}),
+    "bert, padded left": Case("bert", "bert.pooler", 0, LEFT),
+    "albert, padded left": Case("albert", "albert.pooler", None, LEFT),
+    "roberta": Case("roberta", "classifier", 0),
+    "deberta": Case("deberta-v2", "pooler", 0),
+    "modernbert, mean": Case("modernbert", "head", None, config={"classifier_pooling": "mean"}),
+    "convbert": Case("convbert", "classifier", 0, {}),
+    "fnet": Case("fnet", "fnet.pooler", 0, {"model_input_names": ["input_ids"]}),
+    "xlnet": Case("xlnet", "sequence_summary", -1, LEFT),
+    "gpt2, no padding id": Case("gpt2", "score", -1, NO_TYPES | {"pad_token": None}, {"pad_token_id": None}),
+    "gpt2, padded with its end": Case("gpt2", "score", -2, NO_TYPES | LEFT, {"pad_token_id": 3}),
+    "llama": Case("llama", "score", -1),
+    "bart": Case("bart", "classification_head", None),
+    "t5": Case("t5", "classification_head", None),
+    "one logit": Case("distilbert", "pre_classifier", None),
+    "lora": Case("bert", "bert.pooler", 0, {}),
+}
+# The last holds an end token, of which an encoder-decoder wants as many in every text of a batch.
+NEW_TEXTS = ["hi", "where do i find my bag at the airport in paris", "book a hotel", "rain [SEP] today"]
+
+
+def with_adapter(model, tokenizer, folder):
+    from peft import LoraConfig, get_peft_model
+
+    model.bert.save_pretrained(folder.with_name("base"))
+    adapted = get_peft_model(model, LoraConfig(task_type="SEQ_CLS", r=2, init_lora_weights=False))
+    adapted.active_peft_config.base_model_name_or_path = str(folder.with_name("base"))
+    save(adapted, tokenizer, folder)
+    return model.eval()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_run_and_its_export_give_the_stock_outputs(name, tokenizer, tmp_path, cli):
+    case, folder, store = CASES[name], tmp_path / "model", store_in(tmp_path)
+    labels = LABELS[:2] if name == "one logit" else LABELS
+    model = build(case.family, tokenizer, labels[1:] if name == "one logit" else labels, **case.config or {})
+    if name == "lora":
+        model = with_adapter(model, tokenizer, folder)
+    else:
+        save(model, tokenizer, folder, **case.tokenizer)
+
+    def stock(texts):
+        logits, states = stock_outputs(model, folder, texts, case.head, case.position)
+        return np.pad(logits, [(0, 0), (len(labels) - logits.shape[1], 0)]), states
+
+    content = suite(tmp_path, folder, labels, **({"labels": labels} if name == "lora" else {}))
+    run_steps(content, store)
+    subject, arrays = plan_of(content).subjects[0], {"label_names": labels}
+    assert subject.training == "as_is" and subject.classes.names == tuple(labels)
+    for split, texts in (("train", subject.data.train), ("validation", subject.data.calibration)):
+        for column in ("logits", "embeddings"):
+            arrays[f"{split}_{column}"] = subject.checkpoint.read(store.artifacts, texts, column)
+        arrays[f"{split}_labels"] = texts.labels(store.artifacts)
+    expected = stock(subject.checkpoint.read(store.artifacts, subject.data.calibration, "texts"))
+    np.testing.assert_allclose(arrays["validation_logits"], expected[0], atol=1e-4)
+    np.testing.assert_allclose(arrays["validation_embeddings"], expected[1], atol=1e-4)
+
+    test = {key.replace("validation", "test"): values for key, values in arrays.items() if "validation" in key}
+    np.savez(tmp_path / "outputs.npz", **arrays, **test)
+    cli("export", tmp_path / "outputs.npz", "--method", "ts", "--model", folder, "--out", tmp_path / "bot")
+    logits, states = stock(NEW_TEXTS)
+    for original in (folder, tmp_path / "base"):
+        shutil.rmtree(original, ignore_errors=True)
+    bot = calibrant.load(tmp_path / "bot")
+    for found, wanted in zip(bot.predict(NEW_TEXTS), bot.predict_outputs(logits, states), strict=True):
+        assert found.label == wanted.label
+        assert (found.confidence, found.distance) == pytest.approx((wanted.confidence, wanted.distance), abs=2e-3)
+
+
+@pytest.mark.parametrize("name", ["albert, padded left", "xlnet", "gpt2, no padding id", "bart", "convbert", "lora"])
+def test_any_architecture_trains_and_reloads(name, tokenizer, tmp_path):
+    case, model = CASES[name], build(CASES[name].family, tokenizer, **CASES[name].config or {})
+    if name == "lora":
+        with_adapter(model, tokenizer, tmp_path / "model")
+    else:
+        save(model.base_model, tokenizer, tmp_path / "model", **case.tokenizer)
+    examples, labels = [(text,) for text in NEW_TEXTS], np.array([0, 1, 1, 0])
+    classifier = Classifier.pretrained(tmp_path / "model", ["a", "b"], 32, seed=0)
+    fine_tune(classifier, examples, labels, Recipe(learning_rate=0.02, epochs=15))
+    classifier.save(tmp_path / "tuned")
+    found = LoadedClassifier(Classifier.fine_tuned(tmp_path / "tuned", 32), "float32").outputs(examples)["logits"]
+    assert found.argmax(1).tolist() == labels.tolist()
+    with torch.no_grad():
+        np.testing.assert_allclose(found, classifier.logits(classifier.encode(examples)), atol=1e-4)
