@@ -64,9 +64,12 @@ def head_classes(spec: ModelSpec, head: Head, data_labels: Sequence[str]) -> Cla
             "classes in order with labels: [...]"
         )
     names = head.labels
-    if names == unnamed(len(names)) and any(_column(label, list(names)) is None for label in data_labels):
+    if names == unnamed(len(names)) and any(match_label(label, list(names)) is None for label in data_labels):
         names = head.other_labels or names
-    if head.size == 1 and len(others := [label for label in data_labels if _column(label, [names[1]]) is None]) == 1:
+    if (
+        head.size == 1
+        and len(others := [label for label in data_labels if match_label(label, [names[1]]) is None]) == 1
+    ):
         # A lone logit is named after the class that it stands for, and the other class has no name.
         names = (others[0], names[1]) if len(data_labels) == 2 else names
     return match_classes(spec, names, data_labels)
