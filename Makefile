@@ -1,6 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+WANTS_GPU := .venv/.wants-faiss-gpu
+# faiss-gpu overwrites faiss-cpu's files and declares no conflict. Every install brings faiss-cpu back, so each ends here.
+KEEP_FAISS_GPU = if [ -e $(WANTS_GPU) ]; then $(BIN)/pip uninstall --quiet --yes faiss-cpu faiss-gpu \
+	&& $(BIN)/pip install --quiet --constraint constraints.txt faiss-gpu==1.15.1; fi
 # A worker holds torch and often a server, so more than a few only run short of memory.
 WORKERS := --numprocesses auto --maxprocesses 4 --dist worksteal
 
@@ -28,6 +32,7 @@ bench-quick: peers
 
 peers: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
+	@$(KEEP_FAISS_GPU)
 
 # Runs the study and rewrites the tables of docs/dac-plus.md.
 dac-plus: $(READY)
@@ -39,12 +44,12 @@ $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "calibrant needs Python 3.11 or later; try: make PYTHON=python3.12 $(MAKECMDGOALS)")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	@$(KEEP_FAISS_GPU)
 	touch $@
 
-# faiss-gpu overwrites faiss-cpu's files and declares no conflict, so only one may be installed.
 gpu: $(READY)
-	$(BIN)/pip uninstall --yes faiss-cpu
-	$(BIN)/pip install --constraint constraints.txt faiss-gpu
+	touch $(WANTS_GPU)
+	@$(KEEP_FAISS_GPU) || { rm $(WANTS_GPU) $(READY); exit 1; }
 
 # Writes constraints.txt from what .venv holds.
 pins:

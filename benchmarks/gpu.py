@@ -7,9 +7,10 @@ Nothing is downloaded: BERT-base is built from its configuration, and reads the 
 
 import argparse
 import copy
+import importlib.util
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +74,19 @@ def distances(device: str, toy: bool) -> Iterator[Line]:
     found, expected = (np.linalg.norm(reference[rows[:, -1]] - queries, axis=1) for rows in answers)
     np.testing.assert_allclose(found, expected, rtol=1e-4)
     yield Line.ratio(f"Exact distances, {len(reference):,} × 768", "the same on the CPU", seconds[0], seconds[1])
+    if importlib.util.find_spec("sklearn"):
+        yield _against_approximate(here, queries, reference)
+
+
+def _against_approximate(exact: Callable[[Floats, int], object], queries: Floats, reference: Floats) -> Line:
+    """Above `exact_up_to` rows, k-NN searches clusters on the CPU even beside a GPU. This shows what that costs."""
+    from calibrant.distances import NearestNeighbours
+
+    approximate = NearestNeighbours(normalize=False, exact_up_to=0).fit(reference, np.zeros(len(reference), int))
+    seconds, _ = alternate(3, lambda: exact(queries, 10), lambda: approximate.neighbours(queries, 10))
+    return Line.ratio(
+        f"Exact search, {len(reference):,} × 768", "approximate search on the CPU", seconds[0], seconds[1]
+    )
 
 
 def main() -> None:

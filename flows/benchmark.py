@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from prefect import flow
-from prefect.states import Completed, Failed, State
+from prefect.states import Cancelled, Completed, Failed, State
 
 from calibrant._environment import keep_libraries_quiet
-from calibrant.errors import InputError
+from calibrant.errors import InputError, RunError, describe_failure
+from calibrant.flows.cancelling import CancelledError
 from calibrant.flows.execution import execute
 from calibrant.flows.planning.plan import make_plan
 from calibrant.flows.runners import open_runner
+from calibrant.flows.suite_identity import refuse_namesake
 from calibrant.flows.summary import Summary
 from calibrant.flows.watcher import Watcher
 from calibrant.storage.store import Store
@@ -31,11 +33,17 @@ def benchmark(suite: str, store: str | None = None, data_dir: str | None = None,
         dask: A Dask scheduler's address. By default the worker's own machine does the work.
     """
     keep_libraries_quiet()
-    loaded = load_suite(suite)
     mirror = data_dir or os.environ.get("CALIBRANT_DATA_DIR")
-    with open_runner(lasting_store(store).create(), dask or None) as runner:
-        plan = make_plan(loaded, Path(mirror) if mirror else None, *runner.describe(), runner.store.artifacts)
-        return final_state(execute(plan, runner, Watcher()))
+    try:
+        loaded = load_suite(suite)
+        with open_runner(lasting_store(store).create(), dask or None) as runner, runner.turn_on_gpus():
+            plan = make_plan(loaded, Path(mirror) if mirror else None, *runner.describe(), runner.store.artifacts)
+            refuse_namesake(runner.store, plan)
+            return final_state(execute(plan, runner, Watcher()))
+    except CancelledError:
+        return Cancelled(message="Cancelled in Prefect")
+    except (InputError, RunError) as error:
+        return Failed(message=describe_failure(error))
 
 
 def final_state(summary: Summary) -> State[Any]:

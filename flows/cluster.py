@@ -1,17 +1,19 @@
 """Steps on a Dask cluster whose workers offer the resource GPU or CPU and share the store's folder."""
 
-import os
 import time
 from collections import Counter
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from dask.base import annotate
 from distributed import Client
+from prefect.context import SettingsContext, get_settings_context
 from prefect_dask.task_runners import DaskTaskRunner
 
 from calibrant import __version__
 from calibrant.errors import InputError, one_line
 from calibrant.flows.runners import Runner
+from calibrant.flows.servers.prefect_server import refusal_by_prefect
 from calibrant.models.recipe import Precision
 from calibrant.storage.store import Store
 from calibrant.tasks.devices import describe_device
@@ -40,6 +42,10 @@ class ClusterRunner(Runner):
             if not self._offers()[role]:
                 raise InputError(self._no_worker(role))
 
+    def turn_on_gpus(self) -> AbstractContextManager[object]:
+        # The scheduler gives each GPU one step at a time, whichever run it is of.
+        return nullcontext()
+
     def describe(self) -> tuple[str, Precision]:
         workers = [address for address, offered in self._workers().items() if offered.get("GPU")]
         found: list[tuple[str, Precision]] = list(self._on_workers(describe_device, workers=workers).values())
@@ -49,7 +55,7 @@ class ClusterRunner(Runner):
 
     def start(self) -> None:
         super().start()
-        arguments = str(self.store.root), os.environ.get("PREFECT_API_URL", ""), __version__
+        arguments = str(self.store.root), get_settings_context().serialize(), __version__
         for worker, fault in self._on_workers(_fault_on_worker, *arguments).items():
             if fault:
                 raise InputError(f"the Dask worker {worker} {fault}")
@@ -92,15 +98,12 @@ class ClusterRunner(Runner):
         return f"no Dask worker offers the role {role}; start one with `{command}`"
 
 
-def _fault_on_worker(store: str, api_url: str, version: str) -> str | None:
-    import httpx
-
+def _fault_on_worker(store: str, settings: dict[str, Any], version: str) -> str | None:
     if version != __version__:
         return f"has calibrant {__version__}; install {version} there"
     if not Store(store).exists:
         return f"cannot see the store {store}; mount it at that path on every machine"
-    try:
-        httpx.get(f"{api_url}/health", timeout=_CONNECT_SECONDS)
-    except httpx.TransportError:
-        return f"cannot reach Prefect at {api_url}; set PREFECT_API_URL to a server that every machine reaches"
-    return None
+    # The settings that its tasks will be sent.
+    with SettingsContext(**settings):
+        refusal = refusal_by_prefect()
+    return refusal and f"cannot use Prefect, which every machine must reach: {refusal}"

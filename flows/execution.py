@@ -13,6 +13,7 @@ from prefect.artifacts import create_markdown_artifact, create_progress_artifact
 from calibrant.dashboards.page import render_page
 from calibrant.dashboards.report import build_report
 from calibrant.errors import describe_failure, one_line
+from calibrant.flows.cancelling import CancelledError, cancellation_check
 from calibrant.flows.planning.plan import Plan, Problem
 from calibrant.flows.recording import Recorder
 from calibrant.flows.repair import clear_damage
@@ -35,6 +36,7 @@ _SECONDS_BETWEEN_UPDATES = 3
 
 
 def execute(plan: Plan, runner: Runner, watcher: Watcher) -> Summary:
+    """Call it inside a flow."""
     store, flow_run = runner.store, str(runtime.flow_run.id)
     live = LiveRun(store, runs.new_run_id())
     plan = replace(plan, problems=[*plan.problems, *clear_damage(store, plan)])
@@ -64,15 +66,17 @@ def execute(plan: Plan, runner: Runner, watcher: Watcher) -> Summary:
 @contextmanager
 def _recorded(store: Store, live: LiveRun, plan: Plan, flow_run: str, recorder: Recorder) -> Iterator[None]:
     with live.held():
-        runs.record_start(store, live.run_id, plan.suite.name, plan.suite.model_dump_json(), plan.device, flow_run)
+        suite, origin = plan.suite, str(plan.suite.origin.path) if plan.suite.origin else None
+        runs.record_start(store, live.run_id, suite.name, suite.model_dump_json(), plan.device, flow_run, origin)
         append(store, "artifacts", live.run_id, [ref._asdict() for step in plan.steps for ref in step.outputs])
         mark_pending(store, live.run_id)
         try:
             yield
             recorder.write()
         except BaseException as error:
+            was_stopped = isinstance(error, CancelledError) or not isinstance(error, Exception)
             with suppress(OSError):
-                runs.record_end(store, live.run_id, "failed" if isinstance(error, Exception) else "interrupted")
+                runs.record_end(store, live.run_id, "interrupted" if was_stopped else "failed")
             live.clear()
             abandon_tasks(flow_run)
             raise
@@ -88,8 +92,10 @@ def _run_steps(plan: Plan, runner: Runner, live: LiveRun, recorder: Recorder, wa
             recorder.add(Outcome(step, "reused"))
     watcher.started(missing, len(plan.steps) - len(missing))
     publish, ended = _progress_in_prefect(len(missing)), 0
+    check_cancelled = cancellation_check()
 
     def look(steps: list[Step]) -> None:
+        check_cancelled()
         fractions = [(step, live.progress(step.id)) for step in steps]
         watcher.running(fractions)
         publish(ended + sum(fraction for _, fraction in fractions))

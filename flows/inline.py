@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 import httpx
 from prefect import flow
 from prefect.exceptions import PrefectException
-from prefect.states import State
+from prefect.states import Cancelled, State
 
 from calibrant.errors import RunError, describe_failure, one_line
+from calibrant.flows.cancelling import CancelledError
 from calibrant.storage.store import Store
 
 T = TypeVar("T")
@@ -26,14 +27,21 @@ def run_as_flow(
     Call it inside `prefect_session`, after the server's `wait`.
     """
     results: list[T] = []
+    cancellations: list[CancelledError] = []
 
     def work_and_keep() -> State[Any]:
-        results.append(work())
+        try:
+            results.append(work())
+        except CancelledError as error:
+            cancellations.append(error)
+            return Cancelled(message="Cancelled in Prefect")
         return final_state(results[0])
 
     token = _WORK.set(work_and_keep)
     try:
         state = _inline.with_options(name=flow_name)(run_name, str(store.root), return_state=True)
+        if cancellations:
+            raise cancellations[0]
         if not results:
             state.result()
     except (httpx.HTTPError, PrefectException) as error:

@@ -13,6 +13,7 @@ from typing import Any
 from filelock import FileLock
 
 from calibrant._environment import set_defaults
+from calibrant.errors import RunError
 from calibrant.storage.database import connect, query
 from calibrant.storage.live import LiveRun
 from calibrant.storage.store import Store
@@ -21,7 +22,8 @@ _RUN_TAG = "calibrant.run_id"
 _DIMENSIONS = ("dataset", "model", "training", "seed", "method", "distance", "ood_source", "ood_size")
 _STATUS = {"completed": "FINISHED", "failed": "FAILED"}
 # With MLflow's own defaults, one call to a server that is down hangs for minutes.
-_IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "5"}
+_FEW_RETRIES = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1"}
+_SECONDS_TO_ANSWER = 5
 
 
 def local_uri(store: Store) -> str:
@@ -58,14 +60,39 @@ def create_local(store: Store) -> None:
 
 
 def open_client(store: Store) -> Any:
-    set_defaults(_IMPATIENT)
+    """Of the server at MLFLOW_TRACKING_URI, with MLflow's own variables for credentials and TLS, else the store's."""
+    set_defaults(_FEW_RETRIES)
     from mlflow import MlflowClient
 
     if uri := os.environ.get("MLFLOW_TRACKING_URI"):
-        return MlflowClient(uri)
+        client = MlflowClient(uri)
+        _probe(client)
+        return client
     (store.root / "mlflow").mkdir(exist_ok=True)
     _follow_move(store)
     return MlflowClient(local_uri(store))
+
+
+def _probe(client: Any) -> None:
+    """Only this first call is impatient. An upload may take as long as MLflow allows."""
+    from mlflow.exceptions import MlflowException
+
+    timeout = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+    is_ours = timeout not in os.environ
+    set_defaults({timeout: str(_SECONDS_TO_ANSWER)})
+    try:
+        client.search_experiments(max_results=1)
+    except MlflowException as error:
+        if error.get_http_status_code() in (401, 403):
+            raise RunError(
+                "it refused the credentials: set MLFLOW_TRACKING_USERNAME and _PASSWORD, or _TOKEN"
+            ) from None
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            raise RunError("its certificate cannot be checked: set MLFLOW_TRACKING_SERVER_CERT_PATH") from None
+        raise
+    finally:
+        if is_ours:
+            del os.environ[timeout]
 
 
 def _follow_move(store: Store) -> None:
@@ -83,6 +110,10 @@ def _artifact_root(store: Store) -> str:
 
 
 def experiment_for(client: Any, store: Store, suite: str) -> str:
+    """The id of a suite's experiment, which is made or restored if need be."""
+    if client.tracking_uri.startswith("databricks"):
+        # There an experiment is a path in the workspace.
+        suite = f"/Shared/calibrant-{suite.replace('/', '-')}"
     if (experiment := client.get_experiment_by_name(suite)) is None:
         location = None if os.environ.get("MLFLOW_TRACKING_URI") else _artifact_root(store)
         return str(client.create_experiment(suite, location, {"mlflow.experimentKind": "custom_model_development"}))

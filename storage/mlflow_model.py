@@ -8,6 +8,7 @@ from typing import Any
 from filelock import FileLock
 
 import calibrant
+from calibrant.errors import without_secrets
 from calibrant.storage.mlflow_mirror import experiment_for, local_uri, open_client
 from calibrant.storage.store import Store
 
@@ -25,7 +26,7 @@ def log_model(store: Store, folder: Path) -> tuple[str, str]:
             logged = mlflow.pyfunc.log_model(
                 name="calibrant", loader_module=__name__, data_path=str(folder), pip_requirements=["mlflow"]
             )
-    return tracking, logged.model_uri
+    return without_secrets(tracking), logged.model_uri
 
 
 class _Served:

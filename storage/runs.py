@@ -28,10 +28,13 @@ def new_run_id() -> str:
     return f"{_now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
 
 
-def record_start(store: Store, run_id: str, suite: str, settings: str, device: str, flow_run: str) -> None:
+def record_start(
+    store: Store, run_id: str, suite: str, settings: str, device: str, flow_run: str, origin: str | None = None
+) -> None:
+    """`origin` is the file that the suite came from."""
     row = {"suite": suite, "status": "running", "started_at": _now(), "recorded_at": _now(), "settings": settings}
     row |= {"code_version": _code_version(), "libraries": json.dumps(_libraries()), "device": device}
-    append(store, "runs", run_id, [row | {"prefect_flow_run": flow_run}])
+    append(store, "runs", run_id, [row | {"prefect_flow_run": flow_run, "origin": origin}])
 
 
 def record_end(store: Store, run_id: str, status: Ending) -> None:

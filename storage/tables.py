@@ -37,7 +37,8 @@ def _schema(columns: str) -> pa.Schema:
 # Each run adds files to these. Rows that are equal in every column count once.
 RUN_TABLES = {
     "runs": _schema(
-        "run_id suite status started_at:time recorded_at:time code_version libraries device prefect_flow_run settings"
+        "run_id suite status started_at:time recorded_at:time code_version libraries device prefect_flow_run settings "
+        "origin"
     ),
     "cells": _schema(
         "run_id cell dataset model training seed:int method distance ood_source ood_size:int ablation:bool "

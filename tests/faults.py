@@ -1,6 +1,7 @@
 """The real command, or a Dask worker's preload, made to stand still where STALL_IN says so that it can be killed."""
 
 import os
+import shutil
 import time
 from pathlib import Path
 
@@ -25,6 +26,8 @@ def install(where):
         from calibrant.models import training
 
         stall(training, "save_snapshot", lambda *arguments: arguments[-1]["step"] == 30)
+    elif where == "export":
+        stall(shutil, "copyfile", lambda *_: True)
     elif where == "record":
         stall(tables, "append", lambda store, table, *_: table == "figures")
     else:

@@ -9,12 +9,14 @@ from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 
 import duckdb
+import httpx
 import pytest
 from helpers import (
     FIGURES,
     answers,
     command,
     finish,
+    flow_run,
     in_prefect,
     plan_of,
     processes_in,
@@ -40,9 +42,10 @@ def store(tmp_path):
 
 
 @contextmanager
-def stalled_run(finished, store, where):
+def stalled_run(finished, store, where, env=None):
     marker = store.with_name(f"stalled-in-{where}")
-    with running("run", finished.suite, "--store", store, module="faults", env=stall_env(where, marker)) as process:
+    env = stall_env(where, marker) | (env or {})
+    with running("run", finished.suite, "--store", store, module="faults", env=env) as process:
         wait_until(lambda: marker.exists() or process.poll() is not None)
         assert marker.exists(), process.communicate()
         yield process
@@ -52,28 +55,34 @@ def made(store):
     return {path: path.stat().st_mtime_ns for path in store.glob("artifacts/*/*/artifact.json")}
 
 
-def assert_nothing_is_running(store):
+def assert_nothing_is_running(store, env=None):
     wait_until(lambda: not processes_in(store), 60)
     assert not sql(store, "FROM runs WHERE status = 'running'")
-    assert not in_prefect(store, OPEN.format("flow_run")) and not in_prefect(store, OPEN.format("task_run"))
+    if env:
+        (latest,) = sql(store, f"FROM runs WHERE {LATEST}")
+        assert flow_run(env, latest["prefect_flow_run"])["state_type"] in ("CRASHED", "CANCELLED")
+    else:
+        assert not in_prefect(store, OPEN.format("flow_run")) and not in_prefect(store, OPEN.format("task_run"))
 
 
 def steps_done(store):
     return [row["stage"] for row in sql(store, f"FROM steps WHERE status = 'done' AND {LATEST}")]
 
 
-def test_kill_in_each_stage(finished, store):
+def test_kill_in_each_stage(finished, store, prefect_env):
     noisy = next(step.noisy.key for step in plan_of(finished.content).steps if step.stage == "corrupt")
     stages = ["texts", f"texts-{noisy}", "finetune", "outputs", "index", "cell", "record"]
     before = {}
     for where in stages:
-        with stalled_run(finished, store, where) as process:
+        # The store's own server takes long to start, so only one kill has it.
+        env = None if where == "finetune" else prefect_env
+        with stalled_run(finished, store, where, env) as process:
             process.kill()
             process.wait()
-        assert_nothing_is_running(store)
+        assert_nothing_is_running(store, env)
         assert before.items() <= made(store).items()
         before = made(store)
-    command("run", finished.suite, "--store", store)
+    command("run", finished.suite, "--store", store, env=prefect_env)
     assert made(store) == before and sql(store, FIGURES) == finished.figures
     statuses = [row["status"] for row in sql(store, "FROM runs ORDER BY started_at")]
     assert statuses == ["crashed"] * len(stages) + ["completed"]
@@ -81,14 +90,39 @@ def test_kill_in_each_stage(finished, store):
     assert [artifacts.facts(ref)["resumed"] for ref in artifacts if ref.kind == "checkpoint"] == [True]
 
 
-def test_ctrl_c(finished, store):
+def test_ctrl_c_sigterm_and_the_cancel_button(finished, store, prefect_env):
     with stalled_run(finished, store, "finetune") as process:
         process.send_signal(signal.SIGINT)
         _, err = finish(process, expect=130, timeout=10)
     assert "interrupted" in err and "Traceback" not in err and not processes_in(store)
     assert_nothing_is_running(store)
-    command("run", finished.suite, "--store", store)
+
+    with stalled_run(finished, store, "outputs", prefect_env) as process:
+        process.terminate()
+        assert "Traceback" not in finish(process, expect=143, timeout=60)[1]
+    assert_nothing_is_running(store, prefect_env)
+
+    with stalled_run(finished, store, "index", prefect_env) as process:
+        cancelled = sql(store, f"FROM runs WHERE {LATEST}")[0]["prefect_flow_run"]
+        url = f"{prefect_env['PREFECT_API_URL']}/flow_runs/{cancelled}/set_state"
+        httpx.post(url, json={"state": {"type": "CANCELLING", "name": "Cancelling"}}, timeout=60).raise_for_status()
+        assert "calibrant: cancelled in Prefect" in finish(process, expect=1, timeout=60)[1]
+    assert flow_run(prefect_env, cancelled)["state_type"] == "CANCELLED"
+    assert [row["status"] for row in sql(store, "FROM runs")] == ["interrupted"] * 3
+
+    command("run", finished.suite, "--store", store, env=prefect_env)
     assert "prepare" not in steps_done(store) and sql(store, FIGURES) == finished.figures
+
+
+def test_sigterm_during_an_export_leaves_nothing(finished, tmp_path):
+    marker, out = tmp_path / "stalled", tmp_path / "exports/bot"
+    arguments = "export", "latest", "--store", finished.store, "--out", out
+    with running(*arguments, module="faults", env=stall_env("export", marker)) as process:
+        wait_until(lambda: marker.exists() or process.poll() is not None)
+        assert list(out.parent.iterdir())
+        process.terminate()
+        finish(process, expect=143, timeout=60)
+    assert not list(out.parent.iterdir())
 
 
 def test_two_runs_at_once_beside_an_open_shell(cli, finished, store):
@@ -127,7 +161,8 @@ def test_truncated_artifacts_are_made_again(finished, store, prefect_env):
     for name in ("model.safetensors", "embeddings.npy", "index.npz", "calibrator.npz"):
         os.truncate(min(store.glob(f"artifacts/*/*/{name}")), 100)
     command("run", finished.suite, "--store", store, env=prefect_env)
-    assert sorted(steps_done(store)) == ["calibrate", "embed", "finetune", "index"]
+    assert set(steps_done(store)) == {"calibrate", "embed", "finetune", "index"}
+    assert len(sql(store, "FROM problems WHERE message LIKE 'it was damaged%'")) == 4
     assert sql(store, FIGURES) == finished.figures
 
 

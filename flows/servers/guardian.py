@@ -13,8 +13,11 @@ import sys
 import threading
 from contextlib import suppress
 
+import psutil
+
 _SECONDS_TO_CLEAN_UP = 20
 _SECONDS_TO_STOP = 4
+_SECONDS_TO_DIE = 1
 
 
 def guard(command: list[str] | None, on_death: list[str] | None) -> None:
@@ -32,12 +35,32 @@ def guard(command: list[str] | None, on_death: list[str] | None) -> None:
     while not released.wait(0.1) and (service is None or service.poll() is None):
         pass
     if service is not None:
-        with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-            os.killpg(service.pid, signal.SIGTERM)
-            service.wait(_SECONDS_TO_STOP)
-        with suppress(ProcessLookupError):
-            os.killpg(service.pid, signal.SIGKILL)
-        service.wait()
+        _stop(service)
+
+
+def _stop(service: "subprocess.Popen[bytes]") -> None:
+    # A Prefect worker gives each run a process group of its own.
+    descendants = _descendants(service.pid) if service.returncode is None else []
+    with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+        os.killpg(service.pid, signal.SIGTERM)
+        service.wait(_SECONDS_TO_STOP)
+    if service.returncode is None:
+        descendants += _descendants(service.pid)
+    with suppress(ProcessLookupError):
+        os.killpg(service.pid, signal.SIGKILL)
+    for process in descendants:
+        with suppress(psutil.Error):
+            process.kill()
+    service.wait()
+    # Their locks are how the next command tells a run that has ended from one that is slow.
+    psutil.wait_procs(descendants, _SECONDS_TO_DIE)
+
+
+def _descendants(pid: int) -> list[psutil.Process]:
+    try:
+        return psutil.Process(pid).children(recursive=True)
+    except psutil.Error:
+        return []
 
 
 if __name__ == "__main__":

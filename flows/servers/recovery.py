@@ -12,7 +12,7 @@ from uuid import UUID
 from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId, TaskRunFilter
 from prefect.exceptions import ObjectNotFound
-from prefect.states import Crashed
+from prefect.states import Cancelled, Crashed
 
 from calibrant.storage import runs
 from calibrant.storage.live import LiveRun
@@ -35,15 +35,18 @@ def recover(store: Store) -> None:
 
 
 def close_in_prefect(flow_run: str, reason: str) -> None:
+    """Ends a flow run that is still open, with its tasks."""
     # It is not found when that run used another server.
     with get_client(sync_client=True) as client, suppress(ObjectNotFound):
         state = client.read_flow_run(UUID(flow_run)).state
         if state is None or not state.is_final():
-            client.set_flow_run_state(UUID(flow_run), Crashed(message=reason), force=True)
+            ending = Cancelled if state and state.is_cancelling() else Crashed
+            client.set_flow_run_state(UUID(flow_run), ending(message=reason), force=True)
         _crash_open_tasks(client, flow_run, reason)
 
 
 def abandon_tasks(flow_run: str) -> None:
+    """Marks the tasks that a stopped run leaves open."""
     # The server may not yet have recorded the latest ones.
     time.sleep(_RECORDING_DELAY)
     with get_client(sync_client=True) as client:

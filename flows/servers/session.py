@@ -64,8 +64,10 @@ def _prefect_kept_off_the_console() -> Iterator[None]:
             stack.callback(setattr, logger, attribute, getattr(logger, attribute))
             setattr(logger, attribute, value)
 
-        # A record that finds no handler at all is printed.
-        change("root", "handlers", handlers or [logging.NullHandler()])
+        if not handlers:
+            # Python prints a record that finds no handler, which only our own warnings should be.
+            change("root", "handlers", [logging.NullHandler()])
+            change("calibrant", "handlers", logging.getLogger("calibrant").handlers or [logging.lastResort])
         for name in ("prefect", "prefect._internal"):
             change(name, "handlers", [logging.NullHandler()])
             change(name, "propagate", False)

@@ -34,7 +34,11 @@ def build_parser() -> argparse.ArgumentParser:
     report.add_argument("--figures", metavar="DIR", type=_path, help="also write PDF, PNG, LaTeX and Markdown files")
     _add_decisions(commands)
     _command(commands, "ui", "serve:ui", "open Prefect, MLflow and the report on a store", _store)
-    _command(commands, "serve", "serve:serve", "as ui, with a worker and scheduled deployments", _store, _data)
+    serve = _command(commands, "serve", "serve:serve", "as ui, with a worker and scheduled runs", _store, _data)
+    serve.add_argument("suites", metavar="SUITE", nargs="*", help="a suite to deploy under its own name")
+    serve.add_argument("--cron", help='when to run it, such as "0 2 * * *" (default: as it was set before)')
+    serve.add_argument("--timezone", default="UTC", help="of --cron, such as Europe/Paris (default: UTC)")
+    serve.add_argument("--dask", metavar="ADDRESS", help="run it on the workers of this Dask scheduler")
     _add_store_care(commands.add_parser("store", help="look after a store"))
     return parser
 

@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import signal
 import sys
 from importlib import import_module
 from typing import NoReturn
@@ -11,7 +12,11 @@ from calibrant._environment import keep_freed_memory, keep_libraries_quiet, let_
 from calibrant.cli.arguments import build_parser
 from calibrant.errors import InputError, RunError, describe_failure
 
-FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+FAILED, BAD_INPUT, INTERRUPTED, TERMINATED = 1, 2, 130, 143
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, which then cleans up as Ctrl-C does."""
 
 
 def dispatch(argv: list[str]) -> int:
@@ -25,8 +30,9 @@ def dispatch(argv: list[str]) -> int:
         return 0
     except (RunError, OSError) as error:
         return _say(describe_failure(error), FAILED)
-    except KeyboardInterrupt:
-        return _say("interrupted; finished steps are kept, and the same command goes on from there", INTERRUPTED)
+    except KeyboardInterrupt as stop:
+        code = TERMINATED if isinstance(stop, _Terminated) else INTERRUPTED
+        return _say("interrupted; finished steps are kept, and the same command goes on from there", code)
 
 
 def main() -> NoReturn:
@@ -38,12 +44,19 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A scheduler's locale is often ASCII, which cannot hold users' texts.
         sys.stdout.reconfigure(encoding=sys.stdout.encoding if sys.stdout.isatty() else "utf-8", errors="replace")
+    signal.signal(signal.SIGTERM, _terminate)
     code = dispatch(sys.argv[1:])
     try:
         sys.stdout.flush()
     finally:
         # An interrupted step's thread would hold up a normal exit, and its work is safe to drop.
         os._exit(code)
+
+
+def _terminate(*_: object) -> NoReturn:
+    # A second one would cut the cleaning short. Not SIG_IGN, which child processes inherit.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    raise _Terminated
 
 
 def _say(message: str, code: int) -> int:

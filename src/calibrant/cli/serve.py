@@ -4,11 +4,15 @@ import os
 import time
 from argparse import Namespace
 from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
 
 from calibrant._environment import set_defaults
 from calibrant.dashboards.server import serving_report
-from calibrant.flows.servers.deployments import deploy, start_worker
-from calibrant.flows.servers.services import HOST, Service, free_port, python_module
+from calibrant.errors import InputError, without_secrets
+from calibrant.flows.servers import deployments
+from calibrant.flows.servers.prefect_server import PrefectServer
+from calibrant.flows.servers.services import HOST, Service, free_port, only_serving, python_module
 from calibrant.flows.servers.session import prefect_session
 from calibrant.storage.database_file import refresh_database
 from calibrant.storage.mlflow_mirror import create_local, local_uri
@@ -20,22 +24,60 @@ _PREFECT_PORT, _MLFLOW_PORT, _REPORT_PORT = 4200, 5000, 8050
 def ui(arguments: Namespace) -> None:
     store = Store(arguments.store).open().create()
     with ExitStack() as stack:
-        _stay(*_open_servers(stack, store))
+        _, services, addresses = _open_servers(stack, store)
+        from calibrant.flows.servers.recovery import recover
+
+        recover(store)
+        _stay(services, addresses)
 
 
 def serve(arguments: Namespace) -> None:
+    suites = _suites(arguments)
     store = Store(arguments.store).create()
-    os.environ["CALIBRANT_STORE"] = str(store.root)
-    if arguments.data_dir:
-        os.environ["CALIBRANT_DATA_DIR"] = str(arguments.data_dir)
     with ExitStack() as stack:
-        services, addresses = _open_servers(stack, store)
-        deploy(store)
-        services.append(stack.enter_context(start_worker(store)))
-        _stay(services, addresses | {"Deployments": "calibrant/nightly, calibrant/weekly, calibrant/on-demand"})
+        stack.enter_context(only_serving(store))
+        server, services, addresses = _open_servers(stack, store)
+        from prefect import get_client
+
+        from calibrant.flows.servers.worker import working
+
+        os.environ["CALIBRANT_STORE"] = str(store.root)
+        if arguments.data_dir:
+            os.environ["CALIBRANT_DATA_DIR"] = str(arguments.data_dir)
+        if not server.is_own:
+            # Any worker of the team's pool may take the run, and its own store may be another.
+            suites = [replace(suite, parameters=suite.parameters | {"store": str(store.root)}) for suite in suites]
+        with get_client(sync_client=True) as client:
+            deployments.deploy(client, store, suites)
+            if server.is_own:
+                deployments.pause_released_weekly(client)
+            addresses["Deployments"] = deployments.describe(client)
+        _stay([*services, stack.enter_context(working(store, server.is_own))], addresses)
 
 
-def _open_servers(stack: ExitStack, store: Store) -> tuple[list[Service], dict[str, str]]:
+def _suites(arguments: Namespace) -> list[deployments.Served]:
+    """Read now, so that a mistake in one shows at once and not at night."""
+    if not arguments.suites:
+        for flag in ("cron", "dask"):
+            if getattr(arguments, flag) is not None:
+                raise InputError(f'--{flag} needs a suite, as in `calibrant serve bot.yaml --cron "0 2 * * *"`')
+        return []
+    from calibrant.suites.loading import load_suite
+
+    suites: dict[str, deployments.Served] = {}
+    for given in arguments.suites:
+        path = Path(given).expanduser()
+        options = {"data_dir": arguments.data_dir, "dask": arguments.dask}
+        parameters = {name: str(value) for name, value in options.items() if value}
+        parameters["suite"] = str(path.absolute()) if path.is_file() else given
+        suite = deployments.Served(load_suite(given).name, parameters, arguments.cron, arguments.timezone)
+        suite.schedule()
+        if suites.setdefault(suite.deployment, suite) != suite:
+            raise InputError(f"two suites are named {suite.name!r}; give {given} a `name:` of its own")
+    return list(suites.values())
+
+
+def _open_servers(stack: ExitStack, store: Store) -> tuple[PrefectServer, list[Service], dict[str, str]]:
     refresh_database(store)
     prefect = stack.enter_context(prefect_session(store, _PREFECT_PORT))
     services: list[Service] = [prefect]
@@ -48,11 +90,8 @@ def _open_servers(stack: ExitStack, store: Store) -> tuple[list[Service], dict[s
         mlflow = f"http://{HOST}:{port}"
         services[-1].wait_for(f"{mlflow}/health")
     prefect.wait()
-    from calibrant.flows.servers.recovery import recover
-
-    recover(store)
     report = stack.enter_context(serving_report(store, HOST, free_port(_REPORT_PORT)))
-    return services, {"Prefect": prefect.url, "MLflow": mlflow, "Report": report}
+    return prefect, services, {"Prefect": prefect.url, "MLflow": without_secrets(mlflow), "Report": report}
 
 
 def _stay(services: list[Service], addresses: dict[str, str]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from calibrant.errors import InputError
 from calibrant.suites.loading import load_suite, parse_suite
-from calibrant.suites.schema import Suite
+from calibrant.suites.schema import Origin, Suite
 
 
 def suite_from_options(
@@ -49,13 +49,14 @@ def suite_from_options(
             "name a suite, as in `calibrant run demo`, or give both --data and --model, "
             "or --train, --traffic and --model, or --predictions"
         )
-    name = Path(predictions or traffic or data or train or "").absolute().stem
+    table = Path(predictions or traffic or data or train or "").expanduser().absolute()
+    name = table.stem
     # A model beside a table of predictions is judged on the same messages.
     dataset = _given(name=name, file=data, train=train, traffic=traffic or (model and predictions)) | reading
     models = [entry for entry in (answers, _given(id=model)) if entry]
     noise = {} if predictions else {"noise": {"keyboard": [1, 3]}}
     content = {"name": name, "datasets": [dataset], "models": models} | noise | risk
-    return parse_suite(content, Path.cwd(), "the command line")
+    return parse_suite(content, Path.cwd(), "the command line").coming_from(Origin(table.resolve(), "data"))
 
 
 def _given(**options: Any) -> dict[str, Any]:

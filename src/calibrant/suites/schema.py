@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     Field,
@@ -92,6 +92,13 @@ class Ablation(Section):
     ood_sizes: Several[Count] | None = None
 
 
+class Origin(NamedTuple):
+    """The file that a suite came from: one that states a name, one named by its file, or the data of `--data`."""
+
+    path: Path
+    kind: Literal["named suite", "unnamed suite", "data"]
+
+
 class Suite(Section):
     name: Name
     datasets: Several[DatasetSpec]
@@ -114,6 +121,19 @@ class Suite(Section):
     report_texts: bool = True
     ece_bins: Annotated[int, Field(ge=1, le=1000)] = 10
     resamples: Annotated[int, Field(ge=20, le=100_000)] = 1000
+
+    _origin: Origin | None = None
+
+    @property
+    def origin(self) -> Origin | None:
+        """By this a store tells two suites of one name apart."""
+        return self._origin
+
+    def coming_from(self, origin: Origin) -> Self:
+        """The same suite, with its origin."""
+        copy = self.model_copy()
+        copy._origin = origin
+        return copy
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

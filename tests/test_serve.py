@@ -1,0 +1,64 @@
+"""A suite of one's own on a schedule, against the real servers."""
+
+import shutil
+import signal
+from contextlib import contextmanager
+
+import httpx
+import pytest
+from helpers import FIGURES, finish, processes_in, running, sql, wait_until, write_suite
+
+pytestmark = pytest.mark.slow
+
+
+@contextmanager
+def serving(store, *arguments):
+    with running("serve", *arguments, "--store", store, env={"HF_HUB_OFFLINE": "1"}) as process:
+        lines = [process.stdout.readline().strip() for _ in range(4)]
+        assert all(lines), process.communicate()
+        urls = dict(line.split(": ", 1) for line in lines)
+        with httpx.Client(base_url=f"{urls['Prefect']}/api", timeout=60) as api:
+            yield process, urls, api
+
+
+def deployments(api):
+    return {each["name"]: each for each in api.post("/deployments/filter").json()}
+
+
+def scheduled_runs(api, *states):
+    wanted = {"flow_runs": {"deployment_id": {"is_null_": False}, "state": {"name": {"any_": states}}}}
+    return api.post("/flow_runs/filter", json=wanted).json()
+
+
+def test_a_schedule_survives_a_kill_and_shows_in_every_ui(finished, browser, tmp_path):
+    store = shutil.copytree(finished.store, tmp_path / "store")
+    suite = write_suite(tmp_path / "tiny.yaml", finished.content)
+    with serving(store, suite, "--cron", "* * * * *") as (process, urls, api):
+        assert "calibrant/tiny (* * * * * UTC)" in urls["Deployments"] and urls["Deployments"].count("UTC") == 1
+        assert {"nightly", "weekly", "on-demand"} < deployments(api).keys()
+        edit = {"parameters": {"suite": str(suite)}}
+        api.patch(f"/deployments/{deployments(api)['nightly']['id']}", json=edit).raise_for_status()
+        # While it is planning, before the store knows of it.
+        (killed,) = wait_until(lambda: scheduled_runs(api, "Running"), 400, 1)
+        process.kill()
+
+    with serving(store) as (process, again, api):
+        assert again == urls and deployments(api)["nightly"]["parameters"] == edit["parameters"]
+        assert api.get(f"/flow_runs/{killed['id']}").json()["state_type"] == "CRASHED"
+        done = wait_until(lambda: scheduled_runs(api, "Completed", "Failed"), 600, 2)[0]
+        assert done["state_name"] == "Completed" and done["auto_scheduled"] and sql(store, FIGURES) == finished.figures
+        api.post(f"/deployments/{done['deployment_id']}/pause_deployment").raise_for_status()
+        (run,) = sql(store, "FROM runs WHERE prefect_flow_run = ?", done["id"])
+
+        with browser(viewport={"width": 1400, "height": 900}) as page:
+            page.set_default_timeout(120_000)
+            for url, text in (
+                (f"{urls['Prefect']}/runs/flow-run/{done['id']}", run["run_id"]),
+                (f"{urls['MLflow']}/#/experiments/1/runs", run["run_id"]),
+                (urls["Report"], "How it was made"),
+            ):
+                page.goto(url)
+                page.get_by_text(text).first.wait_for()
+        process.send_signal(signal.SIGTERM)
+        finish(process, timeout=60)
+    assert not processes_in(tmp_path)
