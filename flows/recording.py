@@ -115,7 +115,7 @@ class Recorder:
             self._note(Problem("warning", subject.name, warning))
         for warning in checkpoint.warnings(self._artifacts, subject.data.rows):
             self._note(Problem("warning", subject.name, warning))
-        trained = self._artifacts.facts(finetune.ref) if finetune else {}
+        trained = self._artifacts.facts(checkpoint.trained) if checkpoint.trained else {}
         return {
             "checkpoint": checkpoint.trained.key if checkpoint.trained else None,
             "model_id": checkpoint.model.location,

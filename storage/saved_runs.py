@@ -1,7 +1,8 @@
 """One checkpoint of a run in a store, as saved outputs."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,7 @@ from calibrant.classes import Classes
 from calibrant.decisions.fitting import Fitted
 from calibrant.errors import InputError
 from calibrant.evaluation.saved import SavedModel, SavedOutputs, Split
-from calibrant.models.kinds import ModelRecord
-from calibrant.models.source import fingerprint as model_fingerprint
+from calibrant.models.kinds import ModelRecord, kind_named
 from calibrant.signals import Signal
 from calibrant.storage.artifacts import Ref
 from calibrant.storage.cell_files import CALIBRATOR_FILE
@@ -72,11 +72,11 @@ class SavedRun:
             return self._split([row for name in purposes for row in sets if row["row_set"] == name], classes)
 
         location, fingerprint = checkpoint["model_id"], checkpoint["model_fingerprint"]
+        record = ModelRecord.from_json(json.loads(checkpoint["settings"]) | {"fingerprint": fingerprint})
         if checkpoint["checkpoint"]:
             trained = self._present(Ref("checkpoint", checkpoint["checkpoint"]))
             location = str(self.store.artifacts.path(trained))
-            fingerprint = model_fingerprint(self.store.artifacts.path(trained))
-        settings = json.loads(checkpoint["settings"])
+            record = replace(record, fingerprint=kind_named(record.kind).fingerprint(Path(location)))
         copies = sorted(row["row_set"] for row in sets if row["row_set"].startswith("calibration/"))
         return SavedOutputs(
             tuple(classes.names),
@@ -84,7 +84,7 @@ class SavedRun:
             split("calibration", "spare_validation", "own_source", "spare_out_of_scope"),
             split("test", "out_of_scope"),
             tuple(map(split, copies)),
-            SavedModel(location, ModelRecord.from_json(settings | {"fingerprint": fingerprint})),
+            SavedModel(location, record),
         )
 
     def fitted(self, method: str) -> Fitted | None:

@@ -52,7 +52,7 @@ class Checkpoint:
         return {name: value for name, value in entry.items() if name != "fingerprint"}
 
     def folder(self, artifacts: Artifacts) -> Path:
-        return artifacts.path(self.trained) if self.trained else planned_files(self.model, KINDS[self.kind])
+        return artifacts.path(self.trained) if self.trained else planned_files(self.model)
 
     def record(self, artifacts: Artifacts) -> ModelRecord:
         """What an export says of it. A trained checkpoint must be in the store."""
@@ -121,13 +121,13 @@ class Embed(Step):
 
         def build(texts: TextSet, folder: Path) -> dict[str, Any]:
             examples = texts.read(artifacts).examples
-            return {"device": place.device, **_stream(model().chunks(examples, advance), len(examples), folder)}
+            return write_outputs(model().chunks(examples, advance), len(examples), place.device, folder)
 
         for texts in missing:
             artifacts.ensure(checkpoint.outputs_of(texts), partial(build, texts))
 
 
-def _stream(chunks: Iterator[dict[str, Floats]], rows: int, folder: Path) -> dict[str, int]:
+def write_outputs(chunks: Iterator[dict[str, Floats]], rows: int, device: str, folder: Path) -> dict[str, str | int]:
     """Appends to .npy files, and counts the rows with each flag. A memory map would turn a full disk into a crash."""
     flagged = dict.fromkeys(FLAGS, 0)
     with ExitStack() as stack:
@@ -143,4 +143,4 @@ def _stream(chunks: Iterator[dict[str, Floats]], rows: int, folder: Path) -> dic
                     header = {"descr": "<f4", "fortran_order": False, "shape": (rows, *values.shape[1:])}
                     np.lib.format.write_array_header_1_0(files[name], header)
                 files[name].write(values.astype("<f4").tobytes())
-    return flagged
+    return {"device": device, **flagged}

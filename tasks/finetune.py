@@ -8,7 +8,7 @@ from typing import Any
 
 from calibrant.errors import InputError
 from calibrant.hashing import key_of
-from calibrant.models.kinds import FINE_TUNED, Kind
+from calibrant.models.kinds import KINDS
 from calibrant.models.recipe import Recipe
 from calibrant.models.source import ModelSource
 from calibrant.storage.artifacts import Ref
@@ -18,8 +18,9 @@ from calibrant.tasks.step import Step, Workplace
 _VERSION = 1
 
 
-def planned_files(model: ModelSource, kind: Kind) -> Path:
+def planned_files(model: ModelSource) -> Path:
     """The model's folder, provided that it still holds what the keys were computed from."""
+    kind = KINDS[model.kind]
     folder = kind.fetch(model.location)
     if kind.fingerprint(folder) != model.fingerprint:
         raise InputError(f"the files of {model.location} have changed since the run was planned; run it again")
@@ -34,6 +35,7 @@ class Finetune(Step):
     train: TextSet
     label_names: tuple[str, ...]
     recipe: Recipe
+    prefix: str = ""
 
     @property
     def ref(self) -> Ref:
@@ -41,7 +43,7 @@ class Finetune(Step):
         if self.recipe.head_speedup == 1:
             # Stored checkpoints were named without it.
             del recipe["head_speedup"]
-        parts = self.model.fingerprint, self.train.key, self.label_names, recipe
+        parts = self.model.fingerprint, self.train.key, self.label_names, recipe, *filter(None, [self.prefix])
         return Ref("checkpoint", key_of(_VERSION + self._was_wrong(), *parts))
 
     def _was_wrong(self) -> bool:
@@ -75,8 +77,9 @@ class Finetune(Step):
 
         recipe, rows = self.recipe, self.train.read(place.artifacts)
         classifier = Classifier.pretrained(
-            planned_files(self.model, FINE_TUNED), self.label_names, recipe.max_length, recipe.seed, recipe.sngp
+            planned_files(self.model), self.label_names, recipe.max_length, recipe.seed, recipe.sngp
         ).to(place.device)
+        classifier.prefix = self.prefix
         started, resumed = time.monotonic(), snapshot.exists()
         losses = fine_tune(
             classifier,

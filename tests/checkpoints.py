@@ -2,6 +2,7 @@
 
 import json
 
+import joblib
 import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
@@ -43,6 +44,12 @@ def save(model, tokenizer, folder, **tokenizer_settings):
 
 def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def as_setfit(folder, head, **settings):
+    joblib.dump(head, folder / "model_head.pkl")
+    (folder / "config_setfit.json").write_text(json.dumps(settings))
+    return folder
 
 
 def suite(folder, model, classes=LABELS, **options):

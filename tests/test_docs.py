@@ -37,7 +37,9 @@ def test_links_lead_somewhere(page):
 
 def test_the_suite_page_has_every_key_and_a_valid_example(tmp_path):
     documented = set(
-        re.findall(r"`(\w+)`", "".join((ROOT / "docs" / page).read_text() for page in ("suites.md", "data.md")))
+        re.findall(
+            r"`(\w+)`", "".join((ROOT / "docs" / page).read_text() for page in ("suites.md", "data.md", "models.md"))
+        )
     )
     assert not {*Suite.model_fields, *ModelSpec.model_fields, *DatasetSpec.model_fields} - documented
     (tmp_path / "suite.yaml").write_text(blocks("suites.md", "yaml")[0][1])

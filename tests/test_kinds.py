@@ -1,12 +1,15 @@
 """The contract that every kind of model keeps."""
 
 import json
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+from checkpoints import as_setfit
 from helpers import plan_of
+from sklearn.linear_model import LogisticRegression
 
 from calibrant.errors import InputError
 from calibrant.models.kinds import FLAGS, KINDS, ModelRecord, open_model
@@ -28,7 +31,12 @@ def made(tmp_path_factory, tiny_model):
         return plan.subjects[0]
 
     tuned = subject(id=str(tiny_model), epochs=1, max_length=32)
+    names = tuned.classes.names
+    setfit = shutil.copytree(tiny_model, tmp_path_factory.mktemp("setfit") / "model")
+    as_setfit(setfit, LogisticRegression().fit(np.eye(32)[: 2 * len(names)], names * 2))
     checkpoints = {
+        "head": subject(id=str(tiny_model), finetune="head", prefix="flight: ").checkpoint,
+        "setfit": subject(id=str(setfit), trust_pickle=True).checkpoint,
         "fine_tuned": tuned.checkpoint,
         "ready": subject(id=str(tuned.checkpoint.folder(store.artifacts))).checkpoint,
         "encoder": Checkpoint.encoder(str(tiny_model), prefix="flight: "),
@@ -40,7 +48,7 @@ def made(tmp_path_factory, tiny_model):
 def test_a_copied_folder_and_its_record_give_the_stored_columns(name, made, tmp_path):
     (store, texts, checkpoints), kind = made, KINDS[name]
     checkpoint, artifacts = checkpoints[name], store.artifacts
-    assert checkpoint.kind == name and kind.trains == (checkpoint.trained is not None)
+    assert checkpoint.kind == name and kind.trains == (checkpoint.model.head is None and name != "encoder")
     Embed(name, checkpoint, (texts,)).run(Workplace(store))
     kind.copy(checkpoint.folder(artifacts), tmp_path)
     record = ModelRecord.from_json(json.loads(json.dumps(checkpoint.record(artifacts).to_json())))

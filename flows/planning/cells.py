@@ -46,6 +46,8 @@ class Subject:
     checkpoint: Checkpoint
     classes: Classes
     finetune: Finetune | None
+    # What puts a head on a frozen encoder.
+    head: Step | None = None
     _noise_steps: dict[TextSet, Corrupt] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -96,7 +98,7 @@ class Subject:
             for gauge, texts in measured.items()
             if gauge.signal.distance
         ]
-        first: list[Step] = [*self._noise_steps.values(), *([self.finetune] if self.finetune else [])]
+        first: list[Step] = [*self._noise_steps.values(), *filter(None, [self.finetune, self.head])]
         return [*first, Embed(self.name, self.checkpoint, sets), *indexes, *(cell.step for cell in self.cells)]
 
     def _for_later_methods(self) -> Iterator[TextSet]:

@@ -5,14 +5,38 @@ from collections.abc import Sequence
 from calibrant.classes import Classes
 from calibrant.data.labels import match_label
 from calibrant.errors import InputError
+from calibrant.models.folders import SETFIT_HEAD, SETFIT_SETTINGS, fetch
 from calibrant.models.labels import Head, unnamed
 from calibrant.models.recipe import DEFAULT_HEAD_SPEEDUP, Precision, Recipe, default_epochs, default_learning_rate
-from calibrant.models.source import ModelSource
+from calibrant.models.sentence_files import inspect_encoder
+from calibrant.models.source import ModelSource, inspect_model
+from calibrant.models.weights import matching
 from calibrant.suites.parts import TrainingSpec
 from calibrant.suites.schema import ModelSpec
 
+_RECIPE_KEYS = ("learning_rate", "epochs", "batch_size", "weight_decay", "schedule", "warmup", "max_grad_norm")
+
+
+def inspect(location: str, finetune: bool | str | None, trust_pickle: bool) -> ModelSource:
+    """The model at `location`, read as the kind that its files and `finetune` make it."""
+    if finetune == "head":
+        return inspect_encoder(location)
+    if finetune or not matching(fetch(location), [SETFIT_HEAD, SETFIT_SETTINGS]):
+        return inspect_model(location)
+    if not trust_pickle:
+        raise InputError(
+            f"{location} is a SetFit model, whose head is a pickle that can run any code; if you trust it, set "
+            "trust_pickle: true (--trust-pickle), or else train a new head with finetune: head (--head)"
+        )
+    from calibrant.models.setfit import inspect_setfit
+
+    return inspect_setfit(location)
+
 
 def is_used_as_is(spec: ModelSpec, source: ModelSource) -> bool:
+    stated = [key for key in _RECIPE_KEYS if getattr(spec, key) != ModelSpec.model_fields[key].default]
+    if spec.finetune == "head" and stated:
+        raise InputError(f"{spec.id} stays frozen, so {stated[0]} would do nothing; remove it, or set finetune: true")
     if spec.finetune is False and source.labels is None:
         raise InputError(f"{spec.id} has no classification head, so it cannot be used as it is; set finetune: true")
     if spec.finetune or source.head is None:

@@ -13,13 +13,14 @@ from calibrant.flows.planning import models as plan_models
 from calibrant.flows.planning.cells import Subject, subject_name
 from calibrant.flows.planning.data import Corpora, PlannedData
 from calibrant.flows.planning.trials import model_warnings
-from calibrant.models.kinds import FINE_TUNED
+from calibrant.models.kinds import FINE_TUNED, HEAD, SETFIT
 from calibrant.models.recipe import Precision
-from calibrant.models.source import ModelSource, inspect_model
+from calibrant.models.source import ModelSource
 from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.suites.schema import ModelSpec, Suite
 from calibrant.tasks.embed import Checkpoint
 from calibrant.tasks.finetune import Finetune
+from calibrant.tasks.heads import FitHead, UnpickleHead
 from calibrant.tasks.prepare import Prepare
 from calibrant.tasks.step import Step
 
@@ -50,7 +51,7 @@ def make_plan(
     suite: Suite, mirror: Path | None, device: str, precision: Precision, artifacts: Artifacts | None = None
 ) -> Plan:
     """`precision` is the device's, for models that leave theirs at auto. What is in `artifacts` is not tried again."""
-    corpora, inspect = Corpora(suite, mirror), cache(inspect_model)
+    corpora, inspect = Corpora(suite, mirror), cache(plan_models.inspect)
     subjects: list[Subject] = []
     steps: list[Step] = []
     problems: list[Problem] = []
@@ -59,12 +60,13 @@ def make_plan(
         by_seen: dict[bool, PlannedData] = {}
         start = len(subjects)
         for model in (model for model in suite.models if model.is_for(dataset.name)):
-            source = inspect(model.id)
+            source = inspect(model.location, model.finetune, model.trust_pickle)
             as_is = plan_models.is_used_as_is(model, source)
             if as_is not in by_seen:
                 by_seen[as_is] = PlannedData(dataset, corpora, corpora.get(dataset.name, as_is))
             chosen = precision if model.precision == "auto" else model.precision
-            subjects += (_as_is if as_is else _fine_tuned)(suite, by_seen[as_is], model, source, chosen)
+            subjects_of = _as_is if as_is else _with_head if model.finetune == "head" else _fine_tuned
+            subjects += subjects_of(suite, by_seen[as_is], model, source, chosen)
         for data in by_seen.values():
             steps.append(Prepare(dataset.name, tuple(data.rows), data.rows.__getitem__))
             problems += _data_problems(data)
@@ -79,9 +81,23 @@ def _as_is(
 ) -> Iterator[Subject]:
     assert source.head is not None
     classes = plan_models.head_classes(model, source.head, data.corpus.label_names)
-    checkpoint = Checkpoint(source, None, plan_models.max_length(model, source), precision)
+    step = UnpickleHead(model.label, source) if source.kind == SETFIT.name else None
+    length = plan_models.max_length(model, source)
+    checkpoint = Checkpoint(source, step and step.ref, length, precision, source.kind, model.prefix)
     for seed in suite.seeds:
-        yield Subject(suite, data, model.label, AS_IS, seed, checkpoint, classes, None)
+        yield Subject(suite, data, model.label, AS_IS, seed, checkpoint, classes, None, head=step)
+
+
+def _with_head(
+    suite: Suite, data: PlannedData, model: ModelSpec, source: ModelSource, precision: Precision
+) -> Iterator[Subject]:
+    """Nothing in the fit is left to chance, so the seeds share one head."""
+    names = data.corpus.label_names
+    classes = Classes(names, tuple(range(len(names))))
+    encoder = Checkpoint(source, None, plan_models.max_length(model, source), precision, source.kind, model.prefix)
+    step = FitHead(f"{data.spec.name}/{model.label}/{HEAD.name}", encoder, data.train, names)
+    for seed in suite.seeds:
+        yield Subject(suite, data, model.label, HEAD.name, seed, step.checkpoint, classes, None, head=step)
 
 
 def _fine_tuned(
@@ -92,8 +108,8 @@ def _fine_tuned(
     for training, seed in product(suite.training, suite.seeds):
         recipe = plan_models.recipe(model, source, data.train.size, training, seed, precision)
         name = subject_name(data.spec.name, model.label, training.label, seed)
-        step = Finetune(name, source, data.train, names, recipe)
-        checkpoint = Checkpoint(source, step.ref, recipe.max_length, precision, FINE_TUNED.name)
+        step = Finetune(name, source, data.train, names, recipe, model.prefix)
+        checkpoint = Checkpoint(source, step.ref, recipe.max_length, precision, FINE_TUNED.name, model.prefix)
         yield Subject(suite, data, model.label, training.label, seed, checkpoint, classes, step)
 
 

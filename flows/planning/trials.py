@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from calibrant.flows.planning.cells import Subject
-from calibrant.models.folders import fetch
+from calibrant.models.kinds import KINDS, READY, SETFIT
 from calibrant.models.labels import unnamed
 from calibrant.models.source import ModelSource
 from calibrant.storage.artifacts import Artifacts
@@ -29,6 +29,9 @@ def model_warnings(subject: Subject, device: str, artifacts: Artifacts | None) -
 
 @cache
 def _try(model: ModelSource, max_length: int, labels: tuple[str, ...] | None) -> list[str]:
-    from calibrant.models.trial import try_classifier
+    from calibrant.models.trial import try_classifier, try_encoder
 
-    return try_classifier(fetch(model.location), max_length, labels)
+    folder = KINDS[model.kind].fetch(model.location)
+    if model.kind == READY.name:
+        return try_classifier(folder, max_length, labels)
+    return try_encoder(folder, max_length, model.kind == SETFIT.name)

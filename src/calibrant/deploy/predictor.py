@@ -16,8 +16,8 @@ from calibrant.decisions.thresholds import Thresholds
 from calibrant.deploy import folder as layout
 from calibrant.errors import InputError
 from calibrant.evaluation.meters import Meter
-from calibrant.models.kinds import Model, ModelRecord, open_model
-from calibrant.models.source import fetch, fingerprint, locate
+from calibrant.models.kinds import READY, Model, ModelRecord, kind_named, open_model
+from calibrant.models.source import fetch, locate
 from calibrant.signals import Signal
 
 
@@ -60,7 +60,7 @@ class Predictor:
         self._model = manifest["model"]
         self._model_folder = fetch(locate(str(model), Path.cwd())) if model else folder / layout.MODEL
         if model or self._model_folder.exists():
-            self._require_model(fingerprint(self._model_folder))
+            self._require_model(kind_named((self._model or {}).get("kind", READY.name)).fingerprint(self._model_folder))
         self._classifier: Model | None = None
         # A tokenizer may not be used from two threads at once.
         self._model_in_use = threading.Lock()

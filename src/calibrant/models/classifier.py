@@ -35,6 +35,7 @@ class Classifier(nn.Module):
         self.tokenizer = tokenizer
         self.max_length = max_length
         self.sngp = sngp
+        self.prefix = ""
         self.eval()
         last_layer(model)[1].register_forward_hook(_float32_logits)
         probes = self.encode(_PROBES)
@@ -76,7 +77,7 @@ class Classifier(nn.Module):
         return next(self.parameters()).device
 
     def encode(self, examples: Sequence[tuple[str, ...]]) -> list[Encoded]:
-        return encode(self.tokenizer, examples, self.max_length)
+        return encode(self.tokenizer, examples, self.max_length, self.prefix)
 
     def forward(self, texts: Sequence[Encoded]) -> Forward:
         """Fastest when `texts` are sorted by length. A lone logit z comes as (0, z)."""

@@ -18,6 +18,7 @@ from calibrant.models.weights import (
 )
 
 _ADAPTER = "adapter_config.json"
+SETFIT_HEAD, SETFIT_SETTINGS = "model_head.pkl", "config_setfit.json"
 # The subfolder in which a copy of an adapter keeps its base model.
 _BASE = "base"
 _VOCABULARIES = ["tokenizer.json", "vocab.txt", "vocab.json", "*.model", "prophetnet.tokenizer"]
@@ -42,8 +43,8 @@ def fetch(location: str, subfolder: str = "", also: Sequence[str] = ()) -> Path:
             raise InputError(f"there is no model folder {location}; correct the path, or give a Hub id")
         return Path(location)
     within = f"{subfolder}/" if subfolder else ""
-    wanted = [*_SETTINGS, *_VOCABULARIES, *SAFETENSORS, _ADAPTER, *ADAPTER_WEIGHTS, "dict.txt", "config_setfit.json"]
-    folder = hub.download(location, [*also, *(within + name for name in wanted)])
+    wanted = [*_SETTINGS, *_VOCABULARIES, *SAFETENSORS, _ADAPTER, *ADAPTER_WEIGHTS, "dict.txt"]
+    folder = hub.download(location, [*also, SETFIT_HEAD, SETFIT_SETTINGS, *(within + name for name in wanted)])
     if not matching(folder / subfolder, [*SAFETENSORS, *ADAPTER_WEIGHTS]):
         hub.download(location, [within + name for name in TORCH_WEIGHTS])
         if not also and not matching(folder / subfolder, TORCH_WEIGHTS):

@@ -24,7 +24,9 @@ class LoadedClassifier(Model):
 
     @classmethod
     def load(cls, folder: Path, record: ModelRecord, device: str) -> "LoadedClassifier":
-        return cls(Classifier.fine_tuned(folder, record.max_length, record.embedding).to(device), record.precision)
+        classifier = Classifier.fine_tuned(folder, record.max_length, record.embedding)
+        classifier.prefix = record.prefix
+        return cls(classifier.to(device), record.precision)
 
     def chunks(self, examples: Sequence[Example], on_rows: Callable[[int], None]) -> Iterator[Columns]:
         return infer(self.classifier, examples, self.precision, on_rows)
@@ -42,5 +44,5 @@ def infer(
         with autocast(classifier.device, precision):
             return dict(zip(("logits", "embeddings", "mean_embeddings"), classifier(batch), strict=True))
 
-    describe = partial(describe_tokens, classifier.tokenizer, classifier.max_length)
+    describe = partial(describe_tokens, classifier.tokenizer, classifier.max_length, classifier.prefix)
     return in_chunks(examples, classifier.eval().encode, forward, classifier.device, on_rows, describe)

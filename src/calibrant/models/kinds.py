@@ -108,7 +108,17 @@ ENCODER = Kind(
     files=sentence_files.encoder_files,
     loader="calibrant.models.sentences:LoadedEncoder.load",
 )
-KINDS = {kind.name: kind for kind in (FINE_TUNED, READY, ENCODER)}
+# A frozen sentence encoder under a linear head.
+HEAD = Kind(
+    name="head",
+    trains=True,
+    columns=_ALL_COLUMNS,
+    fetch=sentence_files.fetch_encoder,
+    files=sentence_files.files_with_head,
+    loader="calibrant.models.frozen:LoadedFrozen.load",
+)
+SETFIT = replace(HEAD, name="setfit", trains=False)
+KINDS = {kind.name: kind for kind in (FINE_TUNED, READY, HEAD, SETFIT, ENCODER)}
 
 
 def kind_named(name: str) -> Kind:

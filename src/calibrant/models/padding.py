@@ -79,11 +79,15 @@ class StockForward:
         return Forward(logits, states[:, 0] if self.position == "first" else mean, mean)
 
     def _run(self, texts: Sequence[Encoded]) -> tuple[Tensor, Tensor, Tensor]:
-        states: list[Tensor] = []
-        hook = self._model.base_model.register_forward_hook(lambda _, inputs, output: states.append(output[0]))
+        outputs: list[Any] = []
+        hook = self._model.base_model.register_forward_hook(lambda _, inputs, output: outputs.append(output))
         with hook, self._pad_id(texts) as pad_id:
             inputs = padded_inputs(texts, pad_id, self._with_types, self._model.device)
-            return self._model(**inputs)[0], states[-1], inputs["attention_mask"]
+            logits = self._model(**inputs, return_dict=True).logits
+        # Canine's head reads a state from before the last layer, which only its pooler gives out.
+        canine = self._config.model_type == "canine"
+        states = outputs[-1].pooler_output[:, None] if canine else outputs[-1].last_hidden_state
+        return logits, states, inputs["attention_mask"]
 
     @contextmanager
     def _pad_id(self, texts: Sequence[Encoded]) -> Iterator[int]:

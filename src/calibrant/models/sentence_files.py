@@ -20,6 +20,7 @@ _POOLING_FLAGS = {
     "pooling_mode_lasttoken": "lasttoken",
 }
 _LONGEST_UNSTATED = 512
+HEAD_FILE = "head.safetensors"
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,9 @@ def inspect_encoder(location: str) -> ModelSource:
     layout = read_layout(folder)
     content, config = folders.digest(folder, encoder_files(folder)), read_config(layout.body)
     read_shapes(weight_files(layout.body))
-    return ModelSource(location, content, hidden_size(config), longest_input(config), own_length=own_length(layout))
+    return ModelSource(
+        location, content, hidden_size(config), longest_input(config), own_length=own_length(layout), kind="encoder"
+    )
 
 
 def own_length(layout: EncoderLayout) -> int:
@@ -99,6 +102,12 @@ def encoder_files(folder: Path) -> list[Path]:
         files += matching(module.folder, ["config.json"])
         files += weight_files(module.folder) if module.name == "Dense" else []
     return files
+
+
+def files_with_head(folder: Path) -> list[Path]:
+    """Those of an encoder under a head: calibrant's own, or else SetFit's as it was published."""
+    head = matching(folder, [HEAD_FILE]) or matching(folder, [folders.SETFIT_HEAD, folders.SETFIT_SETTINGS])
+    return encoder_files(folder) + head
 
 
 def fetch_encoder(location: str) -> Path:

@@ -1,7 +1,6 @@
 """A frozen sentence encoder. It gives what `SentenceTransformer.encode` gives, with only torch and transformers."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -65,13 +64,13 @@ class SentenceEncoder(nn.Module):
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         """Token ids, with the prefix."""
-        examples = [(self.prefix + first, *rest) for first, *rest in examples]
         if self.layout.lower_case and not self.tokenizer.is_fast:
-            examples = [tuple(map(str.lower, example)) for example in examples]
-        return encode(self.tokenizer, examples, self.max_length)
+            lowered = [tuple(map(str.lower, example)) for example in examples]
+            return encode(self.tokenizer, lowered, self.max_length, self.prefix.lower())
+        return encode(self.tokenizer, examples, self.max_length, self.prefix)
 
-    def forward(self, texts: Sequence[Encoded], precision: Precision = "float32") -> Tensor:
-        """The embeddings of one batch. Only the transformer runs in `precision`."""
+    def forward(self, texts: Sequence[Encoded], precision: Precision = "float32") -> tuple[Tensor, Tensor]:
+        """One batch's embeddings, and its states' means. Only the transformer runs in `precision`."""
         inputs = padded_inputs(texts, self._pad_id, self._with_types, self.body.device)
         with autocast(self.body.device, precision):
             states = self.body(**inputs).last_hidden_state.float()
@@ -79,7 +78,7 @@ class SentenceEncoder(nn.Module):
         mask[:, : self._unpooled] = 0
         pooled = torch.cat([POOLINGS[mode](states, mask) for mode in self.layout.pooling], -1)
         embeddings: Tensor = self.after_pooling(pooled)
-        return embeddings[:, : self.layout.width]
+        return embeddings[:, : self.layout.width], POOLINGS["mean"](states, mask)
 
     def _prefix_tokens(self) -> int:
         ids = self.encode([("",)])[0].ids
@@ -98,9 +97,10 @@ class LoadedEncoder(Model):
         return cls(SentenceEncoder(folder, record.max_length, record.prefix).to(device), record.precision)
 
     def chunks(self, examples: Sequence[Example], on_rows: Callable[[int], None]) -> Iterator[Columns]:
-        forward = partial(self.encoder, precision=self.precision)
-        device = self.encoder.body.device
-        return in_chunks(examples, self.encoder.encode, lambda batch: {"embeddings": forward(batch)}, device, on_rows)
+        def forward(batch: list[Encoded]) -> dict[str, Tensor]:
+            return {"embeddings": self.encoder(batch, self.precision)[0]}
+
+        return in_chunks(examples, self.encoder.encode, forward, self.encoder.body.device, on_rows)
 
 
 class _Dense(nn.Module):

@@ -32,6 +32,8 @@ class ModelSource:
     pads_left: bool = False
     # Where a sentence encoder's authors cut its texts.
     own_length: int | None = None
+    # The kind whose files `fingerprint` covers.
+    kind: str = "ready"
 
     @property
     def labels(self) -> tuple[str, ...] | None:

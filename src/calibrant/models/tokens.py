@@ -17,12 +17,13 @@ class Encoded(NamedTuple):
     cut: bool = False
 
 
-def encode(tokenizer: Any, examples: Sequence[tuple[str, ...]], max_length: int) -> list[Encoded]:
+def encode(tokenizer: Any, examples: Sequence[tuple[str, ...]], max_length: int, prefix: str = "") -> list[Encoded]:
     # No model takes a text of no tokens, which is what GPT-2's tokenizer makes of an empty one.
     nothing = [tokenizer.eos_token_id or tokenizer.unk_token_id or 0]
     encoded = []
     for start in range(0, len(examples), _TEXTS_AT_ONCE):
         sides = [list(side) for side in zip(*examples[start : start + _TEXTS_AT_ONCE], strict=True)]
+        sides[0] = [prefix + text for text in sides[0]]
         batch = tokenizer(*sides, truncation=True, max_length=max_length, return_attention_mask=False)
         for row, ids in enumerate(batch["input_ids"]):
             types = batch["token_type_ids"][row] if ids and "token_type_ids" in batch else [0] * len(ids or nothing)
@@ -32,9 +33,9 @@ def encode(tokenizer: Any, examples: Sequence[tuple[str, ...]], max_length: int)
 
 
 def describe_tokens(
-    tokenizer: Any, max_length: int, examples: Sequence[tuple[str, ...]], texts: Sequence[Encoded]
+    tokenizer: Any, max_length: int, prefix: str, examples: Sequence[tuple[str, ...]], texts: Sequence[Encoded]
 ) -> dict[str, Floats]:
-    """The columns `tokens_per_word`, `unreadable` and `cut`.
+    """The columns `tokens_per_word`, `unreadable` and `cut`, for `examples` that the model saw as `texts`.
 
     The first is how finely the tokenizer had to cut what the model saw: typos fall into many pieces. A text is
     unreadable if the model sees nothing of it, or no letter but some unknown token: 👎 then looks just like 👍.
@@ -44,10 +45,11 @@ def describe_tokens(
     # GPT-2's unknown token is its end token, and its tokenizer of bytes knows every text.
     unknown = None if unknown == tokenizer.eos_token_id else unknown
     rows = []
-    for example, text in zip(examples, texts, strict=True):
+    without_prefix = encode(tokenizer, examples, max_length) if prefix else texts
+    for example, text, shown in zip(examples, without_prefix, texts, strict=True):
         ids = text.ids[~np.isin(text.ids, special)].tolist()
         seen = tokenizer.decode(ids) if len(text.ids) >= max_length else " ".join(example)
         known = [i for i in ids if i != unknown]
         unreadable = not known or (known != ids and not any(map(str.isalpha, tokenizer.decode(known))))
-        rows.append((max(len(ids), 1) / max(len(seen.split()), 1), unreadable, text.cut))
+        rows.append((max(len(ids), 1) / max(len(seen.split()), 1), unreadable, shown.cut))
     return dict(zip(("tokens_per_word", "unreadable", "cut"), np.array(rows, np.float32).T, strict=True))

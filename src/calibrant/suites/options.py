@@ -16,6 +16,9 @@ def suite_from_options(
     train: str | Path | None = None,
     traffic: str | Path | None = None,
     model: str | Path | None = None,
+    head: bool = False,
+    prefix: str | None = None,
+    trust_pickle: bool = False,
     predictions: str | Path | None = None,
     predicted: str | None = None,
     score: str | None = None,
@@ -34,16 +37,19 @@ def suite_from_options(
     tables = _given(data=data, train=train, traffic=traffic)
     reading = _given(text=text, label=label, out_of_scope=out_of_scope, encoding=encoding)
     answers = _given(predictions=predictions, predicted=predicted, score=score)
+    usage = _given(head=head or None, prefix=prefix, trust_pickle=trust_pickle or None)
     # No traffic is out of scope by default, so a rate of 0 needs no key.
     risk = _given(oos_rate=oos_rate or None, max_error=max_error)
     if suite:
-        if stray := [*tables, *_given(model=model), *reading, *answers, *risk]:
+        if stray := [*tables, *_given(model=model), *usage, *reading, *answers, *risk]:
             raise InputError(f"{_flag(stray[0])} is for running without a suite; put it in the suite file")
         return load_suite(str(suite))
     if data and train:
         raise InputError("--data and --train both give the training rows; keep one")
     if answers and not predictions:
         raise InputError(f"{_flag(next(iter(answers)))} names a column of --predictions; give that table too")
+    if usage and not model:
+        raise InputError(f"{_flag(next(iter(usage)))} says how to use --model; give that too")
     if not (model or predictions) or (model and not (data or train)):
         raise InputError(
             "name a suite, as in `calibrant run demo`, or give both --data and --model, "
@@ -53,7 +59,8 @@ def suite_from_options(
     name = table.stem
     # A model beside a table of predictions is judged on the same messages.
     dataset = _given(name=name, file=data, train=train, traffic=traffic or (model and predictions)) | reading
-    models = [entry for entry in (answers, _given(id=model)) if entry]
+    network = _given(id=model, finetune="head" if head else None, prefix=prefix, trust_pickle=trust_pickle or None)
+    models = [entry for entry in (answers, network) if entry]
     noise = {} if predictions else {"noise": {"keyboard": [1, 3]}}
     content = {"name": name, "datasets": [dataset], "models": models} | noise | risk
     return parse_suite(content, Path.cwd(), "the command line").coming_from(Origin(table.resolve(), "data"))

@@ -37,7 +37,10 @@ class ModelSpec(Section):
     id: Location
     name: Name | None = None
     datasets: Several[Name] | None = None
-    finetune: bool | None = None
+    revision: Name | None = None
+    finetune: bool | Literal["head"] | None = None
+    prefix: Annotated[str, Field(max_length=1000)] = ""
+    trust_pickle: bool = False
     labels: Several[Name] | None = None
     learning_rate: Share | None = None
     epochs: Annotated[Count, Field(le=10_000)] | None = None
@@ -65,6 +68,17 @@ class ModelSpec(Section):
     @classmethod
     def _folder_or_hub_id(cls, given: str, info: ValidationInfo) -> str:
         return info.data.get("predictions") or locate(given, info.context or Path.cwd())
+
+    @model_validator(mode="after")
+    def _revision_is_on_the_hub(self) -> Self:
+        if self.revision and Path(self.id).is_absolute():
+            raise ValueError(f"revision pins a model on the Hub, and {self.id} is a folder; remove it")
+        return self
+
+    @property
+    def location(self) -> str:
+        """The folder, or the Hub id with any revision."""
+        return f"{self.id}@{self.revision}" if self.revision else self.id
 
     @property
     def label(self) -> str:
