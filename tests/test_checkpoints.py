@@ -251,3 +251,14 @@ def test_a_limit_that_the_config_hides_is_found_while_planning(tokenizer, tmp_pa
     monkeypatch.setattr("calibrant.models.source.longest_input", lambda config: None)
     with pytest.raises(InputError, match="lower max_length from 256"):
         planned(folder)
+
+
+def test_a_revision_pins_every_download(folder, tmp_path, monkeypatch):
+    asked = set()
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download", lambda name, revision, **_: asked.add((name, revision)) or folder
+    )
+    run_steps(suite(tmp_path, "some/model", revision="v1.2"), store_in(tmp_path))
+    assert asked == {("some/model", "v1.2")}
+    with pytest.raises(InputError, match="is a folder"):
+        planned(folder, revision="v1.2")

@@ -96,6 +96,28 @@ def test_a_model_that_packs_wrongly_is_padded(tokenizer, monkeypatch):
     assert outputs(classifier, TRAIN.examples[:5]).shape == (5, 15)
 
 
+def test_a_model_that_packs_wrongly_only_on_a_gpu_is_padded(tokenizer, monkeypatch):
+    monkeypatch.setattr(packing.Pack, "grid_mask", lambda pack, window: None)
+    assert not Classifier(built("bert", tokenizer), tokenizer, 32).packed
+
+
+def test_layers_share_their_masks(tokenizer, monkeypatch):
+    classifier, masks = Classifier(built("bert", tokenizer), tokenizer, 32), []
+    attend = packing.scaled_dot_product_attention
+    monkeypatch.setattr(packing, "attend_by_run", packing.attend_at_once)
+    monkeypatch.setattr(packing, "scaled_dot_product_attention", lambda *a, **k: masks.append(a[3]) or attend(*a, **k))
+    classifier(classifier.encode(TRAIN.examples[:9]))
+    assert len(masks) == 2 and masks[0] is masks[1] is not None
+
+
+@pytest.mark.parametrize("family", ["bert", "mpnet"])
+def test_logits_keep_32_bits_in_mixed_precision(family, tokenizer):
+    classifier = Classifier(built(family, tokenizer), tokenizer, 32)
+    full, mixed = (next(infer(classifier, TRAIN.examples[:20], p))["logits"] for p in ("float32", "bfloat16"))
+    assert 0 < np.abs(full - mixed).max() < 0.2
+    assert (torch.tensor(mixed).bfloat16().float().numpy() != mixed).mean() > 0.9
+
+
 def test_no_layer_sees_padding(tiny_model):
     classifier, seen = fresh(tiny_model), []
     classifier.model.bert.encoder.layer[0].intermediate.register_forward_hook(

@@ -81,7 +81,7 @@ class Classifier(nn.Module):
 
     def forward(self, texts: Sequence[Encoded]) -> Forward:
         """Fastest when `texts` are sorted by length. A lone logit z comes as (0, z)."""
-        result = self._packed(texts) if self.packed else self._stock(texts)
+        result = self._packed(Pack.of(texts, self.device)) if self.packed else self._stock(texts)
         logits = result.logits if self.sngp is None else self.sngp(result.state)
         return result._replace(logits=nn.functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits)
 
@@ -94,8 +94,7 @@ class Classifier(nn.Module):
             first = self._states(pack)
         return self._head(first, first) if self.sngp is None else self.sngp(first)
 
-    def _packed(self, texts: Sequence[Encoded]) -> Forward:
-        pack = Pack.of(texts, self.device)
+    def _packed(self, pack: Pack) -> Forward:
         states = self._states(pack)
         first, mean = states[pack.starts], pack.mean(states)
         return Forward(self._head(first, mean), mean if self._stock.position == "mean" else first, mean)
@@ -118,14 +117,15 @@ class Classifier(nn.Module):
 
     @torch.no_grad()
     def _start_packing(self, probes: list[Encoded]) -> bool:
-        """Packs only if this very model then gives what it gives for each text alone."""
+        """Packs only if this very model then gives what it gives for each text alone, in a CPU's form and a GPU's."""
         config = self.model.config
         if config.model_type not in HEADS:
             return False
         stock = config._attn_implementation
         self.model.set_attn_implementation(PACKED_ATTENTION)
         try:
-            agrees = self._packed(probes).agrees_with(self._stock.unpadded)
+            packs = (Pack.of(probes, self.device, at_once) for at_once in (False, True))
+            agrees = all(self._packed(pack).agrees_with(self._stock.unpadded) for pack in packs)
         except (TypeError, RuntimeError, IndexError):
             agrees = False
         if not agrees:
