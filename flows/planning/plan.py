@@ -83,7 +83,7 @@ def _as_is(
     classes = plan_models.head_classes(model, source.head, data.corpus.label_names)
     step = UnpickleHead(model.label, source) if source.kind == SETFIT.name else None
     length = plan_models.max_length(model, source)
-    checkpoint = Checkpoint(source, step and step.ref, length, precision, source.kind, model.prefix)
+    checkpoint = Checkpoint(source, step.ref if step else None, length, precision, source.kind, model.prefix)
     for seed in suite.seeds:
         yield Subject(suite, data, model.label, AS_IS, seed, checkpoint, classes, None, head=step)
 

@@ -63,7 +63,7 @@ def save_frozen(encoder_folder: Path, head: LinearHead, target: Path) -> None:
     """Writes the encoder and its head to `target`, with no pickle among them."""
     ENCODER.copy(encoder_folder, target)
     for folder in {path.parent for path in target.rglob("*.bin")}:
-        state = {}
+        state: dict[str, Tensor] = {}
         for path in matching(folder, TORCH_WEIGHTS):
             state |= torch.load(path, "cpu", weights_only=True) if path.suffix == ".bin" else {}
             path.unlink()

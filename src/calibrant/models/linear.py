@@ -37,7 +37,7 @@ def fit_head(
     features = torch.as_tensor(np.c_[(embeddings - centre) / scale, np.ones(len(labels))], dtype=torch.float32)
     truth = torch.tensor(labels, dtype=torch.long)
     folds = list(_held_out_rows(embeddings, labels))
-    weights = [torch.zeros(classes, features.shape[1]) for _ in folds or [None]]
+    weights = [torch.zeros(classes, features.shape[1])] * max(len(folds), 1)
     chosen, least = _PENALTIES[0], np.inf
     for tried, penalty in enumerate(_PENALTIES if folds else (), 1):
         fits = [
@@ -84,11 +84,12 @@ def _solve(features: Tensor, truth: Tensor, penalty: float, start: Tensor, steps
 
     def objective() -> Tensor:
         optimizer.zero_grad()
-        loss = (
+        loss: Tensor = (
             cross_entropy(scaled @ weights.T, truth, reduction="sum") + penalty / 2 * (weights * scales).square().sum()
         )
         loss.backward()
         return loss
 
     optimizer.step(objective)
-    return (weights.detach() * scales) @ axes.T
+    solved: Tensor = (weights.detach() * scales) @ axes.T
+    return solved

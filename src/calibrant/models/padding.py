@@ -58,7 +58,10 @@ class StockForward:
             self.pads = False
             self.unpadded = self(probes)
             self.pads = True
-            self.pads = self(probes).agrees_with(self.unpadded)
+            try:
+                self.pads = self(probes).agrees_with(self.unpadded)
+            except (IndexError, RuntimeError, ValueError):
+                self.pads = False
 
     def __call__(self, texts: Sequence[Encoded]) -> Forward:
         groups = defaultdict(list)

@@ -37,7 +37,7 @@ class ModelSource:
 
     @property
     def labels(self) -> tuple[str, ...] | None:
-        return self.head and self.head.labels
+        return self.head.labels if self.head else None
 
     @property
     def default_length(self) -> int:
