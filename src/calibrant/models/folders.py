@@ -47,7 +47,8 @@ def fetch(location: str, subfolder: str = "", also: Sequence[str] = ()) -> Path:
     folder = hub.download(location, [*also, SETFIT_HEAD, SETFIT_SETTINGS, *(within + name for name in wanted)])
     if not matching(folder / subfolder, [*SAFETENSORS, *ADAPTER_WEIGHTS]):
         hub.download(location, [within + name for name in TORCH_WEIGHTS])
-        if not also and not matching(folder / subfolder, TORCH_WEIGHTS):
+        # A sentence encoder may keep its weights in the folders that its modules.json names.
+        if not matching(folder, [*TORCH_WEIGHTS, "modules.json"]):
             with suppress(UnavailableError):
                 refuse_other_formats(location, hub.list_files(location))
     return folder

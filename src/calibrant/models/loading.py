@@ -56,7 +56,10 @@ def load_for_training(folder: Path, labels: Sequence[str]) -> Any:
 
 
 def load_tokenizer(folder: Path, model: Any) -> Any:
-    tokenizer = AutoTokenizer.from_pretrained(folders.tokenizer_folder(folder), config=model.config)
+    # Left unsaid, transformers would ask on the terminal whether to run a folder's code.
+    tokenizer = AutoTokenizer.from_pretrained(
+        folders.tokenizer_folder(folder), config=model.config, trust_remote_code=False
+    )
     rows = getattr(model.config.get_text_config(), "vocab_size", None)
     # Texts are never given these two.
     unused = (tokenizer.pad_token_id, tokenizer.mask_token_id)
@@ -98,14 +101,18 @@ def _load(folder: Path, labels: Sequence[str]) -> tuple[Any, set[str], set[str]]
 def _merged(model: Any, folder: Path, saved: set[str]) -> Any:
     from peft import PeftModel, get_peft_model_state_dict
 
-    adapted = PeftModel.from_pretrained(model, folder, torch_device="cpu")
+    remedy = "save the PEFT adapter again"
+    try:
+        adapted = PeftModel.from_pretrained(model, folder, torch_device="cpu")
+    except KeyError as error:
+        raise _incomplete(folder, set(map(str, error.args)), set(), remedy) from error
     if adapted.active_peft_config.is_prompt_learning:
         raise InputError(
             f"{folder} is a prompt-tuning adapter, which cannot be merged into its base model; "
             "give its saved outputs to `calibrant compare`"
         )
     if absent := set(get_peft_model_state_dict(adapted, save_embedding_layers=False)) - saved:
-        raise _incomplete(folder, absent, set(), "save the adapter again")
+        raise _incomplete(folder, absent, set(), remedy)
     return adapted.merge_and_unload().requires_grad_()
 
 

@@ -131,9 +131,11 @@ class _Normalize(nn.Module):
 
 def _load_body(folder: Path) -> Any:
     # For T5 and its like, this class is the encoder alone.
-    has_encoder = type(AutoConfig.from_pretrained(folder)) in MODEL_FOR_TEXT_ENCODING_MAPPING
+    has_encoder = type(AutoConfig.from_pretrained(folder, trust_remote_code=False)) in MODEL_FOR_TEXT_ENCODING_MAPPING
     loader = AutoModelForTextEncoding if has_encoder else AutoModel
-    body, report = loader.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    body, report = loader.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+    )
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
         raise InputError(f"{folder} has no weights for {missing[0]}, which would be random; save the encoder again")
     return body

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
+from zipfile import is_zipfile
 
 from safetensors import safe_open
 
@@ -71,7 +72,7 @@ def _safetensors(path: Path) -> list[tuple[str, tuple[int, ...], bool]]:
 def _torch_tensors(path: Path) -> list[tuple[str, tuple[int, ...], bool]]:
     # Only this older format needs torch, which the modules that import this one must do without.
     torch = import_module("torch")
-    state = torch.load(path, "cpu", weights_only=True)
+    state = torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path))
     return [
         (name, tuple(value.shape), value.is_floating_point()) if torch.is_tensor(value) else (name, (), False)
         for name, value in state.items()
