@@ -8,7 +8,7 @@ KEEP_FAISS_GPU = if [ -e $(WANTS_GPU) ]; then $(BIN)/pip uninstall --quiet --yes
 # A worker holds torch and often a server, so more than a few only run short of memory.
 WORKERS := --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow install gpu pins bench bench-quick peers dac-plus
+.PHONY: demo test test-slow install gpu pins bench bench-quick peers dac-plus traffic
 
 demo: $(READY)
 	$(BIN)/calibrant run demo
@@ -37,6 +37,10 @@ peers: $(READY)
 # Runs the study and rewrites the tables of docs/dac-plus.md.
 dac-plus: $(READY)
 	$(BIN)/python -m benchmarks.dac_plus
+
+# The same for docs/traffic.md. TRAFFIC_DIR holds its data.
+traffic: $(READY)
+	$(BIN)/python -m benchmarks.traffic
 
 install: $(READY)
 

@@ -1,16 +1,14 @@
-"""The Markdown tables of docs/dac-plus.md."""
+"""The Markdown tables of the studies."""
 
 from collections.abc import Iterable
 
+from benchmarks.study import Figures, by_key
+from calibrant.calibration.figures import HIGHER_IS_BETTER, Figure, average, verdict, worsening
 from calibrant.calibrators import DacPlus
 from calibrant.dashboards.blocks import percent
 from calibrant.dashboards.leaderboard import is_single_noise
 from calibrant.dashboards.markup import markdown_table
-from calibrant.decisions.comparison import verdict, worsening
-from calibrant.evaluation.figures import HIGHER_IS_BETTER, Figure, average
-
-# By evaluation set and metric.
-Figures = dict[tuple[str, str], Figure]
+from calibrant.metrics._bootstrap import interval
 
 _SEEN = [f"{noise}-{level}" for noise, level in DacPlus.fit_noise]
 _SETS = {"test": "clean", "seen": "seen noise", "unseen": "unseen noise", "mnli": "MNLI", "traffic": "traffic"}
@@ -21,11 +19,12 @@ _COLUMNS = {
     ("traffic", "brier"): "Brier, traffic",
     ("out_of_scope", "auroc"): "AUROC",
 }
-_RIVALS = ("ts", "dac(grid_end=0.1)", "dac", "dac(grid_end=10)")
+_RIVALS = ("ts", "density_ts", "dac", "dac_unconstrained")
 
 
-def by_key(figures: Iterable[Figure]) -> Figures:
-    return {(figure.eval_set, figure.metric): figure for figure in figures}
+def with_interval(figure: Figure, mark: str = "") -> str:
+    low, high = interval(figure.draws)
+    return f"{mark}{percent(figure.value)}{mark} ({percent(low)}–{percent(high)})"
 
 
 def figure_table(methods: dict[str, Figures]) -> str:
@@ -36,8 +35,7 @@ def figure_table(methods: dict[str, Figures]) -> str:
     best = {key: _best(each[key] for each in methods.values() if key in each) for key in keys}
 
     def cell(figure: Figure) -> str:
-        row, mark = figure.row(), "" if verdict(figure, best[figure.eval_set, figure.metric]) == "worse" else "**"
-        return f"{mark}{percent(row['value'])}{mark} ({percent(row['low'])}–{percent(row['high'])})"
+        return with_interval(figure, "" if verdict(figure, best[figure.eval_set, figure.metric]) == "worse" else "**")
 
     lines = [["Method", *(_COLUMNS[key] for key in keys)], ["---"] * (len(keys) + 1)]
     for name, figures in methods.items():

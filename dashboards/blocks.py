@@ -13,6 +13,7 @@ HEADINGS = {
     "noise_ece": "ECE noise",
     "shift_ece": "ECE shift",
     "traffic_ece": "ECE traffic",
+    "traffic_brier": "Brier traffic",
     "auroc": "AUROC",
     "fpr95": "FPR95",
 }

@@ -5,7 +5,7 @@ from calibrant.dashboards.blocks import PER_MODEL, PER_SHIFT, Block, Row, Sectio
 _METRICS = {
     "accuracy": "Accuracy ↑",
     "ece": "ECE ↓",
-    "brier_top": "Brier ↓",
+    "brier_top": "Top-label Brier ↓",
     "aurc": "AURC ↓",
     "auroc": "AUROC ↑",
     "prauc": "PRAUC ↑",
@@ -23,6 +23,7 @@ _METHODS = {
     "dac_plus": "learns from several distances how far to lower each confidence",
     "density_ts": "a temperature that rises far from the training texts",
     "platt": "a logistic curve from the model's confidence to the chance of being right",
+    "platt_traffic": "the same curve, fitted on traffic with out-of-scope messages",
     "isotonic": "a rising staircase from the model's confidence to the chance of being right",
 }
 _TRAININGS = {

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from calibrant.calibration.wording import described, no_threshold
+from calibrant.certificate import Certificate
 from calibrant.dashboards.blocks import PER_MODEL, Block, Row, Section, Source, percent
 from calibrant.dashboards.leaderboard import is_single_noise
 
@@ -12,7 +14,17 @@ _SETTINGS = {"traffic": "traffic with out-of-scope messages", "noise_mean": "noi
 
 def verdict(source: Source, rows: list[Row], sql: str) -> Section:
     """`rows` are the leaderboard's, best first."""
-    return Section("Verdict", [_verdict(rows, sql), _thousand(source)])
+    return Section("Verdict", [_choice(source), _verdict(rows, sql), _thousand(source)])
+
+
+def _choice(source: Source) -> Block:
+    sql = f"""SELECT suite, dataset, model, series, validation_brier, chosen, clearly_behind, training
+FROM featured_cells WHERE {source.suite} ORDER BY validation_brier, NOT chosen, series"""
+    models: dict[tuple[str, ...], list[Row]] = defaultdict(list)
+    for row in source.fetch(sql):
+        models[tuple(row[key] for key in PER_MODEL)].append(row)
+    words = [dict(zip(PER_MODEL, key, strict=True)) | {"text": _headline(cells)} for key, cells in models.items()]
+    return Block("choice", "words", "", "", sql, PER_MODEL, words)
 
 
 def _verdict(rows: list[Row], sql: str) -> Block:
@@ -26,34 +38,38 @@ def _verdict(rows: list[Row], sql: str) -> Block:
         for sentence in _sentences(by_set)
     ]
     explanation = (
-        "The Brier score is the mean squared gap between the stated confidence and being right; lower is better. "
-        "Methods are ranked on test rows, so a narrow winner's own figure is a little flattering."
+        "The top-label Brier score is the mean squared gap between the stated confidence and being right. "
+        "These rankings are on test rows, which play no part in the choice above."
     )
     return Block("verdict", "words", "", explanation, sql, PER_MODEL, words)
 
 
 def _sentences(by_set: dict[str, list[Row]]) -> Iterator[str]:
     order = sorted(by_set.keys() - {"out_of_scope"}, key=lambda name: (name == "test", name != "traffic", name))
-    for position, name in enumerate(order):
+    for name in order:
         best, *others = by_set[name]
         setting = _SETTINGS.get(name, f"the other domain, {name}")
-        if position == 0:
-            yield _headline(best, others, setting)
         baseline = next((row for row in others if row["series"] == "uncalibrated"), None)
         against = f", against {percent(baseline['value'])}% with no calibration" if baseline else ""
         score = f"{percent(best['value'])}%{against}"
-        yield f"On {setting}, {best['series']} has the lowest Brier score, {score}.{_lead(others)}"
+        lowest = f"{best['series']} has the lowest top-label Brier score, {score}"
+        yield f"On test rows of {setting}, {lowest}.{_lead(others)}"
     if "out_of_scope" in by_set:
         best, *others = by_set["out_of_scope"]
         score = f"an AUROC of {percent(best['value'])}%"
         yield f"{best['series']} is best at spotting out-of-scope text, with {score}.{_lead(others)}"
 
 
-def _headline(best: Row, others: list[Row], setting: str) -> str:
-    tied = [row["series"] for row in others if row["rank"] == "tie"]
-    if "uncalibrated" in (best["series"], *tied):
-        return f"No method is clearly better than the uncalibrated model on {setting}."
-    return f"Use {best['series']}" + (f", or {' or '.join(tied[:2])}: they tie." if tied else ".")
+def _headline(cells: list[Row]) -> str:
+    if not (best := next((cell for cell in cells if cell["chosen"]), None)):
+        return "This run chose no method. Run its suite again, with enough validation rows, to have one chosen."
+    rivals = (cell for cell in cells if cell["training"] == best["training"] and cell is not best)
+    level = [cell["series"] for cell in rivals if cell["clearly_behind"] is False]
+    return (
+        f"Use {best['series']}. It has the lowest top-label Brier score on held-out validation rows, "
+        f"{percent(best['validation_brier'])}%, and `--method best` takes it."
+        + (f" Within chance of it: {', '.join(level)}." if level else "")
+    )
 
 
 def _lead(others: list[Row]) -> str:
@@ -66,21 +82,19 @@ def _lead(others: list[Row]) -> str:
 
 
 def _thousand(source: Source) -> Block:
-    sql = f"""SELECT * FROM thresholds WHERE {source.suite} AND cell IN (SELECT cell FROM featured_cells)
+    sql = f"""SELECT * FROM thresholds JOIN (SELECT run_id, cell, seed, series, chosen FROM featured_cells)
+USING (run_id, cell, seed, series) WHERE {source.suite}
 QUALIFY row_number() OVER (
-    PARTITION BY suite, dataset, model ORDER BY method <> 'dac_plus', NOT certified, series) = 1"""
+    PARTITION BY suite, dataset, model ORDER BY chosen IS NOT TRUE, method <> 'dac_plus', series) = 1"""
     words = [{key: row[key] for key in PER_MODEL} | {"text": _fate(row)} for row in source.fetch(sql)]
     return Block("thousand", "words", "What happens to 1,000 messages", "", sql, PER_MODEL, words)
 
 
 def _fate(row: Row) -> str:
-    limit = f"{percent(row['max_error'])}% errors"
-    if not row["certified"]:
-        return f"With {row['series']}, no threshold is certified for {limit}: {row['advice']}."
-    rule = (
-        f"With {row['series']}, accept at a confidence of {percent(row['accept_at'])}% and reject below "
-        f"{percent(row['reject_below'])}%, for at most {limit} among the accepted."
-    )
+    certificate = Certificate.from_json(row)
+    if not certificate.certified:
+        return f"With {row['series']}: {no_threshold(certificate)}"
+    rule = f"With {row['series']}: {' '.join(described(certificate))}"
     if row["test_error"] is None:
         return rule
     accepted, rejected = round(1000 * row["test_accepted"]), round(1000 * row["test_rejected"])

@@ -5,19 +5,23 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from calibrant.evaluation.health import Health
+from calibrant.calibration.choice import choose
 from calibrant.flows.planning.cells import Cell, Subject
 from calibrant.flows.planning.plan import Plan, Problem
-from calibrant.flows.scheduling import Outcome
+from calibrant.outputs.health import Health
 from calibrant.storage import tables
 from calibrant.storage.store import Store
 from calibrant.storage.texts import TEXTS_FILE, TextSet
+from calibrant.tasks.tabulate import Table
+
+if TYPE_CHECKING:
+    from calibrant.flows.scheduling import Outcome
 
 # Queries slow down with the number of files, so a quick run writes each table once.
 _SECONDS_BETWEEN_WRITES = 60
@@ -40,7 +44,7 @@ class Recorder:
     def has_results(self) -> bool:
         return bool(self._recorded_cells)
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: "Outcome") -> None:
         step = outcome.step
         row = {"step": step.name, "stage": step.stage, "role": step.role, "status": outcome.status}
         self._rows["steps"].append(row | outcome.where)
@@ -71,7 +75,9 @@ class Recorder:
         self._rows["checkpoints"].append(subject.dimensions | self._checkpoint(subject))
         self._rows["row_sets"] += [subject.dimensions | row for row in self._row_sets(subject)]
         self._note_uncertified(subject, cells)
-        for cell in cells:
+        scores = (self._artifacts.facts(cell.step.ref)["held_out_brier"] for cell in cells)
+        standings = choose({place: np.array(score) for place, score in enumerate(scores) if score}).standings
+        for place, cell in enumerate(cells):
             step, facts = cell.step, self._artifacts.facts(cell.step.ref)
             self._rows["cells"].append({
                 **subject.dimensions,
@@ -79,10 +85,11 @@ class Recorder:
                 "method": cell.method,
                 "distance": cell.distance,
                 "ood_source": cell.ood_source,
-                "ood_size": step.ood.size or None,
+                "ood_size": step.spec.ood_size,
                 "ablation": cell.ablation,
                 "settings": json.dumps(step.unfitted().get_params()),
                 "parameters": json.dumps(facts["parameters"]),
+                **(asdict(standings[place]) if place in standings else {}),
             })  # fmt: skip
             for note in facts["notes"]:
                 self._note(Problem("warning", step.subject, note))
@@ -100,13 +107,20 @@ class Recorder:
 
     def _add_figures(self, cell: Cell, figures: list[dict[str, Any]]) -> None:
         ref = cell.step.ref
-        noise = {each.name: {"noise": each.noise, "noise_level": each.level} for each in cell.step.eval_sets}
+        noise = {each.name: {"noise": each.noise, "noise_level": each.level} for each in cell.step.measured}
         self._rows["figures"] += [{"cell": ref.key, **row, **noise.get(row["eval_set"], {})} for row in figures]
         for path in (path for path in self._artifacts.files(ref) if path.suffix == ".parquet"):
             tables.publish(self._store, path.stem, ref.key, path)
 
     def _checkpoint(self, subject: Subject) -> dict[str, Any]:
-        checkpoint, finetune = subject.checkpoint, subject.finetune
+        checkpoint, finetune, reference = subject.checkpoint, subject.finetune, subject.reference
+        settings = (finetune.settings if finetune else {}) | checkpoint.settings
+        if reference:
+            record = reference.record(self._artifacts).to_json()
+            settings["reference_encoder"] = {"location": reference.model.location, **record}
+        described = {"classes": json.dumps(asdict(subject.classes)), "settings": json.dumps(settings)}
+        if isinstance(checkpoint, Table):
+            return described | {"model_id": checkpoint.location, "model_fingerprint": checkpoint.fingerprint}
         calibration = subject.data.calibration
         labels = subject.classes.columns(calibration.labels(self._artifacts))
         health = Health.of(checkpoint.read(self._artifacts, calibration, "logits"), labels)
@@ -116,12 +130,10 @@ class Recorder:
         for warning in checkpoint.warnings(self._artifacts, subject.data.rows):
             self._note(Problem("warning", subject.name, warning))
         trained = self._artifacts.facts(checkpoint.trained) if checkpoint.trained else {}
-        return {
+        return described | {
             "checkpoint": checkpoint.trained.key if checkpoint.trained else None,
             "model_id": checkpoint.model.location,
             "model_fingerprint": checkpoint.model.fingerprint,
-            "classes": json.dumps(asdict(subject.classes)),
-            "settings": json.dumps((finetune.settings if finetune else {}) | checkpoint.settings),
             "device": trained.get("device"),
             "train_seconds": trained.get("seconds"),
             "validation_accuracy": health.accuracy,
@@ -131,14 +143,14 @@ class Recorder:
 
     def _row_sets(self, subject: Subject) -> Iterator[dict[str, Any]]:
         data = subject.data
-        for each in (*subject.other_sets, *subject.eval_sets):
+        for each in subject.sets:
             self._publish_texts(each.texts)
             rates = self._artifacts.facts(each.texts.ref) if each.noise else {}
             if rates and not rates["texts_changed"]:
                 advice = "the noise changed no text; it may not suit this script or such short words, so try another"
                 self._note(Problem("warning", f"{data.spec.name}/{each.name}", advice))
             named = {"row_set": each.name, "fingerprint": each.texts.key, "n": each.texts.size}
-            named["outputs"] = subject.checkpoint.outputs_of(each.texts).key
+            named |= {"outputs": each.outputs.key, "reference_outputs": each.reference and each.reference.key}
             yield named | {"noise": each.noise, "noise_level": each.level} | rates
 
     def _publish_texts(self, texts: TextSet) -> None:

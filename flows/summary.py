@@ -1,7 +1,7 @@
 """The table that a run ends on."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from calibrant.dashboards.blocks import HEADINGS
 from calibrant.dashboards.markup import markdown_table, markdown_text
@@ -9,9 +9,14 @@ from calibrant.flows.planning.plan import Plan, Problem
 from calibrant.storage.database import connect, query
 from calibrant.storage.store import Store
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
 
 @dataclass(frozen=True)
 class Summary:
+    """How a run ended."""
+
     run_id: str
     # Rows of the `summary` view, in the suite's order.
     rows: list[dict[str, Any]]
@@ -20,6 +25,13 @@ class Summary:
     @property
     def failed(self) -> bool:
         return any(problem.kind == "failed" for problem in self.problems)
+
+    @property
+    def table(self) -> "DataFrame":
+        """The run's rows of the view `summary`."""
+        from pandas import DataFrame
+
+        return DataFrame(self.rows)
 
     @property
     def metrics(self) -> list[str]:
@@ -32,7 +44,10 @@ class Summary:
             groups.setdefault(f"{row['dataset']}, {row['model']}", []).append(row)
         return {
             title: [
-                [row["series"], *("" if row[m] is None else f"{row[m] * 100:.1f}" for m in self.metrics)]
+                [
+                    row["series"] + " (chosen)" * bool(row["chosen"]),
+                    *("" if row[m] is None else f"{row[m] * 100:.1f}" for m in self.metrics),
+                ]
                 for row in rows
             ]
             for title, rows in groups.items()

@@ -1,39 +1,20 @@
 """A scored method's detail as Parquet files: predictions, reliability bins, φ curve and bootstrap draws."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from calibrant.arrays import Integers
+from calibrant.calibration.calibrate import Calibration
+from calibrant.calibration.figures import Figure
 from calibrant.calibrators import Dac, Detector
-from calibrant.evaluation.figures import Figure
-from calibrant.evaluation.outputs import Outputs, Scored
+from calibrant.outputs.source import Role, RowSet
 from calibrant.storage.tables import SHARED_TABLES, write_table
 
 CALIBRATOR_FILE = "calibrator.npz"
 _LONGEST_PARAMETER = 16
-
-
-def predictions(
-    eval_set: str, scored: Scored, outputs: Outputs, nearest: Integers | None, class_names: Sequence[str]
-) -> dict[str, Any]:
-    # The extra name is the one that -1, out of scope, selects.
-    names = np.array([*class_names, None], dtype=object)
-    return {
-        "eval_set": [eval_set] * len(scored),
-        "row": np.arange(len(scored)),
-        "label": names[scored.labels],
-        "predicted": names[scored.predicted],
-        "correct": scored.correct == 1,
-        "confidence": scored.confidence,
-        "traffic_confidence": scored.traffic_confidence,
-        "score": scored.score,
-        "distance": outputs.distances[:, 0] if outputs.distances.shape[1] else None,
-        "nearest": None if nearest is None else nearest.tolist(),
-    }
 
 
 def parameters(method: Detector) -> dict[str, Any]:
@@ -45,23 +26,46 @@ def parameters(method: Detector) -> dict[str, Any]:
 def write(
     folder: Path,
     cell: str,
-    method: Detector,
+    calibration: Calibration,
     figures: Sequence[Figure],
-    bins: Sequence[dict[str, Any]],
-    predicted: Sequence[dict[str, Any]],
+    bins: Sequence[Mapping[str, object]],
+    with_predictions: bool,
 ) -> None:
+    """The fitted method, and a file for each shared table that the cell has rows in."""
+    method = calibration.method
+    method.save(folder / CALIBRATOR_FILE)
     draws = [{"eval_set": f.eval_set, "metric": f.metric, "draws": f.draws.astype(np.float32)} for f in figures]
     for name, rows in (("draws", draws), ("bins", bins)):
         if rows:
             table = pa.Table.from_pylist([{"cell": cell, **row} for row in rows], SHARED_TABLES[name])
             write_table(folder / f"{name}.parquet", table)
-    if predicted:
-        tables = [_from_columns("predictions", cell, columns) for columns in predicted]
+    if with_predictions:
+        sets = calibration.source.having(Role.EVALUATE)
+        tables = [_from_columns("predictions", cell, _predictions(calibration, rows)) for rows in sets]
         write_table(folder / "predictions.parquet", pa.concat_tables(tables))
     if isinstance(method, Dac):
         curve = {"phi": method.phis_, "ece": method.eces_, "prauc": method.praucs_, "on_front": method.on_front_}
         curve["chosen"] = method.phis_ == method.phi_
         write_table(folder / "curves.parquet", _from_columns("curves", cell, curve))
+
+
+def _predictions(calibration: Calibration, rows: RowSet) -> dict[str, Any]:
+    scored, source = calibration.scored[rows.name], calibration.source
+    measured = [source.measure(signal, rows) for signal in calibration.signals if signal.distance]
+    # The extra name is the one that -1, out of scope, selects.
+    names = np.array([*source.classes.names, None], dtype=object)
+    return {
+        "eval_set": [rows.name] * len(scored),
+        "row": np.arange(len(scored)),
+        "label": names[scored.labels],
+        "predicted": names[scored.predicted],
+        "correct": scored.correct == 1,
+        "confidence": scored.confidence,
+        "traffic_confidence": scored.traffic_confidence,
+        "score": scored.score,
+        "distance": next((each.values for each in measured if each.values.ndim == 1), None),
+        "nearest": next((each.nearest.tolist() for each in measured if each.nearest is not None), None),
+    }
 
 
 def _from_columns(table: str, cell: str, columns: dict[str, Any]) -> pa.Table:

@@ -8,13 +8,20 @@ from typing import Any
 from filelock import FileLock
 
 import calibrant
-from calibrant.errors import without_secrets
+from calibrant.errors import RunError, one_line, without_secrets
 from calibrant.storage.mlflow_mirror import experiment_for, local_uri, open_client
 from calibrant.storage.store import Store
 
 
 def log_model(store: Store, folder: Path) -> tuple[str, str]:
     """Returns the tracking URI and the model's."""
+    try:
+        return _log(store, folder)
+    except Exception as error:  # MLflow raises its own errors, SQLAlchemy's and its HTTP client's
+        raise RunError(f"MLflow did not take the model ({one_line(error, 120)}); check MLFLOW_TRACKING_URI") from error
+
+
+def _log(store: Store, folder: Path) -> tuple[str, str]:
     import mlflow
 
     tracking = os.environ.get("MLFLOW_TRACKING_URI") or local_uri(store)
@@ -34,11 +41,9 @@ class _Served:
         self._predictor = calibrant.load(folder)
 
     def predict(self, given: Any, params: dict[str, Any] | None = None) -> list[dict[str, Any]]:
-        """Takes a list of texts, or a table with the column `text`, and `text_pair` for pairs."""
-        if hasattr(given, "keys"):
-            given = zip(given["text"], given["text_pair"], strict=True) if "text_pair" in given else given["text"]
+        """Takes a text, or whatever `Predictor.predict` does: a list of texts, or a table with the column `text`."""
         texts = given.tolist() if hasattr(given, "tolist") else given
-        predictions = self._predictor.predict([texts] if isinstance(texts, str) else list(texts))
+        predictions = self._predictor.predict([texts] if isinstance(texts, str) else texts)
         return [asdict(prediction) for prediction in predictions]
 
 

@@ -1,10 +1,15 @@
 -- latest: The main figures of each suite's latest run
-SELECT suite, dataset, model, series, accuracy, ece, noise_ece, shift_ece, traffic_ece, auroc, fpr95
+SELECT suite, dataset, model, series, accuracy, ece, noise_ece, shift_ece, traffic_ece, traffic_brier, auroc, fpr95, chosen
 FROM summary WHERE run_id IN (SELECT run_id FROM latest_runs) ORDER BY ALL;
 
--- winners: The methods that are best, or tied with the best
-SELECT suite, dataset, model, eval_set, metric, series, value, low, high, rank FROM leaderboard
-WHERE rank <> 'behind' AND metric IN ('ece', 'brier', 'auroc') AND NOT regexp_matches(eval_set, '-\d+$') ORDER BY ALL;
+-- choice: The method that each run chose, on validation rows
+SELECT suite, dataset, model, training, seed, series, validation_brier FROM choices WHERE chosen ORDER BY ALL;
+
+-- winners: The methods that are best on test rows, or tied with the best. Brier scores are top-label
+SELECT suite, dataset, model, eval_set, if(metric = 'brier', 'brier_top', metric) AS metric, series, value, low, high, rank
+FROM leaderboard l
+WHERE rank <> 'behind' AND (l.metric IN ('ece', 'brier_top', 'auroc') OR (eval_set, l.metric) = ('traffic', 'brier'))
+  AND NOT regexp_matches(eval_set, '-\d+$') ORDER BY ALL;
 
 -- noise: ECE at each level of each noise
 SELECT suite, dataset, model, series, noise, noise_level, mean AS ece, spread FROM noise_curves
@@ -25,6 +30,10 @@ ORDER BY suite, dataset, model, training, accuracy;
 -- thresholds: When to accept, ask again or reject
 SELECT suite, dataset, model, series, seed, accept_at, reject_below, test_accepted, test_error, advice
 FROM thresholds ORDER BY ALL;
+
+-- intents: The share accepted and the errors of each answered intent, under the chosen method
+SELECT suite, dataset, model, series, intent, n, error, accepted, accepted_error FROM intent_decisions
+SEMI JOIN (FROM featured_cells WHERE chosen) USING (suite, dataset, model, series) ORDER BY suite, dataset, model, n DESC;
 
 -- fitted: What each method fitted
 SELECT suite, dataset, model, series, seed, parameters FROM cells WHERE NOT ablation ORDER BY ALL;

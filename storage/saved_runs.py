@@ -1,123 +1,185 @@
-"""One checkpoint of a run in a store, as saved outputs."""
+"""One checkpoint of a stored run, as the candidates that commands calibrate."""
 
 import json
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
-from calibrant.catalogue import METHODS
+from calibrant.calibration.calibrate import Calibration, calibrate
+from calibrant.calibration.candidates import SELECTORS, Candidate, Candidates
+from calibrant.calibration.choice import Choice, Standing
+from calibrant.calibration.figures import Scoring
+from calibrant.calibration.partition import Partition
+from calibrant.calibration.spec import OWN, Spec
+from calibrant.calibrators._loading import load_method
+from calibrant.certificate import Certificate
 from calibrant.classes import Classes
-from calibrant.decisions.fitting import Fitted
+from calibrant.deploy.manifest import TableColumns
+from calibrant.deploy.writer import Origin, SavedModel
 from calibrant.errors import InputError
-from calibrant.evaluation.saved import SavedModel, SavedOutputs, Split
-from calibrant.models.kinds import ModelRecord, kind_named
-from calibrant.signals import Signal
+from calibrant.models.kinds import TABLE, ModelRecord, kind_named
+from calibrant.outputs.source import TEST
+from calibrant.signals import REFERENCE, Signal
 from calibrant.storage.artifacts import Ref
 from calibrant.storage.cell_files import CALIBRATOR_FILE
 from calibrant.storage.database import connect, query, require_sound_records
+from calibrant.storage.run_outputs import CALIBRATION, RunOutputs, StoredRows, sampling_of
 from calibrant.storage.store import Store
-from calibrant.storage.texts import TextSet, read_column
+from calibrant.storage.texts import TextSet
+from calibrant.suites.parts import DistanceSpec
 
-SELECTORS = ("dataset", "model", "training", "seed")
-_COLUMNS = ("logits", "embeddings", "mean_embeddings", "tokens_per_word")
+Row = Mapping[str, Any]
+
 _RUNS_NAMED = """SELECT *, run_id IN (SELECT run_id FROM stored.cells) AS has_results FROM runs
                  WHERE ? IN (run_id, suite, 'latest') AND status <> 'running' ORDER BY started_at DESC"""
+_OF_CHECKPOINT = "run_id = ? AND dataset = ? AND model = ? AND training = ? AND seed = ?"
 
 
-@dataclass(frozen=True)
-class SavedRun:
+@dataclass(kw_only=True)
+class SavedRun(Candidates):
+    """It gives the run's own calibrators, certificates and choice wherever what is asked is what the run asked."""
+
     store: Store
-    checkpoint: dict[str, Any]
-    suite_settings: dict[str, Any]
+    outputs: RunOutputs
+    # The rows of the views `checkpoints` and, by series, `cell_history`.
+    checkpoint: Row
+    cell_rows: Mapping[str, Row]
+    as_run: Spec = field(default_factory=Spec)
 
     @classmethod
-    def find(cls, store: Store, name: str, wanted: dict[str, Any]) -> "SavedRun":
-        """`name` is a run's id, a suite's name or `latest`; `NAME~1` is the run before that."""
-        base, _, back = name.rpartition("~") if name.rpartition("~")[2].isdigit() and "~" in name else (name, "", "0")
+    def named(cls, store: Store, name: str, wanted: Mapping[str, object]) -> "SavedRun":
+        """`name` is a run's id, a suite's name or `latest`; `NAME~1` is the run before that.
+
+        `wanted` has a value or None for any of `SELECTORS`. Raises InputError unless just one checkpoint matches.
+        """
         require_sound_records(store)
-        with connect(store) as connection:
-            ended = query(connection, _RUNS_NAMED, base)
-            # Passing over it would check or export an older model in the place of the new one.
-            if ended and not ended[0]["has_results"] and not int(back):
-                raise InputError(
-                    f"run {ended[0]['run_id']} ({ended[0]['status']}) has no results; "
-                    "run its suite again, or give an earlier run's id"
-                )
-            runs = [*ended[:1], *(run for run in ended[1:] if run["has_results"])][int(back) :]
-            if not runs:
-                raise InputError(
-                    f"{name!r} is neither a file nor a run in {store.root}; `calibrant sql 'FROM runs'` lists the runs"
-                )
-            every = query(connection, "FROM checkpoints WHERE run_id = ?", runs[0]["run_id"])
-        matching = [row for row in every if all(value in (None, row[key]) for key, value in wanted.items())]
-        if len(matching) != 1:
-            options = {key: sorted({str(row[key]) for row in matching or every}) for key in SELECTORS}
-            listed = " ".join(
-                f"--{key} {'|'.join(values)}" for key, values in options.items() if len(values) > 1 or not matching
-            )
-            raise InputError(f"{len(matching)} checkpoints of run {runs[0]['run_id']} match; choose one with {listed}")
-        return cls(store, matching[0], json.loads(runs[0]["settings"]))
+        with connect(store, only_current=True) as connection:
+            run = _run_named(connection, store, name)
+            checkpoint = _only_match(query(connection, "FROM checkpoints WHERE run_id = ?", run["run_id"]), wanted)
+            keys = [checkpoint[key] for key in ("run_id", *SELECTORS)]
+            sets = query(connection, f"FROM row_sets WHERE {_OF_CHECKPOINT} ORDER BY length(row_set), row_set", *keys)
+            cells = query(connection, f"FROM cell_history WHERE {_OF_CHECKPOINT} AND NOT ablation", *keys)
+        suite = json.loads(run["settings"])
+        labels = [method["label"] for method in suite["methods"]]
+        cells.sort(key=lambda row: ([*labels, row["method"]].index(row["method"]), row["series"]))
+        outputs = _outputs(checkpoint, sets, suite)
+        as_run = Spec(**{key: suite[key] for key in ("oos_rate", "max_error", "confidence", "max_reject")})
+        return cls(
+            name=f"{run['run_id']} ({', '.join(str(checkpoint[key]) for key in SELECTORS)})",
+            source=outputs.open(store.artifacts),
+            defaults=as_run,
+            scoring=Scoring(suite["oos_rate"], suite["ece_bins"], suite["resamples"]),
+            cells=[_candidate(row, suite) for row in cells],
+            store=store,
+            outputs=outputs,
+            checkpoint=checkpoint,
+            cell_rows={row["series"]: row for row in cells},
+            as_run=as_run,
+        )
 
     @property
-    def dimensions(self) -> dict[str, Any]:
-        return {key: self.checkpoint[key] for key in ("run_id", "suite", *SELECTORS)}
+    def dimensions(self) -> dict[str, object]:
+        return {key: self.checkpoint[key] for key in super().dimensions}
 
-    def outputs(self) -> SavedOutputs:
-        checkpoint, sets = self.checkpoint, self._rows("row_sets")
-        classes = Classes(**json.loads(checkpoint["classes"]))
+    def stored_choice(self) -> Choice[str]:
+        judged = {series: row for series, row in self.cell_rows.items() if row["validation_brier"] is not None}
+        return Choice({
+            series: Standing(row["validation_brier"], row["chosen"], row["clearly_behind"])
+            for series, row in judged.items()
+        })  # fmt: skip
 
-        def split(*purposes: str) -> Split:
-            return self._split([row for name in purposes for row in sets if row["row_set"] == name], classes)
+    def choice(self) -> Choice[str]:
+        stored = self.stored_choice()
+        return stored if stored.standings else Candidates.choice(replace(self, defaults=self.as_run))
 
-        location, fingerprint = checkpoint["model_id"], checkpoint["model_fingerprint"]
-        record = ModelRecord.from_json(json.loads(checkpoint["settings"]) | {"fingerprint": fingerprint})
-        if checkpoint["checkpoint"]:
-            trained = self._present(Ref("checkpoint", checkpoint["checkpoint"]))
-            location = str(self.store.artifacts.path(trained))
-            record = replace(record, fingerprint=kind_named(record.kind).fingerprint(Path(location)))
-        copies = sorted(row["row_set"] for row in sets if row["row_set"].startswith("calibration/"))
-        return SavedOutputs(
-            tuple(classes.names),
-            split("train"),
-            split("calibration", "spare_validation", "own_source", "spare_out_of_scope"),
-            split("test", "out_of_scope"),
-            tuple(map(split, copies)),
-            SavedModel(location, record),
+    def calibrate(self, candidate: Candidate) -> Calibration:
+        spec, now, then = self.spec_of(candidate), self.defaults, self.as_run
+        row = self.cell_rows.get(candidate.series) if candidate in self.cells else None
+        same_rows = self.source.sampling.is_divided or now.decides == then.decides
+        same_fit = same_rows and now.oos_rate == then.oos_rate and self.source.columns == self.outputs.columns
+        if row is None or not same_fit or not self.store.artifacts.path(ref := Ref("cell", row["cell"])).exists():
+            return calibrate(self.source, spec)
+        folder, facts = self.store.artifacts.require(ref), self.store.artifacts.facts(ref)
+        fitted = load_method(facts["method"], folder / CALIBRATOR_FILE), tuple(map(Signal.from_json, facts["signals"]))
+        if now != then or (now.decides and not facts["thresholds"]):
+            return calibrate(self.source, spec, fitted)
+        certificate = Certificate.from_json(facts["thresholds"]) if facts["thresholds"] else None
+        return Calibration(spec, Partition.of(self.source), *fitted, certificate)
+
+    def origin(self) -> Origin:
+        """What an export needs besides a calibration."""
+        settings, artifacts = json.loads(self.checkpoint["settings"]), self.store.artifacts
+        test = next(rows for rows in self.outputs.sets if rows.name == TEST)
+        encoder = settings.get("reference_encoder")
+        reference = encoder and SavedModel(encoder["location"], ModelRecord.from_json(encoder))
+        takes_pairs = test.texts.read(artifacts).paired
+        if (kind := kind_named(settings.get("kind", ModelRecord.kind))) is TABLE:
+            return Origin(None, reference, TableColumns.from_json(settings), takes_pairs)
+        location, fingerprint = self.checkpoint["model_id"], self.checkpoint["model_fingerprint"]
+        if self.checkpoint["checkpoint"]:
+            trained = artifacts.require(Ref("checkpoint", self.checkpoint["checkpoint"]))
+            location, fingerprint = str(trained), kind.fingerprint(trained)
+        model = SavedModel(location, ModelRecord.from_json(settings | {"fingerprint": fingerprint}))
+        return Origin(model, reference, None, takes_pairs)
+
+
+def _run_named(connection: Any, store: Store, name: str) -> Row:
+    base, _, back = name.rpartition("~") if name.rpartition("~")[2].isdigit() and "~" in name else (name, "", "0")
+    ended = query(connection, _RUNS_NAMED, base)
+    # Passing over it would check or export an older model in the place of the new one.
+    if ended and not ended[0]["has_results"] and not int(back):
+        raise InputError(
+            f"run {ended[0]['run_id']} ({ended[0]['status']}) has no results; "
+            "run its suite again, or give an earlier run's id"
         )
-
-    def fitted(self, method: str) -> Fitted | None:
-        """The very calibrator that the run scored: of several, the one fitted on the most of its own OOD rows."""
-        cells = [cell for cell in self._rows("cell_history") if cell["method"] == method and not cell["ablation"]]
-        if not cells:
-            return None
-        cell = max(
-            cells, key=lambda cell: (cell["ood_source"] == "own", cell["ood_size"] or 0, cell["distance"] == "knn")
+    if not (runs := [*ended[:1], *(run for run in ended[1:] if run["has_results"])][int(back) :]):
+        raise InputError(
+            f"{name!r} is neither a file nor a run in {store.root}; `calibrant sql 'FROM runs'` lists the runs"
         )
-        ref = self._present(Ref("cell", cell["cell"]))
-        facts = self.store.artifacts.facts(ref)
-        calibrator = METHODS.get(facts["method"]).load(self.store.artifacts.path(ref) / CALIBRATOR_FILE)
-        return Fitted(facts["method"], calibrator, tuple(map(Signal.from_json, facts["signals"])), facts["thresholds"])
+    return runs[0]
 
-    def _rows(self, view: str) -> list[dict[str, Any]]:
-        keys = ("run_id", *SELECTORS)
-        sql = f"FROM {view} WHERE {' AND '.join(f'{key} = ?' for key in keys)}"
-        with connect(self.store) as connection:
-            return query(connection, sql, *(self.checkpoint[key] for key in keys))
 
-    def _split(self, sets: list[dict[str, Any]], classes: Classes) -> Split:
-        artifacts = self.store.artifacts
-        parts = [
-            (TextSet(row["fingerprint"], "", row["n"]), self._present(Ref("outputs", row["outputs"]))) for row in sets
-        ]
-        columns: dict[str, Any] = {}
-        for name in _COLUMNS:
-            arrays = [read_column(artifacts, *part, name) for part in parts]
-            columns[name] = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
-        columns["texts"] = [text for part in parts for text in read_column(artifacts, *part, "texts")]
-        return Split(columns, classes.columns(np.concatenate([texts.labels(artifacts) for texts, _ in parts])))
+def _only_match(every: list[dict[str, Any]], wanted: Mapping[str, object]) -> Row:
+    matching = [row for row in every if all(value in (None, row[key]) for key, value in wanted.items())]
+    if len(matching) == 1:
+        return matching[0]
+    options = {key: sorted({str(row[key]) for row in matching or every}) for key in SELECTORS}
+    listed = " ".join(f"--{key} {'|'.join(values)}" for key, values in options.items() if values[1:] or not matching)
+    raise InputError(f"{len(matching)} checkpoints of run {every[0]['run_id']} match; choose one with {listed}")
 
-    def _present(self, ref: Ref) -> Ref:
-        self.store.artifacts.require(ref)
-        return ref
+
+def _outputs(checkpoint: Row, sets: list[dict[str, Any]], suite: Row) -> RunOutputs:
+    stored = tuple(
+        StoredRows(
+            name=row["row_set"],
+            texts=TextSet(row["fingerprint"], "", row["n"]),
+            outputs=Ref("outputs", row["outputs"]),
+            reference=row["reference_outputs"] and Ref("outputs", row["reference_outputs"]),
+            noise=row["noise"],
+            level=row["noise_level"],
+        )
+        for row in sets
+    )
+    settings, texts = json.loads(checkpoint["settings"]), {rows.name: rows.texts for rows in stored}
+    columns = {"texts", *(settings.get("columns") or kind_named(settings.get("kind", ModelRecord.kind)).columns)}
+    return RunOutputs(
+        classes=Classes(**{name: tuple(values) for name, values in json.loads(checkpoint["classes"]).items()}),
+        sets=stored,
+        columns=frozenset(columns | ({REFERENCE} if settings.get("reference_encoder") else set())),
+        sampling=sampling_of(suite, checkpoint["dataset"], is_traffic=texts[CALIBRATION] == texts[TEST]),
+        split_seed=suite["split_seed"],
+    )
+
+
+def _candidate(row: Row, suite: Row) -> Candidate:
+    # A table's default methods are not among the suite's.
+    method = next((m for m in suite["methods"] if m["label"] == row["method"]), {"name": row["method"], "options": {}})
+    implied = {key: value for key, value in json.loads(row["settings"]).items() if key == "detect_by"}
+    spec = Spec(
+        method["name"], implied | method["options"], ood_source=row["ood_source"] or OWN, ood_size=row["ood_size"]
+    )
+    for distance in (each for each in suite["distances"] if each["label"] == row["distance"]):
+        spec = replace(
+            spec, distance=DistanceSpec.model_validate({"name": distance["name"], **distance["options"]}).signal
+        )
+    return Candidate(row["series"], row["method"], spec, row["distance"])

@@ -42,7 +42,7 @@ RUN_TABLES = {
     ),
     "cells": _schema(
         "run_id cell dataset model training seed:int method distance ood_source ood_size:int ablation:bool "
-        "settings parameters"
+        "settings parameters validation_brier:real chosen:bool clearly_behind:bool"
     ),
     "figures": _schema(
         "run_id cell eval_set noise noise_level:int n:int metric value:real low:real high:real floor:real"
@@ -53,12 +53,13 @@ RUN_TABLES = {
     ),
     "row_sets": _schema(
         "run_id dataset model training seed:int row_set fingerprint outputs n:int noise noise_level:int "
-        "texts_changed:real word_edit_rate:real character_edit_rate:real"
+        "texts_changed:real word_edit_rate:real character_edit_rate:real reference_outputs"
     ),
     "thresholds": _schema(
         "run_id cell certified:bool accept_at:real reject_below:real advice max_error:real oos_rate:real "
         "confidence:real max_reject:real test_error:real test_accepted:real test_clarified:real test_rejected:real "
-        "test_rejected_in_scope:real held_on_test:bool"
+        "test_rejected_in_scope:real held_on_test:bool observed_oos_rate:real observed_error:real labels_needed:int "
+        "reject_bound:real on_traffic:bool checks_scope:bool option_at:real options_rate:real"
     ),
     "steps": _schema("run_id step stage role status worker device seconds:real"),
     "artifacts": _schema("run_id kind key"),

@@ -1,109 +1,71 @@
-"""Stage: fit one method on the calibration rows, and score it on every evaluation set."""
+"""Stage: fit one method, certify its thresholds, and score it on every evaluation set."""
 
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from calibrant.calibrators import Detector, TopLabelCalibrator
+from calibrant.calibration.calibrate import calibrate, scoring_for
+from calibrant.calibration.choice import held_out_brier
+from calibrant.calibration.figures import Scoring, reliability_bins
+from calibrant.calibration.spec import Spec
+from calibrant.calibrators import Detector
 from calibrant.catalogue import METHODS
-from calibrant.classes import Classes
-from calibrant.decisions.bound import Risk
-from calibrant.decisions.thresholds import Judged, certify, report
-from calibrant.evaluation.figures import OUT_OF_SCOPE_SET, TEST, Scoring, all_figures, reliability_bins
-from calibrant.evaluation.outputs import Outputs, apply_method, fit_method, stack
 from calibrant.hashing import key_of
+from calibrant.outputs.source import Role
+from calibrant.signals import Signal
 from calibrant.storage import cell_files
-from calibrant.storage.artifacts import Artifacts, Ref
-from calibrant.storage.texts import TextSet
-from calibrant.tasks.embed import Checkpoint
-from calibrant.tasks.index import Gauge
+from calibrant.storage.artifacts import Ref
+from calibrant.storage.run_outputs import RunOutputs, StoredRows
 from calibrant.tasks.step import Step, Workplace
 
-_VERSION = 2
-
-
-@dataclass(frozen=True)
-class EvalSet:
-    name: str
-    texts: TextSet
-    noise: str | None = None
-    level: int | None = None
-
-
-@dataclass(frozen=True)
-class OodSample:
-    """The first `size` rows of `blocks`. Samples of several sizes share blocks, and so embeddings."""
-
-    blocks: tuple[TextSet, ...] = ()
-    size: int = 0
-
-
-@dataclass(frozen=True)
-class Certification:
-    """The risk that thresholds must keep to, and rows that no calibrator was fitted on."""
-
-    risk: Risk
-    sets: tuple[TextSet, ...]
-
-
-@dataclass(frozen=True)
-class View:
-    """How one method sees a checkpoint's stored outputs."""
-
-    checkpoint: Checkpoint
-    classes: Classes
-    gauges: tuple[Gauge, ...]
-
-    def refs(self, texts: TextSet) -> list[Ref]:
-        return [texts.ref, self.checkpoint.outputs_of(texts), *(gauge.values_of(texts) for gauge in self.gauges)]
-
-    def read(self, artifacts: Artifacts, texts: TextSet) -> Outputs:
-        labels = self.classes.columns(texts.labels(artifacts))
-        columns = [gauge.read(artifacts, texts) for gauge in self.gauges]
-        distances = np.column_stack(columns) if columns else np.empty((len(labels), 0))
-        return Outputs(np.array(self.checkpoint.read(artifacts, texts, "logits"), np.float64), labels, distances)
+_VERSION = 3
 
 
 @dataclass(frozen=True)
 class Calibrate(Step):
+    """An ablation's cell keeps no predictions, and is no candidate in the choice of method."""
+
     stage = "calibrate"
     role = "CPU"
-    view: View
-    method: str
-    options: dict[str, Any]
-    calibration: TextSet
-    ood: OodSample
-    shifted: tuple[TextSet, ...]
-    eval_sets: tuple[EvalSet, ...]
+    run_outputs: RunOutputs
+    spec: Spec
     scoring: Scoring
-    certification: Certification | None
-    keeps_predictions: bool
+    is_ablation: bool
 
     def unfitted(self) -> Detector:
-        return METHODS.get(self.method)(**self.options)
+        return self.spec.unfitted(self.run_outputs.columns, self.run_outputs.sampling.is_traffic)
+
+    @cached_property
+    def signals(self) -> tuple[Signal, ...]:
+        return self.spec.signals(self.unfitted(), self.run_outputs.columns, self.run_outputs.train_columns)
 
     @property
-    def sets(self) -> list[TextSet]:
-        fitting = [self.calibration, *self.ood.blocks, *self.shifted]
-        certifying = self.certification.sets if self.certification else ()
-        return [*fitting, *certifying, *(each.texts for each in self.eval_sets)]
+    def measured(self) -> list[StoredRows]:
+        """The sets whose outputs it reads. Of the others it needs only the texts and labels."""
+        unread = (Role.TRAIN,) if self.spec.decides else (Role.TRAIN, Role.CERTIFY)
+        return [rows for rows in self.run_outputs.sets if rows.role not in unread]
 
     @cached_property
     def ref(self) -> Ref:
-        method = METHODS.identity(self.method), self.unfitted().get_params()
-        rows = self.inputs, self.ood.size, len(self.shifted), [each.name for each in self.eval_sets]
-        reporting = asdict(self.view.classes), asdict(self.scoring), self.keeps_predictions
+        outputs, spec = (
+            self.run_outputs,
+            asdict(self.spec) | {"options": self.unfitted().get_params(), "distance": None},
+        )
+        method = METHODS.identity(self.spec.method), type(self.unfitted()).__name__, spec
+        rows = self.inputs, [each.name for each in outputs.sets], asdict(outputs.sampling), outputs.split_seed
         return Ref(
-            "cell", key_of(_VERSION, method, rows, reporting, self.certification and asdict(self.certification.risk))
+            "cell", key_of(_VERSION, method, rows, asdict(outputs.classes), asdict(self.scoring), self.is_ablation)
         )
 
-    @property
+    @cached_property
     def inputs(self) -> list[Ref]:
-        return [ref for texts in self.sets for ref in self.view.refs(texts)]
+        signals = [self.run_outputs.values_of(signal, rows) for signal in self.signals for rows in self.measured]
+        return [
+            *(rows.texts.ref for rows in self.run_outputs.sets),
+            *(rows.outputs for rows in self.measured),
+            *signals,
+        ]
 
     @property
     def outputs(self) -> list[Ref]:
@@ -111,45 +73,26 @@ class Calibrate(Step):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"rows": self.calibration.size, "ood_rows": self.ood.size or None, **self.unfitted().get_params()}
+        rows = next(each.texts.size for each in self.run_outputs.sets if each.role is Role.FIT)
+        return {"rows": rows, "ood_rows": self.spec.ood_size, **self.unfitted().get_params()}
 
     def run(self, place: Workplace) -> None:
         place.artifacts.ensure(self.ref, partial(self._build, place))
 
     def _build(self, place: Workplace, folder: Path) -> dict[str, Any]:
-        read = partial(self.view.read, place.artifacts)
-        rows = stack([read(texts) for texts in (self.calibration, *self.ood.blocks)])
-        rows = rows.take(slice(self.calibration.size + self.ood.size))
-        method = fit_method(self.unfitted(), rows, [read(texts) for texts in self.shifted])
-        method.save(folder / cell_files.CALIBRATOR_FILE)
-        scored, predictions = {}, []
-        for done, each in enumerate(self.eval_sets):
-            place.report(done / len(self.eval_sets) / 2)
-            outputs = read(each.texts)
-            scored[each.name] = apply_method(method, outputs)
-            if self.keeps_predictions:
-                nearest = (gauge.nearest(place.artifacts, each.texts) for gauge in self.view.gauges)
-                found = next((rows for rows in nearest if rows is not None), None)
-                predictions.append(
-                    cell_files.predictions(each.name, scored[each.name], outputs, found, self.view.classes.names)
-                )
-        figures = all_figures(scored, self.scoring, [each.name for each in self.eval_sets if each.noise])
-        cell_files.write(folder, self.ref.key, method, figures, reliability_bins(scored, self.scoring), predictions)
+        source = self.run_outputs.open(place.artifacts)
+        calibration, scoring = calibrate(source, self.spec), scoring_for(source, self.scoring)
+        place.report(0.25)
+        validation = None if self.is_ablation else held_out_brier(calibration.partition, self.spec)
+        place.report(0.5)
+        figures, bins = calibration.figures(scoring), reliability_bins(calibration.scored, scoring)
+        cell_files.write(folder, self.ref.key, calibration, figures, bins, with_predictions=not self.is_ablation)
         return {
-            "method": self.method,
-            "signals": [asdict(gauge.signal) for gauge in self.view.gauges],
-            "parameters": cell_files.parameters(method),
-            "notes": method.notes_,
+            "method": self.spec.method,
+            "signals": [asdict(signal) for signal in calibration.signals],
+            "parameters": cell_files.parameters(calibration.method),
+            "notes": calibration.method.notes_,
             "figures": [figure.row() for figure in figures],
-            "thresholds": self._thresholds(method, rows, read),
+            "thresholds": calibration.certificate and calibration.certificate.to_json(),
+            "held_out_brier": None if validation is None else validation.tolist(),
         }
-
-    def _thresholds(
-        self, method: Detector, fitted: Outputs, read: Callable[[TextSet], Outputs]
-    ) -> dict[str, Any] | None:
-        if self.certification is None or not isinstance(method, TopLabelCalibrator):
-            return None
-        risk = self.certification.risk
-        test = [each.texts for each in self.eval_sets if each.name in (TEST, OUT_OF_SCOPE_SET)]
-        held_out, tested = (Judged.of(method, stack(list(map(read, sets)))) for sets in (self.certification.sets, test))
-        return report(certify(Judged.of(method, fitted), held_out, risk), risk, tested)

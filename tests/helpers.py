@@ -16,8 +16,11 @@ import pytest
 from filelock import FileLock
 
 from calibrant.flows.planning.plan import make_plan
+from calibrant.flows.recording import Recorder
+from calibrant.storage import runs
 from calibrant.storage.database import connect, query
 from calibrant.storage.store import Store
+from calibrant.storage.tables import create_tables
 from calibrant.suites.loading import parse_suite
 from calibrant.tasks.step import Workplace
 
@@ -68,6 +71,19 @@ def run_steps(content, store, mirror=None):
     for step in missing:
         step.run(Workplace(store))
     return missing
+
+
+def record_run(content, store, mirror=None):
+    """A whole run in this process, without Prefect, MLflow or a report. Returns its id."""
+    store, run_id = Store(store).create(), runs.new_run_id()
+    plan = plan_of(content, mirror, store.artifacts)
+    create_tables(store)
+    runs.record_start(store, run_id, plan.suite.name, plan.suite.model_dump_json(), "cpu", "")
+    for step in plan.missing(store.artifacts):
+        step.run(Workplace(store))
+    Recorder(store, plan, run_id).write()
+    runs.record_end(store, run_id, "completed")
+    return run_id
 
 
 def sql(store, text, *parameters):

@@ -10,11 +10,12 @@ import torch
 from datasets import Dataset
 
 from calibrant import metrics
+from calibrant.calibration.scored import apply_method
 from calibrant.calibrators import Dac, TemperatureScaling, Uncalibrated
+from calibrant.calibrators._base import Sample
 from calibrant.calibrators._knee import knee
 from calibrant.data import HubDataset, Reader
 from calibrant.distances import NearestNeighbours
-from calibrant.evaluation.outputs import Outputs, apply_method
 from calibrant.files.columns import label_column, text_columns
 from calibrant.files.table import read_table
 from calibrant.flows.planning.models import match_classes
@@ -35,7 +36,7 @@ def log(probabilities):
 
 def ece(bins, confidence=None, correct=None, probs=None, labels=None):
     if probs is not None:
-        outputs = Outputs(log(probs), np.array(labels), np.empty((len(labels), 0)))
+        outputs = Sample(log(probs), np.array(labels), np.empty((len(labels), 0)))
         scored = apply_method(Uncalibrated().fit(outputs.logits, labels), outputs)
         confidence, correct = scored.confidence, scored.correct
     return metrics.ece(confidence, correct, bins)

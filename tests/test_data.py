@@ -15,7 +15,9 @@ from hypothesis import strategies as st
 
 from calibrant.data import DATASETS, Reader, Rows
 from calibrant.data.pairs import QQP, SNLI, TWITTER_PPDB
+from calibrant.data.rows import NO_ROWS
 from calibrant.errors import InputError
+from calibrant.outputs.source import Role
 from calibrant.retrying import with_retries
 from calibrant.storage.store import Store
 
@@ -73,12 +75,11 @@ def test_calibration_rows_overlap_nothing(name, tiny_model):
     suite = tiny_suite(tiny_model, datasets=[name], ood_sources=sources, ood_sizes=[5000], max_error=0.1)
     subject = plan_of(suite, None if name == "travel" else SHARED / "data").subjects[0]
 
-    def texts(sets):
-        return {example for each in sets for example in subject.data.rows[each].examples}
+    def texts(*roles):
+        sets = (rows.texts for cell in subject.cells for rows in cell.step.run_outputs.sets if rows.role in roles)
+        return {example for each in sets for example in subject.data.rows.get(each, NO_ROWS).examples}
 
-    fitted = texts([subject.data.calibration, *(block for cell in subject.cells for block in cell.step.ood.blocks)])
-    certifying = texts(subject.data.certification.sets)
-    elsewhere = texts([subject.data.train, *(each.texts for each in subject.data.eval_sets)])
+    fitted, certifying, elsewhere = texts(Role.FIT, Role.SOURCE), texts(Role.CERTIFY), texts(Role.TRAIN, Role.EVALUATE)
     assert fitted and certifying and not (fitted | certifying) & elsewhere and not fitted & certifying
 
 

@@ -12,6 +12,8 @@ from calibrant.catalogue import DISTANCES
 from calibrant.distances import GaussianMixture, Mahalanobis, NearestNeighbours, UnfamiliarWords, WhitenedNeighbours
 from calibrant.distances._search import open_search
 from calibrant.distances._sketches import sketch_search
+from calibrant.outputs.meters import Meter
+from calibrant.signals import Signal
 from calibrant.torch_search import torch_search
 
 TRAIN, QUERIES = simulate(0, 400), simulate(1, 200, 100)["embeddings"]
@@ -111,3 +113,15 @@ def test_unfamiliar_words():
     words = UnfamiliarWords().fit(["book a flight", "a cheap flight", "cancel a hotel", "stray"], [0, 0, 1, -1])
     found = words.measure(["Book FLIGHT!", "book flight", "a stray flight", "", "订机票"], [0, 1, 0, 0, 0])
     assert found == pytest.approx([0, 1, np.log(4) / (np.log(4) + np.log(4 / 3)), 1, 1])
+
+
+def test_a_plugin_that_subclasses_the_neighbours_is_measured_its_own_way():
+    class Doubled(NearestNeighbours):
+        def _measure(self, vectors):
+            return 2 * super()._measure(vectors)
+
+    rows = np.random.default_rng(0).normal(size=(30, 4))
+    stock, own = (
+        Meter(Signal("knn"), kind().fit(rows)).measure(lambda _: rows) for kind in (NearestNeighbours, Doubled)
+    )
+    assert own.values == pytest.approx(2 * stock.values) and (own.nearest == stock.nearest).all()

@@ -48,7 +48,7 @@ def test_the_suite_page_has_every_key_and_a_valid_example(tmp_path):
 
 def test_the_library_in_five_lines():
     names = saved_arrays()
-    exec(blocks("compare.md", "python")[0][1], names)
+    exec(blocks("compare.md", "python")[1][1], names)
     inside = names["test_labels"] >= 0
     assert names["confidence"][inside].mean() > 0.8 > 0.3 > names["confidence"][~inside].mean()
 
@@ -71,6 +71,7 @@ def write_tickets(path):
 def test_the_walkthrough(tiny_model, prefect_env, tmp_path):
     write_tickets(tmp_path / "tickets.csv")
     (tmp_path / "my-model").symlink_to(tiny_model)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     port, printed = free_port(), []
     env = os.environ | prefect_env | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     with ExitStack() as stack:
@@ -86,7 +87,8 @@ def test_the_walkthrough(tiny_model, prefect_env, tmp_path):
             )
             assert done.returncode == 0, done.stderr
             printed.append(done.stdout)
-    *_, from_python, from_server, _ = printed
+    *_, from_python, from_server, _, _, from_vendor = printed
+    assert from_vendor.split()[0] in ("reject", "clarify")
     (served,) = json.loads(from_server)["predictions"]
     assert from_python.split()[:3] == [served["decision"], "cancel", str(served["confidence"])]
     with (tmp_path / "decisions.csv").open(encoding="utf-8-sig") as file:

@@ -1,11 +1,14 @@
+import copy
 import csv
 import json
+import pickle
 import shutil
 import subprocess
 import sys
 import tracemalloc
 
 import numpy as np
+import pandas
 import pytest
 from helpers import saved_arrays, sql
 
@@ -137,7 +140,7 @@ def test_predict_answers_empty_rows_and_takes_an_encoding(cli, exported, tmp_pat
 
 
 def test_predict_holds_one_batch(cli, exported, tmp_path, monkeypatch):
-    monkeypatch.setattr("calibrant.cli.predict._BATCH", 100)
+    monkeypatch.setattr("calibrant.deploy.streaming._BATCH", 100)
 
     def peak(rows):
         (tmp_path / "in.csv").write_text("text\n" + "".join(f"where is bag {i}\n" for i in range(rows)))
@@ -149,3 +152,79 @@ def test_predict_holds_one_batch(cli, exported, tmp_path, monkeypatch):
 
     peak(10)
     assert peak(5000) < 1.25 * peak(500)
+
+
+def test_every_path_cleans_a_text_alike_and_takes_a_table(exported):
+    bot = calibrant.load(exported)
+    expected = bot.predict(["lost\nbag", "refund please ?"])
+    assert bot.predict([" lost\r\nbag\r\n", "refund please \ud83d"]) == expected
+    frame = pandas.DataFrame({"id": [1, 2], "Text": ["lost\nbag", "refund please ?"]})
+    assert bot.predict(frame) == bot.predict(frame["Text"]) == bot.predict(frame.to_dict("list")) == expected
+    with pytest.raises(InputError, match="no column called text"):
+        bot.predict({"body": ["lost bag"]})
+    with pytest.warns(UserWarning, match="calibrated on single texts"):
+        bot.predict([("lost", "bag")])
+
+
+def test_a_predictor_travels_as_its_folder_and_notices_another_in_its_place(exported, finished, tiny_model, tmp_path):
+    folder = shutil.copytree(exported, tmp_path / "bot")
+    used, unused = calibrant.load(folder), calibrant.load(folder)
+    expected, travelling = used.predict(["my bag"]), pickle.dumps(used)
+    assert pickle.loads(travelling).predict(["my bag"]) == copy.deepcopy(used).predict(["my bag"]) == expected
+    shutil.rmtree(folder)
+    calibrant.export("tiny", folder, store=finished.store, method="ts", no_model=True)
+    with pytest.raises(InputError, match="holds another export"):
+        pickle.loads(travelling)
+    shutil.copytree(tiny_model, folder / "model")
+    with pytest.raises(InputError, match="different model"):
+        unused.predict(["my bag"])
+
+
+def test_outputs_may_be_tensors_but_not_probabilities(tmp_path):
+    import torch
+
+    np.savez(tmp_path / "outputs.npz", **(arrays := saved_arrays()))
+    bot = calibrant.load(calibrant.export(tmp_path / "outputs.npz", tmp_path / "bot").folder)
+    tensors = [torch.tensor(arrays[f"test_{name}"][:5]).bfloat16() for name in ("logits", "embeddings")]
+    expected = bot.predict_outputs(*(each.double().numpy() for each in tensors))
+    assert bot.predict_outputs(*(each.requires_grad_() for each in tensors)) == expected
+    with pytest.raises(InputError, match="like probabilities"):
+        bot.predict_outputs(tensors[0].softmax(1), tensors[1])
+    with pytest.raises(InputError, match="needs the model's files"):
+        calibrant.export(tmp_path / "outputs.npz", tmp_path / "served", mlflow=True)
+
+
+def test_an_own_threshold_is_marked_uncertified_wherever_it_shows(cli, finished, tmp_path):
+    out, _ = cli("export", "tiny", "--store", finished.store, "--out", tmp_path / "bot", "--accept-at", 0.25)
+    stored = json.loads((tmp_path / "bot/calibrant.json").read_text())["thresholds"]
+    assert "uncertified" in out and (stored["certified"], stored["accept_at"], stored["max_error"]) == (
+        False,
+        0.25,
+        None,
+    )
+    (tmp_path / "in.csv").write_text("text\nbook a flight to paris\n")
+    out, err = cli("predict", tmp_path / "bot", tmp_path / "in.csv")
+    assert next(csv.DictReader(out.splitlines()))["certified"] == "False" and "uncertified" in err
+
+
+def test_predict_keeps_numbers_and_the_mode_of_a_file_that_it_replaces(cli, exported, tmp_path):
+    (tmp_path / "in.csv").write_text("id,text\n-5,my bag\n-2+3,my bag\n")
+    (out := tmp_path / "out.csv").touch(0o600)
+    assert "Replaced" in cli("predict", exported, tmp_path / "in.csv", "--out", out, "--keep", "id")[1]
+    assert out.stat().st_mode & 0o777 == 0o600
+    assert [row["id"] for row in csv.DictReader(out.read_text("utf-8-sig").splitlines())] == ["-5", "'-2+3"]
+
+
+def test_a_forked_child_can_search_and_the_predictor_imports_no_fitting_code(tmp_path):
+    np.savez(tmp_path / "outputs.npz", **saved_arrays())
+    calibrant.export(tmp_path / "outputs.npz", tmp_path / "bot")
+    code = """import faiss, multiprocessing
+faiss.omp_set_num_threads(2)
+saved, bot = dict(np.load(sys.argv[2])), calibrant.load(sys.argv[1])
+def answer(): return bot.predict_outputs(saved["test_logits"], saved["test_embeddings"])
+answer()
+child = multiprocessing.get_context("fork").Process(target=answer, daemon=True)
+child.start()
+child.join(60)
+print(json.dumps([child.exitcode, "calibrant.calibration" in sys.modules]))"""
+    assert in_fresh_process(code, tmp_path / "bot", tmp_path / "outputs.npz") == [0, False]

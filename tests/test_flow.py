@@ -16,8 +16,9 @@ from calibrant.storage.store import Store
 def test_it_ends_on_one_table_with_no_chatter_and_no_process(finished):
     ours = ("Running tiny", "warning: travel", "Run 2", "Report: ")
     for line in filter(None, finished.err.splitlines()):
-        assert line.startswith(ours) or "step(s) to run" in line or " travel/" in line, line
+        assert line.startswith(ours) or "step(s) to run" in line or " travel" in line, line
     assert [line.split()[0] for line in finished.out.splitlines()[-4:]] == ["uncalibrated", "ts", "dac", "dac_plus"]
+    assert finished.out.count("(chosen)") == 1
     assert not processes_in(finished.store)
 
 
@@ -69,7 +70,7 @@ def test_prefect_has_named_tasks_their_graph_and_the_table(finished):
     assert tasks["finetune travel/tiny-bert/seed-0"][0] in tasks["embed travel/tiny-bert/seed-0"][2]
     assert in_prefect(finished.store, "SELECT name, state_type FROM flow_run") == [("tiny", "COMPLETED")]
     artifacts = dict(in_prefect(finished.store, "SELECT type, data FROM artifact"))
-    assert "| dac_plus |" in artifacts["markdown"] and float(artifacts["progress"]) == 100
+    assert "| dac_plus " in artifacts["markdown"] and float(artifacts["progress"]) == 100
 
 
 def test_mlflow_has_a_parent_and_a_child_for_each_cell(finished):

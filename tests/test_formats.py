@@ -7,7 +7,7 @@ import pytest
 from helpers import FIGURES, ROOT, sql
 
 import calibrant
-from calibrant.deploy import folder
+from calibrant.deploy import manifest
 from calibrant.storage import store
 from calibrant.suites.loading import load_suite
 
@@ -28,7 +28,7 @@ def assert_answers(export, expected):
 
 
 def test_the_current_formats_have_an_archive():
-    assert f"store-{store.FORMAT}-export-{folder.FORMAT}" in [path.stem for path in ARCHIVES]
+    assert f"store-{store.FORMAT}-export-{manifest.FORMAT}" in [path.stem for path in ARCHIVES]
 
 
 def test_the_store_opens_whole(kept, cli):

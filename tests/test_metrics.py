@@ -9,9 +9,10 @@ from sklearn import metrics as reference
 from sklearn.calibration import calibration_curve
 
 from calibrant import metrics
+from calibrant.calibration.figures import Scoring, all_figures, reliability_bins
+from calibrant.calibration.scored import Scored, apply_method
 from calibrant.calibrators import Uncalibrated
-from calibrant.evaluation.figures import Scoring, all_figures, reliability_bins
-from calibrant.evaluation.outputs import Outputs, Scored, apply_method
+from calibrant.calibrators._base import Sample
 from calibrant.metrics import _calibration
 from calibrant.metrics._bootstrap import Statistic
 from calibrant.metrics._ranking import Ranking
@@ -76,10 +77,10 @@ def test_bad_input_is_refused(arguments):
 def test_reported_figures_agree_with_scikit_learn():
     rows = simulate(0, 500, 100, noise=1.5)
     logits, labels = rows["logits"] / 4, rows["labels"]
-    method, everything = Uncalibrated().fit(logits, labels), Outputs(logits, labels, np.empty((600, 0)))
+    method, everything = Uncalibrated().fit(logits, labels), Sample(logits, labels, np.empty((600, 0)))
     sets = {
-        "test": apply_method(method, everything.take(labels >= 0)),
-        "out_of_scope": apply_method(method, everything.take(labels < 0)),
+        "test": apply_method(method, everything.where(labels >= 0)),
+        "out_of_scope": apply_method(method, everything.where(labels < 0)),
     }
     scoring = Scoring(oos_rate=0.3, resamples=20)
     found = {key: figure.value for key, figure in by_name(all_figures(sets, scoring)).items()}

@@ -8,6 +8,7 @@ import zipfile
 import pytest
 from helpers import ROOT, sql
 
+import calibrant
 from calibrant.cli.arguments import build_parser
 from calibrant.flows.planning.plan import make_plan
 from calibrant.storage.store import Store
@@ -48,9 +49,36 @@ def test_views_keep_their_columns(tmp_path):
         assert set(columns) <= {row["column_name"] for row in sql(tmp_path, f"DESCRIBE {view}")}, view
 
 
-def test_a_stored_suite_keeps_the_keys_of_its_texts_checkpoints_outputs_and_indexes(tmp_path):
+@pytest.fixture
+def released(tmp_path):
     with zipfile.ZipFile(ROOT / "tests/released/two-runs.zip") as kept:
         kept.extractall(tmp_path)
-    plan = make_plan(load_suite(str(tmp_path / "suite.yaml")), None, "cpu", "float32")
-    assert {step.stage for step in plan.missing(Store(tmp_path / "store").artifacts)} <= {"calibrate"}
+    return tmp_path
+
+
+def test_a_stored_suite_keeps_the_keys_of_its_texts_checkpoints_outputs_and_indexes(released):
+    plan = make_plan(load_suite(str(released / "suite.yaml")), None, "cpu", "float32")
+    assert {step.stage for step in plan.missing(Store(released / "store").artifacts)} == {"calibrate"}
     assert {"finetune", "embed", "index"} < {step.stage for step in plan.steps}
+
+
+def test_the_released_store_opens_whole_with_one_current_row_and_its_change(released):
+    expected = json.loads((released / "expected.json").read_text())
+    stored = "SELECT run_id, method, ood_size, eval_set, metric, value, low, high FROM history ORDER BY ALL"
+    assert sql(released / "store", stored) == expected["history"]
+    # Its second run had more rows, and so a larger OOD sample.
+    assert len({row["ood_size"] for row in expected["history"]} - {None}) == 2
+    for view in ("thresholds", "results", "cells", "predictions", "changes"):
+        assert len(sql(released / "store", f"SELECT DISTINCT run_id FROM {view}")) == 1, view
+    changes = sql(released / "store", "FROM changes")
+    assert all(row["change"] is not None for row in changes) and "dac_plus" in {row["method"] for row in changes}
+    (viewed,) = sql(released / "store", "FROM thresholds WHERE method = 'dac_plus'")
+    assert calibrant.thresholds("tickets", store=released / "store")["accept_at"][0] == viewed["accept_at"]
+    assert calibrant.thresholds("tickets", store=released / "store", method="best")["certified"][0]
+
+
+def test_the_released_export_of_dac_keeps_its_answers(released):
+    expected = json.loads((released / "expected.json").read_text())
+    answers = calibrant.load(released / "export").predict(expected["texts"])
+    assert [[each.label, each.decision] for each in answers] == expected["decisions"]
+    assert [each.confidence for each in answers] == pytest.approx(expected["confidences"], abs=1e-4)

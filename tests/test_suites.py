@@ -133,7 +133,7 @@ def test_ablations_add_no_training(tiny_model):
     plain, ablated = (plan_of(tiny_suite(tiny_model, ablations=each)) for each in ([], ablations))
     heavy = [[step.outputs for step in plan.steps if step.stage in ("finetune", "embed")] for plan in (plain, ablated)]
     assert heavy[0] == heavy[1]
-    assert [(c.distance, c.step.ood.size) for c in ablated.subjects[0].cells if c.ablation] == [
+    assert [(c.distance, c.step.spec.ood_size) for c in ablated.subjects[0].cells if c.ablation] == [
         ("knn", 20),
         ("knn", 50),
         ("gmm", 147),

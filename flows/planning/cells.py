@@ -1,26 +1,32 @@
 """Planning, third part: the methods to fit on one checkpoint, and the steps that feed them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
-from typing import Any
 
+from calibrant.calibration.figures import Scoring
+from calibrant.calibration.spec import OWN, Spec
 from calibrant.calibrators import DacPlus
-from calibrant.catalogue import METHODS
 from calibrant.classes import Classes
 from calibrant.errors import InputError, UnavailableError
-from calibrant.evaluation.figures import TEST, Scoring
 from calibrant.flows.planning.data import PlannedData
-from calibrant.signals import Signal
+from calibrant.models.kinds import KINDS
+from calibrant.outputs.meters import Meter
+from calibrant.outputs.source import TEST, Role
+from calibrant.signals import REFERENCE, Signal
+from calibrant.storage.run_outputs import CALIBRATION, RunOutputs, StoredRows, sampling_of
 from calibrant.storage.texts import TextSet
 from calibrant.suites.parts import DistanceSpec, MethodSpec
 from calibrant.suites.schema import Ablation, Suite
-from calibrant.tasks.calibrate import Calibrate, EvalSet, OodSample, View
+from calibrant.tasks.calibrate import Calibrate
 from calibrant.tasks.embed import Checkpoint, Embed
 from calibrant.tasks.finetune import Finetune
-from calibrant.tasks.index import Gauge, Index
+from calibrant.tasks.index import Index
 from calibrant.tasks.prepare import Corrupt
 from calibrant.tasks.step import Step
+from calibrant.tasks.tabulate import Table, Tabulate
+
+_METHODS_FOR_TABLES = [MethodSpec.model_validate(name) for name in ("uncalibrated", "platt", "dac_plus")]
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ class Subject:
     model: str
     training: str
     seed: int
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint | Table
     classes: Classes
     finetune: Finetune | None
     # What puts a head on a frozen encoder.
@@ -51,31 +57,24 @@ class Subject:
     _noise_steps: dict[TextSet, Corrupt] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        test = next(each for each in self.data.eval_sets if each.name == TEST)
-        noise = self.suite.noise if self.data.spec.noise is None else self.data.spec.noise
-        self.eval_sets = self.data.eval_sets + [
-            EvalSet(f"{name}-{level}", self._noisy(TEST, test.texts, name, level), name, level)
-            for name, levels in noise.items()
-            for level in levels
-        ]
-        self.other_sets = [
-            EvalSet("train", self.data.train),
-            EvalSet("calibration", self.data.calibration),
-            *(EvalSet(name, texts) for name, texts in self.data.extras.items()),
-            *(
-                EvalSet(
-                    f"calibration/{name}-{level}",
-                    self._noisy("calibration", self.data.calibration, name, level),
-                    name,
-                    level,
-                )
-                for name, level in DacPlus.fit_noise
-            ),
-        ]
-        cells: dict[tuple[Any, ...], Cell] = {}
+        checkpoint, is_table = self.checkpoint, isinstance(self.checkpoint, Table)
+        self.reference = self.data.corpora.reference_encoder(is_table)
+        columns = checkpoint.columns if isinstance(checkpoint, Table) else KINDS[checkpoint.kind].columns
+        sets = [self._stored(name, texts) for name, texts in self.data.sets.items()]
+        self.outputs = RunOutputs(
+            classes=self.classes,
+            # Nobody can ask a table about texts that it does not hold.
+            sets=tuple(sets if is_table else [*sets, *self._noisy_sets()]),
+            columns=frozenset({"texts", *columns, *([REFERENCE] if self.reference else [])}),
+            sampling=sampling_of(self.suite.model_dump(), self.data.spec.name, self.data.is_traffic),
+            split_seed=self.suite.split_seed,
+        )
+        cells: dict[tuple[object, ...], Cell] = {}
         for cell in self._cells():
-            cells.setdefault((cell.method, cell.distance, cell.ood_source, cell.step.ood.size), cell)
+            cells.setdefault((cell.method, cell.distance, cell.ood_source, cell.step.spec.ood_size), cell)
         self.cells = list(cells.values())
+        # The default OOD sources are embedded even if no method asks, so that adding a method does no inference.
+        self.sets = list(dict.fromkeys([*self.outputs.sets, *self._default_sources()]))
         self.steps = self._steps()
 
     @property
@@ -83,103 +82,109 @@ class Subject:
         return subject_name(self.data.spec.name, self.model, self.training, self.seed)
 
     @property
-    def dimensions(self) -> dict[str, Any]:
+    def dimensions(self) -> dict[str, object]:
         return {"dataset": self.data.spec.name, "model": self.model, "training": self.training, "seed": self.seed}
 
-    def _steps(self) -> list[Step]:
-        measured: dict[Gauge, dict[TextSet, None]] = {}
-        for cell in self.cells:
-            for gauge in cell.step.view.gauges:
-                measured.setdefault(gauge, {}).update(dict.fromkeys(cell.step.sets))
-        needed = [texts for cell in self.cells for texts in cell.step.sets]
-        sets = tuple(dict.fromkeys([self.data.train, *needed, *self._for_later_methods()]))
-        indexes = [
-            Index(f"{self.name}/{gauge.signal}", self._checked(gauge), tuple(texts))
-            for gauge, texts in measured.items()
-            if gauge.signal.distance
-        ]
-        first: list[Step] = [*self._noise_steps.values(), *filter(None, [self.finetune, self.head])]
-        return [*first, Embed(self.name, self.checkpoint, sets), *indexes, *(cell.step for cell in self.cells)]
+    def _stored(self, name: str, texts: TextSet, noise: str | None = None, level: int | None = None) -> StoredRows:
+        reference = self.reference.outputs_of(texts) if self.reference else None
+        return StoredRows(name, texts, self.checkpoint.outputs_of(texts), reference, noise, level)
 
-    def _for_later_methods(self) -> Iterator[TextSet]:
-        """Embedded even if no method of this suite asks, so that adding a method does no inference."""
-        yield from (each.texts for each in self.other_sets)
-        for source in self.data.ood_sources(self.data.spec.ood_sources or self.suite.ood_sources):
+    def _noisy_sets(self) -> Iterator[StoredRows]:
+        asked = self.suite.noise if self.data.spec.noise is None else self.data.spec.noise
+        copies = [(TEST, noise, level) for noise, levels in asked.items() for level in levels]
+        for clean, noise, level in [*copies, *((CALIBRATION, *each) for each in DacPlus.fit_noise)]:
+            name = f"{self.data.spec.name}/{clean}/{noise}-{level}/seed-{self.seed}"
+            step = Corrupt(name, self.data.sets[clean], noise, level, self.seed, self.suite.noise_max_words)
+            self._noise_steps[step.noisy] = step
+            yield self._stored(f"{clean}/{noise}-{level}".removeprefix(f"{TEST}/"), step.noisy, noise, level)
+
+    def _sources(self, grid: Ablation) -> list[str]:
+        asked = grid.ood_sources or self.data.spec.ood_sources or self.suite.ood_sources
+        return self.data.ood_sources([OWN] if isinstance(self.checkpoint, Table) else asked)
+
+    def _default_sources(self) -> Iterator[StoredRows]:
+        for source in self._sources(Ablation()):
             try:
-                yield from self.data.ood_sample(source, max(self.suite.ood_sizes)).blocks
+                blocks = self.data.ood_sample(source, max(self.suite.ood_sizes))[1]
             except UnavailableError:
                 continue
+            yield from (self._stored(name, texts) for name, texts in blocks.items())
+
+    def _steps(self) -> list[Step]:
+        measured: dict[Signal, dict[StoredRows, None]] = {}
+        for step in (cell.step for cell in self.cells):
+            for signal in (signal for signal in step.signals if signal.distance):
+                measured.setdefault(signal, {}).update(dict.fromkeys(step.measured))
+        needed = [*self.sets, *(rows for cell in self.cells for rows in cell.step.measured)]
+        texts = tuple(dict.fromkeys(rows.texts for rows in needed))
+        steps: list[Step] = [*self._noise_steps.values(), *filter(None, [self.finetune, self.head])]
+        checkpoint = self.checkpoint
+        steps.append(
+            Tabulate(self.name, checkpoint) if isinstance(checkpoint, Table) else Embed(self.name, checkpoint, texts)
+        )
+        steps += [Embed(f"{self.name}/reference", self.reference, texts)] if self.reference else []
+        steps += [self._index(signal, list(sets)) for signal, sets in measured.items()]
+        return [*steps, *(cell.step for cell in self.cells)]
+
+    def _index(self, signal: Signal, sets: list[StoredRows]) -> Index:
+        assert self.outputs.train is not None
+        try:
+            Meter.unfitted(signal).estimator.check_rows(self.data.train.size)
+        except ValueError as error:
+            raise InputError(f"{signal} on {self.data.spec.name}: {error}") from error
+        return Index(f"{self.name}/{signal}", replace(self.outputs, sets=(self.outputs.train, *sets)), signal)
 
     def _cells(self) -> Iterator[Cell]:
-        suite, dataset = self.suite, self.data.spec.name
-        own_grid = Ablation()
+        suite, dataset, own_grid = self.suite, self.data.spec.name, Ablation()
+        is_asked, is_table = "methods" in suite.model_fields_set, isinstance(self.checkpoint, Table)
         for grid in (own_grid, *suite.ablations):
             if dataset not in (grid.datasets or [dataset]) or self.training not in (grid.training or [self.training]):
                 continue
-            for method in grid.methods or suite.methods:
-                takes_distance = METHODS.get(method.name).takes_distance
-                distances: list[DistanceSpec | None] = (
-                    [*(grid.distances or suite.distances)] if takes_distance else [None]
-                )
-                for distance, (source, sample) in product(distances, self._samples(method, grid)):
-                    yield self._cell(method, distance, source, sample, ablation=grid is not own_grid)
-
-    def _samples(self, method: MethodSpec, grid: Ablation) -> list[tuple[str | None, OodSample]]:
-        need = METHODS.get(method.name).ood_rows
-        sources = self.data.ood_sources(grid.ood_sources or self.data.spec.ood_sources or self.suite.ood_sources)
-        # A method that the user did not ask for is no reason to refuse the suite.
-        if need == "required" and not sources and "methods" not in self.suite.model_fields_set and not grid.methods:
-            return []
-        if need == "required" and not sources:
-            raise InputError(
-                f"{method.label} needs out-of-domain rows and {self.data.spec.name} has none; name a source, "
-                "as in ood_sources: [sst2], or leave the method out"
-            )
-        if need == "unused" or not sources:
-            return [(None, OodSample())]
-        sizes = grid.ood_sizes or self.suite.ood_sizes
-        return [(source, self.data.ood_sample(source, size)) for source, size in product(sources, sizes)]
+            for method in grid.methods or (_METHODS_FOR_TABLES if is_table and not is_asked else suite.methods):
+                unfitted = Spec(method.name).unfitted(self.outputs.columns, self.data.is_traffic)
+                sources = self._sources(grid) if unfitted.ood_rows != "unused" else []
+                if unfitted.ood_rows == "required" and not sources:
+                    # A method that the user did not ask for is no reason to refuse the suite.
+                    if not is_asked and not grid.methods:
+                        continue
+                    raise InputError(
+                        f"{method.label} needs out-of-domain rows and {dataset} has none; name a source, "
+                        "as in ood_sources: [sst2], or leave the method out"
+                    )
+                samples: list[tuple[str, int] | None] = [*product(sources, grid.ood_sizes or suite.ood_sizes)] or [None]
+                distances: list[DistanceSpec | None] = [*(grid.distances or suite.distances)]
+                for distance, sample in product(distances if unfitted.takes_distance else [None], samples):
+                    yield self._cell(method, distance, sample, is_ablation=grid is not own_grid)
 
     def _cell(
-        self, method: MethodSpec, distance: DistanceSpec | None, source: str | None, sample: OodSample, ablation: bool
+        self, method: MethodSpec, distance: DistanceSpec | None, sample: tuple[str, int] | None, is_ablation: bool
     ) -> Cell:
-        suite, kind = self.suite, METHODS.get(method.name)
-        signals: tuple[Signal, ...] = (distance.signal,) if distance else kind.signals
-        gauges = tuple(Gauge(self.checkpoint, self.classes, self.data.train, signal) for signal in signals)
-        labels = [self.name, method.label, distance and distance.label, source and f"{source}-{sample.size}"]
-        step = Calibrate(
-            "/".join(str(label) for label in labels if label),
-            View(self.checkpoint, self.classes, gauges),
-            method.name,
-            self._implied_options(method) | method.options,
-            self.data.calibration,
-            sample,
-            tuple(self._noisy("calibration", self.data.calibration, *noise) for noise in kind.fit_noise),
-            tuple(self.eval_sets),
-            Scoring(suite.oos_rate, suite.ece_bins, suite.resamples),
-            None if ablation else self.data.certification,
-            keeps_predictions=not ablation,
+        suite, source = self.suite, sample[0] if sample else None
+        size, blocks = self.data.ood_sample(*sample) if sample else (None, {})
+        by_entropy = method.name == "uncalibrated" and self.finetune and self.finetune.recipe.sngp
+        spec = Spec(
+            method=method.name,
+            options=({"detect_by": "entropy"} if by_entropy else {}) | method.options,
+            distance=distance.signal if distance else Spec.distance,
+            ood_source=source or OWN,
+            ood_size=size,
+            oos_rate=suite.oos_rate,
+            max_error=None if is_ablation else suite.max_error,
+            confidence=suite.confidence,
+            max_reject=suite.max_reject,
         )
-        return Cell(method.label, distance.label if distance else None, source, ablation, step)
-
-    def _implied_options(self, method: MethodSpec) -> dict[str, Any]:
-        if method.name == "uncalibrated" and self.finetune and self.finetune.recipe.sngp:
-            return {"detect_by": "entropy"}
-        takes_rate = "oos_rate" in METHODS.get(method.name)().get_params()
-        return {"oos_rate": self.suite.oos_rate} if takes_rate and self.suite.oos_rate else {}
-
-    def _noisy(self, purpose: str, clean: TextSet, noise: str, level: int) -> TextSet:
-        name = f"{self.data.spec.name}/{purpose}/{noise}-{level}/seed-{self.seed}"
-        step = Corrupt(name, clean, noise, level, self.seed, self.suite.noise_max_words)
-        self._noise_steps[step.noisy] = step
-        return step.noisy
-
-    def _checked(self, gauge: Gauge) -> Gauge:
-        try:
-            gauge.unfitted().estimator.check_rows(gauge.train.size)
-        except ValueError as error:
-            raise InputError(f"{gauge.signal} on {self.data.spec.name}: {error}") from error
-        return gauge
+        copies = spec.unfitted(self.outputs.columns, self.data.is_traffic).fit_noise
+        sets = [rows for rows in self.outputs.sets if rows.role is not Role.COPY or (rows.noise, rows.level) in copies]
+        sets += [self._stored(name, texts) for name, texts in blocks.items()]
+        labels = [self.name, method.label, distance and distance.label, source and f"{source}-{size}"]
+        step = Calibrate(
+            subject="/".join(str(label) for label in labels if label),
+            run_outputs=replace(self.outputs, sets=tuple(sets)),
+            spec=spec,
+            scoring=Scoring(suite.oos_rate, suite.ece_bins, suite.resamples),
+            is_ablation=is_ablation,
+        )
+        return Cell(method.label, distance.label if distance else None, source, is_ablation, step)
 
 
 def subject_name(dataset: str, model: str, training: str, seed: int) -> str:

@@ -1,7 +1,7 @@
 """Turns a suite into a graph of steps. Everything that can be refused is refused here, before any training."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -9,13 +9,16 @@ from typing import Literal
 
 from calibrant.classes import Classes
 from calibrant.data.advice import calibration_warning, warnings_for
+from calibrant.data.labels import match_label
 from calibrant.flows.planning import models as plan_models
 from calibrant.flows.planning.cells import Subject, subject_name
 from calibrant.flows.planning.data import Corpora, PlannedData
+from calibrant.flows.planning.tables import plan_table
 from calibrant.flows.planning.trials import model_warnings
 from calibrant.models.kinds import FINE_TUNED, HEAD, SETFIT
 from calibrant.models.recipe import Precision
 from calibrant.models.source import ModelSource
+from calibrant.outputs.source import OUT_OF_SCOPE_SET
 from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.suites.schema import ModelSpec, Suite
 from calibrant.tasks.embed import Checkpoint
@@ -58,8 +61,16 @@ def make_plan(
     for dataset in suite.datasets:
         # A model fine-tuned by others has seen the public training split, and so gets other splits.
         by_seen: dict[bool, PlannedData] = {}
+        tabled: list[PlannedData] = []
         start = len(subjects)
         for model in (model for model in suite.models if model.is_for(dataset.name)):
+            if model.answers:
+                data, table, classes = plan_table(dataset, model, corpora)
+                tabled.append(data)
+                subjects += [
+                    Subject(suite, data, model.label, AS_IS, seed, table, classes, None) for seed in suite.seeds
+                ]
+                continue
             source = inspect(model.location, model.finetune, model.trust_pickle)
             as_is = plan_models.is_used_as_is(model, source)
             if as_is not in by_seen:
@@ -67,7 +78,7 @@ def make_plan(
             chosen = precision if model.precision == "auto" else model.precision
             subjects_of = _as_is if as_is else _with_head if model.finetune == "head" else _fine_tuned
             subjects += subjects_of(suite, by_seen[as_is], model, source, chosen)
-        for data in by_seen.values():
+        for data in (*by_seen.values(), *tabled):
             steps.append(Prepare(dataset.name, tuple(data.rows), data.rows.__getitem__))
             problems += _data_problems(data)
         steps += [step for subject in subjects[start:] for step in subject.steps]
@@ -81,6 +92,8 @@ def _as_is(
 ) -> Iterator[Subject]:
     assert source.head is not None
     classes = plan_models.head_classes(model, source.head, data.corpus.label_names)
+    outside = (match_label(label, classes.names) for label in data.corpus.out_of_scope_labels)
+    classes = replace(classes, refusals=tuple(k for k in outside if k is not None and k not in classes.column_of))
     step = UnpickleHead(model.label, source) if source.kind == SETFIT.name else None
     length = plan_models.max_length(model, source)
     checkpoint = Checkpoint(source, step.ref if step else None, length, precision, source.kind, model.prefix)
@@ -119,13 +132,17 @@ def _data_problems(data: PlannedData) -> Iterator[Problem]:
         if count:
             yield Problem("dropped", name, f"{count} row(s) left out: {reason}")
     warnings = [*(warnings_for(data.corpus) if data.spec.own else ()), calibration_warning(data.calibration.size)]
-    if data.corpora.suite.oos_rate and not len(data.corpus.out_of_scope_test):
+    if data.corpora.suite.oos_rate and OUT_OF_SCOPE_SET not in data.sets:
         warnings.append("oos_rate gives no traffic figures, because no test row is out of scope; see `out_of_scope`")
+    if data.is_traffic and (unused := len(data.corpus.out_of_scope_own)):
+        yield Problem("dropped", name, f"{unused} out-of-scope row(s) left out: only those of the traffic calibrate")
     yield from (Problem("warning", name, warning) for warning in warnings if warning)
     for shift, remedy in data.unavailable.items():
         yield Problem("skipped", f"{name}/{shift}", remedy)
-    if "methods" not in data.corpora.suite.model_fields_set and not data.ood_sources(
-        data.spec.ood_sources or data.corpora.suite.ood_sources
+    if (
+        "methods" not in data.corpora.suite.model_fields_set
+        and not data.is_traffic
+        and not data.ood_sources(data.spec.ood_sources or data.corpora.suite.ood_sources)
     ):
         yield Problem("skipped", f"{name}/dac", "it needs out-of-domain rows; see `out_of_scope` and `ood_sources`")
     for source in data.spec.ood_sources or data.corpora.suite.ood_sources or ():

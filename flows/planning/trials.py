@@ -8,11 +8,14 @@ from calibrant.models.kinds import KINDS, READY, SETFIT
 from calibrant.models.labels import unnamed
 from calibrant.models.source import ModelSource
 from calibrant.storage.artifacts import Artifacts
+from calibrant.tasks.tabulate import Table
 
 
 def model_warnings(subject: Subject, device: str, artifacts: Artifacts | None) -> Iterator[str]:
     """Raises InputError for a model that cannot run. One whose outputs are in `artifacts` has passed before."""
-    checkpoint, head = subject.checkpoint, subject.checkpoint.model.head
+    if isinstance(checkpoint := subject.checkpoint, Table):
+        return
+    head = checkpoint.model.head
     if head and head.other_labels and head.labels != unnamed(len(head.labels)) and not subject.finetune:
         yield (
             f"its id2label ({', '.join(head.labels[:4])}) and label2id ({', '.join(head.other_labels[:4])}) "

@@ -1,17 +1,19 @@
 """Measure and mend the confidence of text classifiers.
 
-The public Python surface is `load`, `calibrant.metrics`, `calibrant.calibrators` and `calibrant.distances`,
-and for plugins the names in `__all__` of `calibrant.data` and `calibrant.noise`.
+The public Python surface is the functions here, `calibrant.errors`, and the names in `__all__` of `calibrant.metrics`,
+`calibrant.calibrators` and `calibrant.distances`, and for plugins of `calibrant.data` and `calibrant.noise`.
 """
 
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from calibrant._environment import keep_libraries_offline
+from calibrant.api import check, compare, export, run, sql, thresholds
 
 if TYPE_CHECKING:
     from calibrant.deploy.predictor import Predictor
 
+__all__ = ["check", "compare", "export", "load", "run", "sql", "thresholds"]
 __version__ = "0.1.0"
 
 keep_libraries_offline()

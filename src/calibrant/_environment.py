@@ -3,6 +3,9 @@
 import ctypes
 import os
 import platform
+import sys
+from functools import cache
+from pathlib import Path
 
 _NO_TELEMETRY = {
     "DO_NOT_TRACK": "true",
@@ -41,6 +44,24 @@ def keep_libraries_quiet() -> None:
 def let_idle_threads_sleep() -> None:
     """OpenBLAS's threads otherwise spin for a tenth of a second after each product, on cores that other work needs."""
     set_defaults({"OPENBLAS_THREAD_TIMEOUT": "16"})
+
+
+def data_mirror(given: str | Path | None) -> Path | None:
+    """The offline mirror of the datasets: the one given, or else CALIBRANT_DATA_DIR's."""
+    folder = given or os.environ.get("CALIBRANT_DATA_DIR")
+    return Path(folder).expanduser().resolve() if folder else None
+
+
+@cache
+def survive_forks() -> None:
+    """Call it once OpenMP's threads have been used. A forked child lacks them, and would wait for them for ever."""
+
+    def use_one_thread() -> None:
+        for library, setter in (("faiss", "omp_set_num_threads"), ("torch", "set_num_threads")):
+            if library in sys.modules:
+                getattr(sys.modules[library], setter)(1)
+
+    os.register_at_fork(after_in_child=use_one_thread)
 
 
 def keep_freed_memory() -> None:

@@ -12,11 +12,20 @@ Booleans = NDArray[np.bool_]
 OUT_OF_SCOPE = -1
 
 
-def finite(values: ArrayLike, name: str, ndim: int) -> Floats:
+def untensored(values: Any) -> Any:
+    """A torch tensor as an array, whatever its type, device and gradient. Anything else stays as it is."""
+    return values.detach().cpu().double().numpy() if hasattr(values, "detach") else values
+
+
+def as_array(values: ArrayLike, name: str) -> Floats:
     try:
-        array = np.asarray(values, dtype=np.float64)
+        return np.asarray(untensored(values), dtype=np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be an array of numbers") from error
+
+
+def finite(values: ArrayLike, name: str, ndim: int) -> Floats:
+    array = as_array(values, name)
     if array.ndim != ndim:
         raise ValueError(f"{name} must have {ndim} dimension(s), but its shape is {array.shape}")
     if not np.isfinite(array).all():

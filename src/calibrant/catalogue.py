@@ -21,6 +21,7 @@ METHODS: "Registry[type[Detector]]" = Registry(
         "ts_dac": "calibrant.calibrators:TemperatureThenDac",
         "density_ts": "calibrant.calibrators:DensityAwareTemperature",
         "platt": "calibrant.calibrators:Platt",
+        "platt_traffic": "calibrant.calibrators._top_label:TrafficPlatt",
         "isotonic": "calibrant.calibrators:Isotonic",
         "energy": "calibrant.calibrators:Energy",
         "entropy": "calibrant.calibrators:Entropy",

@@ -13,6 +13,8 @@ class Classes:
 
     names: tuple[str, ...]
     column_of: tuple[int, ...]
+    # The columns by which the model itself says that a text is out of scope.
+    refusals: tuple[int, ...] = ()
 
     def columns(self, labels: Integers) -> Integers:
         # The extra entry is the one that -1 selects.

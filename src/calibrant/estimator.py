@@ -9,6 +9,12 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
 
+def saved_type(path: Path) -> str:
+    """The name of the class whose `save` wrote this file."""
+    with np.load(path, allow_pickle=False) as file:
+        return str(json.loads(str(file["header"]))["type"])
+
+
 class Estimator(BaseEstimator):  # type: ignore[misc]
     """Settings are the constructor's arguments. Fitted state ends in `_`, and is arrays or JSON values."""
 
@@ -32,6 +38,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     @classmethod
     def load(cls, path: Path | str) -> Self:
+        """The fitted estimator that `save` wrote. Raises ValueError if it is of another class."""
         with np.load(path, allow_pickle=False) as file:
             header = json.loads(str(file["header"]))
             if header["type"] != cls.__name__:

@@ -1,7 +1,11 @@
 """The per-text measurements that a calibrator can ask for."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
+
+# The column of a frozen reference encoder's embeddings.
+REFERENCE = "reference_embeddings"
 
 
 @dataclass(frozen=True)
@@ -12,11 +16,11 @@ class Signal:
     """
 
     distance: str | None
-    on: Literal["embeddings", "mean_embeddings", "tokens_per_word", "texts"] = "embeddings"
+    on: str = "embeddings"
     options: tuple[tuple[str, Any], ...] = ()
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Signal":
+    def from_json(cls, fields: Mapping[str, Any]) -> "Signal":
         return cls(fields["distance"], fields["on"], tuple((name, value) for name, value in fields["options"]))
 
     def __str__(self) -> str:

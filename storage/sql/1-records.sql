@@ -23,11 +23,15 @@ FROM (
 CREATE OR REPLACE VIEW latest_runs AS
 SELECT * FROM runs WHERE run_id IN (SELECT arg_max(run_id, started_at) FROM cell_history GROUP BY suite);
 
+-- All of a method's cells come from one run, the latest that has it, so a dropped seed or source does not linger.
 CREATE OR REPLACE VIEW cells AS
 SELECT * FROM cell_history
-QUALIFY row_number() OVER (
-    PARTITION BY suite, dataset, model, training, seed, method, distance, ood_source, ood_size
-    ORDER BY started_at DESC, run_id DESC) = 1;
+QUALIFY rank() OVER (PARTITION BY suite, dataset, model, training, method ORDER BY started_at DESC, run_id DESC) = 1;
+
+CREATE OR REPLACE VIEW choices AS
+SELECT run_id, suite, dataset, model, training, seed, method, distance, ood_source, ood_size,
+       validation_brier, chosen, clearly_behind, series, cell
+FROM cell_history WHERE validation_brier IS NOT NULL AND run_id IN (SELECT run_id FROM latest_runs);
 
 CREATE OR REPLACE VIEW history AS
 SELECT run_id, suite, started_at, dataset, model, training, seed, method, distance, ood_source, ood_size,
@@ -35,20 +39,26 @@ SELECT run_id, suite, started_at, dataset, model, training, seed, method, distan
 FROM cell_history JOIN stored.figures USING (run_id, cell);
 
 CREATE OR REPLACE VIEW results AS
-SELECT * FROM history
-QUALIFY row_number() OVER (
-    PARTITION BY suite, dataset, model, training, seed, method, distance, ood_source, ood_size, eval_set, metric
-    ORDER BY started_at DESC, run_id DESC) = 1;
+SELECT run_id, suite, started_at, dataset, model, training, seed, method, distance, ood_source, ood_size,
+       eval_set, noise, noise_level, n, metric, value, low, high, floor, ablation, series, cell
+FROM cells JOIN stored.figures USING (run_id, cell);
 
+-- A source's largest sample takes whatever rows there are, so it is the same cell when more rows arrive, or the first.
 CREATE OR REPLACE VIEW changes AS
-SELECT run_id, lag(run_id) OVER w AS previous_run_id,
-       suite, dataset, model, training, seed, method, distance, ood_source, ood_size, eval_set, metric,
-       value, lag(value) OVER w AS previous_value, value - lag(value) OVER w AS change
-FROM history
-WINDOW w AS (
-    PARTITION BY suite, dataset, model, training, seed, method, distance, ood_source, ood_size, eval_set, metric
-    ORDER BY started_at, run_id)
-QUALIFY lead(run_id) OVER w IS NULL;
+WITH sized AS (
+    SELECT *, coalesce(ood_source, 'own') AS source, nullif(ood_size, max(ood_size) OVER (
+        PARTITION BY run_id, dataset, model, training, method, distance, ood_source)) AS size
+    FROM history
+), compared AS (
+    SELECT run_id, lag(run_id) OVER w AS previous_run_id,
+           suite, dataset, model, training, seed, method, distance, ood_source, ood_size, eval_set, metric,
+           value, lag(value) OVER w AS previous_value, value - lag(value) OVER w AS change
+    FROM sized
+    WINDOW w AS (
+        PARTITION BY suite, dataset, model, training, seed, method, distance, source, size, eval_set, metric
+        ORDER BY started_at, run_id)
+)
+SELECT * FROM compared SEMI JOIN cells USING (run_id, dataset, model, training, method);
 
 CREATE OR REPLACE VIEW checkpoints AS
 SELECT run_id, r.suite, c.* EXCLUDE (run_id) FROM stored.checkpoints c JOIN runs r USING (run_id);

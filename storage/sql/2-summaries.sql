@@ -16,8 +16,10 @@ SELECT run_id, suite, started_at, dataset, model, training, method, distance, oo
        avg(value) FILTER (noise IS NULL AND eval_set NOT IN ('test', 'noise_mean', 'traffic') AND metric = 'ece') AS shift_ece,
        avg(value) FILTER (eval_set = 'traffic' AND metric = 'ece') AS traffic_ece,
        avg(value) FILTER (metric = 'auroc') AS auroc,
-       avg(value) FILTER (metric = 'fpr95') AS fpr95
-FROM history
+       avg(value) FILTER (metric = 'fpr95') AS fpr95,
+       avg(value) FILTER (eval_set = 'traffic' AND metric = 'brier') AS traffic_brier,
+       coalesce(arg_min(chosen, seed), false) AS chosen
+FROM cell_history JOIN stored.figures USING (run_id, cell)
 WHERE NOT ablation
 GROUP BY ALL;
 

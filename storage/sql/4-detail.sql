@@ -98,3 +98,20 @@ SELECT suite, dataset, model, training, eval_set, label, count(*) AS n, avg(corr
        avg(confidence) AS confidence, mode(predicted ORDER BY predicted) FILTER (NOT correct) AS mistaken_for
 FROM stored.examples JOIN stored.predictions USING (cell) WHERE label IS NOT NULL
 GROUP BY ALL;
+
+-- By the intent that was answered, since that is the action taken. Rows are weighted to the traffic.
+CREATE OR REPLACE VIEW intent_decisions AS
+WITH answers AS (
+    SELECT c.suite, c.dataset, c.model, c.training, c.method, c.series, p.predicted AS intent, p.correct,
+           p.traffic_confidence >= t.accept_at AS is_accepted,
+           coalesce(CASE WHEN t.oos_rate = t.observed_oos_rate THEN NULL WHEN p.label IS NULL THEN t.oos_rate ELSE 1 - t.oos_rate END
+                    / count(*) OVER (PARTITION BY c.suite, c.dataset, c.model, c.series, p.eval_set), 1) AS weight
+    FROM featured_cells c JOIN stored.predictions p USING (cell)
+    LEFT JOIN stored.thresholds t ON (t.run_id, t.cell) = (c.run_id, c.cell)
+    WHERE p.eval_set IN ('test', 'out_of_scope') AND p.traffic_confidence IS NOT NULL
+)
+SELECT suite, dataset, model, training, method, series, intent, count(*) AS n,
+       sum(weight * (NOT correct)::INT) / nullif(sum(weight), 0) AS error,
+       sum(weight * is_accepted::INT) / nullif(sum(weight), 0) AS accepted,
+       sum(weight * (is_accepted AND NOT correct)::INT) / nullif(sum(weight * is_accepted::INT), 0) AS accepted_error
+FROM answers GROUP BY ALL;

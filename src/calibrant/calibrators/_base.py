@@ -1,7 +1,8 @@
 """Three things kept apart: a score that only ranks, a confidence, and a distribution over the classes."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from typing import ClassVar, Literal, Self
 
 import numpy as np
@@ -9,9 +10,12 @@ from numpy.typing import ArrayLike
 from scipy.special import expit
 
 from calibrant.arrays import OUT_OF_SCOPE, Booleans, Floats, Integers, class_labels, finite
-from calibrant.calibrators._maths import log_odds
+from calibrant.calibrators._maths import log_odds, log_softmax
 from calibrant.estimator import Estimator
 from calibrant.signals import Signal
+
+# Log-odds whose chance rounds to 0.
+_IMPOSSIBLE = -800.0
 
 
 @dataclass(frozen=True)
@@ -23,12 +27,9 @@ class Sample:
     distances: Floats
 
     @classmethod
-    def of(cls, first: "Sample", second: "Sample") -> "Sample":
-        return cls(
-            np.r_[first.logits, second.logits],
-            np.r_[first.labels, second.labels],
-            np.r_[first.distances, second.distances],
-        )
+    def of(cls, *parts: "Sample") -> "Sample":
+        """The rows of these samples, one after another."""
+        return cls(*(np.concatenate([getattr(part, each.name) for part in parts]) for each in fields(cls)))
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -43,6 +44,8 @@ class Sample:
 
 @dataclass(frozen=True)
 class FitRows:
+    """What `_fit` is given, by kind of row."""
+
     clean: Sample
     out_of_scope: Sample
     # Corrupted copies of in-scope rows, with their labels.
@@ -62,6 +65,13 @@ class Detector(Estimator, ABC):
     ood_rows: ClassVar[Literal["unused", "optional", "required"]] = "unused"
     # Noises and levels with which a suite corrupts the calibration rows for it.
     fit_noise: ClassVar[tuple[tuple[str, int], ...]] = ()
+    # Whether its signals are all distances, and so never negative.
+    signals_are_distances: ClassVar[bool] = True
+    # The classes by which the model says that a text is out of scope. Such an answer is never right.
+    refusals_: Sequence[int] = ()
+
+    def expect(self, signals: Sequence[Signal]) -> None:
+        """Told before `fit` which of its optional signals the columns of `distances` will be."""
 
     def fit(
         self,
@@ -71,7 +81,12 @@ class Detector(Estimator, ABC):
         *,
         shifted: ArrayLike | None = None,
     ) -> Self:
-        """Label -1 marks an out-of-scope row. `shifted` marks rows that are corrupted copies."""
+        """Fits on validation rows, and returns the method itself. Raises ValueError for bad input.
+
+        `logits` is rows × classes. `labels` has each row's column, or -1 for a row that is out of scope.
+        `distances` has a value for each row, or a column for each of several signals, for a method that takes them.
+        `shifted` is true for the rows that are corrupted copies of others.
+        """
         self.check_settings()
         scores, signals = self._checked(logits, distances)
         sample = Sample(scores, class_labels(labels, *scores.shape), signals)
@@ -90,10 +105,20 @@ class Detector(Estimator, ABC):
         return self
 
     def predict(self, logits: ArrayLike) -> Integers:
+        """Each row's class: the column of its largest logit. No method changes that."""
         return np.asarray(finite(logits, "logits", 2).argmax(1))
 
+    def refuses(self, logits: ArrayLike) -> Booleans:
+        """For each row, whether the model's answer is that the text is out of scope."""
+        return np.isin(self.predict(logits), self.refusals_)
+
     def score(self, logits: ArrayLike, distances: ArrayLike | None = None) -> Floats:
-        return self._score(*self._as_fitted(logits, distances))
+        """A number for each row, higher where the row is more in scope. It only ranks.
+
+        Takes `logits` and `distances` with the columns that `fit` had, and raises ValueError otherwise.
+        """
+        values = self._score(*self._as_fitted(logits, distances))
+        return np.where(self.refuses(logits), _IMPOSSIBLE, values) if self.refusals_ else values
 
     def _fit(self, rows: FitRows) -> None:
         """Sets attributes that end in `_`. Anything the user should know goes into `notes_`."""
@@ -113,7 +138,7 @@ class Detector(Estimator, ABC):
         signals = finite(array[:, None] if array.ndim == 1 else array, "distances", 2)
         if len(signals) != len(scores):
             raise ValueError(f"logits have {len(scores)} rows but distances have {len(signals)}")
-        if (signals < 0).any():
+        if self.signals_are_distances and (signals < 0).any():
             raise ValueError("distances must be >= 0")
         if signals.shape[1] != (wanted := len(self.signals) or 1) and not self.signals_are_optional:
             raise ValueError(f"{type(self).__name__} takes {wanted} distance(s) a row, not {signals.shape[1]}")
@@ -134,7 +159,34 @@ class TopLabelCalibrator(Detector):
     """Also gives the chance that the predicted label is right. Subclasses write `_fit` and `_log_odds`."""
 
     def confidence(self, logits: ArrayLike, distances: ArrayLike | None = None) -> Floats:
-        return np.asarray(expit(self._log_odds(*self._as_fitted(logits, distances))))
+        """For each row, the chance from 0 to 1 that the predicted label is right. Takes what `score` takes.
+
+        For example, `Platt().fit(validation_logits, validation_labels).confidence(test_logits)`.
+        """
+        chance = expit(self._log_odds(*self._as_fitted(logits, distances)))
+        return np.asarray(chance * ~self.refuses(logits) if self.refusals_ else chance)
+
+    def confidence_in_scope(self, logits: ArrayLike, distances: ArrayLike | None = None) -> Floats:
+        """As `confidence`, for rows that are known to be in scope."""
+        confidence, in_scope = self.confidence(logits, distances), self.in_scope(logits, distances)
+        return confidence if in_scope is None else np.minimum(confidence / np.maximum(in_scope, 1e-300), 1)
+
+    def in_scope(self, logits: ArrayLike, distances: ArrayLike | None = None) -> Floats | None:
+        """For each row, the chance that it is in scope. None for a method that does not estimate it."""
+        return None
+
+    def label_chances(self, logits: ArrayLike, distances: ArrayLike | None = None) -> Floats:
+        """Rows × classes: how likely each class is to be the right one, by which options are ranked."""
+        chances = self._label_chances(*self._as_fitted(logits, distances))
+        chances[:, list(self.refusals_)] = 0
+        return chances
+
+    def forgetting_own_rows(self) -> Self:
+        """The calibrator as it should judge the rows that it was fitted on: without a memory of each row itself."""
+        return self
+
+    def _label_chances(self, logits: Floats, distances: Floats) -> Floats:
+        return np.exp(log_softmax(logits))
 
     def _score(self, logits: Floats, distances: Floats) -> Floats:
         return self._log_odds(logits, distances)
@@ -147,10 +199,15 @@ class Calibrator(TopLabelCalibrator):
     """Also gives a distribution over the classes. Subclasses write `_fit` and `_log_proba`."""
 
     def predict_proba(self, logits: ArrayLike, distances: ArrayLike | None = None) -> Floats:
+        """Rows × classes, each row summing to 1. Takes what `score` takes."""
         return np.exp(self.predict_log_proba(logits, distances))
 
     def predict_log_proba(self, logits: ArrayLike, distances: ArrayLike | None = None) -> Floats:
+        """The logarithm of `predict_proba`, exact where that rounds to 0 or 1."""
         return self._log_proba(*self._as_fitted(logits, distances))
+
+    def _label_chances(self, logits: Floats, distances: Floats) -> Floats:
+        return np.exp(self._log_proba(logits, distances))
 
     def _log_odds(self, logits: Floats, distances: Floats) -> Floats:
         return log_odds(self._log_proba(logits, distances), logits.argmax(1))

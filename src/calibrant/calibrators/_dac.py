@@ -7,7 +7,7 @@ from calibrant.arrays import Floats
 from calibrant.calibrators._base import Calibrator, FitRows, Sample
 from calibrant.calibrators._knee import knee, pareto_front
 from calibrant.calibrators._maths import log_odds, log_softmax, mix_with_uniform
-from calibrant.calibrators._temperature import best_temperature
+from calibrant.calibrators._temperature import best_temperature, bound_note
 from calibrant.metrics._sweeps import ece_by_line, prauc_by_line
 
 _GRID_START = 0.001
@@ -108,6 +108,7 @@ class TemperatureThenDac(Dac):
 
     def _fit(self, rows: FitRows) -> None:
         self.temperature_ = best_temperature(rows.clean)
+        self.notes_ += (bound_note(self.temperature_, rows.clean.logits) or ())[1:]
         super()._fit(rows)
 
     def _scaled(self, logits: Floats) -> Floats:

@@ -1,15 +1,16 @@
 import numpy as np
+from numpy.typing import ArrayLike
 
 from calibrant.arrays import Floats
 from calibrant.calibrators._base import Calibrator, FitRows, Sample
 from calibrant.calibrators._maths import check_oos_rate, log_odds, log_sigmoid, log_softmax, mix_with_uniform
 from calibrant.calibrators._solvers import minimise, rising_logistic, with_intercept
-from calibrant.calibrators._temperature import HIGHEST, LOWEST, best_temperature
+from calibrant.calibrators._temperature import best_temperature, bound_note, temperature_bounds, unit_of
 from calibrant.signals import Signal
 
 _RIDGE = 1e-3
 # The share of out-of-scope traffic to allow for when the user states none.
-_UNSTATED_RATE = 0.03
+UNSTATED_RATE = 0.03
 
 
 class DacPlus(Calibrator):
@@ -47,6 +48,14 @@ class DacPlus(Calibrator):
         if not 0 <= self.shift_weight < 1:
             raise ValueError(f"shift_weight must be at least 0 and below 1, not {self.shift_weight}")
 
+    def in_scope(self, logits: ArrayLike, distances: ArrayLike | None = None) -> Floats | None:
+        """s for each row, or None if it was fitted without out-of-scope rows."""
+        rows = self._as_fitted(logits, distances)
+        return None if self.scope_ is None else np.exp(self._log_scope(self._in_scope(*rows), *rows))
+
+    def _label_chances(self, logits: Floats, distances: Floats) -> Floats:
+        return np.exp(self._in_scope(logits, distances))
+
     def _fit(self, rows: FitRows) -> None:
         self._fit_scales(rows)
         inside = Sample.of(rows.clean, rows.shifted)
@@ -77,7 +86,7 @@ class DacPlus(Calibrator):
         design, rows = with_intercept(self._standardised(inside.distances)), np.arange(len(inside))
         slopes, classes = design.shape[1] - 1, inside.logits.shape[1]
         # A Gaussian prior: the model as it is, with a gate that is nearly open. It matters only for few rows.
-        prior = np.r_[0.0, np.zeros(slopes), -4.0, np.full(slopes, 0.3)]
+        prior = np.r_[np.log(unit_of(clean.logits)), np.zeros(slopes), -4.0, np.full(slopes, 0.3)]
         penalty = np.r_[1, np.full(slopes, 4), 0.25, np.full(slopes, 1)] / len(clean)
 
         def loss(theta: Floats) -> tuple[float, Floats]:
@@ -94,13 +103,14 @@ class DacPlus(Calibrator):
             offset = theta - prior
             return float(penalty @ offset**2 / 2 - weights @ log_truth), gradient + penalty * offset
 
-        start = np.r_[0.0 if clean.correct.all() else np.log(best_temperature(clean)), prior[1:]]
+        start = np.r_[prior[0] if clean.correct.all() else np.log(best_temperature(clean)), prior[1:]]
         rising = [(0.0, 20.0)] * slopes
-        bounds = [(np.log(LOWEST), np.log(HIGHEST)), *rising, (-20.0, 20.0), *rising]
+        bounds = [tuple(np.log(temperature_bounds(clean.logits))), *rising, (-20.0, 20.0), *rising]
         self.temperature_, self.gate_ = np.split(minimise(loss, start, bounds), 2)
+        self.notes_ += (bound_note(np.exp(self.temperature_[0]), clean.logits) or ())[1:]
 
     def _fit_scope(self, rows: FitRows) -> None:
-        rate = self.oos_rate or _UNSTATED_RATE
+        rate = self.oos_rate or UNSTATED_RATE
         both = Sample.of(rows.clean, rows.out_of_scope)
         weights = np.r_[_shared(1 - rate, len(rows.clean)), _shared(rate, len(rows.out_of_scope))]
         features = self._scope_features(self._in_scope(both.logits, both.distances), both.logits, both.distances)

@@ -4,7 +4,7 @@ from calibrant.arrays import Floats
 from calibrant.calibrators._base import Calibrator, FitRows
 from calibrant.calibrators._maths import log_softmax
 from calibrant.calibrators._solvers import minimise, with_intercept
-from calibrant.calibrators._temperature import best_temperature
+from calibrant.calibrators._temperature import best_temperature, bound_note
 
 
 class DensityAwareTemperature(Calibrator):
@@ -18,6 +18,7 @@ class DensityAwareTemperature(Calibrator):
     def _fit(self, rows: FitRows) -> None:
         clean = rows.clean
         temperature, typical = best_temperature(clean), float(clean.distances.mean()) or 1.0
+        self.notes_ += (bound_note(temperature, clean.logits) or ())[1:]
         design = with_intercept(clean.distances / typical) * temperature
         truth = np.arange(clean.logits.shape[1]) == clean.labels[:, None]
 

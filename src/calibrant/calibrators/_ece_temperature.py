@@ -3,7 +3,7 @@ import numpy as np
 from calibrant.arrays import Booleans, Floats
 from calibrant.calibrators._base import FitRows
 from calibrant.calibrators._maths import check_oos_rate, traffic_weights
-from calibrant.calibrators._temperature import HIGHEST, LOWEST, TemperatureScaling
+from calibrant.calibrators._temperature import TemperatureScaling, temperature_bounds
 from calibrant.metrics._calibration import bin_of
 
 
@@ -17,9 +17,11 @@ def _least_ece(logits: Floats, correct: Booleans, weights: Floats) -> float:
         confidence = 1 / np.einsum("ij->i", np.exp(scaled, out=scaled))
         return float(np.abs(np.bincount(bin_of(confidence, 10), weights * (correct - confidence))).sum())
 
-    coarse = np.geomspace(LOWEST, HIGHEST, 161)
+    lowest, highest = temperature_bounds(logits)
+    # Forty steps for each power of ten.
+    coarse = np.geomspace(lowest, highest, round(40 * np.log10(highest / lowest)) + 1)
     best = int(np.argmin([error(t) for t in coarse]))
-    return float(min(np.geomspace(coarse[max(best - 1, 0)], coarse[min(best + 1, 160)], 41), key=error))
+    return float(min(np.geomspace(coarse[max(best - 1, 0)], coarse[min(best + 1, len(coarse) - 1)], 41), key=error))
 
 
 class EceTemperatureScaling(TemperatureScaling):

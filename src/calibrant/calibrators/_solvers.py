@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from scipy.optimize import minimize
 from scipy.special import expit
 
 from calibrant.arrays import Floats
@@ -13,6 +12,8 @@ Bounds = Sequence[tuple[float | None, float | None]]
 
 def minimise(loss: Callable[[Floats], tuple[float, Floats]], start: Floats, bounds: Bounds) -> Floats:
     """`loss` gives its value and its gradient."""
+    from scipy.optimize import minimize
+
     result = minimize(loss, start, jac=True, bounds=bounds, method="L-BFGS-B", options={"ftol": 1e-12, "gtol": 1e-7})
     lows, highs = np.array(bounds, dtype=float).T
     blocked = ((result.x <= lows) & (result.jac > 0)) | ((result.x >= highs) & (result.jac < 0))

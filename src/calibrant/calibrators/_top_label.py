@@ -3,9 +3,9 @@
 import numpy as np
 from scipy.special import logit
 
-from calibrant.arrays import Floats
-from calibrant.calibrators._base import FitRows, TopLabelCalibrator
-from calibrant.calibrators._maths import log_odds
+from calibrant.arrays import Booleans, Floats
+from calibrant.calibrators._base import FitRows, Sample, TopLabelCalibrator
+from calibrant.calibrators._maths import check_oos_rate, log_odds, traffic_weights
 from calibrant.calibrators._solvers import rising_logistic
 
 
@@ -13,17 +13,48 @@ def _top_odds(logits: Floats) -> Floats:
     return log_odds(logits, logits.argmax(1))
 
 
+def softened(correct: Booleans) -> Floats:
+    """Platt's targets, a little short of 0 and 1."""
+    return np.asarray(np.where(correct, 1 - 1 / (correct.sum() + 2), 1 / ((~correct).sum() + 2)))
+
+
+def answered_traffic(method: TopLabelCalibrator, rows: FitRows, oos_rate: float | None) -> tuple[Sample, Floats]:
+    """The in-scope and out-of-scope rows that the model did not refuse, and their weights in the traffic."""
+    both, sizes = Sample.of(rows.clean, rows.out_of_scope), (len(rows.clean), len(rows.out_of_scope))
+    weights = traffic_weights(*sizes, oos_rate) if oos_rate and all(sizes) else np.ones(len(both))
+    if not (answered := ~method.refuses(both.logits)).any():
+        raise ValueError("the model refused every row to fit on; check the predicted labels")
+    return both.where(answered), weights[answered]
+
+
 class Platt(TopLabelCalibrator):
     """confidence = sigmoid(a + b × log-odds), b ≥ 0, on Platt's softened targets, which keep the fit finite."""
 
     def _fit(self, rows: FitRows) -> None:
-        correct = rows.clean.correct
-        targets = np.where(correct, 1 - 1 / (correct.sum() + 2), 1 / ((~correct).sum() + 2))
-        fitted = rising_logistic(_top_odds(rows.clean.logits)[:, None], targets, np.ones(len(targets)), 0.0)
+        self._fit_curve(rows.clean, np.ones(len(rows.clean)))
+
+    def _fit_curve(self, rows: Sample, weights: Floats) -> None:
+        fitted = rising_logistic(_top_odds(rows.logits)[:, None], softened(rows.correct), weights, 0.0)
         self.intercept_, self.slope_ = map(float, fitted)
 
     def _log_odds(self, logits: Floats, distances: Floats) -> Floats:
         return self.intercept_ + self.slope_ * _top_odds(logits)
+
+
+class TrafficPlatt(Platt):
+    """Platt scaling on traffic, where an out-of-scope row is wrong. Without `oos_rate`, the rows keep their shares."""
+
+    ood_rows = "optional"
+
+    def __init__(self, oos_rate: float | None = None) -> None:
+        self.oos_rate = oos_rate
+
+    def check_settings(self) -> None:
+        if self.oos_rate is not None:
+            check_oos_rate(self.oos_rate)
+
+    def _fit(self, rows: FitRows) -> None:
+        self._fit_curve(*answered_traffic(self, rows, self.oos_rate))
 
 
 class Isotonic(TopLabelCalibrator):

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -13,9 +14,29 @@ from calibrant.errors import InputError
 _OUTPUTS = "an .npz file, or a run: its id, a suite's name, `latest`, or NAME~1 for the one before"
 
 
+class _StoreOnce(argparse.Action):
+    """Takes the last value, as argparse does, but not in silence."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        if self.dest in parser.given:
+            print(f"warning: {option_string} takes one value, so only the last is used: {values}", file=sys.stderr)
+        parser.given.add(self.dest)
+        setattr(namespace, self.dest, values)
+
+
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.given: set[str] = set()
+        self.register("action", None, _StoreOnce)
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}; see `{self.prog} --help`")
+
+
+def options_of(arguments: argparse.Namespace) -> dict[str, Any]:
+    """A command's arguments, as the API's function of the same name takes them."""
+    return {name: value for name, value in vars(arguments).items() if name not in ("handler", "format")}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -53,16 +74,17 @@ def _add_decisions(commands: Any) -> None:
     )
     for parser in (compare, thresholds, export):
         parser.add_argument("outputs", help=_OUTPUTS)
-        _oos_rate(parser, required=parser is thresholds)
+        _oos_rate(parser)
     for parser in (thresholds, export):
-        _max_error(parser, required=parser is thresholds)
+        _max_error(parser)
         parser.add_argument(
-            "--confidence", type=_fraction(0.5), default=0.95, help="that the bound holds (default: 0.95)"
+            "--confidence", type=_fraction(0.5), help="that the bound holds (default: the run's, or 0.95)"
         )
         parser.add_argument(
-            "--max-reject", type=_fraction(0), default=0.02, help="of in-scope messages (default: 0.02)"
+            "--max-reject", type=_fraction(0), help="of in-scope messages (default: the run's, or 0.02)"
         )
     export.add_argument("--out", metavar="DIR", type=_path, required=True)
+    export.add_argument("--accept-at", metavar="C", type=_fraction(1e-9), help="a threshold of your own, uncertified")
     export.add_argument("--no-model", action="store_true", help="keep the model's fingerprint but not its files")
     export.add_argument("--max-length", type=int, help="tokens that --model was given, for an .npz (default: 256)")
     export.add_argument("--embeddings-only", action="store_true", help="fit on logits and embeddings alone")
@@ -76,11 +98,14 @@ def _add_decisions(commands: Any) -> None:
         "--keep", metavar="COLUMN", action="append", default=[], help="copy this column, such as an id"
     )
     predict.add_argument("--format", choices=("csv", "jsonl"))
+    predict.add_argument("--predicted", metavar="COLUMN", help="of the vendor's label, for an export of predictions")
+    predict.add_argument("--score", metavar="COLUMN", help="of the vendor's score")
     predict.add_argument("--model", help="the model's folder or Hub id, if the export holds none")
 
     check = _command(
-        commands, "check", "compare:check", "fail if a new model is worse than the last", _run, _method, _table
+        commands, "check", "compare:check", "fail if a new model is worse than the last", _method, _table, _oos_rate
     )
+    _run(check, "append")
     check.add_argument("old", help=_OUTPUTS)
     check.add_argument("new")
     check.add_argument("--margin", type=_fraction(0), default=0.005, help="the loss to tolerate (default: 0.005)")
@@ -155,8 +180,9 @@ def _suite(parser: argparse.ArgumentParser) -> None:
     _text(short)
     short.add_argument("--label", metavar="COLUMN")
     short.add_argument("--out-of-scope", metavar="LABEL", action="append", help="the label of out-of-scope rows")
-    _oos_rate(short, required=False)
-    _max_error(short, required=False)
+    _oos_rate(short)
+    _max_error(short)
+    short.add_argument("--reference-encoder", metavar="MODEL", help="a sentence encoder, as a second opinion")
 
 
 def _text(parser: Any) -> None:
@@ -164,28 +190,29 @@ def _text(parser: Any) -> None:
     parser.add_argument("--encoding", help="of text files, such as cp1251 (default: detected)")
 
 
-def _oos_rate(parser: Any, required: bool) -> None:
+def _oos_rate(parser: Any) -> None:
     purpose = "the share of traffic that is out of scope"
-    parser.add_argument("--oos-rate", metavar="R", type=_fraction(0), required=required, help=purpose)
+    parser.add_argument("--oos-rate", metavar="R", type=_fraction(0), help=purpose)
 
 
-def _max_error(parser: Any, required: bool) -> None:
+def _max_error(parser: Any) -> None:
     purpose = "the share of accepted messages that may be wrong"
-    parser.add_argument("--max-error", metavar="E", type=_fraction(1e-6), required=required, help=purpose)
+    parser.add_argument("--max-error", metavar="E", type=_fraction(1e-6), help=purpose)
 
 
 def _method(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--method", default="dac_plus", help="default: dac_plus")
+    parser.add_argument("--method", default="dac_plus", help="a name, a label, or best (default: dac_plus)")
 
 
 def _no_texts(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-texts", action="store_true", help="leave out the texts of the data")
 
 
-def _run(parser: argparse.ArgumentParser) -> None:
+def _run(parser: argparse.ArgumentParser, action: Any = None) -> None:
     _store(parser)
-    which = parser.add_argument_group("to choose one checkpoint of a run")
-    which.add_argument("--dataset")
-    which.add_argument("--model", help="with `export` and an .npz, the model's folder or Hub id")
-    which.add_argument("--training")
-    which.add_argument("--seed", type=int)
+    twice = "; give one twice to choose for each side" if action else ""
+    which = parser.add_argument_group(f"to choose one checkpoint of a run{twice}")
+    which.add_argument("--dataset", action=action)
+    which.add_argument("--model", action=action, help="with `export` and an .npz, the model's folder or Hub id")
+    which.add_argument("--training", action=action)
+    which.add_argument("--seed", type=int, action=action)

@@ -48,6 +48,10 @@ def main() -> NoReturn:
     code = dispatch(sys.argv[1:])
     try:
         sys.stdout.flush()
+    except BrokenPipeError:
+        pass
+    except OSError as error:
+        code = _say(f"cannot write the output ({error.strerror})", code or FAILED)
     finally:
         # An interrupted step's thread would hold up a normal exit, and its work is safe to drop.
         os._exit(code)

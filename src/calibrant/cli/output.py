@@ -6,6 +6,7 @@ import math
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any, TextIO
 
@@ -17,6 +18,7 @@ from rich.text import Text
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 # A spreadsheet would run a cell that starts with one of these.
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?", re.ASCII)
 _UNBOUNDED = 10_000
 
 
@@ -25,12 +27,29 @@ def plain(text: object, style: str = "") -> Text:
     return Text(_CONTROL.sub(" ", str(text)), style)
 
 
-def note(message: str) -> None:
-    print(_CONTROL.sub(" ", message), file=sys.stderr, flush=True)
+def note(*messages: str) -> None:
+    """Lines on standard error."""
+    with suppress(BrokenPipeError):
+        for message in messages:
+            print(_CONTROL.sub(" ", message), file=sys.stderr, flush=True)
+
+
+def say(*lines: str, end: str = "\n") -> None:
+    """Lines on standard output. A reader that has gone away changes no command's verdict."""
+    with suppress(BrokenPipeError):
+        print(*lines, sep="\n", end=end)
 
 
 def show(renderable: Any) -> None:
-    Console(width=None if sys.stdout.isatty() else _UNBOUNDED, highlight=False).print(renderable)
+    console = Console(width=None if sys.stdout.isatty() else _UNBOUNDED, highlight=False)
+    with console.capture() as drawn:
+        console.print(renderable)
+    say(drawn.get(), end="")
+
+
+def records(frame: Any) -> list[dict[str, Any]]:
+    """A DataFrame's rows, with None for what is missing."""
+    return list(frame.astype(object).where(frame.notna(), None).to_dict("records"))
 
 
 def new_table() -> Table:
@@ -46,9 +65,10 @@ def print_rows(
 ) -> None:
     columns = list(columns or (rows[0] if rows else ()))
     if form == "json":
-        print(json.dumps(jsonable(list(rows)), ensure_ascii=False, indent=1))
+        say(json.dumps(jsonable(list(rows)), ensure_ascii=False, indent=1))
     elif form == "csv":
-        write_csv(sys.stdout, [columns, *([row.get(name) for name in columns] for row in rows)])
+        with suppress(BrokenPipeError):
+            write_csv(sys.stdout, [columns, *([row.get(name) for name in columns] for row in rows)])
     else:
         table = new_table()
         for name in columns:
@@ -80,7 +100,7 @@ def jsonable(value: Any) -> Any:
 
 
 def _inert(value: Any) -> Any:
-    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
 
 
 def _readable(value: Any) -> str:

@@ -1,22 +1,25 @@
 """`calibrant predict`. It holds one batch at a time."""
 
 import json
+import shutil
 import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from itertools import chain, islice
 from typing import Any, TextIO
 
 import calibrant
 from calibrant.cli.output import note, write_csv
+from calibrant.deploy.predictor import Prediction
+from calibrant.deploy.streaming import predict_file
 from calibrant.errors import InputError
-from calibrant.files.columns import Column, text_columns
-from calibrant.files.table import read_table
 from calibrant.storage.files import replacing
 
-_BATCH = 1024
-_ANSWER = ("label", "confidence", "distance", "decision")
+_ANSWER = [field.name for field in fields(Prediction) if field.name != "nearest"]
+# In a CSV file, these follow the nearest example.
+_LAST = ["in_scope", "options", "certified"]
 
 
 def predict(arguments: Namespace) -> None:
@@ -24,31 +27,33 @@ def predict(arguments: Namespace) -> None:
     if out and (out == arguments.file or not out.parent.is_dir() or out.suffix.lower() not in (".csv", ".jsonl")):
         raise InputError(f"cannot write {out}; give --out a new .csv or .jsonl file in a folder that exists")
     form = arguments.format or ("jsonl" if out and out.suffix.lower() == ".jsonl" else "csv")
-    rows = _predictions(arguments)
     if out is None:
-        _write(sys.stdout, rows, form)
+        _write(sys.stdout, _predictions(arguments), form)
         return
+    existed = out.exists()
     # Excel reads UTF-8 only after a byte-order mark.
     with (
         replacing(out) as draft,
         draft.open("w", encoding="utf-8-sig" if form == "csv" else "utf-8", newline="") as file,
     ):
-        _write(file, rows, form)
-    note(f"Wrote {out}")
+        if existed:
+            shutil.copymode(out, draft)
+        _write(file, _predictions(arguments), form)
+    note(f"Replaced {out}" if existed else f"Wrote {out}")
 
 
 def _predictions(arguments: Namespace) -> Iterator[dict[str, Any]]:
     predictor = calibrant.load(arguments.folder, arguments.model)
-    texts = text_columns(arguments.text)
+    if (certificate := predictor.manifest.thresholds) and not certificate.certified:
+        note("warning: this export's threshold is uncertified, so no error bound is promised")
     # Under another name if the answer has a column of that one.
     kept = [f"given_{name}" if name.startswith((*_ANSWER, "text", "nearest")) else name for name in arguments.keep]
-    wanted = [*texts, *(Column("--keep", (name,)) for name in arguments.keep)]
-    records = read_table(arguments.file, wanted, arguments.encoding, note)
-    while batch := list(islice(records, _BATCH)):
-        examples = [record.cells[: len(texts)] for record in batch]
-        for record, example, prediction in zip(batch, examples, predictor.predict(examples), strict=True):
-            given = dict(zip(kept, record.cells[len(texts) :], strict=True))
-            yield given | dict(zip(("text", "text_pair"), example, strict=False)) | asdict(prediction)
+    reading = {name: getattr(arguments, name) for name in ("text", "keep", "encoding", "predicted", "score")}
+    with warnings.catch_warnings(record=True, action="once", category=UserWarning) as heard:
+        for example, cells, prediction in predict_file(predictor, arguments.file, say=note, **reading):
+            texts = dict(zip(("text", "text_pair"), example, strict=False))
+            yield dict(zip(kept, cells, strict=True)) | texts | asdict(prediction)
+    note(*dict.fromkeys(f"warning: {each.message}" for each in heard or () if each.category is UserWarning))
 
 
 def _write(file: TextIO, rows: Iterator[dict[str, Any]], form: str) -> None:
@@ -56,12 +61,11 @@ def _write(file: TextIO, rows: Iterator[dict[str, Any]], form: str) -> None:
         file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
         return
     first = list(islice(rows, 1))
-    columns = [name for name in first[0] if name != "nearest"] if first else ["text", *_ANSWER]
-    lines = (
-        [
-            *(row[name] for name in columns),
-            *(row["nearest"][0][key] if row["nearest"] else None for key in ("label", "text")),
-        ]
-        for row in chain(first, rows)
-    )
-    write_csv(file, chain([[*columns, "nearest_label", "nearest_text"]], lines))
+    leading = [name for name in (first[0] if first else ["text", *_ANSWER]) if name not in ("nearest", *_LAST)]
+    columns = [*leading, "nearest_label", "nearest_text", *_LAST]
+    write_csv(file, chain([columns], ([flat.get(name) for name in columns] for flat in map(_flat, chain(first, rows)))))
+
+
+def _flat(row: dict[str, Any]) -> dict[str, Any]:
+    nearest = {f"nearest_{key}": value for each in row["nearest"][:1] for key, value in each.items()}
+    return row | nearest | {"options": " | ".join(row["options"])}

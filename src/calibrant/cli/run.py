@@ -3,11 +3,11 @@
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
+from calibrant import api
+from calibrant.cli.arguments import options_of
 from calibrant.cli.output import new_table, note, plain, print_rows, show
 from calibrant.cli.progress import ProgressBars
-from calibrant.cli.suite import suite_of
 from calibrant.dashboards.blocks import HEADINGS
-from calibrant.flows.launch import run_suite
 from calibrant.storage.store import Store
 
 if TYPE_CHECKING:
@@ -17,10 +17,9 @@ _MOST_FAILURES_SHOWN = 10
 
 
 def run(arguments: Namespace) -> int:
-    suite, store = suite_of(arguments), Store(arguments.store)
     with ProgressBars() as bars:
-        summary = run_suite(suite, store, mirror=arguments.data_dir, dask=arguments.dask, watcher=bars)
-    _print_notes(summary, store)
+        summary = api.run(**options_of(arguments), watcher=bars)
+    _print_notes(summary, Store(arguments.store))
     if arguments.format == "table":
         _print_table(summary)
     else:

@@ -67,14 +67,17 @@ class Rows:
 
     def stratified_order(self, seed: int, purpose: str) -> Integers:
         """A shuffle in which every prefix has each class in its proportion."""
-        generator = np.random.default_rng(seed_of(seed, purpose))
-        shuffled = generator.permutation(len(self))
-        labels = self.labels[shuffled]
-        position = np.empty(len(self))
-        for label in np.unique(labels):
-            members = np.flatnonzero(labels == label)
-            position[members] = (np.arange(len(members)) + 0.5) / len(members)
-        return shuffled[np.argsort(position, kind="stable")]
+        return stratified_order(self.labels, seed, purpose)
+
+
+def stratified_order(labels: Integers, seed: int, purpose: str) -> Integers:
+    """A seeded shuffle of the rows that have these labels, in which every prefix has each class in its proportion."""
+    shuffled = np.random.default_rng(seed_of(seed, purpose)).permutation(len(labels))
+    position = np.empty(len(labels))
+    for label in np.unique(labels):
+        members = np.flatnonzero(labels[shuffled] == label)
+        position[members] = (np.arange(len(members)) + 0.5) / len(members)
+    return shuffled[np.argsort(position, kind="stable")]
 
 
 def concatenate(parts: Iterable[Rows]) -> Rows:

@@ -29,7 +29,7 @@ def split_apart(rows: Rows, share: float, seed: int) -> tuple[Rows, Rows]:
     So repeats go to one side, or the test would reward remembering them, and new rows move few old ones.
     """
     members: dict[int, list[Example]] = defaultdict(list)
-    distinct = _firsts(rows)
+    distinct = firsts(rows)
     for example, label in zip(distinct.examples, distinct.labels.tolist(), strict=True):
         members[label].append(example)
     chosen: set[Example] = set()
@@ -42,12 +42,13 @@ def split_apart(rows: Rows, share: float, seed: int) -> tuple[Rows, Rows]:
 
 def once_each(validation: Rows, reader: Reader) -> Rows:
     """Copies of a text are not independent draws, and would make a threshold look surer than it is."""
-    distinct = _firsts(validation)
+    distinct = firsts(validation)
     if repeats := len(validation) - len(distinct):
         reader.dropped["a repeat of a validation text"] += repeats
     return distinct
 
 
-def _firsts(rows: Rows) -> Rows:
+def firsts(rows: Rows) -> Rows:
+    """The first row of each text."""
     first_of = {example: i for i, example in reversed(list(enumerate(rows.examples)))}
     return rows.take(np.array(sorted(first_of.values()), np.int64))

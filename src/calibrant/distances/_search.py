@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from calibrant._environment import survive_forks
 from calibrant.arrays import Floats, Integers
 
 # Queries and k, to the indices of each query's k nearest rows.
@@ -16,6 +17,7 @@ _FAISS_GPU_MAX_K = 2048
 
 
 def open_search(reference: Floats, device: str, k: int) -> Search:
+    survive_forks()
     if not _faiss_suits(device, k):
         from calibrant.torch_search import torch_search
 

@@ -118,7 +118,9 @@ HEAD = Kind(
     loader="calibrant.models.frozen:LoadedFrozen.load",
 )
 SETFIT = replace(HEAD, name="setfit", trains=False)
-KINDS = {kind.name: kind for kind in (FINE_TUNED, READY, HEAD, SETFIT, ENCODER)}
+# Any classifier that is known only by its answers. There is nothing to fetch, copy or load.
+TABLE = Kind(name="table", trains=False, columns=("logits", "score"), fetch=Path, files=lambda path: [], loader="")
+KINDS = {kind.name: kind for kind in (TABLE, FINE_TUNED, READY, HEAD, SETFIT, ENCODER)}
 
 
 def kind_named(name: str) -> Kind:

@@ -28,6 +28,7 @@ def suite_from_options(
     encoding: str | None = None,
     oos_rate: float | None = None,
     max_error: float | None = None,
+    reference_encoder: str | Path | None = None,
 ) -> Suite:
     """Loads `suite`, or makes one from the options, which are the flags of `calibrant run`.
 
@@ -39,7 +40,7 @@ def suite_from_options(
     answers = _given(predictions=predictions, predicted=predicted, score=score)
     usage = _given(head=head or None, prefix=prefix, trust_pickle=trust_pickle or None)
     # No traffic is out of scope by default, so a rate of 0 needs no key.
-    risk = _given(oos_rate=oos_rate or None, max_error=max_error)
+    risk = _given(oos_rate=oos_rate or None, max_error=max_error, reference_encoder=reference_encoder)
     if suite:
         if stray := [*tables, *_given(model=model), *usage, *reading, *answers, *risk]:
             raise InputError(f"{_flag(stray[0])} is for running without a suite; put it in the suite file")

@@ -132,6 +132,8 @@ class Suite(Section):
     max_error: Share | None = None
     confidence: Annotated[float, Field(ge=0.5, lt=1)] = 0.95
     max_reject: Annotated[float, Field(ge=0, lt=1)] = 0.02
+    # Null turns off the one that a table of predictions gets by default.
+    reference_encoder: Location | None = None
     report_texts: bool = True
     ece_bins: Annotated[int, Field(ge=1, le=1000)] = 10
     resamples: Annotated[int, Field(ge=20, le=100_000)] = 1000
@@ -148,6 +150,11 @@ class Suite(Section):
         copy = self.model_copy()
         copy._origin = origin
         return copy
+
+    @field_validator("reference_encoder")
+    @classmethod
+    def _folder_or_hub_id(cls, given: str | None, info: ValidationInfo) -> str | None:
+        return given and locate(given, info.context or Path.cwd())
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

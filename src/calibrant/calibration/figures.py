@@ -2,23 +2,25 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from calibrant.arrays import Floats
+from calibrant.calibration.scored import Scored
 from calibrant.calibrators._maths import traffic_weights
-from calibrant.evaluation.outputs import Scored
 from calibrant.metrics import _calibration
 from calibrant.metrics._bootstrap import Statistic, interval, mean_of, resample
 from calibrant.metrics._ranking import Ranking
+from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST
 
-TEST, OUT_OF_SCOPE_SET, TRAFFIC, NOISE_MEAN = "test", "out_of_scope", "traffic", "noise_mean"
+TRAFFIC, NOISE_MEAN = "traffic", "noise_mean"
 HIGHER_IS_BETTER = ("accuracy", "auroc", "prauc", "prauc_ood")
 
 
 @dataclass(frozen=True)
 class Scoring:
+    """How figures are computed. Without `oos_rate` there are none for traffic."""
+
     oos_rate: float | None = None
     ece_bins: int = 10
     resamples: int = 1000
@@ -26,6 +28,8 @@ class Scoring:
 
 @dataclass(frozen=True)
 class Figure:
+    """One metric on one set of rows, with its values over the bootstrap resamples."""
+
     eval_set: str
     metric: str
     n: int
@@ -34,9 +38,9 @@ class Figure:
     # For a calibration error: what perfect calibration would score on this many rows.
     floor: float | None = None
 
-    def row(self) -> dict[str, Any]:
+    def row(self) -> dict[str, object]:
         low, high = interval(self.draws)
-        named = {"eval_set": self.eval_set, "n": self.n, "metric": self.metric}
+        named: dict[str, object] = {"eval_set": self.eval_set, "n": self.n, "metric": self.metric}
         return named | {"value": self.value, "low": low, "high": high, "floor": self.floor}
 
 
@@ -48,8 +52,21 @@ def all_figures(sets: Mapping[str, Scored], scoring: Scoring, noisy: Collection[
         figures.append(average(NOISE_MEAN, [f for f in figures if f.eval_set in noisy and f.metric == metric]))
     if OUT_OF_SCOPE_SET in sets:
         figures += _detection(sets[TEST], sets[OUT_OF_SCOPE_SET], scoring)
-        figures += _traffic(sets[TEST], sets[OUT_OF_SCOPE_SET], scoring)
+    if traffic := _mixed(sets, scoring):
+        figures += _traffic(*traffic, scoring)
     return figures
+
+
+def worsening(figure: Figure, reference: Figure) -> tuple[float, float, float]:
+    """How much worse `figure` is, with the 95% interval of that paired difference."""
+    sign = -1 if figure.metric in HIGHER_IS_BETTER else 1
+    return sign * (figure.value - reference.value), *interval(sign * (figure.draws - reference.draws))
+
+
+def verdict(figure: Figure, reference: Figure, margin: float = 1e-9) -> str:
+    """Whether `figure` is "worse" or "better" by a whole interval past the margin, or else a "tie"."""
+    _, low, high = worsening(figure, reference)
+    return "worse" if low > margin else "better" if high < -margin else "tie"
 
 
 def average(eval_set: str, figures: Sequence[Figure]) -> Figure:
@@ -60,14 +77,14 @@ def average(eval_set: str, figures: Sequence[Figure]) -> Figure:
     return Figure(eval_set, figures[0].metric, figures[0].n, float(value), draws, floor)
 
 
-def reliability_bins(sets: Mapping[str, Scored], scoring: Scoring) -> list[dict[str, Any]]:
+def reliability_bins(sets: Mapping[str, Scored], scoring: Scoring) -> list[dict[str, object]]:
     views: dict[str, tuple[Floats, Floats, Floats]] = {
         name: (scored.confidence, scored.correct, np.ones(len(scored)))
         for name, scored in sets.items()
         if name != OUT_OF_SCOPE_SET and scored.confidence is not None
     }
-    if OUT_OF_SCOPE_SET in sets and (mixed := _mixed(sets[TEST], sets[OUT_OF_SCOPE_SET], scoring)):
-        views[TRAFFIC] = mixed
+    if traffic := _mixed(sets, scoring):
+        views[TRAFFIC] = traffic[0], traffic[1].correct, traffic[2]
     rows = []
     for name, (confidence, correct, weights) in views.items():
         bins = _calibration.bin_of(confidence, scoring.ece_bins)
@@ -111,24 +128,24 @@ def _detection(inside: Scored, outside: Scored, scoring: Scoring) -> list[Figure
     return _figures(OUT_OF_SCOPE_SET, statistics, groups, np.ones(len(scores)), scoring)
 
 
-def _traffic(inside: Scored, outside: Scored, scoring: Scoring) -> list[Figure]:
-    if not (mixed := _mixed(inside, outside, scoring)):
-        return []
-    confidence, correct, weights = mixed
+def _traffic(confidence: Floats, rows: Scored, weights: Floats, scoring: Scoring) -> list[Figure]:
     statistics = {
-        "ece": _calibration.equal_width(confidence, correct, scoring.ece_bins),
-        "brier": mean_of((confidence - correct) ** 2),
-        "aurc": Ranking(np.r_[inside.score, outside.score], correct == 1).aurc,
+        "ece": _calibration.equal_width(confidence, rows.correct, scoring.ece_bins),
+        "brier": mean_of((confidence - rows.correct) ** 2),
+        "aurc": Ranking(rows.score, rows.correct == 1).aurc,
     }
-    return _figures(TRAFFIC, statistics, [len(inside), len(outside)], weights, scoring)
+    groups = [int(side.sum()) for side in (rows.labels >= 0, rows.labels < 0) if side.any()]
+    return _figures(TRAFFIC, statistics, groups, weights, scoring)
 
 
-def _mixed(inside: Scored, outside: Scored, scoring: Scoring) -> tuple[Floats, Floats, Floats] | None:
-    if scoring.oos_rate is None or inside.traffic_confidence is None or outside.traffic_confidence is None:
+def _mixed(sets: Mapping[str, Scored], scoring: Scoring) -> tuple[Floats, Scored, Floats] | None:
+    """The in-scope and out-of-scope test rows as traffic: their confidences, the rows, and their weights."""
+    rate, inside = scoring.oos_rate, sets[TEST]
+    if rate is None or (rate and OUT_OF_SCOPE_SET not in sets):
         return None
-    weights = traffic_weights(len(inside), len(outside), scoring.oos_rate)
-    confidence = np.r_[inside.traffic_confidence, outside.traffic_confidence]
-    return confidence, np.r_[inside.correct, outside.correct], weights
+    rows = Scored.joined([inside, sets[OUT_OF_SCOPE_SET]]) if rate else inside
+    weights = traffic_weights(len(inside), len(rows) - len(inside), rate) if rate else np.ones(len(rows))
+    return None if rows.traffic_confidence is None else (rows.traffic_confidence, rows, weights)
 
 
 def _figures(

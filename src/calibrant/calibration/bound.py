@@ -18,10 +18,11 @@ _BOUNDARY = np.linspace(0, 1, 129)
 
 @dataclass(frozen=True)
 class Risk:
+    """The error to stay within, at this share of out-of-scope traffic and with this confidence."""
+
     max_error: float
     oos_rate: float = 0.0
     confidence: float = 0.95
-    max_reject: float = 0.02
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,239 @@
+"""The Python API. Each function takes what the command of its name takes, and the commands only call these.
+
+Bad input raises `calibrant.errors.InputError`, and work that could not be done `calibrant.errors.RunError`.
+What a command would say beside a table is the list `frame.attrs["notes"]`.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from calibrant.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from calibrant.certificate import Certificate
+    from calibrant.flows.summary import Summary
+    from calibrant.flows.watcher import Watcher
+
+Location = str | Path
+
+
+@dataclass(frozen=True)
+class Export:
+    """What `export` wrote. `certificate` is None for an export that gives confidences but no decision."""
+
+    folder: Path
+    method: str
+    certificate: "Certificate | None"
+    notes: tuple[str, ...]
+    # With mlflow=True: the tracking URI and the logged model's.
+    mlflow: tuple[str, str] | None = None
+
+
+def run(
+    suite: Location | None = None,
+    *,
+    store: Location | None = None,
+    data_dir: Location | None = None,
+    dask: str | None = None,
+    watcher: "Watcher | None" = None,
+    **options: Any,
+) -> "Summary":
+    """Runs a suite, doing only what the store lacks. It also works inside a notebook's event loop.
+
+    Args:
+        suite: A YAML file or a built-in suite's name.
+        store: By default $CALIBRANT_STORE, else ./calibrant-store.
+        data_dir: An offline mirror of the datasets. By default $CALIBRANT_DATA_DIR, else the Hub.
+        dask: A Dask scheduler's address. By default this machine does the work.
+        watcher: Told of the progress.
+        options: In the place of a suite, the flags of `calibrant run`, as in `run(data="a.csv", model="./m")`.
+
+    Returns:
+        The `run_id`, the figures as the DataFrame `table`, the `problems`, and whether any step `failed`.
+    """
+    from calibrant._environment import data_mirror
+    from calibrant.flows.launch import run_suite
+    from calibrant.storage.store import Store
+    from calibrant.suites.options import suite_from_options
+
+    loaded = suite_from_options(suite, **options)
+    return run_suite(loaded, Store(store), mirror=data_mirror(data_dir), dask=dask, watcher=watcher)
+
+
+def sql(query: str, *, store: Location | None = None) -> "DataFrame":
+    """The result of SQL over the store's views, or of a named query such as `latest`. docs/sql.md lists both."""
+    from calibrant.storage.named_queries import answer
+    from calibrant.storage.store import Store
+
+    return answer(Store(store), query).to_pandas()
+
+
+def compare(
+    outputs: Location, *, oos_rate: float | None = None, store: Location | None = None, **which: str | int | None
+) -> "DataFrame":
+    """Every method on one model's outputs: a row for each method and figure, with its interval and rank.
+
+    Args:
+        outputs: An .npz file, or a run: its id, a suite's name, `latest`, or `NAME~1` for the run before.
+        oos_rate: The share of traffic that is out of scope. By default the run's.
+        store: Where the run is.
+        which: Any of `dataset`, `model`, `training` and `seed`, to choose one of a run's checkpoints.
+
+    The column `chosen` marks the choice, which was made on validation rows. For a run it is among the run's own
+    methods, whose figures are those that the run stored.
+    """
+    from calibrant.calibration import comparison
+    from calibrant.calibration.wording import comparison_notes
+    from calibrant.storage.opening import open_outputs
+
+    candidates = open_outputs(outputs, store, which, oos_rate=oos_rate)
+    result, choice = comparison.compare(candidates), candidates.choice()
+    rows = result.rows()
+    for row in rows:
+        standing = choice.standings.get(str(row["series"]))
+        row |= {"chosen": row["series"] == choice.best, "validation_brier": standing and standing.validation_brier}
+    return _frame([candidates.dimensions | row for row in rows], comparison_notes(candidates, result, choice))
+
+
+def thresholds(
+    outputs: Location,
+    *,
+    method: str = "dac_plus",
+    oos_rate: float | None = None,
+    max_error: float | None = None,
+    confidence: float | None = None,
+    max_reject: float | None = None,
+    store: Location | None = None,
+    **which: str | int | None,
+) -> "DataFrame":
+    """When to accept, ask again or reject: one row, with the fields of a `Certificate`.
+
+    Args:
+        outputs: As for `compare`, and so are `oos_rate`, `store` and `which`.
+        method: A method's name, a cell's label or series, or `best` for the run's choice.
+        max_error: The share of accepted messages that may be wrong or out of scope. By default the run's. With
+            neither, there is a row for each of several error levels, and all of their bounds hold at once.
+        confidence: That the bounds hold. By default the run's, else 0.95.
+        max_reject: The share of in-scope messages that may fall below `reject_below`. By default the run's, else 0.02.
+
+    Nothing is raised when no threshold is found: `certified` is then false, and `advice` says what would help.
+    """
+    from calibrant.calibration.levels import certificates_by_level
+    from calibrant.calibration.wording import method_notes
+    from calibrant.storage.opening import open_outputs
+
+    asked = {"oos_rate": oos_rate, "max_error": max_error, "confidence": confidence, "max_reject": max_reject}
+    candidates = open_outputs(outputs, store, which, **asked)
+    candidate = candidates.find(method)
+    calibration, certificates = certificates_by_level(candidates, candidate)
+    rows = [{"method": candidate.method, **each.to_json()} for each in certificates]
+    return _frame(rows, method_notes(candidates, candidate, calibration))
+
+
+def export(
+    outputs: Location,
+    out: Location,
+    *,
+    method: str = "dac_plus",
+    oos_rate: float | None = None,
+    max_error: float | None = None,
+    confidence: float | None = None,
+    max_reject: float | None = None,
+    accept_at: float | None = None,
+    no_texts: bool = False,
+    no_model: bool = False,
+    embeddings_only: bool = False,
+    max_length: int | None = None,
+    mlflow: bool = False,
+    store: Location | None = None,
+    **which: str | int | None,
+) -> Export:
+    """Writes a calibrator and its thresholds to the new folder `out`, which `calibrant.load` opens.
+
+    Args:
+        outputs: As for `thresholds`, and so are `method` to `max_reject`, `store` and `which`. For an .npz, `model`
+            is the folder or Hub id of the model that made it. `oos_rate` alone gives confidences without a decision.
+        accept_at: A threshold of your own in the place of `max_error`. It is marked as uncertified.
+        no_texts: Leaves out the training texts.
+        no_model: Keeps the model's fingerprint but not its files.
+        embeddings_only: Fits on logits and embeddings alone, for a service that computes those itself.
+        max_length: For an .npz with a `model`, the tokens that the model was given.
+        mlflow: Also logs the folder as an MLflow model.
+
+    Raises RunError, and writes nothing, if an error bound was asked for and no threshold is certified.
+    """
+    from calibrant.calibration.wording import method_notes, no_threshold
+    from calibrant.deploy.writer import write_export
+    from calibrant.storage.opening import open_for_export
+
+    if (folder := Path(out).expanduser().resolve()).exists():
+        raise InputError(f"{folder} already exists; remove it, or give --out a new name")
+    asked = {"oos_rate": oos_rate, "max_error": max_error, "confidence": confidence, "max_reject": max_reject}
+    candidates, origin = open_for_export(
+        outputs, store, which, max_length, embeddings_only, accept_at=accept_at, **asked
+    )
+    if mlflow and not origin.table and (no_model or not origin.model):
+        raise InputError(
+            "an MLflow model answers texts, so it needs the model's files; add --model, or drop --no-model"
+        )
+    candidate = candidates.find(method)
+    calibration = candidates.calibrate(candidate)
+    if (certificate := calibration.certificate) and certificate.accept_at is None:
+        raise RunError(
+            f"{no_threshold(certificate)} Nothing was written; see `calibrant thresholds`, or use --accept-at"
+        )
+    write_export(folder, calibration, origin, with_texts=not no_texts, with_model=not no_model)
+    logged = None
+    if mlflow:
+        from calibrant.storage.mlflow_model import log_model
+        from calibrant.storage.store import Store
+
+        logged = log_model(Store(store).create(), folder)
+    return Export(
+        folder, candidate.method, certificate, tuple(method_notes(candidates, candidate, calibration)), logged
+    )
+
+
+def check(
+    old: Location,
+    new: Location,
+    *,
+    method: str = "dac_plus",
+    margin: float = 0.005,
+    oos_rate: float | None = None,
+    store: Location | None = None,
+    **which: str | int | Sequence[str | int] | None,
+) -> "DataFrame":
+    """Whether the `new` model is worse than the `old` one, each under its own calibrator, on the rows that both tested.
+
+    Args:
+        old: As `outputs` for `compare`, and so is `new`.
+        margin: The loss to tolerate, as a fraction.
+        which: As for `compare`. A pair of values, as in `model=("a", "b")`, gives one for each side.
+
+    Returns:
+        A row for each figure. Its `verdict` is "worse" when the whole 95% interval of the loss is past the margin.
+    """
+    from calibrant.calibration.calibrate import scoring_for
+    from calibrant.calibration.regression import changes
+    from calibrant.storage.opening import open_pair
+
+    if not 0 <= margin < 1:
+        raise InputError(f"margin is {margin}; give a fraction from 0 to below 1")
+    before, after = open_pair(old, new, store, which, oos_rate)
+    was, now = (side.calibrate(side.find(method)) for side in (before, after))
+    found = changes(was, now, scoring_for(after.source, after.scoring), margin)
+    notes = [f"{after.name} against {before.name}, on the {found[0].n:,} in-scope test rows that they share."]
+    return _frame(list(map(asdict, found)), [*before.warnings, *after.warnings, *notes])
+
+
+def _frame(rows: Sequence[Mapping[str, object]], notes: Iterable[str]) -> "DataFrame":
+    import pyarrow
+
+    frame = pyarrow.Table.from_pylist(rows).to_pandas(integer_object_nulls=True)
+    frame.attrs["notes"] = list(notes)
+    return frame

@@ -1,0 +1,123 @@
+"""The methods that can be asked of one model's outputs, by name, and the choice among them."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
+
+from calibrant.calibration.calibrate import Calibration, calibrate
+from calibrant.calibration.choice import Choice, choose, held_out_brier
+from calibrant.calibration.figures import Scoring
+from calibrant.calibration.partition import Partition
+from calibrant.calibration.spec import Spec
+from calibrant.catalogue import METHODS
+from calibrant.errors import InputError, unknown_name
+from calibrant.outputs.source import OutputSource
+
+BEST = "best"
+# What tells one checkpoint of a run from the others.
+SELECTORS = ("dataset", "model", "training", "seed")
+# Where DAC's grid ends and whether ECE may rise both move its knee, so a fair comparison shows each.
+_MORE_OF_DAC = {
+    "dac(grid_end=0.1)": {"grid_end": 0.1},
+    "dac(grid_end=10)": {"grid_end": 10.0},
+    "dac(max_ece_increase=None)": {"max_ece_increase": None},
+}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A spec under the names that results give it. `series` tells it from other cells of the same `method`."""
+
+    series: str
+    method: str
+    spec: Spec
+    distance: str | None = None
+
+
+@dataclass
+class Candidates:
+    """For outputs from a file, where every method is a candidate. A stored run has its own cells."""
+
+    name: str
+    source: OutputSource
+    # What commands start from: the share out of scope and the bound.
+    defaults: Spec = field(default_factory=Spec)
+    scoring: Scoring = field(default_factory=Scoring)
+    cells: list[Candidate] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def dimensions(self) -> dict[str, object]:
+        """Which run and checkpoint these outputs are from."""
+        return dict.fromkeys(("run_id", "suite", *SELECTORS))
+
+    def everything(self) -> list[Candidate]:
+        """The run's own cells, then each other method that there is."""
+        labels = [
+            label
+            for name in METHODS.names()
+            if self.defaults.oos_rate or not name.endswith("_traffic")
+            for label in (name, *(_MORE_OF_DAC if name == "dac" else ()))
+        ]
+        taken = {cell.method for cell in self.cells}
+        return [*self.cells, *(self._from_label(label) for label in labels if label not in taken)]
+
+    def find(self, label: str) -> Candidate:
+        """By a cell's series, label or method, by `best`, or by any method's name with options in brackets."""
+        if label == BEST:
+            if (best := self.choice().best) is None:
+                raise InputError(f"{self.name} has too few validation rows to choose a method; name one")
+            label = best
+        for name_of in map(attrgetter, ("series", "method", "spec.method")):
+            if cells := [cell for cell in self.cells if name_of(cell) == label]:
+                return max(cells, key=_preference)
+        return self._from_label(label)
+
+    def choice(self) -> Choice[str]:
+        """By series."""
+        partition = Partition.of(self.source)
+        specs = {each.series: self.spec_of(each) for each in self.cells or self.everything()}
+        return choose({series: held_out_brier(partition, spec) for series, spec in specs.items()})
+
+    def stored_choice(self) -> Choice[str]:
+        """The choice if it has been made already, and otherwise an empty one."""
+        return Choice({})
+
+    def spec_of(self, candidate: Candidate) -> Spec:
+        """The candidate's method, with the share out of scope and the decision that are asked for now."""
+        asked = ("oos_rate", "max_error", "confidence", "max_reject", "accept_at")
+        return replace(candidate.spec, **{name: getattr(self.defaults, name) for name in asked})
+
+    def calibrate(self, candidate: Candidate) -> Calibration:
+        return calibrate(self.source, self.spec_of(candidate))
+
+    def _from_label(self, label: str) -> Candidate:
+        name, _, listed = label.removesuffix(")").partition("(")
+        if name not in METHODS.names():
+            raise unknown_name("method", label, {BEST, *METHODS.names(), *(cell.series for cell in self.cells)})
+        kind = METHODS.get(name)
+        options = {key: _value(text) for key, text in re.findall(r"\s*([^=,]*?)\s*=\s*([^,]*)", listed)}
+        if unknown := options.keys() - kind().get_params():
+            raise unknown_name(f"option of {name}", min(unknown), kind().get_params())
+        try:
+            kind(**options).check_settings()
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{label}: {error}; correct its options") from error
+        # The out-of-scope rows that the run's own methods had.
+        like = max(self.cells, key=_preference).spec if self.cells else Spec()
+        spec = Spec(name, options, ood_source=like.ood_source, ood_size=like.ood_size)
+        return Candidate(label, label, spec, "knn" if kind.takes_distance else None)
+
+
+def _preference(cell: Candidate) -> tuple[bool, int, bool]:
+    """Of a method's cells, the one fitted on the most of the dataset's own out-of-scope rows."""
+    size = cell.spec.ood_size or 0
+    return bool(size) and cell.spec.ood_source == Spec.ood_source, size, cell.distance == "knn"
+
+
+def _value(text: str) -> object:
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(text)
+    return None if text.strip() in ("None", "null") else text.strip()

@@ -1,0 +1,74 @@
+"""The choice of method: the lowest top-label Brier score on held-out folds of the rows that never certify."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from calibrant.arrays import Floats
+from calibrant.calibration.calibrate import fit
+from calibrant.calibration.partition import Partition
+from calibrant.calibration.spec import Spec
+from calibrant.calibrators import TopLabelCalibrator
+from calibrant.errors import InputError, RunError
+from calibrant.metrics._bootstrap import interval, mean_of, resample
+
+K = TypeVar("K", bound=Hashable)
+
+_FOLDS, _RESAMPLES = 4, 200
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A method's Brier score on validation rows, and whether the chosen one beat it by more than chance."""
+
+    validation_brier: float
+    chosen: bool
+    clearly_behind: bool
+
+
+@dataclass(frozen=True)
+class Choice(Generic[K]):
+    """The standing of each candidate that could be judged."""
+
+    standings: Mapping[K, Standing]
+
+    @property
+    def best(self) -> K | None:
+        return next((key for key, standing in self.standings.items() if standing.chosen), None)
+
+
+def held_out_brier(partition: Partition, spec: Spec) -> Floats | None:
+    """The score, followed by its bootstrap draws. None if the method only ranks, or cannot be fitted on a fold.
+
+    Out-of-scope rows count where their share of the traffic is known.
+    """
+    rows, outside, errors = partition.choosing, partition.labels < 0, np.zeros(len(partition.labels))
+    is_traffic = partition.source.sampling.is_traffic and spec.oos_rate is None
+    rate = float(outside[rows].mean()) if is_traffic else (spec.oos_rate or 0.0) * (rows & outside).any()
+    scored = rows if rate else rows & ~outside
+    for fold in partition.folds(rows, _FOLDS):
+        try:
+            method, signals = fit(partition, spec, rows & ~fold)
+        except (InputError, RunError):
+            return None
+        if not isinstance(method, TopLabelCalibrator):
+            return None
+        if len(held_out := partition.sample(fold & scored, signals)):
+            errors[fold & scored] = (method.confidence(held_out.logits, held_out.distances) - held_out.correct) ** 2
+    groups = [(errors[scored & side], share) for side, share in ((~outside, 1 - rate), (outside, rate)) if share]
+    weights = np.concatenate([np.full(len(values), share / len(values)) for values, share in groups])
+    statistic = mean_of(np.concatenate([values for values, _ in groups]))
+    ((value, draws),) = resample([statistic], [len(values) for values, _ in groups], weights, _RESAMPLES)
+    return np.append(value, draws)
+
+
+def choose(scores: Mapping[K, Floats | None]) -> Choice[K]:
+    """From each candidate's `held_out_brier`. Of equal ones, the first wins."""
+    judged = {key: score for key, score in scores.items() if score is not None}
+    best = min(judged, key=lambda key: round(float(judged[key][0]), 12), default=None)
+    return Choice({
+        key: Standing(float(score[0]), key == best, best is not None and interval(score[1:] - judged[best][1:])[0] > 0)
+        for key, score in judged.items()
+    })  # fmt: skip

@@ -1,0 +1,72 @@
+"""What to calibrate with, and which estimator that means for a source."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from calibrant.calibrators import Detector, _given_scores
+from calibrant.calibrators._dac_plus_reference import DacPlusWithReference
+from calibrant.calibrators._top_label import TrafficPlatt
+from calibrant.catalogue import METHODS
+from calibrant.errors import InputError
+from calibrant.signals import REFERENCE, Signal
+
+OWN = "own"
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A method with its options, the out-of-scope rows that it may fit on, and the decision that is wanted of it."""
+
+    method: str = "dac_plus"
+    options: dict[str, Any] = field(default_factory=dict)
+    # For a method that takes one.
+    distance: Signal = field(default=Signal("knn"))
+    ood_source: str = OWN
+    ood_size: int | None = None
+    # The share of traffic that is out of scope. Left out, a traffic sample gives its own.
+    oos_rate: float | None = None
+    max_error: float | None = None
+    confidence: float = 0.95
+    max_reject: float = 0.02
+    # A threshold of the user's own, in the place of `max_error`.
+    accept_at: float | None = None
+
+    @property
+    def decides(self) -> bool:
+        return self.max_error is not None or self.accept_at is not None
+
+    def unfitted(self, columns: Collection[str], is_traffic: bool, oos_rate: float | None = None) -> Detector:
+        """The estimator for outputs with these `columns`. `oos_rate` stands in where the spec states none."""
+        kind = _kind(self.method, columns, is_traffic)
+        rate = oos_rate if self.oos_rate is None else self.oos_rate
+        implied = {"oos_rate": rate} if rate and "oos_rate" in kind().get_params() else {}
+        return kind(**implied | self.options)
+
+    def signals(self, method: Detector, columns: Collection[str], train_columns: Collection[str]) -> tuple[Signal, ...]:
+        """Those of the method's signals that these columns allow. Raises InputError if it cannot do without one."""
+        wanted = (self.distance,) if method.takes_distance else method.signals
+        found = tuple(s for s in wanted if s.on in columns and (s.distance is None or s.on in train_columns))
+        if found != wanted and not method.signals_are_optional:
+            raise InputError(
+                f"{self.method}: it needs embeddings of the train, validation and test rows; save them, or leave it out"
+            )
+        return found
+
+
+def _kind(name: str, columns: Collection[str], is_traffic: bool) -> type[Detector]:
+    """One name means the form of the method that suits the outputs."""
+    stock = METHODS.get(name)
+    if name == "dac_plus" and (REFERENCE in columns or "score" in columns):
+        return DacPlusWithReference
+    if "score" not in columns:
+        return TrafficPlatt if name == "platt" and is_traffic else stock
+    if name == "uncalibrated":
+        return _given_scores.GivenChance if "chance" in columns else _given_scores.GivenScore
+    if name in ("platt", "platt_traffic"):
+        return _given_scores.ScorePlatt
+    if "probabilities" not in columns:
+        raise InputError(
+            f"{name}: it needs each class's probability; with a score, use uncalibrated, platt or dac_plus"
+        )
+    return stock

@@ -1,0 +1,100 @@
+"""Certificates, choices and comparisons in words, for commands and the report alike."""
+
+from collections.abc import Iterator
+
+from calibrant.calibration.calibrate import Calibration
+from calibrant.calibration.candidates import Candidate, Candidates
+from calibrant.calibration.choice import Choice
+from calibrant.calibration.comparison import Comparison
+from calibrant.certificate import Certificate
+from calibrant.data.advice import calibration_warning
+
+# The figures that a comparison shows, by evaluation set and metric.
+HEADLINE_FIGURES = {
+    ("test", "ece"): "ECE",
+    ("test", "brier_top"): "top-label Brier",
+    ("noise_mean", "ece"): "noise ECE",
+    ("out_of_scope", "auroc"): "AUROC",
+    ("traffic", "ece"): "traffic ECE",
+    ("traffic", "brier"): "traffic Brier",
+}
+# Beyond this, the test rows are no picture of the stated traffic.
+_DIFFERENT_SHARE = 0.05
+
+
+def no_threshold(certificate: Certificate) -> str:
+    return f"No threshold is certified for {certificate.max_error or 0:.1%} errors: {certificate.advice}."
+
+
+def described(certificate: Certificate) -> Iterator[str]:
+    """The rule, what is promised of it, and what it did, a sentence each. `accept_at` must be set."""
+    c, sure = certificate, f"{certificate.confidence * 100:g}% confidence"
+    scope = " or when a message is probably out of scope" if c.checks_scope else ""
+    yield (
+        f"Accept at a confidence of {c.accept_at:.6f} or more, reject below {c.reject_below:.6f}{scope}, "
+        "and ask again otherwise."
+    )
+    if c.certified:
+        traffic = "for traffic like the sample" if c.on_traffic and c.oos_rate == c.observed_oos_rate else (
+            f"if {c.oos_rate:.1%} of the traffic is out of scope"
+        )  # fmt: skip
+        yield (
+            f"With {sure}, at most {c.max_error or 0:.1%} of accepted messages are "
+            f"wrong or out of scope, {traffic}. The bound counts each distinct text once."
+        )
+    else:
+        yield "This threshold is your own and is uncertified: no error bound is promised."
+    if c.reject_bound is not None:
+        yield f"With {sure}, at most {c.reject_bound:.1%} of in-scope messages are rejected."
+    if c.option_at is not None:
+        yield (
+            f"The options offered to an in-scope message hold the right label {c.options_rate:.0%} of the time."
+            if c.options_rate
+            else "Too few rows were asked again to promise how often the options hold the right label."
+        )
+    yield from _effect(c)
+
+
+def _effect(c: Certificate) -> Iterator[str]:
+    if c.test_accepted is None:
+        return
+    yield (
+        f"On {'the certifying rows' if c.on_traffic else 'test traffic'}: {c.test_accepted:.1%} accepted, "
+        f"{c.test_clarified or 0:.1%} asked again, {c.test_rejected or 0:.1%} rejected "
+        f"({c.test_rejected_in_scope or 0:.1%} of in-scope messages)."
+    )
+    if c.test_error is not None:
+        held = {True: ", so the bound held", False: ", so the bound did NOT hold", None: ""}[c.held_on_test]
+        yield f"Errors among the accepted: {c.test_error:.1%}{held}."
+    if c.observed_error is not None and abs((c.observed_oos_rate or 0) - c.oos_rate) > _DIFFERENT_SHARE:
+        yield (
+            f"Those figures are weighted to the stated {c.oos_rate:.1%} out of scope. Of the rows themselves, "
+            f"{c.observed_oos_rate or 0:.1%} are out of scope and {c.observed_error:.1%} of the accepted are wrong."
+        )
+
+
+def method_notes(candidates: Candidates, candidate: Candidate, calibration: Calibration) -> Iterator[str]:
+    """Warnings about a fit, and a line if the run found another method clearly better."""
+    yield from candidates.warnings
+    yield from (f"warning: {note}" for note in calibration.method.notes_)
+    choice = candidates.stored_choice()
+    if (standing := choice.standings.get(candidate.series)) and standing.clearly_behind:
+        yield f"{choice.best} was clearly better than {candidate.series} on validation rows; --method best takes it."
+
+
+def comparison_notes(candidates: Candidates, comparison: Comparison, choice: Choice[str]) -> Iterator[str]:
+    yield from candidates.warnings
+    remarks = [f"left out {reason}" for reason in comparison.left_out]
+    remarks += [f"{series}: {note}" for series, each in comparison.calibrations.items() for note in each.method.notes_]
+    for partition in [each.partition for each in comparison.calibrations.values()][:1]:
+        remarks.insert(0, calibration_warning(int((partition.offered & (partition.labels >= 0)).sum())) or "")
+    yield from (f"warning: {remark}" for remark in remarks if remark)
+    worse: dict[object, list[str]] = {}
+    for row in comparison.rows():
+        name = HEADLINE_FIGURES.get((str(row["eval_set"]), str(row["metric"])))
+        if name and row["versus_uncalibrated"] == "worse":
+            worse.setdefault(row["series"], []).append(name)
+    yield from (f"{series} is worse than no calibration in {', '.join(names)}." for series, names in worse.items())
+    among = "of the run's methods, " if candidates.cells else ""
+    if choice.best:
+        yield f"Use {choice.best}: {among}it has the lowest top-label Brier score on held-out validation rows."

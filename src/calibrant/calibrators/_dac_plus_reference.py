@@ -1,0 +1,191 @@
+"""`dac_plus` with a second opinion from a frozen encoder and a memory of labelled messages."""
+
+import copy
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import expit
+
+from calibrant.arrays import Floats, Integers
+from calibrant.calibrators._base import FitRows, Sample, TopLabelCalibrator
+from calibrant.calibrators._dac_plus import UNSTATED_RATE, DacPlus
+from calibrant.calibrators._given_scores import SCORE, look_like_chances, score_features
+from calibrant.calibrators._maths import log_odds, log_sigmoid, log_softmax, traffic_weights
+from calibrant.calibrators._memory import Memory
+from calibrant.calibrators._solvers import rising_logistic, with_intercept
+from calibrant.calibrators._top_label import softened
+from calibrant.signals import REFERENCE, Signal
+
+_OPINION, _EMBEDDING = Signal("second_opinion", REFERENCE), Signal(None, REFERENCE)
+_OPINIONS, _RECALLED = 5, 5
+# In rows' worth of log loss, on standardised features.
+_RIDGE = 3.0
+# The share of out-of-scope messages that are taken to be on topics which the memory has never met.
+_NEW_TOPICS = 0.25
+
+
+class _Evidence(NamedTuple):
+    # Each rises with the chance that the answer is right. The memory's come last.
+    features: Floats
+    # Unnormalised, by which the classes other than the answer are ranked.
+    log_chances: Floats
+
+
+class DacPlusWithReference(TopLabelCalibrator):
+    """confidence = s × r: the chance of being in scope, times that of being right if so. docs/dac-plus.md has more.
+
+    Both are logistic in the model's own evidence (`DacPlus`'s, or a vendor's score), in a `SecondOpinion` and in a
+    `Memory` of the fitting rows, in which no row is its own neighbour. The odds of being out of scope mix two fits,
+    with the memory and without, so that an unwanted topic is not let in just for being new.
+    """
+
+    signals = (*DacPlus.signals, SCORE, _OPINION, _EMBEDDING)
+    signals_are_optional = True
+    signals_are_distances = False
+    ood_rows = "optional"
+    fit_noise = DacPlus.fit_noise
+    _forgets_own_rows = False
+
+    def __init__(self, oos_rate: float | None = None, shift_weight: float = 0.5) -> None:
+        self.oos_rate = oos_rate
+        self.shift_weight = shift_weight
+
+    def check_settings(self) -> None:
+        DacPlus(**self.get_params()).check_settings()
+
+    def expect(self, signals: Sequence[Signal]) -> None:
+        self.has_score_, self.has_opinion_, self.has_memory_ = (s in signals for s in (SCORE, _OPINION, _EMBEDDING))
+        self.own_signals_ = len(signals) - self.has_opinion_ - self.has_memory_
+
+    def forgetting_own_rows(self) -> Self:
+        forgetful = copy.copy(self)
+        forgetful._forgets_own_rows = True
+        return forgetful
+
+    def in_scope(self, logits: ArrayLike, distances: ArrayLike | None = None) -> Floats | None:
+        """s for each row, or None if it was fitted without out-of-scope rows."""
+        features = self._standardised(*self._as_fitted(logits, distances))
+        return None if self.scope_ is None else np.exp(self._log_scope(features))
+
+    def _fit(self, rows: FitRows) -> None:
+        clean, outside = rows.clean, rows.out_of_scope
+        originals, everything = Sample.of(clean, outside), Sample.of(clean, outside, rows.shifted)
+        self._fit_own_evidence(rows)
+        without = None
+        if self.has_memory_:
+            vectors = self._parts(originals.logits, originals.distances)[2]
+            self._memory = Memory.of(vectors, originals.labels, originals.correct, originals.logits.shape[1])
+            self.remembered_, self.labels_ = self._memory.vectors, self._memory.labels
+            self.right_, self.votes_ = self._memory.right, self._memory.weights
+            entries = self._memory.entries_of(vectors)
+            # The copies follow the clean rows' order, and none may meet its original.
+            without = np.r_[entries, np.resize(entries[: len(clean)], len(rows.shifted))]
+        features = self._evidence(everything.logits, everything.distances, without).features
+        kind = np.repeat(["clean", "outside", "copy"], [len(clean), len(outside), len(rows.shifted)])
+        answered = ~self.refuses(everything.logits)
+        if not (answered & (kind == "clean")).any():
+            raise ValueError("the model refused every in-scope row to fit on; check the predicted labels")
+        spread = features[answered & (kind != "copy")].std(0)
+        self.centre_, self.spread_ = features[answered & (kind != "copy")].mean(0), np.where(spread > 1e-9, spread, 1)
+        features = (features - self.centre_) / self.spread_
+        # The copies together have `shift_weight` of the loss.
+        for_copy = self.shift_weight / (1 - self.shift_weight) * len(clean) / max(len(rows.shifted), 1)
+        inside = answered & (kind != "outside")
+        self.if_in_scope_ = _logistic(
+            features[inside], everything.correct[inside], np.where(kind == "copy", for_copy, 1)[inside]
+        )
+        self.scope_: Floats | None = None
+        if len(outside):
+            weights = traffic_weights(len(clean), len(outside), self.oos_rate or UNSTATED_RATE) * len(originals)
+            self._fit_scope(features[: len(originals)], originals, weights)
+        elif self.oos_rate is not None:
+            self.notes_.append("oos_rate had no effect, because there were no out-of-scope rows to fit on; add some")
+
+    def _fit_own_evidence(self, rows: FitRows) -> None:
+        both = Sample.of(rows.clean, rows.shifted)
+        own = self._parts(both.logits, both.distances)[0]
+        if self.has_score_:
+            self.are_chances_ = look_like_chances(own[:, -1])
+            return
+        gate = DacPlus(shift_weight=self.shift_weight)
+        gate.fit(both.logits, both.labels, own, shifted=np.arange(len(both)) >= len(rows.clean))
+        self.notes_ += gate.notes_
+        self.__dict__ |= {f"gate.{name}": value for name, value in gate.fitted_state().items()}
+        self._gate = gate
+
+    def _fit_scope(self, features: Floats, rows: Sample, weights: Floats) -> None:
+        # A refusal's own figures describe no answer, so it teaches the memory and not the curves.
+        answered = ~self.refuses(rows.logits)
+        features, inside, weights = features[answered], rows.labels[answered] >= 0, weights[answered]
+        self.scope_ = _logistic(features, inside, weights)
+        self.scope_if_new_ = _logistic(self._without_memory(features), inside, weights)
+
+    def _parts(self, logits: Floats, distances: Floats) -> list[Floats]:
+        """The model's own signals, the second opinion, and the embedding at unit length."""
+        widths = self.own_signals_, self.has_opinion_ * (_OPINIONS + logits.shape[1])
+        own, opinion, vectors = np.split(distances, np.cumsum(widths), axis=1)
+        return [own, opinion, vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-300)]
+
+    def _evidence(self, logits: Floats, distances: Floats, without: Integers | None = None) -> _Evidence:
+        (own, opinion, vectors), predicted = self._parts(logits, distances), logits.argmax(1)
+        if self.has_score_:
+            log_chances = log_softmax(logits)
+            # The score comes after any distances.
+            features = np.column_stack([score_features(own[:, -1], self.are_chances_), -own[:, :-1]])
+        else:
+            log_chances = self._gate._in_scope(logits, own)
+            features = np.column_stack([log_odds(log_chances, predicted), -self._gate._standardised(own)])
+        if self.has_opinion_:
+            features = np.column_stack([features, opinion[:, :_OPINIONS]])
+            log_chances = log_chances + opinion[:, _OPINIONS:] / (1 if self.has_score_ else 2)
+        if self.has_memory_:
+            without = self._memory.entries_of(vectors) if self._forgets_own_rows else without
+            recalled, votes = self._memory.recall(vectors, predicted, without)
+            features = np.column_stack([features, recalled])
+            log_chances = log_chances if self.has_opinion_ else log_chances + np.log(votes.clip(1e-3))
+        return _Evidence(features, log_chances)
+
+    def _standardised(self, logits: Floats, distances: Floats) -> Floats:
+        return np.asarray((self._evidence(logits, distances).features - self.centre_) / self.spread_)
+
+    def _without_memory(self, features: Floats) -> Floats:
+        return features[:, : features.shape[1] - _RECALLED * self.has_memory_]
+
+    def _log_scope(self, features: Floats) -> Floats:
+        if self.scope_ is None:
+            return np.zeros(len(features))
+        recurring = np.log1p(-_NEW_TOPICS) - with_intercept(features) @ self.scope_
+        new = np.log(_NEW_TOPICS) - with_intercept(self._without_memory(features)) @ self.scope_if_new_
+        return log_sigmoid(-np.logaddexp(recurring, new))
+
+    def _log_odds(self, logits: Floats, distances: Floats) -> Floats:
+        features = self._standardised(logits, distances)
+        right = np.minimum(
+            log_sigmoid(with_intercept(features) @ self.if_in_scope_) + self._log_scope(features), -1e-300
+        )
+        return np.asarray(right - np.log(-np.expm1(right)))
+
+    def _label_chances(self, logits: Floats, distances: Floats) -> Floats:
+        (features, others), answer = self._evidence(logits, distances), (np.arange(len(logits)), logits.argmax(1))
+        right = expit(with_intercept((features - self.centre_) / self.spread_) @ self.if_in_scope_)
+        others[answer], others[:, list(self.refusals_)] = -1e30, -1e30
+        chances = np.exp(log_softmax(others)) * (1 - right[:, None])
+        chances[answer] = right
+        return np.asarray(chances)
+
+    @cached_property
+    def _memory(self) -> Memory:
+        return Memory(self.remembered_, self.labels_, self.right_, self.votes_)
+
+    @cached_property
+    def _gate(self) -> DacPlus:
+        gate = DacPlus(shift_weight=self.shift_weight)
+        gate.__dict__ |= {name[5:]: value for name, value in vars(self).items() if name.startswith("gate.")}
+        return gate
+
+
+def _logistic(features: Floats, targets: ArrayLike, weights: Floats) -> Floats:
+    return rising_logistic(features, softened(np.asarray(targets)), weights, _RIDGE / weights.sum())

@@ -1,1 +1,0 @@
-"""Applies a fitted method to sets of model outputs, and scores it."""

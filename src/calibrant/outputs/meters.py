@@ -1,0 +1,77 @@
+"""Fits and measures any signal in one way, for runs, for saved outputs and for exports."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from calibrant.arrays import Floats, Integers, finite
+from calibrant.catalogue import DISTANCES
+from calibrant.distances import NearestNeighbours, UnfamiliarWords
+from calibrant.distances._second_opinion import SecondOpinion
+from calibrant.outputs.columns import ReadColumn
+from calibrant.signals import REFERENCE, Signal
+
+_NEAREST_KEPT = 3
+# The signals that read more than one column of embeddings, by the column that they are on.
+_SPECIAL = {"texts": UnfamiliarWords, REFERENCE: SecondOpinion}
+
+
+class Measured(NamedTuple):
+    """A signal's values for some rows and, if it has such a thing, each row's nearest training rows."""
+
+    values: Floats
+    nearest: Integers | None = None
+
+
+@dataclass(frozen=True)
+class Meter:
+    """A signal with the estimator that measures it. That is None where a column is the signal itself."""
+
+    signal: Signal
+    estimator: Any
+
+    @classmethod
+    def unfitted(cls, signal: Signal) -> "Meter":
+        if signal.distance is None:
+            return cls(signal, None)
+        kind = _SPECIAL.get(signal.on) or DISTANCES.get(signal.distance)
+        return cls(signal, kind(**dict(signal.options)))
+
+    @classmethod
+    def load(cls, signal: Signal, path: Path, device: str = "cpu") -> "Meter":
+        meter = cls.unfitted(signal)
+        if meter.estimator is None:
+            return meter
+        estimator = type(meter.estimator).load(path)
+        estimator.device = device
+        return cls(signal, estimator)
+
+    def fit(self, train: ReadColumn, labels: Integers, classes: int) -> "Meter":
+        """`labels` are numbered as the model's `classes` columns are."""
+        if isinstance(self.estimator, SecondOpinion):
+            self.estimator.fit(train(REFERENCE), train("texts"), labels, classes)
+        elif self.estimator is not None:
+            self.estimator.fit(train(self.signal.on), labels)
+        return self
+
+    def save(self, path: Path) -> None:
+        if self.estimator is not None:
+            self.estimator.save(path)
+
+    def measure(self, rows: ReadColumn) -> Measured:
+        estimator, column = self.estimator, rows(self.signal.on)
+        if estimator is None:
+            return Measured(finite(column, self.signal.on, 2 if self.signal.on == REFERENCE else 1))
+        if isinstance(estimator, UnfamiliarWords):
+            return Measured(estimator.measure(column, np.argmax(rows("logits"), axis=1)))
+        if isinstance(estimator, SecondOpinion):
+            return Measured(*estimator.measure(column, rows("texts"), np.argmax(rows("logits"), axis=1), _NEAREST_KEPT))
+        if not isinstance(estimator, NearestNeighbours):
+            return Measured(estimator.measure(column))
+        lengths, nearest = estimator.neighbours(column, max(estimator.k, _NEAREST_KEPT))
+        # One search gives both, unless a plugin measures in a way of its own.
+        is_stock = all(getattr(type(estimator), f) is getattr(NearestNeighbours, f) for f in ("measure", "_measure"))
+        values = lengths[:, estimator.k - 1] if is_stock else estimator.measure(column)
+        return Measured(values, nearest[:, :_NEAREST_KEPT].astype(np.int32))

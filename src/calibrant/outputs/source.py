@@ -1,0 +1,115 @@
+"""The source that every calibration reads: sets of rows with explicit roles, and the signals measured on them."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Self
+
+import numpy as np
+
+from calibrant.arrays import Integers
+from calibrant.calibrators._base import Sample
+from calibrant.classes import Classes
+from calibrant.errors import InputError
+from calibrant.outputs.columns import ReadColumn
+from calibrant.outputs.meters import Measured, Meter
+from calibrant.signals import Signal
+
+TEST, OUT_OF_SCOPE_SET = "test", "out_of_scope"
+
+
+class Role(Enum):
+    """What a set of rows may be used for."""
+
+    # The model's training rows, from which distances are measured.
+    TRAIN = auto()
+    # Validation rows that may fit a calibrator. The partition keeps some back when thresholds are wanted.
+    FIT = auto()
+    # Validation rows that only ever certify.
+    CERTIFY = auto()
+    # A noisy copy of the first FIT set, row for row.
+    COPY = auto()
+    # Another dataset's rows, which stand for out-of-scope text in a fit.
+    SOURCE = auto()
+    # Rows that are only scored.
+    EVALUATE = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class RowSet:
+    """Rows and a model's outputs for them. `labels` are numbered as the logits' columns, and -1 is out of scope."""
+
+    name: str
+    role: Role
+    labels: Integers
+    read: ReadColumn
+    noise: str | None = None
+    level: int | None = None
+    # For a FIT set, a seeded order of its rows: the first ones are never kept back to certify.
+    draw_order: Integers | None = None
+    has_texts: bool = True
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How the validation rows came about."""
+
+    # The FIT sets are already just the rows that may fit beside a certificate.
+    is_divided: bool = False
+    # They are a sample of real traffic, and are also the sets `test` and `out_of_scope`.
+    is_traffic: bool = False
+    # Of the in-scope and the out-of-scope rows that a user adds to their files, the shares that become validation rows.
+    validation_shares: tuple[float, float] = (1.0, 1.0)
+
+
+@dataclass
+class OutputSource:
+    """One model's outputs on one dataset. Signals are fitted and measured on first use."""
+
+    classes: Classes
+    sets: Sequence[RowSet]
+    # Those that the validation and evaluated rows have, and those that the training rows have.
+    columns: frozenset[str]
+    train_columns: frozenset[str]
+    sampling: Sampling = field(default_factory=Sampling)
+    _meters: dict[Signal, Meter] = field(default_factory=dict, kw_only=True)
+    _measured: dict[tuple[Signal, RowSet], Measured] = field(default_factory=dict, kw_only=True)
+
+    def having(self, *roles: Role) -> list[RowSet]:
+        return [rows for rows in self.sets if rows.role in roles]
+
+    def named(self, name: str) -> RowSet | None:
+        return next((rows for rows in self.sets if rows.name == name), None)
+
+    def without(self, columns: Collection[str]) -> Self:
+        """The same source, as if it lacked these columns."""
+        return replace(self, columns=self.columns - set(columns))
+
+    def meter(self, signal: Signal) -> Meter:
+        """The signal, fitted on the training rows."""
+        if signal not in self._meters:
+            try:
+                self._meters[signal] = self._fit_meter(signal)
+            except ValueError as error:
+                raise InputError(f"cannot fit {signal}: {error}") from error
+        return self._meters[signal]
+
+    def measure(self, signal: Signal, rows: RowSet) -> Measured:
+        if (signal, rows) not in self._measured:
+            self._measured[signal, rows] = self._measure(signal, rows)
+        return self._measured[signal, rows]
+
+    def sample(self, rows: RowSet, signals: Sequence[Signal]) -> Sample:
+        """What a calibrator takes: logits, labels, and the signals side by side."""
+        values = [self.measure(signal, rows).values for signal in signals]
+        distances = np.column_stack([np.empty((len(rows.labels), 0)), *values])
+        return Sample(np.asarray(rows.read("logits"), np.float64), rows.labels, distances)
+
+    def _fit_meter(self, signal: Signal) -> Meter:
+        meter = Meter.unfitted(signal)
+        for train in self.having(Role.TRAIN):
+            meter.fit(train.read, train.labels, len(self.classes.names))
+        return meter
+
+    def _measure(self, signal: Signal, rows: RowSet) -> Measured:
+        return self.meter(signal).measure(rows.read)
