@@ -24,7 +24,7 @@ _OPINIONS, _RECALLED = 5, 5
 # In rows' worth of log loss, on standardised features.
 _RIDGE = 3.0
 # The share of out-of-scope messages that are taken to be on topics which the memory has never met.
-_NEW_TOPICS = 0.25
+_NEW_TOPICS = 0.1
 
 
 class _Evidence(NamedTuple):
