@@ -1,13 +1,14 @@
 """Any sequence classifier gives what stock transformers gives for each text alone: in a run, and from its export."""
 
 import shutil
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
 from checkpoints import LABELS, build, save, stock_outputs, store_in, suite
-from helpers import plan_of, run_steps
+from helpers import plan_of, record_run
 
 import calibrant
 from calibrant.models.classifier import Classifier
@@ -60,7 +61,7 @@ def with_adapter(model, tokenizer, folder):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_run_and_its_export_give_the_stock_outputs(name, tokenizer, tmp_path, cli):
+def test_a_run_and_its_export_give_the_stock_outputs(name, tokenizer, tmp_path):
     case, folder, store = CASES[name], tmp_path / "model", store_in(tmp_path)
     labels = LABELS[:2] if name == "one logit" else LABELS
     model = build(case.family, tokenizer, labels[1:] if name == "one logit" else labels, **case.config or {})
@@ -74,20 +75,14 @@ def test_a_run_and_its_export_give_the_stock_outputs(name, tokenizer, tmp_path, 
         return np.pad(logits, [(0, 0), (len(labels) - logits.shape[1], 0)]), states
 
     content = suite(tmp_path, folder, labels, **({"labels": labels} if name == "lora" else {}))
-    run_steps(content, store)
-    subject, arrays = plan_of(content).subjects[0], {"label_names": labels}
+    record_run(content, store.root)
+    subject = plan_of(content).subjects[0]
     assert subject.training == "as_is" and subject.classes.names == tuple(labels)
-    for split, texts in (("train", subject.data.train), ("validation", subject.data.calibration)):
-        for column in ("logits", "embeddings"):
-            arrays[f"{split}_{column}"] = subject.checkpoint.read(store.artifacts, texts, column)
-        arrays[f"{split}_labels"] = texts.labels(store.artifacts)
-    expected = stock(subject.checkpoint.read(store.artifacts, subject.data.calibration, "texts"))
-    np.testing.assert_allclose(arrays["validation_logits"], expected[0], atol=1e-4)
-    np.testing.assert_allclose(arrays["validation_embeddings"], expected[1], atol=1e-4)
+    stored = partial(subject.checkpoint.read, store.artifacts, subject.data.calibration)
+    for column, expected in zip(("logits", "embeddings"), stock(stored("texts")), strict=True):
+        np.testing.assert_allclose(stored(column), expected, atol=1e-4)
 
-    test = {key.replace("validation", "test"): values for key, values in arrays.items() if "validation" in key}
-    np.savez(tmp_path / "outputs.npz", **arrays, **test)
-    cli("export", tmp_path / "outputs.npz", "--method", "ts", "--model", folder, "--out", tmp_path / "bot")
+    calibrant.export("latest", tmp_path / "bot", method="ts", store=store.root)
     logits, states = stock(NEW_TEXTS)
     for original in (folder, tmp_path / "base"):
         shutil.rmtree(original, ignore_errors=True)

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import LABELS, build, edit, save, store_in, suite
-from helpers import plan_of, run_steps
+from helpers import plan_of, record_run, run_steps, sql
 from safetensors.torch import load_file, save_file
 
+import calibrant
 from calibrant.errors import InputError
 from calibrant.models.classifier import Classifier
 from calibrant.models.kinds import READY, ModelRecord, open_model
@@ -262,3 +263,18 @@ def test_a_revision_pins_every_download(folder, tmp_path, monkeypatch):
     assert asked == {("some/model", "v1.2")}
     with pytest.raises(InputError, match="is a folder"):
         planned(folder, revision="v1.2")
+
+
+@pytest.mark.parametrize("no_texts", [False, True])
+def test_an_unreadable_text_is_accepted_only_if_training_had_it(no_texts, tiny_model, tmp_path):
+    content, store = suite(tmp_path, tiny_model, finetune="head"), tmp_path / "store"
+    with (tmp_path / "rows.csv").open("a", encoding="utf-8") as table:
+        table.write("".join(f"\n{'👍' * n},thanks" for n in range(1, 21)))
+    record_run(content, store)
+    assert any("20 of 128 texts" in row["message"] for row in sql(store, "FROM problems"))
+    calibrant.export("latest", tmp_path / "bot", method="ts", accept_at=0.5, no_texts=no_texts, store=store)
+    data = plan_of(content).subjects[0].data
+    trained = next(text for (text,) in data.rows[data.train].examples if "👍" in text)
+    answers = calibrant.load(tmp_path / "bot").predict([f" {trained}", "👎", "ขอบคุณ", "my bag is lost now"])
+    assert [answer.label for answer in answers] == ["thanks", "thanks", "thanks", "baggage"]
+    assert [answer.decision for answer in answers] == ["accept", "clarify", "clarify", "accept"]

@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import LABELS, as_setfit, edit, store_in, suite
-from helpers import plan_of, run_steps
+from helpers import plan_of, record_run, run_steps, sql
 from safetensors.torch import load_file
 from sklearn.linear_model import LogisticRegression
 from sklearn.svm import SVC
 from transformers import AutoModel, AutoTokenizer
 
+import calibrant
 from calibrant.errors import InputError
 from calibrant.models.kinds import ENCODER, KINDS, open_model
 from calibrant.models.linear import fit_head
@@ -226,3 +227,22 @@ def test_a_head_that_would_be_misread_is_refused(head, width, message, folder, t
     as_setfit(folder, head.fit(np.eye(3, width), LABELS))
     with pytest.raises(InputError, match=message):
         plan_of(suite(tmp_path, folder, trust_pickle=True))
+
+
+@pytest.mark.parametrize("options", [{"finetune": "head", "prefix": "query: "}, {"trust_pickle": True}])
+def test_both_kinds_go_from_a_run_to_a_checked_export(options, folder, tmp_path):
+    as_setfit(folder, LogisticRegression(C=1000).fit(SentenceEncoder(folder).embed(SETFIT_TEXTS), LABELS))
+    content = suite(tmp_path, folder, **options) | {"methods": ["ts", "dac_plus"], "max_error": 0.9}
+    store, bot = tmp_path / "store", tmp_path / "bot"
+    run = record_run(content, store)
+    (thresholds,) = calibrant.thresholds(run, store=store).to_dict("records")
+    assert calibrant.export(run, bot, store=store).certificate.accept_at == thresholds["accept_at"]
+    assert "worse" not in set(calibrant.check(run, run, store=store)["verdict"])
+    shutil.rmtree(folder)
+
+    rows = sql(store, "FROM predictions WHERE method = 'dac_plus' AND eval_set = 'test'")
+    answers = calibrant.load(bot).predict([row["text"] for row in rows])
+    assert rows and [answer.label for answer in answers] == [row["predicted"] for row in rows]
+    np.testing.assert_allclose([each.confidence for each in answers], [row["confidence"] for row in rows], atol=1e-3)
+    assert not any(example.text.startswith("query") for answer in answers for example in answer.nearest)
+    assert {path.suffix for path in bot.rglob("*.*")} == {".json", ".npz", ".safetensors"}

@@ -18,6 +18,7 @@ from calibrant.calibrators._loading import load_method
 from calibrant.deploy import manifest as layout
 from calibrant.deploy.manifest import Manifest
 from calibrant.deploy.messages import column_of, examples_of, is_table, vendor_columns
+from calibrant.deploy.unreadable import load_digests, untrusted_rows
 from calibrant.errors import InputError
 from calibrant.hashing import file_digest
 from calibrant.models.kinds import Model, ModelRecord, kind_named, open_model
@@ -68,6 +69,8 @@ class Predictor:
         self._meters = [Meter.load(each, folder / layout.signal_file(at)) for at, each in enumerate(manifest.signals)]
         has_examples = layout.EXAMPLES in manifest.sha256
         self._examples = json.loads((folder / layout.EXAMPLES).read_text("utf-8")) if has_examples else {}
+        # Earlier exports have none, and decide as they always did.
+        self._trained_on = load_digests(folder / layout.TRAINED_ON) if layout.TRAINED_ON in manifest.sha256 else None
         self._given_model = locate(str(model), Path.cwd()) if model else None
         self._model_folder = folder / layout.MODEL
         if self._given_model:
@@ -166,7 +169,7 @@ class Predictor:
         measured = [meter.measure(columns.__getitem__) for meter in self._meters_for(columns)]
         signals = np.column_stack([logits[:, :0], *(each.values for each in measured[: manifest.calibrator_signals])])
         confidence, in_scope = self._calibrator.confidence(logits, signals), self._calibrator.in_scope(logits, signals)
-        decisions, options = self._decisions(logits, signals, confidence, in_scope)
+        decisions, options = self._decisions(columns, logits, signals, confidence, in_scope)
         near = next((each for each in measured if each.nearest is not None), None)
         return [
             Prediction(
@@ -185,12 +188,15 @@ class Predictor:
         ]
 
     def _decisions(
-        self, logits: Floats, signals: Floats, confidence: Floats, in_scope: Floats | None
+        self, columns: Mapping[str, Any], logits: Floats, signals: Floats, confidence: Floats, in_scope: Floats | None
     ) -> tuple[list[str | None], dict[int, tuple[str, ...]]]:
         """Each row's decision, and the options of the rows that get some."""
         if (certificate := self.manifest.thresholds) is None:
             return [None] * len(logits), {}
         decisions = certificate.decide(confidence, in_scope)
+        if self._trained_on is not None and "unreadable" in columns:
+            rows = untrusted_rows(columns["unreadable"], columns["texts"], self._trained_on)
+            decisions[rows[decisions[rows] == "accept"]] = "clarify"
         asked = np.flatnonzero(certificate.gets_options(decisions, in_scope))
         chances = self._calibrator.label_chances(logits[asked], signals[asked]) if len(asked) else logits[:0]
         menus = (tuple(self.label_names[label] for label in certificate.options(each)) for each in chances)

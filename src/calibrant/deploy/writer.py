@@ -9,6 +9,7 @@ from calibrant import __version__
 from calibrant.calibration.calibrate import Calibration
 from calibrant.deploy import manifest as layout
 from calibrant.deploy.manifest import Manifest, TableColumns
+from calibrant.deploy.unreadable import save_digests
 from calibrant.errors import InputError
 from calibrant.hashing import file_digest
 from calibrant.models.kinds import ModelRecord, kind_named
@@ -48,6 +49,9 @@ def write_export(
         for position, signal in enumerate(signals):
             source.meter(signal).save(draft / layout.signal_file(position))
         _write_examples(source, draft / layout.EXAMPLES, with_texts)
+        if origin.model:
+            trained = source.having(Role.TRAIN) if "texts" in source.train_columns else []
+            save_digests((text for rows in trained for text in rows.read("texts")), draft / layout.TRAINED_ON)
         manifest = Manifest(
             calibrant=__version__,
             method=calibration.spec.method,
