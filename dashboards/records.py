@@ -29,6 +29,14 @@ _TEXTS = {
 }
 
 
+def regressions(source: Source) -> Section:
+    """Empty, and so left out, unless the run is worse than its baseline."""
+    sql = f"""SELECT suite, subject || ' is ' || message || '.' AS text FROM problems
+WHERE {source.suite} AND {_LATEST} AND kind = 'regression' ORDER BY subject"""
+    explanation = "On the test rows that both runs share, the whole 95% interval of the loss is past the tolerance."
+    return Section("Regression", [Block("regressions", "words", "", explanation, sql, PER_SUITE, source.fetch(sql))])
+
+
 def mistakes(source: Source) -> Section:
     texts = _TEXTS if source.with_texts else {}
     shown = "".join(f", {column}" for column in texts.values())

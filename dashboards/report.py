@@ -33,6 +33,7 @@ def build_report(store: Store, suite: str | None = None, with_texts: bool = True
         )
         ranked = ranked_rows(source)
         sections = [verdict(source, *ranked), leaderboard(*ranked), *(build(source) for build in builders)]
+        sections.insert(0, records.regressions(source))
         choices = source.fetch(
             f"""SELECT suite, dataset, model, eval_set FROM history
                 WHERE {source.suite} AND run_id IN (SELECT run_id FROM latest_runs) GROUP BY 1, 2, 3, 4

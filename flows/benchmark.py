@@ -48,8 +48,11 @@ def benchmark(suite: str, store: str | None = None, data_dir: str | None = None,
 
 def final_state(summary: Summary) -> State[Any]:
     """How a run shows in Prefect."""
-    if summary.failed:
+    if any(problem.kind == "failed" for problem in summary.problems):
         return Failed(message=f"Run {summary.run_id} had failures; see the view `failures`")
+    if summary.regressions:
+        named = " ".join(f"{each.subject} is {each.message}." for each in summary.regressions)
+        return Failed(name="Regressed", message=f"Run {summary.run_id}: {named}")
     return Completed(message=f"Run {summary.run_id}")
 
 

@@ -4,16 +4,18 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from prefect import get_run_logger, runtime
 from prefect.artifacts import create_markdown_artifact, create_progress_artifact, update_progress_artifact
+from prefect.events import emit_event
 
 from calibrant.dashboards.page import render_page
 from calibrant.dashboards.report import build_report
 from calibrant.errors import describe_failure, one_line
 from calibrant.flows.cancelling import CancelledError, cancellation_check
+from calibrant.flows.gate import apply_gate
 from calibrant.flows.planning.plan import Plan, Problem
 from calibrant.flows.recording import Recorder
 from calibrant.flows.repair import clear_damage
@@ -46,12 +48,13 @@ def execute(plan: Plan, runner: Runner, watcher: Watcher) -> Summary:
     runner.start()
     with _recorded(store, live, plan, flow_run, recorder):
         scheduler = _run_steps(plan, runner, live, recorder, watcher)
+    gated = _gate(store, plan, live.run_id)
     compact_if_due(store)
     # The report's time is DuckDB's and the mirror's is Python's, so they overlap well.
     with ThreadPoolExecutor(1) as beside:
         report = beside.submit(_report, store, plan, live.run_id, recorder)
         unmirrored = _mirror(store, report.result)
-    problems = [*recorder.problems, *report.result(), *unmirrored]
+    problems = [*recorder.problems, *gated, *report.result(), *unmirrored]
     if not views_are_current:
         advice = "its views are out of date; close it, or remove it if it is damaged, then run any `calibrant sql`"
         problems.append(Problem("warning", str(store.database), advice))
@@ -122,6 +125,17 @@ def _progress_in_prefect(total: int) -> Callable[[float], None]:
             published_at = time.monotonic()
 
     return publish
+
+
+def _gate(store: Store, plan: Plan, run_id: str) -> list[Problem]:
+    problems = apply_gate(store, plan.suite, run_id)
+    if regressions := [asdict(problem) for problem in problems if problem.kind == "regression"]:
+        resource = {
+            "prefect.resource.id": f"calibrant.suite.{plan.suite.name}",
+            "prefect.resource.name": plan.suite.name,
+        }
+        emit_event("calibrant.regression", resource, payload={"run_id": run_id, "regressions": regressions})
+    return problems
 
 
 def _report(store: Store, plan: Plan, run_id: str, recorder: Recorder) -> list[Problem]:

@@ -21,10 +21,18 @@ class Summary:
     # Rows of the `summary` view, in the suite's order.
     rows: list[dict[str, Any]]
     problems: list[Problem]
+    # Whether the suite asks that a regression fail the run.
+    is_gated: bool = False
 
     @property
     def failed(self) -> bool:
-        return any(problem.kind == "failed" for problem in self.problems)
+        """Whether a step failed, or the suite asks for the gate and a model is worse than the baseline's."""
+        return any(problem.kind == "failed" for problem in self.problems) or (self.is_gated and bool(self.regressions))
+
+    @property
+    def regressions(self) -> list[Problem]:
+        """One for each model that is worse than the baseline's."""
+        return [problem for problem in self.problems if problem.kind == "regression"]
 
     @property
     def table(self) -> "DataFrame":
@@ -70,4 +78,5 @@ def summarise(store: Store, plan: Plan, run_id: str, problems: list[Problem]) ->
     keys = ("dataset", "model", "training", "method", "distance", "ood_source")
     with connect(store) as connection:
         rows = query(connection, "FROM summary WHERE run_id = ? ORDER BY ood_size", run_id)
-    return Summary(run_id, sorted(rows, key=lambda row: planned.index(tuple(row[key] for key in keys))), problems)
+    rows.sort(key=lambda row: planned.index(tuple(row[key] for key in keys)))
+    return Summary(run_id, rows, problems, plan.suite.fail_on_regression)

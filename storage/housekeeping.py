@@ -14,11 +14,12 @@ from calibrant.storage.artifacts import Ref
 from calibrant.storage.live import LiveRun, care_lock
 from calibrant.storage.store import Store
 
-# Of each suite: the last run, whatever became of it, and the last two with results and the last two whole ones, so
-# that a failed run cannot orphan good checkpoints and `NAME~1` still works.
+# Of each suite: the baseline, the last run whatever became of it, the last two with results and the last two whole
+# ones, so that a failed run cannot orphan good checkpoints and `NAME~1` still works.
 _REFERENCED = """
 SELECT DISTINCT kind, key FROM stored.artifacts WHERE run_id IN (
-    SELECT arg_max(run_id, started_at) FROM runs GROUP BY suite
+    SELECT run_id FROM baselines
+    UNION SELECT arg_max(run_id, started_at) FROM runs GROUP BY suite
     UNION SELECT unnest(arg_max(run_id, started_at, 2)) FROM runs SEMI JOIN stored.cells USING (run_id) GROUP BY suite
     UNION SELECT unnest(arg_max(run_id, started_at, 2)) FROM runs WHERE status = 'completed' GROUP BY suite)
 """
@@ -36,7 +37,7 @@ def sizes(store: Store) -> list[dict[str, Any]]:
 
 
 def clean(store: Store, dry_run: bool) -> list[dict[str, Any]]:
-    """Removes what no suite's latest or previous run uses, and leftovers of killed runs. Results all stay."""
+    """Removes what no suite's baseline, latest or previous run uses, and leftovers of killed runs. Results all stay."""
     # A lost record would make needed artifacts look unused.
     database.require_sound_records(store)
     with _no_runs(store), database.connect(store) as connection:

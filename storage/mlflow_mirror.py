@@ -19,6 +19,7 @@ from calibrant.storage.live import LiveRun
 from calibrant.storage.store import Store
 
 _RUN_TAG = "calibrant.run_id"
+_LONGEST_TAG = 5000
 _DIMENSIONS = ("dataset", "model", "training", "seed", "method", "distance", "ood_source", "ood_size")
 _STATUS = {"completed": "FINISHED", "failed": "FAILED"}
 # With MLflow's own defaults, one call to a server that is down hangs for minutes.
@@ -142,7 +143,11 @@ def _mirror(client: Any, experiment: str, connection: Any, run: dict[str, Any]) 
         return str(created)
 
     about = {key: run[key] for key in ("suite", "code_version", "device")} | json.loads(run["libraries"])
-    parent = create(f"{run['suite']} {run_id}", {}, about, [])
+    worse = query(connection, "FROM problems WHERE run_id = ? AND kind = 'regression' ORDER BY subject", run_id)
+    named = " ".join(f"{row['subject']} is {row['message']}." for row in worse)[:_LONGEST_TAG]
+    # MLflow shows the note as the run's description.
+    tags = {"calibrant.regression": named, "mlflow.note.content": named} if worse else {}
+    parent = create(f"{run['suite']} {run_id}", tags, about, [])
     figures = defaultdict(list)
     for figure in query(connection, "FROM stored.figures WHERE run_id = ?", run_id):
         figures[figure["cell"]].append(figure)

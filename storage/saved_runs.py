@@ -54,7 +54,7 @@ class SavedRun(Candidates):
         """
         require_sound_records(store)
         with connect(store, only_current=True) as connection:
-            run = _run_named(connection, store, name)
+            run = run_named(connection, store, name)
             checkpoint = _only_match(query(connection, "FROM checkpoints WHERE run_id = ?", run["run_id"]), wanted)
             keys = [checkpoint[key] for key in ("run_id", *SELECTORS)]
             sets = query(connection, f"FROM row_sets WHERE {_OF_CHECKPOINT} ORDER BY length(row_set), row_set", *keys)
@@ -123,7 +123,8 @@ class SavedRun(Candidates):
         return Origin(model, reference, None, takes_pairs)
 
 
-def _run_named(connection: Any, store: Store, name: str) -> Row:
+def run_named(connection: Any, store: Store, name: str) -> Row:
+    """Its row of `runs`, by a name as `SavedRun.named` takes it."""
     base, _, back = name.rpartition("~") if name.rpartition("~")[2].isdigit() and "~" in name else (name, "", "0")
     ended = query(connection, _RUNS_NAMED, base)
     # Passing over it would check or export an older model in the place of the new one.

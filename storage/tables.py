@@ -63,6 +63,7 @@ RUN_TABLES = {
     ),
     "steps": _schema("run_id step stage role status worker device seconds:real"),
     "artifacts": _schema("run_id kind key"),
+    "baselines": _schema("run_id accepted_at:time"),
     "problems": _schema("run_id kind subject message"),
 }
 

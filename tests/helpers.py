@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from random import Random
 
 import httpx
 import numpy as np
@@ -54,6 +55,20 @@ def tiny_suite(model, **changes):
         "oos_rate": 0.22,
         "resamples": 100,
     } | changes
+
+
+def own_suite(folder, model, shuffled=0.0):
+    """Writes the travel messages as three tables, with that share of the training labels shuffled."""
+    lines = (ROOT / "src/calibrant/data/travel/messages.tsv").read_text().splitlines()
+    rows = Random(0).sample([line.split("\t") for line in lines[1:]], len(lines) - 1)
+    splits = {"train": rows[:750], "validation": rows[750:930], "test": rows[930:]}
+    chosen = rows[: int(shuffled * 750)]
+    for row, label in zip(chosen, Random(1).sample([row[0] for row in chosen], len(chosen)), strict=True):
+        row[0] = label
+    for name, part in splits.items():
+        (folder / f"{name}.tsv").write_text("\n".join(["label\ttext", *map("\t".join, part)]))
+    dataset = {"name": "bot", **{name: str(folder / f"{name}.tsv") for name in splits}}
+    return tiny_suite(model, name="own", datasets=[dataset], methods=["ts"], noise={}, oos_rate=None)
 
 
 def write_suite(path, content):

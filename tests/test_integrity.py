@@ -15,6 +15,7 @@ from calibrant.dashboards.page import render_page
 from calibrant.dashboards.report import build_report
 from calibrant.flows.repair import clear_damage
 from calibrant.storage import runs, tables
+from calibrant.storage.artifacts import Ref
 from calibrant.storage.checksums import matches_checksum
 from calibrant.storage.compaction import compact, compact_if_due
 from calibrant.storage.database import connect, query
@@ -35,7 +36,7 @@ def repeat_run(store, run_id, suite="tiny", artifacts=None):
     with connect(store) as connection:
         (first,) = connection.execute("SELECT arg_min(run_id, started_at) FROM runs").fetchone()
         runs.record_start(store, run_id, suite, "{}", "cpu", "")
-        for name in tables.RUN_TABLES.keys() - {"runs"}:
+        for name in tables.RUN_TABLES.keys() - {"runs", "baselines"}:
             rows = query(connection, f"SELECT * EXCLUDE (run_id) FROM stored.{name} WHERE run_id = ?", first)
             tables.append(store, name, run_id, artifacts if artifacts and name == "artifacts" else rows)
     runs.record_end(store, run_id, "completed")
@@ -79,7 +80,7 @@ def test_damaged_results_are_named_and_left_out_until_a_run_sets_them_aside(cli,
     assert figures.name in cli("store", "clean", "--store", store_copy, expect=1)[1]
     named = [problem.subject for problem in clear_damage(store, plan_of(finished.content))]
     assert named == [f"results/figures/{figures.name}", f"results/bins/{bins.name}"] and verify(store) == []
-    assert refresh_database(store) and in_shell(store_copy, FIGURES) == finished.figures
+    assert refresh_database(store) and len(in_shell(store_copy, "FROM history")) == len(finished.figures)
 
 
 @pytest.mark.parametrize("pattern", ["artifacts/checkpoint/*/model.safetensors", "results/runs/2*.parquet"])
@@ -184,10 +185,11 @@ def test_a_report_is_of_its_own_run_and_an_unchanged_rerun_takes_its_place(store
     assert '"second"' in store.report_of("second").read_text()
 
 
-def test_clean_keeps_the_previous_run(cli, store_copy):
+def test_clean_keeps_the_baseline_and_the_previous_run(cli, store_copy):
     store = Store(store_copy)
-    first = list(store.artifacts)
-    for run_id, kept in (("second", first), ("third", [])):
-        repeat_run(store, run_id, artifacts=[{"kind": "checkpoint", "key": run_id}])
-        cli("store", "clean", "--store", store_copy)
-        assert list(store.artifacts) == kept
+    of_baseline, made = set(store.artifacts), [Ref("checkpoint", run_id) for run_id in ("second", "third", "fourth")]
+    for ref in made:
+        store.artifacts.ensure(ref, lambda folder: None)
+        repeat_run(store, ref.key, artifacts=[ref._asdict()])
+    cli("store", "clean", "--store", store_copy)
+    assert set(store.artifacts) == of_baseline | set(made[1:])

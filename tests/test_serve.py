@@ -1,12 +1,11 @@
 """A suite of one's own on a schedule, against the real servers."""
 
-import shutil
 import signal
 from contextlib import contextmanager
 
 import httpx
 import pytest
-from helpers import FIGURES, finish, processes_in, running, sql, wait_until, write_suite
+from helpers import finish, own_suite, processes_in, running, sql, wait_until, write_suite
 
 pytestmark = pytest.mark.slow
 
@@ -30,11 +29,10 @@ def scheduled_runs(api, *states):
     return api.post("/flow_runs/filter", json=wanted).json()
 
 
-def test_a_schedule_survives_a_kill_and_shows_in_every_ui(finished, browser, tmp_path):
-    store = shutil.copytree(finished.store, tmp_path / "store")
-    suite = write_suite(tmp_path / "tiny.yaml", finished.content)
+def test_a_schedule_survives_a_kill_and_turns_to_a_regression_in_every_ui(tiny_model, browser, tmp_path):
+    store, suite = tmp_path / "store", write_suite(tmp_path / "own.yaml", own_suite(tmp_path, tiny_model))
     with serving(store, suite, "--cron", "* * * * *") as (process, urls, api):
-        assert "calibrant/tiny (* * * * * UTC)" in urls["Deployments"] and urls["Deployments"].count("UTC") == 1
+        assert "calibrant/own (* * * * * UTC)" in urls["Deployments"] and urls["Deployments"].count("UTC") == 1
         assert {"nightly", "weekly", "on-demand"} < deployments(api).keys()
         edit = {"parameters": {"suite": str(suite)}}
         api.patch(f"/deployments/{deployments(api)['nightly']['id']}", json=edit).raise_for_status()
@@ -46,16 +44,24 @@ def test_a_schedule_survives_a_kill_and_shows_in_every_ui(finished, browser, tmp
         assert again == urls and deployments(api)["nightly"]["parameters"] == edit["parameters"]
         assert api.get(f"/flow_runs/{killed['id']}").json()["state_type"] == "CRASHED"
         done = wait_until(lambda: scheduled_runs(api, "Completed", "Failed"), 600, 2)[0]
-        assert done["state_name"] == "Completed" and done["auto_scheduled"] and sql(store, FIGURES) == finished.figures
+        assert done["state_name"] == "Completed" and done["auto_scheduled"]
+
+        own_suite(tmp_path, tiny_model, shuffled=0.5)
+        worse = wait_until(lambda: scheduled_runs(api, "Regressed", "Failed"), 600, 2)[0]
         api.post(f"/deployments/{done['deployment_id']}/pause_deployment").raise_for_status()
-        (run,) = sql(store, "FROM runs WHERE prefect_flow_run = ?", done["id"])
+        (run,) = sql(store, "FROM runs WHERE prefect_flow_run = ?", worse["id"])
+        named = {"filter": {"event": {"name": ["calibrant.regression"]}}}
+        events = wait_until(lambda: api.post("/events/filter", json=named).json()["events"], pause=2)
+        assert worse["state_name"] == "Regressed" and events[-1]["payload"]["run_id"] == run["run_id"]
+        tagged = {"experiment_ids": ["1"], "filter": "tags.`calibrant.regression` LIKE '%accuracy went from%'"}
+        assert httpx.post(f"{urls['MLflow']}/api/2.0/mlflow/runs/search", json=tagged, timeout=60).json()["runs"]
 
         with browser(viewport={"width": 1400, "height": 900}) as page:
             page.set_default_timeout(120_000)
             for url, text in (
-                (f"{urls['Prefect']}/runs/flow-run/{done['id']}", run["run_id"]),
+                (f"{urls['Prefect']}/runs/flow-run/{worse['id']}", "Regressed"),
                 (f"{urls['MLflow']}/#/experiments/1/runs", run["run_id"]),
-                (urls["Report"], "How it was made"),
+                (urls["Report"], "accuracy went from"),
             ):
                 page.goto(url)
                 page.get_by_text(text).first.wait_for()

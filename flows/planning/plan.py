@@ -32,7 +32,7 @@ AS_IS = "as_is"
 
 @dataclass(frozen=True)
 class Problem:
-    kind: Literal["failed", "skipped", "warning", "dropped"]
+    kind: Literal["failed", "regression", "skipped", "warning", "dropped"]
     subject: str
     message: str
 

@@ -72,6 +72,10 @@ SELECT run_id, r.suite, s.* EXCLUDE (run_id) FROM stored.steps s JOIN runs r USI
 CREATE OR REPLACE VIEW problems AS
 SELECT run_id, r.suite, p.* EXCLUDE (run_id) FROM stored.problems p JOIN runs r USING (run_id);
 
+CREATE OR REPLACE VIEW baselines AS
+SELECT run_id, r.suite, accepted_at FROM stored.baselines JOIN runs r USING (run_id)
+QUALIFY row_number() OVER (PARTITION BY suite ORDER BY accepted_at DESC) = 1;
+
 CREATE OR REPLACE VIEW failures AS
 SELECT * EXCLUDE (kind) FROM problems WHERE kind = 'failed';
 

@@ -54,6 +54,8 @@ def build_parser() -> argparse.ArgumentParser:
     report.add_argument("--suite", help="only this suite (default: every suite's latest run)")
     report.add_argument("--figures", metavar="DIR", type=_path, help="also write PDF, PNG, LaTeX and Markdown files")
     _add_decisions(commands)
+    baseline = _command(commands, "baseline", "store:baseline", "compare later runs with this one", _store)
+    baseline.add_argument("run", help="a run's id, a suite's name, `latest`, or NAME~1 for the one before")
     _command(commands, "ui", "serve:ui", "open Prefect, MLflow and the report on a store", _store)
     serve = _command(commands, "serve", "serve:serve", "as ui, with a worker and scheduled runs", _store, _data)
     serve.add_argument("suites", metavar="SUITE", nargs="*", help="a suite to deploy under its own name")

@@ -1,4 +1,4 @@
-"""`calibrant store ...`."""
+"""`calibrant store ...` and `calibrant baseline`."""
 
 from argparse import Namespace
 from dataclasses import asdict
@@ -43,6 +43,13 @@ def verify(arguments: Namespace) -> int:
     else:
         print_rows(list(map(asdict, damage)), arguments.format, ["path", "remedy"])
     return int(bool(damage))
+
+
+def baseline(arguments: Namespace) -> None:
+    from calibrant.storage.baselines import accept_baseline
+
+    suite, run_id = accept_baseline(_writable(arguments), arguments.run)
+    print(f"Run {run_id} is now the baseline of {suite}.")
 
 
 def mirror(arguments: Namespace) -> None:

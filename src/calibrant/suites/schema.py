@@ -134,6 +134,8 @@ class Suite(Section):
     max_reject: Annotated[float, Field(ge=0, lt=1)] = 0.02
     # Null turns off the one that a table of predictions gets by default.
     reference_encoder: Location | None = None
+    regression_tolerance: Annotated[float, Field(ge=0, lt=1)] = 0.02
+    fail_on_regression: bool = False
     report_texts: bool = True
     ece_bins: Annotated[int, Field(ge=1, le=1000)] = 10
     resamples: Annotated[int, Field(ge=20, le=100_000)] = 1000
