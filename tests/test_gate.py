@@ -25,6 +25,7 @@ def night(store, run_id, content):
     return gate.apply_gate(store, plan.suite, run_id)
 
 
+@pytest.mark.slow
 def test_shuffled_labels_are_a_regression_until_they_are_accepted(cli, tiny_model, tmp_path):
     store, content = Store(tmp_path / "store").create(), own_suite(tmp_path, tiny_model)
     assert night(store, "first", content) == [] and night(store, "again", content) == []

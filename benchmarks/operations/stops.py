@@ -22,8 +22,9 @@ def stops(store: Store, suite: Path, count: int) -> Iterator[Line]:
     """The suite runs every minute, and each stop falls in the minute after a run has completed."""
     chance, completed, under_way = Random(0), [], 0
     for _ in range(count + 1):
-        started = datetime.now(UTC).isoformat()
         with _serving(store, suite) as (process, api):
+            # By now `serve` has closed what the stop left open, which Prefect counts as starting those runs.
+            started = datetime.now(UTC).isoformat()
             completed.append(_first_ending(api, started) == "COMPLETED")
             if len(completed) <= count:
                 time.sleep(chance.uniform(0, 60))
