@@ -11,6 +11,7 @@ from calibrant.signals import Signal
 _RIDGE = 1e-3
 # The share of out-of-scope traffic to allow for when the user states none.
 UNSTATED_RATE = 0.03
+IDLE_RATE = "oos_rate had no effect, because there were no out-of-scope rows to fit on; add some"
 
 
 class DacPlus(Calibrator):
@@ -68,7 +69,7 @@ class DacPlus(Calibrator):
         if len(rows.out_of_scope):
             self._fit_scope(rows)
         elif self.oos_rate is not None:
-            self.notes_.append("oos_rate had no effect, because there were no out-of-scope rows to fit on; add some")
+            self.notes_.append(IDLE_RATE)
 
     def _fit_scales(self, rows: FitRows) -> None:
         typical = rows.clean.distances.mean(0)

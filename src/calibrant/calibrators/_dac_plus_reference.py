@@ -11,7 +11,7 @@ from scipy.special import expit
 
 from calibrant.arrays import Floats, Integers
 from calibrant.calibrators._base import FitRows, Sample, TopLabelCalibrator
-from calibrant.calibrators._dac_plus import UNSTATED_RATE, DacPlus
+from calibrant.calibrators._dac_plus import IDLE_RATE, UNSTATED_RATE, DacPlus
 from calibrant.calibrators._given_scores import SCORE, look_like_chances, score_features
 from calibrant.calibrators._maths import log_odds, log_sigmoid, log_softmax, traffic_weights
 from calibrant.calibrators._memory import Memory
@@ -71,38 +71,43 @@ class DacPlusWithReference(TopLabelCalibrator):
         return None if self.scope_ is None else np.exp(self._log_scope(features))
 
     def _fit(self, rows: FitRows) -> None:
-        clean, outside = rows.clean, rows.out_of_scope
-        originals, everything = Sample.of(clean, outside), Sample.of(clean, outside, rows.shifted)
-        self._fit_own_evidence(rows)
-        without = None
-        if self.has_memory_:
-            vectors = self._parts(originals.logits, originals.distances)[2]
-            self._memory = Memory.of(vectors, originals.labels, originals.correct, originals.logits.shape[1])
-            self.remembered_, self.labels_ = self._memory.vectors, self._memory.labels
-            self.right_, self.votes_ = self._memory.right, self._memory.weights
-            entries = self._memory.entries_of(vectors)
-            # The copies follow the clean rows' order, and none may meet its original.
-            without = np.r_[entries, np.resize(entries[: len(clean)], len(rows.shifted))]
-        features = self._evidence(everything.logits, everything.distances, without).features
-        kind = np.repeat(["clean", "outside", "copy"], [len(clean), len(outside), len(rows.shifted)])
-        answered = ~self.refuses(everything.logits)
-        if not (answered & (kind == "clean")).any():
+        if self.refuses(rows.clean.logits).all():
             raise ValueError("the model refused every in-scope row to fit on; check the predicted labels")
-        spread = features[answered & (kind != "copy")].std(0)
-        self.centre_, self.spread_ = features[answered & (kind != "copy")].mean(0), np.where(spread > 1e-9, spread, 1)
+        originals = Sample.of(rows.clean, rows.out_of_scope)
+        everything = Sample.of(originals, rows.shifted)
+        self._fit_own_evidence(rows)
+        own_entries = self._fit_memory(originals, rows) if self.has_memory_ else None
+        features = self._evidence(everything.logits, everything.distances, own_entries).features
+        # A refusal's figures describe no answer, so it teaches the memory and not the curves.
+        answered, is_copy = ~self.refuses(everything.logits), np.arange(len(everything)) >= len(originals)
+        usual = features[answered & ~is_copy]
+        self.centre_, self.spread_ = usual.mean(0), np.where(usual.std(0) > 1e-9, usual.std(0), 1)
         features = (features - self.centre_) / self.spread_
+
         # The copies together have `shift_weight` of the loss.
-        for_copy = self.shift_weight / (1 - self.shift_weight) * len(clean) / max(len(rows.shifted), 1)
-        inside = answered & (kind != "outside")
-        self.if_in_scope_ = _logistic(
-            features[inside], everything.correct[inside], np.where(kind == "copy", for_copy, 1)[inside]
-        )
+        per_copy = self.shift_weight / (1 - self.shift_weight) * len(rows.clean) / max(len(rows.shifted), 1)
+        inside, weights = answered & (everything.labels >= 0), np.where(is_copy, per_copy, 1)
+        self.if_in_scope_ = _logistic(features[inside], everything.correct[inside], weights[inside])
+
         self.scope_: Floats | None = None
-        if len(outside):
-            weights = traffic_weights(len(clean), len(outside), self.oos_rate or UNSTATED_RATE) * len(originals)
-            self._fit_scope(features[: len(originals)], originals, weights)
+        if len(rows.out_of_scope):
+            shares = traffic_weights(len(rows.clean), len(rows.out_of_scope), self.oos_rate or UNSTATED_RATE)
+            used = np.flatnonzero(answered & ~is_copy)
+            targets, weights = everything.labels[used] >= 0, len(originals) * shares[used]
+            self.scope_ = _logistic(features[used], targets, weights)
+            self.scope_if_new_ = _logistic(self._without_memory(features[used]), targets, weights)
         elif self.oos_rate is not None:
-            self.notes_.append("oos_rate had no effect, because there were no out-of-scope rows to fit on; add some")
+            self.notes_.append(IDLE_RATE)
+
+    def _fit_memory(self, originals: Sample, rows: FitRows) -> Integers:
+        """Returns the entry that each original row, and then each copy, must be judged without."""
+        vectors = self._parts(originals.logits, originals.distances)[2]
+        self._memory = memory = Memory.of(vectors, originals.labels, originals.correct, originals.logits.shape[1])
+        self.remembered_, self.labels_ = memory.vectors, memory.labels
+        self.right_, self.votes_ = memory.right, memory.weights
+        entries = memory.entries_of(vectors)
+        # The copies follow the clean rows' order.
+        return np.concatenate([entries, np.resize(entries[: len(rows.clean)], len(rows.shifted))])
 
     def _fit_own_evidence(self, rows: FitRows) -> None:
         both = Sample.of(rows.clean, rows.shifted)
@@ -113,15 +118,9 @@ class DacPlusWithReference(TopLabelCalibrator):
         gate = DacPlus(shift_weight=self.shift_weight)
         gate.fit(both.logits, both.labels, own, shifted=np.arange(len(both)) >= len(rows.clean))
         self.notes_ += gate.notes_
+        # Flat, so that it is saved with the rest.
         self.__dict__ |= {f"gate.{name}": value for name, value in gate.fitted_state().items()}
         self._gate = gate
-
-    def _fit_scope(self, features: Floats, rows: Sample, weights: Floats) -> None:
-        # A refusal's own figures describe no answer, so it teaches the memory and not the curves.
-        answered = ~self.refuses(rows.logits)
-        features, inside, weights = features[answered], rows.labels[answered] >= 0, weights[answered]
-        self.scope_ = _logistic(features, inside, weights)
-        self.scope_if_new_ = _logistic(self._without_memory(features), inside, weights)
 
     def _parts(self, logits: Floats, distances: Floats) -> list[Floats]:
         """The model's own signals, the second opinion, and the embedding at unit length."""
@@ -183,7 +182,9 @@ class DacPlusWithReference(TopLabelCalibrator):
     @cached_property
     def _gate(self) -> DacPlus:
         gate = DacPlus(shift_weight=self.shift_weight)
-        gate.__dict__ |= {name[5:]: value for name, value in vars(self).items() if name.startswith("gate.")}
+        gate.__dict__ |= {
+            name.removeprefix("gate."): value for name, value in vars(self).items() if name.startswith("gate.")
+        }
         return gate
 
 
