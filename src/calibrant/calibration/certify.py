@@ -35,7 +35,9 @@ def certify(method: TopLabelCalibrator, signals: tuple[Signal, ...], partition: 
     source = partition.source
     on_traffic, outside = source.sampling.is_traffic, partition.labels < 0
     if spec.oos_rate is None and spec.max_error and outside.any() and not on_traffic:
-        raise InputError("--max-error needs --oos-rate, the share of your traffic that is out of scope (0 for none)")
+        raise InputError(
+            "a bound such as --max-error needs --oos-rate, the share of your traffic that is out of scope (0 for none)"
+        )
     certifying = partition.sample(partition.certifying, signals)
     tests = [rows for rows in map(source.named, (TEST, OUT_OF_SCOPE_SET)) if rows and not on_traffic]
     test = Sample.of(*(source.sample(rows, signals) for rows in tests)) if tests else certifying if on_traffic else None

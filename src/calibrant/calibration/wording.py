@@ -84,7 +84,13 @@ def method_notes(candidates: Candidates, candidate: Candidate, calibration: Cali
 
 def comparison_notes(candidates: Candidates, comparison: Comparison, choice: Choice[str]) -> Iterator[str]:
     yield from candidates.warnings
-    remarks = [f"left out {reason}" for reason in comparison.left_out]
+    by_reason: dict[str, list[str]] = {}
+    for method, _, reason in (each.partition(": ") for each in comparison.left_out):
+        by_reason.setdefault(reason, []).append(method)
+    remarks = [
+        f"left out {first}: {reason}" + (f" (and so {', '.join(dict.fromkeys(others))})" if others else "")
+        for reason, (first, *others) in by_reason.items()
+    ]
     remarks += [f"{series}: {note}" for series, each in comparison.calibrations.items() for note in each.method.notes_]
     for partition in [each.partition for each in comparison.calibrations.values()][:1]:
         remarks.insert(0, calibration_warning(int((partition.offered & (partition.labels >= 0)).sum())) or "")
