@@ -57,7 +57,8 @@ def suite(folder, model, classes=LABELS, **options):
     rows = [f"{_TOPICS[label]} {a} {b},{label}" for label in classes for a in _PLACES for b in _PLACES]
     (folder / "rows.csv").write_text("\n".join(["text,label", *rows]))
     dataset = {"name": "rows", "file": str(folder / "rows.csv")}
-    return {"name": "s", "datasets": [dataset], "models": [{"id": str(model), **options}], "methods": ["ts"]}
+    models = [{"id": str(model), **options}]
+    return {"name": "s", "datasets": [dataset], "models": models, "methods": ["ts"], "resamples": 20}
 
 
 def store_in(folder):

@@ -22,7 +22,7 @@ def load_digests(path: Path) -> Integers:
 def untrusted_rows(unreadable: Floats, texts: Sequence[str], training_digests: Integers) -> Integers:
     """The rows that the model flagged as `unreadable`, but for those whose text was in training."""
     rows = np.flatnonzero(unreadable)
-    return rows[~np.isin(_digests(texts[row] for row in rows), training_digests)] if len(rows) else rows
+    return rows[~np.isin(_digests(texts[row] for row in rows.tolist()), training_digests)] if len(rows) else rows
 
 
 def _digests(texts: Iterable[str]) -> Integers:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
+from warnings import catch_warnings
 
 import torch
 from torch import nn
@@ -103,7 +104,9 @@ def _merged(model: Any, folder: Path, saved: set[str]) -> Any:
 
     remedy = "save the PEFT adapter again"
     try:
-        adapted = PeftModel.from_pretrained(model, folder, torch_device="cpu")
+        # PEFT only warns of missing weights, which are refused below.
+        with catch_warnings(action="ignore", category=UserWarning):
+            adapted = PeftModel.from_pretrained(model, folder, torch_device="cpu")
     except KeyError as error:
         raise _incomplete(folder, set(map(str, error.args)), set(), remedy) from error
     if adapted.active_peft_config.is_prompt_learning:
