@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from prefect import flow
-from prefect.states import Cancelled, Completed, Failed, State
+from prefect.client.schemas.objects import State
+from prefect.states import Cancelled, Completed, Failed
 
 from calibrant._environment import keep_libraries_quiet
 from calibrant.errors import InputError, RunError, describe_failure

@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 
 import httpx
 from prefect import flow
+from prefect.client.schemas.objects import State
 from prefect.exceptions import PrefectException
-from prefect.states import Cancelled, State
+from prefect.states import Cancelled
 
 from calibrant.errors import RunError, describe_failure, one_line
 from calibrant.flows.cancelling import CancelledError

@@ -62,7 +62,7 @@ class Artifacts:
             if not is_old and manifest.pop("checksum") != _checksum_of(manifest):
                 return path
             for name, size in manifest["sizes"].items():
-                path = self.path(ref) / name
+                path = self.path(ref) / str(name)
                 if path.stat().st_size != size or not (is_old or _digest(path) == manifest["checksums"][name]):
                     return path
         except (OSError, ValueError, KeyError, AttributeError):

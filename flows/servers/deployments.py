@@ -98,13 +98,14 @@ def describe(client: "SyncPrefectClient") -> str:
     described = []
     for each in sorted(deployments(client), key=lambda each: each.name):
         active = [] if each.paused else [entry.schedule for entry in each.schedules if entry.active]
-        when = [f"{getattr(schedule, 'cron', 'scheduled')} {schedule.timezone or 'UTC'}" for schedule in active]
+        settings = [schedule.model_dump() for schedule in active]
+        when = [f"{given.get('cron', 'scheduled')} {given.get('timezone') or 'UTC'}" for given in settings]
         described.append(f"{client.read_flow(each.flow_id).name}/{each.name} ({'; '.join(when) or 'not scheduled'})")
     return ", ".join(described)
 
 
 def _apply(client: "SyncPrefectClient", deployment: "DeploymentResponse", suite: Served) -> None:
-    from prefect.client.schemas.actions import DeploymentUpdate
+    from prefect.client.schemas.actions import DeploymentScheduleCreate, DeploymentUpdate
 
     # A service repeats its command line at each restart, which must not undo changes made in the UI since.
     version = key_of(asdict(suite))
@@ -114,7 +115,7 @@ def _apply(client: "SyncPrefectClient", deployment: "DeploymentResponse", suite:
     if schedule := suite.schedule():
         for old in deployment.schedules:
             client.delete_deployment_schedule(deployment.id, old.id)
-        client.create_deployment_schedules(deployment.id, [(schedule, True)])
+        client.create_deployment_schedules(deployment.id, [DeploymentScheduleCreate(schedule=schedule)])
     client.update_deployment(deployment.id, DeploymentUpdate(version=version))
 
 
