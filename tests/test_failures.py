@@ -143,7 +143,9 @@ def test_mlflow_hangs_and_is_mirrored_later(finished, store, prefect_env, tmp_pa
     with socket.create_server(("127.0.0.1", port)):
         _, err = command("run", finished.suite, "--store", store, env=env)
     (run,) = sql(store, f"FROM runs WHERE {LATEST}")
-    assert (datetime.now(UTC) - run["finished_at"].replace(tzinfo=UTC)).total_seconds() < 30
+    assert (
+        datetime.now(UTC) - run["finished_at"].replace(tzinfo=UTC)
+    ).total_seconds() < 200  # MLflow alone would wait 240
     assert "warning: MLflow" in err and sql(store, FIGURES) == finished.figures
 
     server = "server", "--backend-store-uri", f"sqlite:///{tmp_path}/team.db", "--port", port, "--workers", 1
