@@ -246,3 +246,10 @@ def test_both_kinds_go_from_a_run_to_a_checked_export(options, folder, tmp_path)
     np.testing.assert_allclose([each.confidence for each in answers], [row["confidence"] for row in rows], atol=1e-3)
     assert not any(example.text.startswith("query") for answer in answers for example in answer.nearest)
     assert {path.suffix for path in bot.rglob("*.*")} == {".json", ".npz", ".safetensors"}
+
+
+def test_a_reference_encoder_is_tried_while_planning(folder, tiny_model, tmp_path):
+    edit(folder / "config.json", num_hidden_layers=2)
+    with pytest.raises(InputError, match="would be random"):
+        run_steps(suite(tmp_path, tiny_model) | {"reference_encoder": str(folder)}, store := store_in(tmp_path))
+    assert not list(store.artifacts)

@@ -13,6 +13,8 @@ from calibrant.tasks.tabulate import Table
 
 def model_warnings(subject: Subject, device: str, artifacts: Artifacts | None) -> Iterator[str]:
     """Raises InputError for a model that cannot run. One whose outputs are in `artifacts` has passed before."""
+    if (encoder := subject.reference) and not (artifacts and encoder.flagged(artifacts, subject.sets[0].texts)):
+        yield from (f"its reference encoder: {warning}" for warning in _try(encoder.model, encoder.max_length, None))
     if isinstance(checkpoint := subject.checkpoint, Table):
         return
     head = checkpoint.model.head
