@@ -15,6 +15,7 @@ from calibrant.signals import Signal
 FORMAT = 1
 MANIFEST, CALIBRATOR, EXAMPLES = "calibrant.json", "calibrator.npz", "examples.json"
 TRAINED_ON = "trained-on.npz"
+REFERENCE_ROWS = "monitor.npz"
 MODEL, REFERENCE_MODEL = "model", "reference"
 
 

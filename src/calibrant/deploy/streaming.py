@@ -31,24 +31,7 @@ def predict_file(
     `predicted` and `score` name the columns of a vendor's answers, for an export that takes them.
     """
     table, classes = predictor.manifest.table, predictor.label_names[:-1]
-    rows: Iterator[Answer]
-    if table is None:
-        if predicted or score:
-            raise InputError("this export runs its own model; leave out --predicted and --score")
-        texts = text_columns(text)
-        records = read_table(path, [*texts, *(Column("--keep", (name,)) for name in keep)], encoding, say)
-        rows = (Answer(each.cells[: len(texts)], None, None, {}, each.cells[len(texts) :]) for each in records)
-    else:
-        answers = AnswerTable(str(path))
-        # The columns that the run had, where this table has them too. Otherwise they are found by their usual names.
-        header = answers.header(text, encoding)
-        was_predicted, was_score = (
-            name if name and matches(header, [name]) else None for name in (table.predicted, table.score)
-        )
-        answers = replace(answers, predicted=predicted or was_predicted, score=score or was_score)
-        if table.probabilities and set(table.probabilities) <= set(header):
-            answers = replace(answers, probabilities=table.probabilities)
-        rows = read_answers(answers, classes, table.out_of_scope, text=text, keep=keep, encoding=encoding, say=say)
+    rows = read_messages(predictor, path, text=text, keep=keep, encoding=encoding, predicted=predicted, score=score, say=say)
     while batch := list(islice(rows, _BATCH)):
         examples = [row.example for row in batch]
         if table is None:
@@ -65,3 +48,34 @@ def predict_file(
                 probabilities=[[row.probabilities.get(name, 0.0) for name in classes] for row in batch],
             )
         yield from zip(examples, (row.kept for row in batch), found, strict=True)
+
+
+def read_messages(
+    predictor: Predictor,
+    path: Path,
+    *,
+    text: Sequence[str] | None = None,
+    keep: Sequence[str] = (),
+    encoding: str | None = None,
+    predicted: str | None = None,
+    score: str | None = None,
+    say: Callable[[str], None] = lambda _: None,
+) -> Iterator[Answer]:
+    """The rows that `predict_file` answers. Only those for a vendor's export have a label and a score."""
+    table, classes = predictor.manifest.table, predictor.label_names[:-1]
+    if table is None:
+        if predicted or score:
+            raise InputError("this export runs its own model; leave out --predicted and --score")
+        texts = text_columns(text)
+        records = read_table(path, [*texts, *(Column("--keep", (name,)) for name in keep)], encoding, say)
+        return (Answer(each.cells[: len(texts)], None, None, {}, each.cells[len(texts) :]) for each in records)
+    answers = AnswerTable(str(path))
+    # The columns that the run had, where this table has them too. Otherwise they are found by their usual names.
+    header = answers.header(text, encoding)
+    was_predicted, was_score = (
+        name if name and matches(header, [name]) else None for name in (table.predicted, table.score)
+    )
+    answers = replace(answers, predicted=predicted or was_predicted, score=score or was_score)
+    if table.probabilities and set(table.probabilities) <= set(header):
+        answers = replace(answers, probabilities=table.probabilities)
+    return read_answers(answers, classes, table.out_of_scope, text=text, keep=keep, encoding=encoding, say=say)

@@ -8,6 +8,7 @@ from pathlib import Path
 from calibrant import __version__
 from calibrant.calibration.calibrate import Calibration
 from calibrant.deploy import manifest as layout
+from calibrant.deploy.held_out import reference_rows_of
 from calibrant.deploy.manifest import Manifest, TableColumns
 from calibrant.deploy.unreadable import save_digests
 from calibrant.errors import InputError
@@ -52,6 +53,8 @@ def write_export(
         if origin.model:
             trained = source.having(Role.TRAIN) if "texts" in source.train_columns else []
             save_digests((text for rows in trained for text in rows.read("texts")), draft / layout.TRAINED_ON)
+        if held_out := reference_rows_of(calibration):
+            held_out.save(draft / layout.REFERENCE_ROWS)
         manifest = Manifest(
             calibrant=__version__,
             method=calibration.spec.method,

@@ -49,14 +49,24 @@ class UnfamiliarWords(Estimator):
         return np.where(np.bincount(owners, minlength=len(texts)) > 0, share, 1.0)
 
 
+def words_in(text: str) -> list[str]:
+    """The distinct words of a text, in lower case."""
+    return list(dict.fromkeys(_WORD.findall(unicodedata.normalize("NFKC", str(text)).casefold())))
+
+
+def word_hash(word: str) -> int:
+    """62 bits that stand for a word."""
+    return int.from_bytes(blake2b(word.encode(), digest_size=8).digest()) >> 2
+
+
 def _words_of(texts: Sequence[str]) -> tuple[Integers, Integers]:
     """Each text's distinct words as hashes, with room to add a class's number, and whose each is."""
     hashes: dict[str, int] = {}
     owners, words = [], []
     for owner, text in enumerate(texts):
-        for word in dict.fromkeys(_WORD.findall(unicodedata.normalize("NFKC", str(text)).casefold())):
+        for word in words_in(text):
             if word not in hashes:
-                hashes[word] = int.from_bytes(blake2b(word.encode(), digest_size=8).digest()) >> 2
+                hashes[word] = word_hash(word)
             owners.append(owner)
             words.append(hashes[word])
     return np.array(owners, np.int64), np.array(words, np.int64)

@@ -1,0 +1,97 @@
+"""The monitor as a Prefect flow, for deployments and for the command alike."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from prefect import flow, get_run_logger
+from prefect.events import emit_event
+from prefect.states import Completed, Failed, State
+
+from calibrant._environment import keep_libraries_quiet
+from calibrant.errors import InputError, RunError, describe_failure
+from calibrant.flows.benchmark import lasting_store
+from calibrant.flows.watching import Findings, Watch, watch
+from calibrant.monitoring.logs import LogFormat
+from calibrant.monitoring.windows import Watched
+from calibrant.storage.monitor_results import Row
+from calibrant.storage.store import Store
+
+FLOW_NAME = "calibrant-monitor"
+ALARM_EVENT = "calibrant.alarm"
+_IN_EVENT = ("export", "logs", "window", "n", "reason", "oos_rate", "accuracy", "accepted_error", "max_error")
+
+
+@flow(name=FLOW_NAME, persist_result=False)
+def monitor(
+    export: str,
+    logs: str,
+    time: str | None = None,
+    every: Literal["hour", "day", "week", "month"] | None = None,
+    timezone: str = "UTC",
+    time_format: str | None = None,
+    text: list[str] | None = None,
+    predicted: str | None = None,
+    score: str | None = None,
+    encoding: str | None = None,
+    labels: str | None = None,
+    no_texts: bool = False,
+    model: str | None = None,
+    store: str | None = None,
+) -> Any:
+    """Estimates how an export is doing from its logs, handling only what is new.
+
+    Args:
+        export: The absolute path of a folder that `calibrant export` wrote.
+        logs: The absolute path of a file or a folder of logs.
+        time: The column of times. Without it, the logs are one window.
+        every: The length of a window. By default a day.
+        timezone: Of the windows, and of times that have no offset.
+        time_format: A strptime pattern, for dates that are ambiguous.
+        text: The column of texts, or two for pairs.
+        predicted: The column of a vendor's labels.
+        score: The column of a vendor's scores.
+        encoding: Of text files. By default it is detected.
+        labels: The absolute path of audit samples that have been labelled.
+        no_texts: Keeps every word of the messages out of the results.
+        model: The model's folder or Hub id, if the export holds none.
+        store: The store's absolute path. By default the worker's CALIBRANT_STORE.
+    """
+    keep_libraries_quiet()
+    try:
+        form = LogFormat(time or None, timezone, time_format or None, text or None, predicted, score, encoding)
+        asked = Watch(_absolute("logs", logs), form, every, _absolute("labels", labels) if labels else None, None, no_texts)
+        return final_state(watch_aloud(Watched(_absolute("export", export), model), asked, lasting_store(store).create()))
+    except (InputError, RunError) as error:
+        return Failed(message=describe_failure(error))
+
+
+def watch_aloud(watched: Watched, asked: Watch, store: Store) -> Findings:
+    """Inside a flow run: one pass, with its windows in the run's log and an event for each new alarm."""
+    findings = watch(watched, asked, store, _announce)
+    for line in [*findings.notes, *map(_in_words, findings.windows)]:
+        get_run_logger().info("%s", line)
+    return findings
+
+
+def final_state(findings: Findings) -> State[Any]:
+    """How a pass shows in Prefect."""
+    if alarms := findings.alarms:
+        message = f"{len(alarms)} of {len(findings.windows)} window(s), from {alarms[0]['window']}."
+        return Failed(name="Alarm", message=f"{message} {_in_words(alarms[-1])}")
+    return Completed(message=f"No alarm in {len(findings.windows)} window(s)")
+
+
+def _announce(window: Row) -> None:
+    name = Path(window["export"]).name
+    resource = {"prefect.resource.id": f"calibrant.export.{name}", "prefect.resource.name": name}
+    emit_event(ALARM_EVENT, resource, payload={key: window[key] for key in _IN_EVENT})
+
+
+def _in_words(window: Row) -> str:
+    return ": ".join(filter(None, (window["window"], window["status"], window["reason"])))
+
+
+def _absolute(name: str, given: str) -> Path:
+    if not (path := Path(given).expanduser()).is_absolute():
+        raise InputError(f"a worker runs in a temporary folder; give the parameter `{name}` an absolute path")
+    return path.resolve()

@@ -1,0 +1,143 @@
+"""One pass of the monitor over some logs: it scores, judges and records what the store lacks. It needs no Prefect."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from datetime import datetime
+from pathlib import Path
+
+import numpy as np
+
+from calibrant.arrays import Integers
+from calibrant.errors import InputError, one_line, unknown_name
+from calibrant.files.spreadsheet import write_csv
+from calibrant.files.table import tables_in
+from calibrant.hashing import key_of
+from calibrant.monitoring.labelling import AUDIT, WORTH_LABELLING, Sheet, measure, sheets_to_label
+from calibrant.monitoring.logs import LogFormat, Logs
+from calibrant.monitoring.times import NO_TIME, PERIODS, one_reading, spans, zone_named
+from calibrant.monitoring.verdict import ALARM
+from calibrant.monitoring.windows import Watched, Window
+from calibrant.storage import monitor_results
+from calibrant.storage.compaction import compact_if_due
+from calibrant.storage.database_file import refresh_database
+from calibrant.storage.files import replacing
+from calibrant.storage.monitor_results import Row
+from calibrant.storage.runs import new_run_id
+from calibrant.storage.store import Store
+from calibrant.tasks.score_logs import score_logs
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Watch:
+    """What to monitor, as `calibrant.monitor` takes it. Making one raises InputError for what is plainly wrong."""
+
+    logs: Path
+    form: LogFormat = field(default_factory=LogFormat)
+    every: str | None = None
+    labels: Path | None = None
+    to_label: Path | None = None
+    no_texts: bool = False
+
+    def __post_init__(self) -> None:
+        if self.every and self.every not in PERIODS:
+            raise unknown_name("period", self.every, PERIODS)
+        if (self.every or self.form.time_format) and not self.form.time:
+            raise InputError("windows need each message's time; name its column with --time")
+        zone_named(self.form.timezone)
+        for path in filter(None, (self.logs, self.labels)):
+            tables_in(path)
+        if self.to_label and (self.to_label.is_file() or self.to_label.is_relative_to(self.logs)):
+            raise InputError(f"{self.to_label} is a file or among the logs; give --to-label another folder")
+        if self.to_label and any((self.to_label / name).exists() for name in (AUDIT, WORTH_LABELLING)):
+            raise InputError(f"{self.to_label} already has rows to label; give --to-label a new folder")
+
+    @property
+    def period(self) -> str | None:
+        """None if the logs are one window."""
+        return (self.every or "day") if self.form.time else None
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The given logs' rows of the views `monitor_windows` and `monitor_groups`, and what to say beside them."""
+
+    windows: list[Row]
+    groups: list[Row]
+    notes: list[str]
+
+    @property
+    def alarms(self) -> list[Row]:
+        """The windows that have one."""
+        return [row for row in self.windows if row["status"] == ALARM]
+
+
+def watch(watched: Watched, asked: Watch, store: Store, on_alarm: Callable[[Row], None] = lambda _: None) -> Findings:
+    """`on_alarm` is given each window whose alarm is news, and never one that is as it was last time."""
+    notes = list(watched.limits())
+    refresh_database(store)
+    logs = score_logs(store.artifacts, watched, asked.logs, asked.form, notes.append)
+    times = one_reading(logs.scores.day_first, logs.scores.month_first, asked.logs) if asked.period else None
+    by_key = {_key(watched, asked, logs, each): each for each in _windows(watched, asked, logs, times, notes.append)}
+    known = {row["key"] for row in monitor_results.current(store, by_key)[0]}
+    fresh = {key: window for key, window in by_key.items() if key not in known}
+    about = {"export": str(watched.folder), "export_id": watched.identity, "logs": str(asked.logs)}
+    about |= {"every": asked.period, "timezone": asked.form.timezone, "max_error": watched.bound}  # type: ignore[dict-item]
+    windows, groups = [], []
+    for key, found in zip(fresh, watched.assess(logs, list(fresh.values()), not asked.no_texts), strict=True):
+        windows.append(monitor_results.window_row(found) | about | {"key": key})
+        groups += [row | {"key": key} for row in monitor_results.group_rows(found)]
+    # Before they are recorded, so that a crash can repeat an alarm but not lose one.
+    for row in Findings(windows, groups, notes).alarms:
+        on_alarm(row)
+    monitor_results.record(store, new_run_id(), windows, groups)
+    if asked.to_label:
+        notes += _write_sheets(asked.to_label, sheets_to_label(watched, logs, list(by_key.values()), times))
+    findings = Findings(*monitor_results.current(store, by_key), notes)
+    compact_if_due(store)
+    try:
+        monitor_results.mirror_windows(store)
+    except Exception as error:  # MLflow is only a mirror, whatever it raises
+        notes.append(f"warning: MLflow was not updated ({one_line(error, 120)}); the next pass will copy the results")
+    return findings
+
+
+def _windows(
+    watched: Watched, asked: Watch, logs: Logs, times: Integers | None, say: Callable[[str], None]
+) -> list[Window]:
+    period, zone = asked.period, zone_named(asked.form.timezone)
+    if times is None or period is None:
+        windows = [Window(asked.logs.name, None, np.arange(len(logs.scores.identity)))]
+    else:
+        windows = [Window(span.name, span.starts_at, span.holds(times)) for span in spans(times, period, zone)]
+        if not windows:
+            raise InputError(f"no message in {asked.logs} has a time; name another column with --time")
+        if timeless := int((times == NO_TIME).sum()):
+            say(f"warning: {timeless:,} message(s) have no time, and were left out.")
+    if not asked.labels:
+        return windows
+
+    def window_at(seconds: int) -> str:
+        return datetime.fromtimestamp(seconds, zone).strftime(PERIODS[period or ""])
+
+    measured = measure(watched, asked.labels, window_at if period else asked.logs.name, say)
+    return [replace(window, measured=measured.get(window.name)) for window in windows]
+
+
+def _key(watched: Watched, asked: Watch, logs: Logs, window: Window) -> str:
+    """From the window's messages, whatever their order and their files. Rounding allows for a model's batches."""
+    messages = int(logs.scores.identity[window.rows].sum()), round(float(logs.scores.confidence[window.rows].mean()), 4)
+    place = window.name, asked.period or str(asked.logs), asked.form.timezone
+    measured = asdict(window.measured) if window.measured else None
+    return key_of(_VERSION, watched.identity, place, messages, measured, asked.no_texts)
+
+
+def _write_sheets(folder: Path, sheets: dict[str, Sheet]) -> list[str]:
+    folder.mkdir(parents=True, exist_ok=True)
+    written = {name: rows for name, rows in sheets.items() if rows}
+    for name, rows in written.items():
+        # Excel reads UTF-8 only after a byte-order mark.
+        with replacing(folder / name) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
+            write_csv(file, [list(rows[0]), *(list(row.values()) for row in rows)])
+    return [f"Wrote {len(rows)} rows to label in {folder / name}" for name, rows in written.items()]

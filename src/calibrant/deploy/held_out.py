@@ -1,0 +1,63 @@
+"""Picks an export's reference rows among the validation rows, and scores them. No test row is one."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from calibrant.arrays import Booleans
+from calibrant.calibration.calibrate import Calibration, fit
+from calibrant.calibrators import Detector, TopLabelCalibrator
+from calibrant.calibrators._base import Sample
+from calibrant.deploy.reference_rows import Readings, ReferenceRows, Spelling
+from calibrant.distances._words import word_hash, words_in
+from calibrant.errors import InputError, RunError
+from calibrant.outputs.source import Role
+
+_FOLDS = 5
+# Without thresholds, fewer held-out rows than this are only what a large fit left over.
+_ENOUGH_ROWS = 200
+
+
+def reference_rows_of(calibration: Calibration) -> ReferenceRows | None:
+    """The rows that did not fit the calibrator. If too few are left, the others too, each by a fit that lacked it.
+
+    None if there are too few rows even for such fits.
+    """
+    partition, spec = calibration.partition, calibration.spec
+    fitted = partition.fitting if spec.decides else partition.offered
+    parts: list[tuple[Detector, Booleans]] = [(calibration.method, ~fitted)] if not fitted.all() else []
+    if (~fitted).sum() < (1 if spec.decides else _ENOUGH_ROWS):
+        try:
+            parts += [(fit(partition, spec, fitted & ~fold)[0], fold) for fold in partition.folds(fitted, _FOLDS)]
+        except (InputError, RunError):
+            return None
+    samples = [partition.sample(mask, calibration.signals) for _, mask in parts]
+    rows = np.concatenate([np.flatnonzero(mask) for _, mask in parts])
+    texts = _texts(calibration, Role.FIT, Role.CERTIFY)
+    own = [texts[row] for row in rows] if texts else [""] * len(rows)
+    # Only other texts may teach the spelling, or these would look more familiar than traffic does.
+    others = [texts[row] for row in np.setdiff1d(np.arange(len(texts)), rows)]
+    spelling = Spelling.of([*_texts(calibration, Role.TRAIN), *others] if texts else [])
+    chances = np.concatenate([_chances(method, sample) for (method, _), sample in zip(parts, samples, strict=True)])
+    words = np.array([(row, word_hash(word)) for row, text in enumerate(own) for word in words_in(text)], np.int64)
+    word_rows, hashes = words.reshape(-1, 2).T
+    return ReferenceRows(
+        readings=Readings(chances[:, 0], chances[:, 1], np.array([spelling.odd_words(text) for text in own])),
+        outside=partition.labels[rows] < 0,
+        correct=np.concatenate([sample.correct for sample in samples]),
+        words=hashes,
+        word_rows=word_rows,
+        spelling=spelling,
+    )
+
+
+def _chances(method: Detector, sample: Sample) -> np.ndarray:
+    """Each row's confidence and its chance of being in scope."""
+    assert isinstance(method, TopLabelCalibrator)
+    confidence, in_scope = (each(sample.logits, sample.distances) for each in (method.confidence, method.in_scope))
+    return np.column_stack([confidence, np.full(len(sample), np.nan) if in_scope is None else in_scope])
+
+
+def _texts(calibration: Calibration, *roles: Role) -> Sequence[str]:
+    sets = calibration.source.having(*roles)
+    return [text for rows in sets for text in rows.read("texts")] if all(rows.has_texts for rows in sets) else []

@@ -1,0 +1,1 @@
+"""Estimates, alarms and new topics from the unlabelled logs of an export. docs/monitor.md describes the method."""

@@ -1,0 +1,132 @@
+"""A window's share out of scope, accuracy and accepted error, from its readings and the reference rows.
+
+Traffic is taken to be a mixture of the reference's in-scope and out-of-scope rows. With g a message's chance of being
+out of scope, the mixture's share is
+
+    (mean g in the window - mean g in scope) / (mean g out of scope - mean g in scope)
+
+which is right however g is calibrated (Bella et al. 2010), and as precise as EM (Saerens et al. 2002) when g is the
+chance at that very share. So the two are iterated.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import expit, logit
+
+from calibrant.arrays import Booleans, Floats
+from calibrant.deploy.reference_rows import Readings, ReferenceRows
+from calibrant.monitoring.curves import DRAWS, Interval, logistic_draws, resampled, shifted_to
+
+# The columns of a cell: messages that are alike in all of these are counted together.
+_ONE, _SCOPE, _RIGHT, _ACCEPTED, _REFUSED = range(5)
+_PRIOR_SPREAD = np.array([10.0, 2.0, 2.0, 1.0, 3.0])
+_STEP, _LARGEST_LOG_ODDS = 0.5, 12.0
+_FEWEST_OF_A_KIND = 10
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Shares of a window. One is None where the export lacks out-of-scope rows or thresholds, or accepts nothing."""
+
+    oos_rate: Interval | None
+    accuracy: Interval
+    accepted: Interval | None
+    accepted_error: Interval | None
+    # The most that the share of messages below some chance differs from the mixture's.
+    misfit: Interval
+    # The share of messages with odd words, above the mixture's.
+    misspelt: Interval
+
+
+class Estimator:
+    """Fitted once on an export's reference rows. `accept_at` is the export's threshold, if it has one."""
+
+    def __init__(self, reference: ReferenceRows, accept_at: float | None) -> None:
+        self._accept_at, generator = accept_at, np.random.default_rng(0)
+        self.knows_scope = bool(min(reference.outside.sum(), (~reference.outside).sum()) >= _FEWEST_OF_A_KIND)
+        self._outside = outside = reference.outside & self.knows_scope
+        self._cells, self._odd_words = self._cells_of(reference.readings), reference.readings.odd_words
+        answered = ~outside & (self._cells[:, _REFUSED] == 0)
+        self._right = logistic_draws(self._cells[answered], reference.correct[answered], _PRIOR_SPREAD, generator)
+        self._out_of_scope = logistic_draws(self._cells, outside, _PRIOR_SPREAD, generator)
+        # Draws × rows, for the in-scope rows and for the others.
+        self._kinds = [
+            resampled(rows * 1.0, generator) for rows in (~outside, outside if self.knows_scope else ~outside)
+        ]
+
+    def estimate(self, window: Readings) -> Estimate:
+        """The same readings, in any order, give the same estimate."""
+        generator = np.random.default_rng(1)
+        cells, counts = self._counted(window)
+        shares, rate = resampled(counts, generator), np.zeros(DRAWS + 1)
+        right = expit(self._right @ cells.T) * (1 - cells[:, _REFUSED])
+        if self.knows_scope:
+            rate = self._oos_rate(cells, shares)
+            right *= 1 - shifted_to(self._out_of_scope @ cells.T, shares, np.clip(rate, 1e-4, 1 - 1e-4))
+        accepted, error = cells[:, _ACCEPTED] == 1, None
+        if accepted.any():
+            error = Interval.of(1 - _mean(right[:, accepted], shares[:, accepted], counts[accepted].sum(), generator))
+        mixture = (1 - rate[:, None]) * self._kinds[0] + rate[:, None] * self._kinds[1]
+        gaps = [_gaps(cells[:, each], shares, self._cells[:, each], mixture) for each in (_SCOPE, _RIGHT)]
+        odd, times = np.unique(window.odd_words, return_counts=True)
+        return Estimate(
+            oos_rate=Interval.of(rate) if self.knows_scope else None,
+            accuracy=Interval.of(_mean(right, shares, len(window), generator)),
+            accepted=None if self._accept_at is None else Interval.of(shares @ accepted),
+            accepted_error=error,
+            misfit=_largest(np.hstack([*gaps, *(-each for each in gaps)])),
+            misspelt=_largest(-_gaps(odd, resampled(times * 1.0, generator), self._odd_words, mixture)),
+        )
+
+    def weights(self, estimate: Estimate) -> Floats:
+        """Each reference row's share of a window that has this estimate's share out of scope."""
+        rate = estimate.oos_rate.value if estimate.oos_rate else 0.0
+        return np.asarray((1 - rate) * self._kinds[0][0] + rate * self._kinds[1][0])
+
+    def accepts(self, readings: Readings) -> Booleans:
+        """Without a threshold, the messages that are more likely right than wrong."""
+        return readings.confidence >= (self._accept_at or 0.5)
+
+    def _oos_rate(self, cells: Floats, shares: Floats) -> Floats:
+        best, rate = self._out_of_scope[0], np.array([0.5])
+        for _ in range(3):
+            # At the extremes, a few rows in one tail would decide.
+            shift = logit(np.clip(rate[0], 0.1, 0.9)) - logit(self._outside.mean())
+            inside, outside = (kind @ expit(self._cells @ best + shift) for kind in self._kinds)
+            rate = np.clip((shares @ expit(cells @ best + shift) - inside) / np.maximum(outside - inside, 1e-9), 0, 1)
+        return rate
+
+    def _cells_of(self, readings: Readings) -> Floats:
+        confidence, refused = readings.confidence.astype(np.float64), readings.confidence == 0
+        has_scope = ~np.isnan(readings.in_scope)
+        in_scope = np.where(has_scope, readings.in_scope, 0.5)
+        right = np.where(has_scope, np.minimum(confidence / np.maximum(in_scope, 1e-30), 1), confidence)
+        chances = np.column_stack([in_scope, np.where(refused, 0.5, right)])
+        log_odds = np.round(np.clip(logit(chances), -_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS) / _STEP) * _STEP + 0.0
+        accepted = self.accepts(readings) & (self._accept_at is not None)
+        return np.column_stack([np.ones(len(readings)), log_odds, accepted, refused])
+
+    def _counted(self, window: Readings, chunk: int = 20_000) -> tuple[Floats, Floats]:
+        """The window's distinct cells and how many messages each has. A chunk at a time keeps memory low."""
+        chunks = np.array_split(np.arange(len(window)), len(window) // chunk + 1)
+        found = [np.unique(self._cells_of(window.take(rows)), axis=0, return_counts=True) for rows in chunks]
+        cells, places = np.unique(np.concatenate([each[0] for each in found]), axis=0, return_inverse=True)
+        return cells, np.bincount(places.ravel(), np.concatenate([each[1] for each in found])).astype(np.float64)
+
+
+def _mean(chances: Floats, shares: Floats, rows: float, generator: np.random.Generator) -> Floats:
+    """Draws of the share of rows that come out right, with the luck of the rows themselves."""
+    shares = shares / shares.sum(1, keepdims=True)
+    luck = np.r_[0, generator.normal(size=DRAWS)] * np.sqrt((shares * chances * (1 - chances)).sum(1) / rows)
+    return np.asarray((shares * chances).sum(1) + luck)
+
+
+def _gaps(seen: np.ndarray, seen_shares: Floats, known: np.ndarray, known_shares: Floats) -> Floats:
+    """Draws × values: the window's share at or below each value, less the reference's."""
+    values = np.union1d(seen, known)
+    return np.asarray(seen_shares @ (seen[:, None] <= values) - known_shares @ (known[:, None] <= values))
+
+
+def _largest(gaps: Floats) -> Interval:
+    return Interval.of(gaps[:, gaps[0].argmax()])

@@ -1,0 +1,110 @@
+"""Rows for people to label, and the figures that the random ones give when they come back."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+import numpy as np
+from scipy import stats
+
+from calibrant.arrays import Integers
+from calibrant.data.answer_rows import Answer
+from calibrant.data.labelled import PICKED_BECAUSE, is_picked
+from calibrant.data.labels import match_label
+from calibrant.deploy.streaming import predict_file
+from calibrant.errors import InputError
+from calibrant.files.table import tables_in
+from calibrant.monitoring.curves import Interval
+from calibrant.monitoring.logs import Logs
+from calibrant.monitoring.times import read_time
+from calibrant.monitoring.verdict import FEWEST_MESSAGES
+from calibrant.monitoring.windows import Measured, Watched, Window
+
+AUDIT, WORTH_LABELLING = "audit.csv", "worth-labelling.csv"
+_AUDITED, _PICKED, _PICKED_A_GROUP = 500, 200, 25
+_TIME, _LABEL = "time", "label"
+
+Sheet = list[dict[str, object]]
+
+
+def sheets_to_label(watched: Watched, logs: Logs, windows: Sequence[Window], times: Integers | None) -> dict[str, Sheet]:
+    """By file name: a plain random sample of the windows' messages, and the other rows that would teach most."""
+    rows = np.concatenate([window.rows for window in windows])
+    audited = logs.sample(rows, _AUDITED).tolist()
+    reasons: dict[int, str] = {}
+    for latest in watched.assess(logs, [window for window in windows if len(window.rows) >= FEWEST_MESSAGES][-1:]):
+        for group in latest.groups:
+            reason = f"growing topic: {', '.join(group.topic.words)}"
+            reasons |= dict.fromkeys(group.rows[:_PICKED_A_GROUP].tolist(), reason)
+    doubt = np.abs(logs.scores.confidence[rows] - (watched.accept_at or 0.5))
+    for row in rows[np.argsort(doubt, kind="stable")[: 10 * _PICKED]].tolist():
+        reasons.setdefault(row, "near the threshold")
+    messages = logs.messages(np.array([*audited, *reasons]))
+
+    def line(row: int) -> dict[str, object]:
+        when = {} if times is None else {_TIME: datetime.fromtimestamp(int(times[row]), UTC).isoformat()}
+        return {**when, **_cells(messages[row], watched), _LABEL: ""}
+
+    seen, picked = {messages[row].example for row in audited}, []
+    for row, reason in reasons.items():
+        if messages[row].example not in seen:
+            seen.add(messages[row].example)
+            picked.append(line(row) | {PICKED_BECAUSE: reason})
+    return {AUDIT: list(map(line, audited)), WORTH_LABELLING: picked[:_PICKED]}
+
+
+def measure(
+    watched: Watched, labels: Path, window_at: Callable[[int], str] | str, say: Callable[[str], None]
+) -> dict[str, Measured]:
+    """By window, from the labelled rows of audit samples. `window_at` names a time's window, or is the only window."""
+    names, outcomes = watched.predictor.label_names, defaultdict(list)
+    classes = names[:-1] if watched.predictor.manifest.table else names
+    strangers: set[str] = set()
+    keep = [_LABEL] if isinstance(window_at, str) else [_LABEL, _TIME]
+    for path, text in _random_samples(watched, labels, say):
+        for _, (label, *time), answer in predict_file(watched.predictor, path, text=text, keep=keep, say=say):
+            if not label.strip():
+                continue
+            if not isinstance(window_at, str) and len({*(seconds := read_time(time[0].strip(), UTC))} - {0}) != 1:
+                raise InputError(f"{path}: cannot read the time {time[0][:40]!r}; keep it as {AUDIT} had it")
+            number = match_label(label, classes)
+            strangers |= {label.strip()} if number is None else set()
+            is_right = number is not None and classes[number] == answer.label and answer.confidence > 0
+            window = window_at if isinstance(window_at, str) else window_at(max(seconds))
+            outcomes[window].append((number is None, is_right, answer.decision == "accept"))
+    if strangers:
+        say(f"These labels are none of the classifier's, and count as out of scope: {', '.join(sorted(strangers)[:8])}.")
+    if not outcomes:
+        say(f"{labels} has no labelled row of a random sample, so nothing was measured.")
+    return {window: _measured(np.array(rows)) for window, rows in outcomes.items()}
+
+
+def _cells(message: Answer, watched: Watched) -> Mapping[str, object]:
+    """A message under the names by which `run` and `predict` find its columns."""
+    cells: dict[str, object] = dict(zip(("text", "text_pair"), message.example, strict=False))
+    if table := watched.predictor.manifest.table:
+        cells["predicted"] = message.predicted or ""
+        cells |= {} if message.score is None else {"score": message.score}
+        for name in watched.predictor.label_names[:-1] if table.probabilities else ():
+            cells[f"prob_{name}"] = message.probabilities.get(name, 0.0)
+    return cells
+
+
+def _random_samples(watched: Watched, labels: Path, say: Callable[[str], None]) -> Iterator[tuple[Path, list[str]]]:
+    for path in tables_in(labels):
+        if is_picked(path, None, None):
+            say(f"{path.name} was not drawn at random, so it measures nothing; add its rows to the training data.")
+        else:
+            yield path, ["text", "text_pair"] if watched.predictor.manifest.takes_pairs else ["text"]
+
+
+def _measured(outcomes: np.ndarray) -> Measured:
+    outside, right, accepted = outcomes.T
+    return Measured(len(outcomes), _share(outside), _share(right), _share(~right[accepted]) if accepted.any() else None)
+
+
+def _share(hits: np.ndarray) -> Interval:
+    """With Clopper and Pearson's exact interval."""
+    low, high = stats.binomtest(int(hits.sum()), len(hits)).proportion_ci()
+    return Interval(float(hits.mean()), float(low), float(high))

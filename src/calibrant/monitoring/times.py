@@ -1,0 +1,122 @@
+"""Timestamps as logs spell them, and calendar windows. Nothing depends on the machine's own time zone."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta, tzinfo
+from typing import NamedTuple
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+import numpy as np
+from dateutil import parser
+
+from calibrant.arrays import Integers
+from calibrant.errors import InputError
+
+# Each period, and how its windows are named.
+PERIODS = {"hour": "%Y-%m-%d %H:00%z", "day": "%Y-%m-%d", "week": "%G-W%V", "month": "%Y-%m"}
+# Times are whole seconds since 1970, and this one stands for none.
+NO_TIME = 0
+_LAST_SECOND = 2**32 - 1
+# Seconds, or thousandths, millionths or billionths of one.
+_EPOCH = re.compile(r"(\d{10})(\d{3}){0,3}(\.\d*)?")
+_NUMERIC_DATE = re.compile(r"(\d{1,4})[-/.](\d{1,2})[-/.](\d{1,4})(?!\d)[,T ]*(.*)")
+# Every zone's hours start on a quarter of UTC's.
+_QUARTER_HOUR = 900
+
+
+class Span(NamedTuple):
+    """A calendar window's name, and the first and last of its quarter hours that have a message, in seconds."""
+
+    name: str
+    starts_at: datetime
+    first: int
+    last: int
+
+    def holds(self, times: Integers) -> Integers:
+        """The positions of the times that are in it."""
+        return np.flatnonzero((times >= self.first) & (times < self.last + _QUARTER_HOUR))
+
+
+def zone_named(name: str) -> ZoneInfo:
+    """Raises InputError for an unknown one."""
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError) as error:
+        raise InputError(f"unknown time zone {name!r}; give --timezone a name such as UTC or Europe/Paris") from error
+
+
+def read_time(cell: str, zone: tzinfo, pattern: str | None = None) -> tuple[int, int]:
+    """The time if days come before months, and if months do. One that is impossible is NO_TIME.
+
+    A time without an offset is in `zone`. `pattern` is for `strptime`.
+    """
+    if pattern is None and (epoch := _EPOCH.fullmatch(cell)):
+        seconds = int(epoch[1]) if int(epoch[1]) <= _LAST_SECOND else NO_TIME
+        return seconds, seconds
+    if pattern is None and (numeric := _NUMERIC_DATE.fullmatch(cell)):
+        first, second, third, clock = numeric.groups()
+        if len(first) == 4:
+            cell = f"{first}-{second:0>2}-{third:0>2} {clock}"
+        elif len(third) == 4:
+            day_first, month_first = (f"{third}-{m:0>2}-{d:0>2} {clock}" for d, m in ((first, second), (second, first)))
+            return _seconds(day_first, zone), _seconds(month_first, zone)
+        else:
+            # Any of three short numbers could be the year.
+            return NO_TIME, NO_TIME
+    seconds = _seconds(cell, zone, pattern)
+    return seconds, seconds
+
+
+def one_reading(day_first: Integers, month_first: Integers, where: object) -> Integers:
+    """The one order of day and month that suits every row. Raises InputError if both do and differ, or neither."""
+    blank = (day_first == NO_TIME) & (month_first == NO_TIME)
+    possible = [times for times in (day_first, month_first) if ((times != NO_TIME) | blank).all()]
+    if not possible:
+        raise InputError(f"in {where}, some dates have the day first and others the month; spell them all alike")
+    if not np.array_equal(possible[0], possible[-1]):
+        raise InputError(
+            f"in {where}, the dates could have the day or the month first; say which with --time-format, "
+            'such as "%d/%m/%Y %H:%M"'
+        )
+    return possible[0]
+
+
+def spans(times: Integers, every: str, zone: tzinfo) -> Iterator[Span]:
+    """The windows that have a message, in order. Weeks start on Monday."""
+    quarters: dict[str, list[int]] = {}
+    for seconds in (np.unique(times[times != NO_TIME] // _QUARTER_HOUR).astype(np.int64) * _QUARTER_HOUR).tolist():
+        quarters.setdefault(datetime.fromtimestamp(seconds, zone).strftime(PERIODS[every]), []).append(seconds)
+    for name, found in quarters.items():
+        local = datetime.fromtimestamp(found[0], zone).replace(minute=0)
+        days_before = {"week": local.weekday(), "month": local.day - 1}.get(every, 0)
+        start = local if every == "hour" else local.replace(hour=0, fold=0) - timedelta(days_before)
+        yield Span(name, start.astimezone(UTC).replace(tzinfo=None), found[0], found[-1])
+
+
+def _seconds(text: str, zone: tzinfo, pattern: str | None = None) -> int:
+    with suppress(ValueError, OverflowError, re.error):
+        moment = datetime.strptime(text, pattern) if pattern else _parsed(text.strip())
+        if 0 < (seconds := int(moment.replace(tzinfo=moment.tzinfo or zone).timestamp())) <= _LAST_SECOND:
+            return seconds
+    return NO_TIME
+
+
+def _parsed(text: str) -> datetime:
+    with suppress(ValueError):
+        return datetime.fromisoformat(text)
+    if re.match(r"\d{4}-\d\d-\d\d", text):
+        # It raises for a 13th month, which dateutil would take for the day.
+        datetime.fromisoformat(text[:10])
+    # dateutil reads GMT+3 as three hours behind, and cannot part a web server's year from its hour.
+    text = re.sub(r"(?<=/\d{4}):|(GMT|UTC)(?=[+-])", " ", text)
+    moment: datetime = parser.parse(text, default=datetime.min, tzinfos=_stated_offset)
+    if f"{moment.year:04}" not in text or text.isdigit() and len(text) < 8:
+        raise ValueError("no whole date")
+    return moment
+
+
+def _stated_offset(name: str | None, offset: int | None) -> int | None:
+    if name and offset is None:
+        raise ValueError("a name such as CST or IST means several zones")
+    return offset

@@ -1,0 +1,67 @@
+"""From a window's figures to its status, with the reasons in words. An alarm needs a whole interval past a margin."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from calibrant.monitoring.curves import Interval
+from calibrant.monitoring.estimate import Estimate
+from calibrant.monitoring.topics import Topic
+
+OK, WARNING, ALARM = "ok", "warning", "alarm"
+FEWEST_MESSAGES = 200
+_MOST_OUT_OF_SCOPE = 0.8
+# For a warning and for an alarm, as shares of the window.
+_MISFIT, _MISSPELT, _NEW_TOPIC = (0.05, 0.1), (0.03, 0.06), (0.02, 0.05)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`reason` is empty when the status is ok."""
+
+    status: str
+    reason: str
+
+
+def too_few(messages: int) -> Verdict:
+    """For a window that is too small to estimate on."""
+    return Verdict(WARNING, f"too few messages to judge: {messages}, where {FEWEST_MESSAGES} are needed")
+
+
+def judge(
+    estimate: Estimate, topics: Sequence[Topic], bound: float | None, measured_error: Interval | None = None
+) -> Verdict:
+    """`bound` is the certified error, if the export has one. `measured_error` comes from labelled rows."""
+    findings = [*_errors(estimate.accepted_error, measured_error, bound), *_topics(topics), *_changes(estimate)]
+    findings.sort(key=lambda finding: finding.status != ALARM)
+    return Verdict(findings[0].status if findings else OK, "; ".join(finding.reason for finding in findings))
+
+
+def _errors(estimated: Interval | None, measured: Interval | None, bound: float | None) -> Iterator[Verdict]:
+    for kind, error in (("measured", measured), ("estimated", estimated)):
+        if bound is not None and error and error.value > bound:
+            status, chance = (ALARM, "is probably") if error.low > bound else (WARNING, "may be")
+            figure = f"{error.value:.1%} ({error.low:.1%} to {error.high:.1%})"
+            yield Verdict(status, f"the error bound of {bound:.1%} {chance} broken: the {kind} error is {figure}")
+
+
+def _topics(topics: Sequence[Topic]) -> Iterator[Verdict]:
+    for topic in topics:
+        name = f" ({', '.join(topic.words)})" if topic.words else ""
+        reason = f"a topic{name} has grown by {topic.growth.value:.0%} of all messages"
+        yield from _past(topic.growth, _NEW_TOPIC, reason)
+
+
+def _changes(estimate: Estimate) -> Iterator[Verdict]:
+    doubt, misspelt, misfit = "so the estimates may be off", estimate.misspelt, estimate.misfit
+    if (rate := estimate.oos_rate) and rate.value > _MOST_OUT_OF_SCOPE:
+        status = ALARM if rate.low > _MOST_OUT_OF_SCOPE else WARNING
+        yield Verdict(status, f"about {rate.value:.0%} of messages look out of scope, {doubt}")
+    reason = f"{misspelt.value:.0%} more of the messages have typos or foreign words than expected, {doubt}"
+    yield from _past(misspelt, _MISSPELT, reason)
+    reason = f"{misfit.value:.0%} of the confidences fit no mix of the reference rows, {doubt}"
+    yield from _past(misfit, _MISFIT, reason)
+
+
+def _past(figure: Interval, margins: tuple[float, float], reason: str) -> Iterator[Verdict]:
+    if figure.low > margins[0]:
+        yield Verdict(ALARM if figure.low > margins[1] else WARNING, reason)

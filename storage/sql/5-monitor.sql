@@ -1,0 +1,11 @@
+-- What `calibrant monitor` found. A window's latest result replaces its earlier ones.
+
+CREATE OR REPLACE VIEW monitor_windows AS
+SELECT * FROM stored.monitor_windows
+QUALIFY row_number() OVER (
+    PARTITION BY export_id, every, timezone, "window", CASE WHEN every IS NULL THEN logs END
+    ORDER BY recorded_at DESC) = 1;
+
+CREATE OR REPLACE VIEW monitor_groups AS
+SELECT w.export, w.export_id, w.every, w."window", w.starts_at, g.*
+FROM stored.monitor_groups g JOIN monitor_windows w USING (run_id, key);
