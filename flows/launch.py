@@ -1,4 +1,4 @@
-"""Runs a suite from a command or from Python. Importing this does not import Prefect."""
+"""Runs a suite or the monitor from a command or from Python. Importing this does not import Prefect."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +10,8 @@ from calibrant.suites.schema import Suite
 
 if TYPE_CHECKING:
     from calibrant.flows.summary import Summary
+    from calibrant.flows.watching import Findings, Watch
+    from calibrant.monitoring.windows import Watched
 
 
 def run_suite(
@@ -47,3 +49,15 @@ def run_suite(
             server.wait()
             watcher.launched(plan, server.url)
             return run_as_flow(FLOW_NAME, suite.name, store, lambda: execute(plan, runner, watcher), final_state)
+
+
+def run_monitor(watched: "Watched", asked: "Watch", store: Store) -> "Findings":
+    """One pass of the monitor, as a Prefect flow that is named after the export."""
+    with prefect_session(store.create()) as server:
+        from calibrant.flows.inline import run_as_flow
+        from calibrant.flows.monitor import FLOW_NAME, final_state, watch_aloud
+
+        server.wait()
+        return run_as_flow(
+            FLOW_NAME, watched.folder.name, store, lambda: watch_aloud(watched, asked, store), final_state
+        )

@@ -59,8 +59,10 @@ def monitor(
     keep_libraries_quiet()
     try:
         form = LogFormat(time or None, timezone, time_format or None, text or None, predicted, score, encoding)
-        asked = Watch(_absolute("logs", logs), form, every, _absolute("labels", labels) if labels else None, None, no_texts)
-        return final_state(watch_aloud(Watched(_absolute("export", export), model), asked, lasting_store(store).create()))
+        labelled = _absolute("labels", labels) if labels else None
+        asked = Watch(_absolute("logs", logs), form, every, labels=labelled, no_texts=no_texts)
+        watched = Watched(_absolute("export", export), model)
+        return final_state(watch_aloud(watched, asked, lasting_store(store).create()))
     except (InputError, RunError) as error:
         return Failed(message=describe_failure(error))
 

@@ -29,3 +29,11 @@ deployments:
     name: on-demand
     description: Any suite. Give a built-in name, or a file's absolute path.
     parameters: {suite: demo}
+
+  - name: monitor
+    entrypoint: calibrant.flows.monitor.monitor
+    work_pool: {name: calibrant}
+    description: Watches an export's logs. Give `export` and `logs` absolute paths, then turn its schedule on.
+    parameters: {export: "", logs: ""}
+    schedules: [{slug: daily, cron: "0 6 * * *", timezone: UTC, active: false}]
+    concurrency_limit: {limit: 1, collision_strategy: CANCEL_NEW}

@@ -23,6 +23,7 @@ _TYPES = {
     "real": (pa.float64(), "DOUBLE"),
     "bool": (pa.bool_(), "BOOLEAN"),
     "time": (pa.timestamp("us"), "TIMESTAMP"),
+    "texts": (pa.list_(pa.string()), "VARCHAR[]"),
     "ints": (pa.list_(pa.int32()), "INTEGER[]"),
     "reals": (pa.list_(pa.float32()), "FLOAT[]"),
 }
@@ -33,6 +34,14 @@ def _schema(columns: str) -> pa.Schema:
     words = (word.partition(":") for word in columns.split())
     return pa.schema((name, _TYPES[kind or "text"][0]) for name, _, kind in words)
 
+
+def _with_intervals(*names: str) -> str:
+    return " ".join(f"{name}{end}:real" for name in names for end in ("", "_low", "_high"))
+
+
+# The figures of a monitored window: from its logs, and from those of its rows that came back with labels.
+ESTIMATED = ("oos_rate", "accuracy", "accepted", "accepted_error")
+MEASURED = ("oos_rate", "accuracy", "accepted_error")
 
 # Each run adds files to these. Rows that are equal in every column count once.
 RUN_TABLES = {
@@ -62,6 +71,14 @@ RUN_TABLES = {
         "reject_bound:real on_traffic:bool checks_scope:bool option_at:real options_rate:real"
     ),
     "steps": _schema("run_id step stage role status worker device seconds:real"),
+    "monitor_windows": _schema(
+        f"window n:int status reason {_with_intervals(*ESTIMATED)} max_error:real labelled:int "
+        f"{_with_intervals(*(f'measured_{name}' for name in MEASURED))} starts_at:time every timezone export export_id "
+        "logs key run_id recorded_at:time"
+    ),
+    "monitor_groups": _schema(
+        f"run_id key rank:int topic share:real {_with_intervals('growth')} nearest_intent examples:texts"
+    ),
     "artifacts": _schema("run_id kind key"),
     "baselines": _schema("run_id accepted_at:time"),
     "problems": _schema("run_id kind subject message"),

@@ -231,6 +231,61 @@ def check(
     return _frame(list(map(asdict, found)), [*before.warnings, *after.warnings, *notes])
 
 
+def monitor(
+    export: Location,
+    logs: Location,
+    *,
+    time: str | None = None,
+    every: str | None = None,
+    timezone: str = "UTC",
+    time_format: str | None = None,
+    text: str | Sequence[str] | None = None,
+    predicted: str | None = None,
+    score: str | None = None,
+    encoding: str | None = None,
+    labels: Location | None = None,
+    to_label: Location | None = None,
+    no_texts: bool = False,
+    model: Location | None = None,
+    store: Location | None = None,
+) -> "DataFrame":
+    """Estimates how an export is doing from its unlabelled logs, as a Prefect flow. docs/monitor.md has more.
+
+    Args:
+        export: A folder that `export` wrote. `model` is as for `load`.
+        logs: A file or a folder. `text`, `predicted`, `score` and `encoding` are as for `calibrant predict`.
+        time: The column of times. Without it, the logs are one window.
+        every: The length of a window: hour, day (the default), week or month.
+        timezone: Of the windows, and of times that have no offset.
+        time_format: A `strptime` pattern, for dates that are ambiguous.
+        labels: Audit samples that have been labelled, as a file or a folder. They give measured figures.
+        to_label: A folder in which to write a random audit sample, and the rows that are most worth labelling.
+        no_texts: Keeps every word of the messages out of the results.
+        store: Where the results go, and what spares a rerun the files that it has seen.
+
+    Returns:
+        The given logs' rows of the view `monitor_windows`. An alarm is a `status`, and raises nothing. Their rows of
+        `monitor_groups` are the list `frame.attrs["groups"]`.
+    """
+    from calibrant.flows.launch import run_monitor
+    from calibrant.flows.watching import Watch
+    from calibrant.monitoring.logs import LogFormat
+    from calibrant.monitoring.windows import Watched
+    from calibrant.storage.store import Store
+
+    def path(given: Location) -> Path:
+        return Path(given).expanduser().resolve()
+
+    form = LogFormat(time, timezone, time_format, [text] if isinstance(text, str) else text, predicted, score, encoding)
+    labels, to_label = (path(each) if each else None for each in (labels, to_label))
+    asked = Watch(path(logs), form, every, labels=labels, to_label=to_label, no_texts=no_texts)
+    findings = run_monitor(Watched(path(export), model), asked, Store(store))
+    caveat = "The figures are estimates with 95% intervals, unless they say measured. None is certified."
+    frame = _frame(findings.windows, [*findings.notes, caveat])
+    frame.attrs["groups"] = findings.groups
+    return frame
+
+
 def _frame(rows: Sequence[Mapping[str, object]], notes: Iterable[str]) -> "DataFrame":
     import pyarrow
 

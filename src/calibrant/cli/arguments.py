@@ -54,6 +54,7 @@ def build_parser() -> argparse.ArgumentParser:
     report.add_argument("--suite", help="only this suite (default: every suite's latest run)")
     report.add_argument("--figures", metavar="DIR", type=_path, help="also write PDF, PNG, LaTeX and Markdown files")
     _add_decisions(commands)
+    _add_monitor(commands)
     baseline = _command(commands, "baseline", "store:baseline", "compare later runs with this one", _store)
     baseline.add_argument("run", help="a run's id, a suite's name, `latest`, or NAME~1 for the one before")
     _command(commands, "ui", "serve:ui", "open Prefect, MLflow and the report on a store", _store)
@@ -100,9 +101,7 @@ def _add_decisions(commands: Any) -> None:
         "--keep", metavar="COLUMN", action="append", default=[], help="copy this column, such as an id"
     )
     predict.add_argument("--format", choices=("csv", "jsonl"))
-    predict.add_argument("--predicted", metavar="COLUMN", help="of the vendor's label, for an export of predictions")
-    predict.add_argument("--score", metavar="COLUMN", help="of the vendor's score")
-    predict.add_argument("--model", help="the model's folder or Hub id, if the export holds none")
+    _answers(predict)
 
     check = _command(
         commands, "check", "compare:check", "fail if a new model is worse than the last", _method, _table, _oos_rate
@@ -111,6 +110,25 @@ def _add_decisions(commands: Any) -> None:
     check.add_argument("old", help=_OUTPUTS)
     check.add_argument("new")
     check.add_argument("--margin", type=_fraction(0), default=0.005, help="the loss to tolerate (default: 0.005)")
+
+
+def _add_monitor(commands: Any) -> None:
+    purpose = "estimate how an export is doing from its logs, and exit 1 on an alarm"
+    monitor = _command(commands, "monitor", "monitor:monitor", purpose, _store, _table, _text, _answers, _no_texts)
+    monitor.add_argument("export", help="a folder that `calibrant export` wrote")
+    monitor.add_argument("logs", help="a file or a folder of messages")
+    monitor.add_argument("--time", metavar="COLUMN", help="of each message's time (default: the logs are one window)")
+    monitor.add_argument("--every", metavar="PERIOD", help="hour, day, week or month (default: day)")
+    monitor.add_argument("--timezone", default="UTC", help="of windows, and of times without an offset (default: UTC)")
+    monitor.add_argument("--time-format", metavar="PATTERN", help='for ambiguous dates, such as "%%d/%%m/%%Y %%H:%%M"')
+    monitor.add_argument("--to-label", metavar="DIR", help="write a random audit sample, and rows worth labelling")
+    monitor.add_argument("--labels", metavar="FILE", help="labelled audit samples, which give measured figures")
+
+
+def _answers(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--predicted", metavar="COLUMN", help="of the vendor's label, for an export of predictions")
+    parser.add_argument("--score", metavar="COLUMN", help="of the vendor's score")
+    parser.add_argument("--model", help="the model's folder or Hub id, if the export holds none")
 
 
 def _add_store_care(parser: argparse.ArgumentParser) -> None:

@@ -30,7 +30,9 @@ def monitor(arguments: Namespace) -> int:
         if window["reason"]:
             note(f"{window['window']}: {window['status']}: {window['reason']}.")
     latest = frame.attrs["groups"][-1:]
-    groups = [each for each in frame.attrs["groups"] if each["window"] == latest[0]["window"] and each["growth_low"] > 0]
+    groups = [
+        each for each in frame.attrs["groups"] if each["window"] == latest[0]["window"] and each["growth_low"] > 0
+    ]
     if groups:
         note(f"Growing among the messages of {groups[0]['window']} that were not accepted:")
     for group in groups[:_SHOWN_GROUPS]:

@@ -1,24 +1,22 @@
 """Rows as a table, CSV or JSON on standard output. Everything else goes to standard error."""
 
-import csv
 import json
 import math
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from decimal import Decimal
-from typing import Any, TextIO
+from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from calibrant.files.spreadsheet import write_csv
+
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
-# A spreadsheet would run a cell that starts with one of these.
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
-_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?", re.ASCII)
 _UNBOUNDED = 10_000
 
 
@@ -83,10 +81,6 @@ def print_rows(
         show(table)
 
 
-def write_csv(file: TextIO, lines: Iterable[Sequence[Any]]) -> None:
-    csv.writer(file).writerows([_inert(value) for value in line] for line in lines)
-
-
 def jsonable(value: Any) -> Any:
     if isinstance(value, dict):
         return {str(key): jsonable(each) for key, each in value.items()}
@@ -97,10 +91,6 @@ def jsonable(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if value is None or isinstance(value, str | int) else str(value)
-
-
-def _inert(value: Any) -> Any:
-    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
 
 
 def _readable(value: Any) -> str:

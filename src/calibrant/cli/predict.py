@@ -11,10 +11,11 @@ from itertools import chain, islice
 from typing import Any, TextIO
 
 import calibrant
-from calibrant.cli.output import note, write_csv
+from calibrant.cli.output import note
 from calibrant.deploy.predictor import Prediction
 from calibrant.deploy.streaming import predict_file
 from calibrant.errors import InputError
+from calibrant.files.spreadsheet import write_csv
 from calibrant.storage.files import replacing
 
 _ANSWER = [field.name for field in fields(Prediction) if field.name != "nearest"]

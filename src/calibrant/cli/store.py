@@ -10,6 +10,7 @@ from calibrant.storage import compaction, housekeeping, verification
 from calibrant.storage.database import connect
 from calibrant.storage.database_file import export_database, refresh_database
 from calibrant.storage.mlflow_mirror import mark_pending, mirror_pending
+from calibrant.storage.monitor_results import mark_windows_pending, mirror_windows
 from calibrant.storage.store import Store
 from calibrant.storage.tables import create_tables
 
@@ -57,7 +58,9 @@ def mirror(arguments: Namespace) -> None:
     with connect(store) as connection:
         for (run_id,) in connection.execute("SELECT run_id FROM runs").fetchall():
             mark_pending(store, run_id)
+    mark_windows_pending(store)
     try:
+        mirror_windows(store)
         note(f"Mirrored {mirror_pending(store)} run(s) to MLflow.")
     except Exception as error:  # MLflow raises its own errors, SQLAlchemy's and its HTTP client's
         raise RunError(

@@ -13,7 +13,7 @@ from calibrant.data.answer_rows import Answer, AnswerParser, is_fallback, read_a
 from calibrant.data.answer_table import LABEL_LIKE, AnswerColumns, AnswerTable
 from calibrant.data.corpus import Corpus
 from calibrant.data.hub import Reader
-from calibrant.data.labelled import Labelled, table_records
+from calibrant.data.labelled import Labelled, refuse_picked, table_records
 from calibrant.data.labels import class_names, match_label
 from calibrant.data.own import OwnData
 from calibrant.data.rows import Example
@@ -52,6 +52,7 @@ def load_answers(own: OwnData, table: AnswerTable, reader: Reader) -> tuple[Corp
     parser = AnswerParser(table.path, columns, labels, own.out_of_scope)
     answers = [parser.parse(record, len(texts)) for record in records]
     if truth:
+        refuse_picked(table.path, own.text, own.encoding)
         traffic = [(*answer.example, *answer.kept) for answer in answers]
     else:
         traffic, answers = _joined(tables.traffic, answers, table.path, reader)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from itertools import islice
 from pathlib import Path
 
 from calibrant.data.hub import HubDataset, Reader
@@ -10,15 +11,33 @@ from calibrant.data.limits import MOST_CLASSES, MOST_ROWS, refuse_oversized, too
 from calibrant.data.rows import Example
 from calibrant.errors import InputError
 from calibrant.files.binary import read_arrow
-from calibrant.files.columns import Column, matches
+from calibrant.files.columns import Column, matches, text_columns
 from calibrant.files.intents import split_of
-from calibrant.files.table import Record, read_table, records_of
+from calibrant.files.table import Record, read_table, records_of, tables_in
 
 # Each row is its text or pair of texts, and then its label.
 Labelled = list[Example]
 
 # Prodigy keeps the suggestions that its annotator turned down.
 _VERDICT = Column("answer", ("answer",), required=False)
+# The column that marks the rows which `calibrant monitor` picked for being hard.
+PICKED_BECAUSE = "picked_because"
+
+
+def is_picked(file: Path, text: Sequence[str] | None, encoding: str | None) -> bool:
+    """Whether a file holds rows that were picked, and so are no sample of the traffic."""
+    first = islice(read_table(file, text_columns(text), encoding), 1)
+    return any(matches(record.header, [PICKED_BECAUSE]) for record in first)
+
+
+def refuse_picked(path: str, text: Sequence[str] | None, encoding: str | None) -> None:
+    """For a table that stands for the traffic, since a certificate holds only on a random sample."""
+    for file in tables_in(Path(path)):
+        if is_picked(file, text, encoding):
+            raise InputError(
+                f"{file} holds rows that were picked, not drawn at random, so it cannot stand for the traffic; "
+                "use audit.csv for that, and add these to the training rows"
+            )
 
 
 def table_records(path: str, wanted: Sequence[Column], encoding: str | None, reader: Reader) -> Iterator[Record]:

@@ -8,7 +8,7 @@ from calibrant.data.advice import doubts_about
 from calibrant.data.corpus import Corpus
 from calibrant.data.hub import HubDataset, Reader
 from calibrant.data.intents import divide_by_scope
-from calibrant.data.labelled import Labelled, by_split, hub_records, table_records
+from calibrant.data.labelled import Labelled, by_split, hub_records, refuse_picked, table_records
 from calibrant.data.numbering import NO_LABEL, Numbering
 from calibrant.data.rows import NO_ROWS, Rows, concatenate
 from calibrant.data.splitting import once_each, three_splits
@@ -77,6 +77,8 @@ class OwnData:
             for split, table in (("validation", self.validation), ("test", self.test))
         )
         strays = table_records(self.out_of_scope_file, texts, self.encoding, reader) if self.out_of_scope_file else ()
+        if self.traffic:
+            refuse_picked(self.traffic, self.text, self.encoding)
         return Tables(
             train=pick("train", self.train, first),
             validation=validation,

@@ -31,7 +31,9 @@ def predict_file(
     `predicted` and `score` name the columns of a vendor's answers, for an export that takes them.
     """
     table, classes = predictor.manifest.table, predictor.label_names[:-1]
-    rows = read_messages(predictor, path, text=text, keep=keep, encoding=encoding, predicted=predicted, score=score, say=say)
+    rows = read_messages(
+        predictor, path, text=text, keep=keep, encoding=encoding, predicted=predicted, score=score, say=say
+    )
     while batch := list(islice(rows, _BATCH)):
         examples = [row.example for row in batch]
         if table is None:

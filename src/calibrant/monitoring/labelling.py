@@ -28,7 +28,9 @@ _TIME, _LABEL = "time", "label"
 Sheet = list[dict[str, object]]
 
 
-def sheets_to_label(watched: Watched, logs: Logs, windows: Sequence[Window], times: Integers | None) -> dict[str, Sheet]:
+def sheets_to_label(
+    watched: Watched, logs: Logs, windows: Sequence[Window], times: Integers | None
+) -> dict[str, Sheet]:
     """By file name: a plain random sample of the windows' messages, and the other rows that would teach most."""
     rows = np.concatenate([window.rows for window in windows])
     audited = logs.sample(rows, _AUDITED).tolist()
@@ -74,7 +76,7 @@ def measure(
             window = window_at if isinstance(window_at, str) else window_at(max(seconds))
             outcomes[window].append((number is None, is_right, answer.decision == "accept"))
     if strangers:
-        say(f"These labels are none of the classifier's, and count as out of scope: {', '.join(sorted(strangers)[:8])}.")
+        say(f"Labels that the classifier lacks count as out of scope: {', '.join(sorted(strangers)[:8])}.")
     if not outcomes:
         say(f"{labels} has no labelled row of a random sample, so nothing was measured.")
     return {window: _measured(np.array(rows)) for window, rows in outcomes.items()}

@@ -111,7 +111,7 @@ def _parsed(text: str) -> datetime:
     # dateutil reads GMT+3 as three hours behind, and cannot part a web server's year from its hour.
     text = re.sub(r"(?<=/\d{4}):|(GMT|UTC)(?=[+-])", " ", text)
     moment: datetime = parser.parse(text, default=datetime.min, tzinfos=_stated_offset)
-    if f"{moment.year:04}" not in text or text.isdigit() and len(text) < 8:
+    if f"{moment.year:04}" not in text or (text.isdigit() and len(text) < 8):
         raise ValueError("no whole date")
     return moment
 

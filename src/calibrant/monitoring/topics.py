@@ -60,7 +60,9 @@ def growing_topics(texts: Sequence[str], weight: float, reference: ReferenceRows
     return sorted(topics, key=lambda topic: -topic.growth.value)
 
 
-def _words_by_row(texts: Sequence[str], reference: ReferenceRows, wanted: Booleans) -> tuple[list[str], sparse.csc_array]:
+def _words_by_row(
+    texts: Sequence[str], reference: ReferenceRows, wanted: Booleans
+) -> tuple[list[str], sparse.csc_array]:
     """The texts' words, and which rows have each word: the texts, and then the wanted reference rows."""
     pairs = [(row, word) for row, text in enumerate(texts) for word in words_in(text)]
     hashes = {word: word_hash(word) for word in {word for _, word in pairs}}
