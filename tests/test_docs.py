@@ -85,9 +85,10 @@ def test_the_walkthrough(tiny_model, prefect_env, tmp_path):
             done = subprocess.run(
                 [*program, code.replace("5001", str(port))], cwd=tmp_path, env=env, capture_output=True, text=True
             )
-            assert done.returncode == 0, done.stderr
+            assert done.returncode == code.startswith("calibrant monitor"), done.stderr
             printed.append(done.stdout)
-    *_, from_python, from_server, _, _, from_vendor = printed
+    *_, from_python, from_server, _, _, from_vendor, watched = printed
+    assert re.findall(r"(?m)^2026-W\d+ +600 +(\w+)", watched) == ["ok", "ok", "alarm", "alarm"]
     assert from_vendor.split()[0] in ("reject", "clarify")
     (served,) = json.loads(from_server)["predictions"]
     assert from_python.split()[:3] == [served["decision"], "cancel", str(served["confidence"])]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from calibrant.arrays import Booleans
+from calibrant.arrays import Booleans, Floats, Integers
 from calibrant.calibration.calibrate import Calibration, fit
 from calibrant.calibrators import Detector, TopLabelCalibrator
 from calibrant.calibrators._base import Sample
@@ -39,8 +39,7 @@ def reference_rows_of(calibration: Calibration) -> ReferenceRows | None:
     others = [texts[row] for row in np.setdiff1d(np.arange(len(texts)), rows)]
     spelling = Spelling.of([*_texts(calibration, Role.TRAIN), *others] if texts else [])
     chances = np.concatenate([_chances(method, sample) for (method, _), sample in zip(parts, samples, strict=True)])
-    words = np.array([(row, word_hash(word)) for row, text in enumerate(own) for word in words_in(text)], np.int64)
-    word_rows, hashes = words.reshape(-1, 2).T
+    hashes, word_rows = word_hashes(own)
     return ReferenceRows(
         readings=Readings(chances[:, 0], chances[:, 1], np.array([spelling.odd_words(text) for text in own])),
         outside=partition.labels[rows] < 0,
@@ -51,7 +50,14 @@ def reference_rows_of(calibration: Calibration) -> ReferenceRows | None:
     )
 
 
-def _chances(method: Detector, sample: Sample) -> np.ndarray:
+def word_hashes(texts: Sequence[str]) -> tuple[Integers, Integers]:
+    """The hash of each word of each text, and the position of the text that has it."""
+    pairs = [(word_hash(word), row) for row, text in enumerate(texts) for word in words_in(text)]
+    hashes, rows = np.array(pairs, np.int64).reshape(-1, 2).T
+    return hashes, rows
+
+
+def _chances(method: Detector, sample: Sample) -> Floats:
     """Each row's confidence and its chance of being in scope."""
     assert isinstance(method, TopLabelCalibrator)
     confidence, in_scope = (each(sample.logits, sample.distances) for each in (method.confidence, method.in_scope))

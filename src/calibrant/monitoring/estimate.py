@@ -33,9 +33,8 @@ class Estimate:
     accuracy: Interval
     accepted: Interval | None
     accepted_error: Interval | None
-    # The most that the share of messages below some chance differs from the mixture's.
-    misfit: Interval
-    # The share of messages with odd words, above the mixture's.
+    # By how much the window has more messages than the mixture with chances near a half, and with odd words.
+    borderline: Interval
     misspelt: Interval
 
 
@@ -68,14 +67,15 @@ class Estimator:
         if accepted.any():
             error = Interval.of(1 - _mean(right[:, accepted], shares[:, accepted], counts[accepted].sum(), generator))
         mixture = (1 - rate[:, None]) * self._kinds[0] + rate[:, None] * self._kinds[1]
-        gaps = [_gaps(cells[:, each], shares, self._cells[:, each], mixture) for each in (_SCOPE, _RIGHT)]
+        # Clearer messages than the reference's, such as repeats of remembered ones, do no harm.
+        gaps = [_gaps(abs(cells[:, each]), shares, abs(self._cells[:, each]), mixture) for each in (_SCOPE, _RIGHT)]
         odd, times = np.unique(window.odd_words, return_counts=True)
         return Estimate(
             oos_rate=Interval.of(rate) if self.knows_scope else None,
             accuracy=Interval.of(_mean(right, shares, len(window), generator)),
             accepted=None if self._accept_at is None else Interval.of(shares @ accepted),
             accepted_error=error,
-            misfit=_largest(np.hstack([*gaps, *(-each for each in gaps)])),
+            borderline=_largest(np.hstack(gaps)),
             misspelt=_largest(-_gaps(odd, resampled(times * 1.0, generator), self._odd_words, mixture)),
         )
 

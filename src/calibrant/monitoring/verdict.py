@@ -11,7 +11,7 @@ OK, WARNING, ALARM = "ok", "warning", "alarm"
 FEWEST_MESSAGES = 200
 _MOST_OUT_OF_SCOPE = 0.8
 # For a warning and for an alarm, as shares of the window.
-_MISFIT, _MISSPELT, _NEW_TOPIC = (0.05, 0.1), (0.03, 0.06), (0.02, 0.05)
+_BORDERLINE, _MISSPELT, _NEW_TOPIC = (0.05, 0.1), (0.03, 0.06), (0.02, 0.05)
 
 
 @dataclass(frozen=True)
@@ -52,14 +52,14 @@ def _topics(topics: Sequence[Topic]) -> Iterator[Verdict]:
 
 
 def _changes(estimate: Estimate) -> Iterator[Verdict]:
-    doubt, misspelt, misfit = "so the estimates may be off", estimate.misspelt, estimate.misfit
+    doubt, misspelt, borderline = "so the estimates may be off", estimate.misspelt, estimate.borderline
     if (rate := estimate.oos_rate) and rate.value > _MOST_OUT_OF_SCOPE:
         status = ALARM if rate.low > _MOST_OUT_OF_SCOPE else WARNING
         yield Verdict(status, f"about {rate.value:.0%} of messages look out of scope, {doubt}")
     reason = f"{misspelt.value:.0%} more of the messages have typos or foreign words than expected, {doubt}"
     yield from _past(misspelt, _MISSPELT, reason)
-    reason = f"{misfit.value:.0%} of the confidences fit no mix of the reference rows, {doubt}"
-    yield from _past(misfit, _MISFIT, reason)
+    reason = f"{borderline.value:.0%} more of the messages are borderline than expected, {doubt}"
+    yield from _past(borderline, _BORDERLINE, reason)
 
 
 def _past(figure: Interval, margins: tuple[float, float], reason: str) -> Iterator[Verdict]:

@@ -1,0 +1,280 @@
+"""The monitor: its estimates on simulated traffic, its times, and whole passes over the bundled logs."""
+
+import csv
+import json
+import shutil
+import time
+from dataclasses import replace
+from datetime import UTC, datetime
+from zoneinfo import ZoneInfo
+
+import httpx
+import numpy as np
+import pandas
+import pytest
+from helpers import ROOT, built_once, command, record_run, saved_arrays, sql, wait_until
+from scipy.special import expit
+
+import calibrant
+from calibrant.deploy.reference_rows import Readings, ReferenceRows, Spelling
+from calibrant.errors import InputError
+from calibrant.flows.watching import Watch, watch
+from calibrant.monitoring.estimate import Estimator
+from calibrant.monitoring.logs import LogFormat
+from calibrant.monitoring.times import NO_TIME, one_reading, read_time, spans
+from calibrant.monitoring.verdict import judge
+from calibrant.monitoring.windows import Watched
+from calibrant.noise import NOISES
+from calibrant.storage import monitor_results
+from calibrant.storage.mlflow_mirror import open_client
+from calibrant.storage.store import Store
+
+EXAMPLES, PARIS, TIMED = ROOT / "examples", ZoneInfo("Europe/Paris"), LogFormat(time="time")
+ACCEPT_AT = 0.8
+
+
+def traffic(seed, rows, rate, has_scope=True):
+    """Readings of a calibrator that is too sure of the scope, with which rows are outside and which are right."""
+    generator = np.random.default_rng(seed)
+    outside = generator.random(rows) < rate
+    in_scope = expit(2 * generator.normal(np.where(outside, -0.5, 2), 1))
+    right = expit(generator.normal(2.5, 1.5, rows))
+    readings = Readings(in_scope * right, in_scope if has_scope else np.full(rows, np.nan), np.zeros(rows, int))
+    return readings, outside, ~outside & (generator.random(rows) < right)
+
+
+def estimator(seed=0, rows=2000, rate=0.2, has_scope=True):
+    nothing = np.empty(0, np.int64)
+    return Estimator(
+        ReferenceRows(*traffic(seed, rows, rate, has_scope), nothing, nothing, Spelling(nothing)), ACCEPT_AT
+    )
+
+
+@pytest.mark.parametrize("has_scope", [True, False])
+def test_estimates_follow_the_share_out_of_scope_and_their_intervals_hold(has_scope):
+    errors, held = [], []
+    for seed, rate in enumerate([0.0, 0.05, 0.22, 0.5, 0.8] * 3):
+        readings, outside, correct = traffic([seed, 1], 2000, rate, has_scope)
+        found = estimator(seed, has_scope=has_scope).estimate(readings)
+        truths = outside.mean(), correct.mean(), 1 - correct[readings.confidence >= ACCEPT_AT].mean()
+        pairs = list(zip((found.oos_rate, found.accuracy, found.accepted_error), truths, strict=True))
+        errors += [abs(figure.value - truth) for figure, truth in pairs]
+        held += [figure.low <= truth <= figure.high for figure, truth in pairs]
+    assert np.mean(errors) < 0.02 and np.mean(held) > 0.85
+
+
+def test_few_reference_rows_widen_the_interval_of_a_large_window():
+    window = traffic(1, 50_000, 0.4)[0]
+    few, many = (estimator(rows=rows).estimate(window).oos_rate for rows in (200, 5000))
+    assert few.high - few.low > 3 * (many.high - many.low)
+
+
+@pytest.mark.parametrize(("rows", "rate", "status"), [(100_000, 0.3, "ok"), (500, 0.05, "ok"), (2000, 0.7, "alarm")])
+def test_only_a_harmful_shift_is_an_alarm(rows, rate, status):
+    verdict = judge(estimator().estimate(traffic(1, rows, rate)[0]), [], bound=0.12)
+    assert verdict.status == status and ("probably broken" in verdict.reason) == (status == "alarm")
+
+
+def test_messages_that_are_like_neither_kind_are_an_alarm():
+    readings = traffic(1, 2000, 0.2)[0]
+    readings.in_scope[:600], readings.confidence[:600] = 0.6, 0.4
+    verdict = judge(estimator().estimate(readings), [], bound=None)
+    assert verdict.status == "alarm" and "borderline" in verdict.reason
+
+
+def test_a_window_of_refusals_and_a_reference_without_out_of_scope_rows():
+    found = estimator(rate=0).estimate(Readings(np.zeros(300), np.full(300, 0.1), np.zeros(300, int)))
+    assert (found.oos_rate, found.accuracy, found.accepted_error) == (None, (0, 0, 0), None)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        *("2026-03-13T10:30:00Z", "2026-03-13 11:30", "2026/3/13 11:30:00.250", "2026-03-13T05:30:00-05:00"),
+        *("1773397800", "1773397800123", "1773397800.5", "20260313113000", "2026-03-13 10:30:00 UTC"),
+        *("13/Mar/2026:03:30:00 -0700", "Fri, 13 Mar 2026 10:30:00 GMT", "March 13, 2026 1:30 PM GMT+3"),
+        *("13.03.2026 11:30", "3/13/2026 11:30 AM"),
+    ],
+)
+def test_times_as_logs_spell_them(cell):
+    assert set(read_time(cell, PARIS)) - {NO_TIME} == {datetime(2026, 3, 13, 10, 30, tzinfo=UTC).timestamp()}
+
+
+@pytest.mark.parametrize("cell", ["Mar 13 11:30:00", "26-03-13", "2026-13-03", "2026-03-13 10:30 CST", "46094", "soon"])
+def test_a_time_that_would_take_a_guess_is_not_read(cell):
+    assert read_time(cell, PARIS) == (NO_TIME, NO_TIME)
+
+
+def test_one_order_of_day_and_month_holds_for_every_row():
+    def days(*cells, pattern=None):
+        times = one_reading(*np.array([read_time(cell, UTC, pattern) for cell in cells]).T, "logs")
+        return [span.name for span in spans(times, "day", UTC)]
+
+    assert days("01-09-2018", "13-09-2018") == ["2018-09-01", "2018-09-13"]
+    assert days("01-09-2018", "01-13-2018") == ["2018-01-09", "2018-01-13"]
+    assert days("01-09-18", pattern="%d-%m-%y") == ["2018-09-01"]
+    with pytest.raises(InputError, match="--time-format"):
+        days("01-09-2018", "02-09-2018")
+    with pytest.raises(InputError, match="all alike"):
+        days("13-09-2018", "09-13-2018")
+
+
+def test_windows_follow_the_stated_zone_and_not_the_machines(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("TZ", "Asia/Tokyo")
+        time.tzset()
+        hours = read_time("2026-10-24 00:00", PARIS)[0] + 3600 * np.arange(73)[::-1]
+        found = {every: list(spans(hours, every, PARIS)) for every in ("hour", "day", "week")}
+    time.tzset()
+    assert [len(span.holds(hours)) for span in found["day"]] == [24, 25, 24] and len(found["hour"]) == 73
+    assert [span.starts_at for span in found["week"]] == [datetime(2026, 10, 18, 22), datetime(2026, 10, 25, 23)]
+
+
+@pytest.mark.parametrize(("options", "rows"), [({"max_error": 0.1, "oos_rate": 0.2}, 900), ({"method": "ts"}, 1300)])
+def test_reference_rows_are_those_that_did_not_fit_or_else_are_cross_fitted(tmp_path, options, rows):
+    arrays = saved_arrays()
+    np.savez(tmp_path / "outputs.npz", **arrays)
+    watched = Watched(calibrant.export(tmp_path / "outputs.npz", tmp_path / "bot", **options).folder)
+    answers = watched.predictor.predict_outputs(arrays["validation_logits"], arrays["validation_embeddings"])
+    own, kept = np.array([each.confidence for each in answers]), watched.reference.readings.confidence
+    as_shipped = np.isclose(kept[:, None], own, rtol=1e-10, atol=0).any(1)
+    assert len(kept) == rows and (as_shipped.all() if "max_error" in options else as_shipped.mean() < 0.1)
+
+
+def vendor_suite(answers, encoder):
+    dataset = {"name": "bot", "train": str(EXAMPLES / "train.csv"), "out_of_scope": "other"}
+    models = [{"name": "vendor", "predictions": str(answers)}]
+    settings = {"reference_encoder": str(encoder), "methods": ["dac_plus"], "resamples": 50}
+    return {"name": "bot", "datasets": [dataset], "models": models, **settings}
+
+
+@pytest.fixture(scope="session")
+def bot(tmp_path_factory, tiny_model):
+    def build(folder):
+        record_run(vendor_suite(EXAMPLES / "answers.csv", tiny_model), folder / "store")
+        calibrant.export("bot", folder / "bot", max_error=0.3, store=folder / "store")
+
+    return built_once(tmp_path_factory, "watched", build)[0] / "bot"
+
+
+@pytest.fixture
+def passing(bot, tmp_path, monkeypatch):
+    """One pass without Prefect or MLflow. Returns its findings, and the windows of the alarms that were news."""
+    monkeypatch.setattr(monitor_results, "mirror_windows", lambda _: None)
+
+    def call(logs, form=TIMED, export=bot, **options):
+        news, asked = [], Watch(logs, form, "week" if form.time else None, **options)
+        return watch(Watched(export), asked, Store(tmp_path / "store").create(), news.append), [
+            n["window"] for n in news
+        ]
+
+    return call
+
+
+def test_a_new_topic_is_an_alarm_from_its_week_on_and_nothing_counts_twice(passing, tmp_path):
+    logs = shutil.copytree(EXAMPLES / "logs", tmp_path / "logs")
+    last = (logs / "2026-03-23.csv").rename(tmp_path / "last.csv")
+    assert passing(logs)[1] == ["2026-W12"]
+    shutil.copy(logs / "2026-03-02.csv", logs / "backup.csv")
+    (logs / "2026-04-06.csv").write_text("time,text,predicted,score\n2026-04-06,hello,,\n,no time,,\n")
+    (logs / "2026-04-13.csv").write_text("time,text,predicted,score\n")
+    shutil.copy(last, logs)
+    findings, news = passing(logs)
+    assert news == ["2026-W13"] and [row["status"] for row in findings.windows] == [
+        "ok",
+        "ok",
+        "alarm",
+        "alarm",
+        "warning",
+    ]
+    assert all("cruise" in row["reason"] for row in findings.alarms) and "too few" in findings.windows[-1]["reason"]
+    assert all(words in " ".join(findings.notes) for words in ("3 new or changed", "is a copy", "1 message(s) have no"))
+    assert sql(tmp_path / "store", "SELECT sum(n) AS n FROM monitor_windows") == [{"n": 2401}]
+    (first,) = sql(tmp_path / "store", "FROM monitor_groups WHERE rank = 1 AND \"window\" = '2026-W13'")
+    assert "cruise" in first["topic"] and "cruise" in first["examples"][0] and first["growth_low"] > 0.05
+
+    # The same messages in another order and format are the same window.
+    pandas.read_csv(last)[::-1].to_parquet(tmp_path / "turned.parquet")
+    again, news = passing(tmp_path / "turned.parquet")
+    assert again.windows == findings.windows[3:4] and not news
+
+
+def test_without_texts_no_word_is_stored(passing, tmp_path):
+    findings, _ = passing(EXAMPLES / "logs/2026-03-23.csv", LogFormat(), no_texts=True)
+    stored = [sql(tmp_path / "store", f"FROM stored.monitor_{name}") for name in ("windows", "groups")]
+    assert findings.alarms and all(stored) and "cruise" not in str([findings, stored]).lower()
+    assert not any(b"cruise" in path.read_bytes() for path in (tmp_path / "store").rglob("*") if path.is_file())
+
+
+def test_typos_are_an_alarm(passing, tmp_path):
+    logs = pandas.read_csv(EXAMPLES / "logs/2026-03-02.csv")
+    logs.loc[::2, "text"] = NOISES.get("keyboard").apply(list(logs.text[::2]), 3, 0)
+    logs.to_csv(tmp_path / "typos.csv")
+    (window,) = passing(tmp_path / "typos.csv")[0].alarms
+    assert "typos" in window["reason"]
+
+
+def test_only_the_random_sample_measures_and_certifies(passing, tiny_model, tmp_path):
+    logs, folder = EXAMPLES / "logs/2026-03-02.csv", tmp_path / "round"
+    passing(logs, to_label=folder)
+    truth = pandas.read_csv(EXAMPLES / "answers.csv").set_index("text").label
+    audit, picked = (pandas.read_csv(folder / name) for name in ("audit.csv", "worth-labelling.csv"))
+    assert len(audit) == 500 and picked.text.is_unique and not set(audit.text) & set(picked.text)
+    for rows, name in ((audit, "audit.csv"), (picked, "worth-labelling.csv")):
+        rows["label"] = rows.text.map(truth)
+        rows.to_csv(folder / name, index=False)
+    (window,) = passing(logs, labels=folder)[0].windows
+    assert window["labelled"] == 500 and window["status"] == "ok"
+    assert window["measured_accuracy"] == pytest.approx((audit.label == audit.predicted).mean())
+    assert window["measured_oos_rate"] == pytest.approx((audit.label == "other").mean())
+    with pytest.raises(InputError, match="already has rows"):
+        passing(logs, to_label=folder)
+    with pytest.raises(InputError, match="not drawn at random"):
+        record_run(vendor_suite(folder / "worth-labelling.csv", tiny_model), tmp_path / "new")
+    record_run(vendor_suite(folder / "audit.csv", tiny_model), tmp_path / "new")
+    assert calibrant.thresholds("bot", store=tmp_path / "new").on_traffic.all()
+
+    # Labels that have changed their meaning, which no estimate can see.
+    audit.assign(label="check_in").to_csv(folder / "audit.csv", index=False)
+    assert "the measured error is" in passing(logs, labels=folder)[0].alarms[0]["reason"]
+
+
+def test_a_model_of_ones_own_without_a_threshold(passing, finished, tmp_path):
+    export = calibrant.export("tiny", tmp_path / "own", method="ts", oos_rate=0.22, store=finished.store).folder
+    (window,) = passing(EXAMPLES / "logs/2026-03-02.csv", export=export)[0].windows
+    assert window["accepted"] is None and 0 < window["accuracy_low"] < window["accuracy"] < window["accuracy_high"] < 1
+
+
+def test_bad_input_gets_one_line(cli, bot, passing, tmp_path):
+    logs, store = EXAMPLES / "logs", ("--store", tmp_path / "unused")
+    assert "--time" in cli("monitor", bot, logs, "--every", "day", *store, expect=2)
+    assert "'week'" in cli("monitor", bot, logs, "--time", "time", "--every", "weekly", *store, expect=2)
+    assert "time zone" in cli("monitor", bot, logs, "--timezone", "Paris", *store, expect=2)
+    manifest = shutil.copytree(bot, tmp_path / "old") / "calibrant.json"
+    content = json.loads(manifest.read_text())
+    del content["sha256"]["monitor.npz"]
+    manifest.write_text(json.dumps(content))
+    assert "calibrant export" in cli("monitor", manifest.parent, logs, *store, expect=2)
+    assert not store[1].exists()
+    with pytest.raises(InputError, match="row 1: cannot read"):
+        passing(logs, replace(TIMED, time="predicted"))
+
+
+@pytest.mark.slow
+def test_the_command_reaches_prefect_and_mlflow(bot, prefect_env, tmp_path):
+    logs = shutil.copytree(EXAMPLES / "logs", tmp_path / "logs")
+    arguments = "monitor", bot, logs, "--time", "time", "--every", "week", "--store", tmp_path / "store"
+    command(*arguments, env=prefect_env, expect=1)
+    with (logs / "2026-03-02.csv").open("a") as file:
+        file.write("2026-03-03 10:00,one more,,\n")
+    out, err = command(*arguments, "--format", "csv", env=prefect_env, expect=1)
+    assert [row["n"] for row in csv.DictReader(out.splitlines())] == ["601", "600", "600", "600"] and "cruise" in err
+
+    def alarms():
+        named = {"filter": {"event": {"name": ["calibrant.alarm"]}}}
+        return httpx.post(f"{prefect_env['PREFECT_API_URL']}/events/filter", json=named, timeout=60).json()["events"]
+
+    assert sorted(event["payload"]["window"] for event in wait_until(alarms, pause=1)) == ["2026-W12", "2026-W13"]
+    client = open_client(Store(tmp_path / "store"))
+    runs = client.search_runs([client.get_experiment_by_name("monitor-bot").experiment_id])
+    assert sorted(run.data.metrics["n"] for run in runs) == [600, 600, 600, 601]
