@@ -70,7 +70,7 @@ def _suite(model: dict[str, Any], **limit: int) -> dict[str, Any]:
 def _job_for_plain_script(setting: Setting, suite: dict[str, Any]) -> Path:
     """The very rows that the suite uses."""
     data = make_plan(parse_suite(suite, Path.cwd(), "speed"), setting.mirror, "cpu", "float32").subjects[0].data
-    sets = {"train": data.train, "calibration": data.calibration, "test": data.eval_sets[0].texts}
+    sets = {"train": data.train, "calibration": data.calibration, "test": data.sets["test"]}
     job = {
         name: [[text for (text,) in data.rows[texts].examples], data.rows[texts].labels.tolist()]
         for name, texts in sets.items()

@@ -70,7 +70,7 @@ def _with_new_topics(tables: Mapping[str, Path]) -> dict[str, Path]:
     tested = set(topics[: len(topics) // 2])
     for split in _SPLITS:
         with _beside_store(f"new-topics-{split}.csv").open("w", encoding="utf-8", newline="") as file:
-            kept = (r for r in rows[split] if not r["topic"] or (r["topic"] in tested) == (split == "test"))
+            kept = (r for r in rows[split] if not r.get("topic") or (r["topic"] in tested) == (split == "test"))
             csv.writer(file).writerows([("text", "label"), *((row["text"], row["label"]) for row in kept)])
     return {split: _beside_store(f"new-topics-{split}.csv") for split in _SPLITS}
 

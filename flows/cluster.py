@@ -10,7 +10,7 @@ from distributed import Client
 from prefect.context import SettingsContext, get_settings_context
 from prefect_dask.task_runners import DaskTaskRunner
 
-from calibrant import __version__
+from calibrant._version import __version__
 from calibrant.errors import InputError, one_line
 from calibrant.flows.runners import Runner
 from calibrant.flows.servers.prefect_server import refusal_by_prefect

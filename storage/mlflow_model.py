@@ -7,7 +7,7 @@ from typing import Any
 
 from filelock import FileLock
 
-import calibrant
+from calibrant.deploy.predictor import Predictor
 from calibrant.errors import RunError, one_line, without_secrets
 from calibrant.storage.mlflow_mirror import experiment_for, local_uri, open_client
 from calibrant.storage.store import Store
@@ -38,7 +38,7 @@ def _log(store: Store, folder: Path) -> tuple[str, str]:
 
 class _Served:
     def __init__(self, folder: str) -> None:
-        self._predictor = calibrant.load(folder)
+        self._predictor = Predictor(Path(folder).resolve())
 
     def predict(self, given: Any, params: dict[str, Any] | None = None) -> list[dict[str, Any]]:
         """Takes a text, or whatever `Predictor.predict` does: a list of texts, or a table with the column `text`."""

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import duckdb
 
-from calibrant import __version__
+from calibrant._version import __version__
 from calibrant.storage.database import OFFLINE, load_table, query
 from calibrant.storage.store import Store
 from calibrant.storage.tables import append

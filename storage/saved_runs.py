@@ -11,10 +11,10 @@ from calibrant.calibration.choice import Choice, Standing
 from calibrant.calibration.figures import Scoring
 from calibrant.calibration.partition import Partition
 from calibrant.calibration.spec import OWN, Spec
-from calibrant.calibrators._loading import load_method
 from calibrant.certificate import Certificate
 from calibrant.classes import Classes
 from calibrant.deploy.manifest import TableColumns
+from calibrant.deploy.methods import load_method
 from calibrant.deploy.writer import Origin, SavedModel
 from calibrant.errors import InputError
 from calibrant.models.kinds import TABLE, ModelRecord, kind_named

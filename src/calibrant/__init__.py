@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from calibrant._environment import keep_libraries_offline
+from calibrant._version import __version__ as __version__
 from calibrant.api import check, compare, export, monitor, run, sql, thresholds
 
 if TYPE_CHECKING:
     from calibrant.deploy.predictor import Predictor
 
 __all__ = ["check", "compare", "export", "load", "monitor", "run", "sql", "thresholds"]
-__version__ = "0.1.0"
 
 keep_libraries_offline()
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from calibrant import __version__
+from calibrant._version import __version__
 from calibrant.errors import InputError
 
 _OUTPUTS = "an .npz file, or a run: its id, a suite's name, `latest`, or NAME~1 for the one before"

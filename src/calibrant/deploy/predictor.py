@@ -14,10 +14,10 @@ from numpy.typing import ArrayLike
 from calibrant._environment import survive_forks
 from calibrant.arrays import Floats, untensored
 from calibrant.calibrators import TopLabelCalibrator
-from calibrant.calibrators._loading import load_method
 from calibrant.deploy import manifest as layout
 from calibrant.deploy.manifest import Manifest
 from calibrant.deploy.messages import column_of, examples_of, is_table, vendor_columns
+from calibrant.deploy.methods import load_method
 from calibrant.deploy.unreadable import load_digests, untrusted_rows
 from calibrant.errors import InputError
 from calibrant.hashing import file_digest

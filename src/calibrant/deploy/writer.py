@@ -5,7 +5,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from calibrant import __version__
+from calibrant._version import __version__
 from calibrant.calibration.calibrate import Calibration
 from calibrant.deploy import manifest as layout
 from calibrant.deploy.held_out import reference_rows_of
