@@ -11,7 +11,7 @@ from calibrant.calibration.calibrate import Calibration
 from calibrant.deploy.held_out import reference_rows_of, word_hashes
 from calibrant.deploy.reference_rows import Readings, ReferenceRows, Spelling
 from calibrant.monitoring.estimate import Estimate, Estimator
-from calibrant.monitoring.verdict import Verdict, judge
+from calibrant.monitoring.verdict import Promise, Verdict, judge
 from calibrant.monitoring.windows import MOST_GROUPED, topics_of
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, Role, RowSet
 from calibrant.storage.opening import open_outputs
@@ -93,7 +93,8 @@ class Bot:
         estimate, left = self.estimator.estimate(window.readings), ~self.estimator.accepts(window.readings)
         sample = np.random.default_rng(0).permutation(np.flatnonzero(left))[:MOST_GROUPED]
         topics = topics_of(self.reference, self.estimator, estimate, window.texts[sample].tolist(), float(left.mean()))
-        return judge(estimate, topics, self.bound), estimate, [sample[topic.members] for topic in topics]
+        verdict = judge(estimate, topics, Promise(self.bound, self.rate))
+        return verdict, estimate, [sample[topic.members] for topic in topics]
 
 
 def _scored(calibration: Calibration, rows: RowSet, spelling: Spelling) -> Rows:

@@ -82,8 +82,12 @@ def watch(watched: Watched, asked: Watch, store: Store, on_alarm: Callable[[Row]
     by_key = {_key(watched, asked, logs, each): each for each in _windows(watched, asked, logs, times, notes.append)}
     known = {row["key"] for row in monitor_results.current(store, by_key)[0]}
     fresh = {key: window for key, window in by_key.items() if key not in known}
-    about = {"export": str(watched.folder), "export_id": watched.identity, "logs": str(asked.logs)}
-    about |= {"every": asked.period, "timezone": asked.form.timezone, "max_error": watched.bound}  # type: ignore[dict-item]
+    about: Row = {"export": str(watched.folder), "export_id": watched.identity, "logs": str(asked.logs)}
+    about |= {
+        "every": asked.period,
+        "timezone": asked.form.timezone,
+        "max_error": watched.promise and watched.promise.max_error,
+    }
     windows, groups = [], []
     for key, found in zip(fresh, watched.assess(logs, list(fresh.values()), not asked.no_texts), strict=True):
         windows.append(monitor_results.window_row(found) | about | {"key": key})

@@ -22,7 +22,7 @@ from calibrant.flows.watching import Watch, watch
 from calibrant.monitoring.estimate import Estimator
 from calibrant.monitoring.logs import LogFormat
 from calibrant.monitoring.times import NO_TIME, one_reading, read_time, spans
-from calibrant.monitoring.verdict import judge
+from calibrant.monitoring.verdict import Promise, judge
 from calibrant.monitoring.windows import Watched
 from calibrant.noise import NOISES
 from calibrant.storage import monitor_results
@@ -71,14 +71,21 @@ def test_few_reference_rows_widen_the_interval_of_a_large_window():
 
 @pytest.mark.parametrize(("rows", "rate", "status"), [(100_000, 0.3, "ok"), (500, 0.05, "ok"), (2000, 0.7, "alarm")])
 def test_only_a_harmful_shift_is_an_alarm(rows, rate, status):
-    verdict = judge(estimator().estimate(traffic(1, rows, rate)[0]), [], bound=0.12)
+    verdict = judge(estimator().estimate(traffic(1, rows, rate)[0]), [], Promise(0.12, 0.2))
     assert verdict.status == status and ("probably broken" in verdict.reason) == (status == "alarm")
+
+
+@pytest.mark.parametrize(("certified_rate", "status"), [(0.2, "alarm"), (0.55, "warning")])
+def test_a_vague_error_past_the_bound_is_an_alarm_once_the_certified_share_is_plainly_wrong(certified_rate, status):
+    found = estimator(rows=400).estimate(traffic(1, 2000, 0.6)[0])
+    bound = (found.accepted_error.low + found.accepted_error.value) / 2
+    assert judge(found, [], Promise(bound, certified_rate)).status == status
 
 
 def test_messages_that_are_like_neither_kind_are_an_alarm():
     readings = traffic(1, 2000, 0.2)[0]
     readings.in_scope[:600], readings.confidence[:600] = 0.6, 0.4
-    verdict = judge(estimator().estimate(readings), [], bound=None)
+    verdict = judge(estimator().estimate(readings), [], None)
     assert verdict.status == "alarm" and "borderline" in verdict.reason
 
 

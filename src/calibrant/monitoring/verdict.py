@@ -9,9 +9,17 @@ from calibrant.monitoring.topics import Topic
 
 OK, WARNING, ALARM = "ok", "warning", "alarm"
 FEWEST_MESSAGES = 200
-_MOST_OUT_OF_SCOPE = 0.8
+_MOST_OUT_OF_SCOPE, _MORE_OUT_OF_SCOPE = 0.8, 0.1
 # For a warning and for an alarm, as shares of the window.
 _BORDERLINE, _MISSPELT, _NEW_TOPIC = (0.05, 0.1), (0.03, 0.06), (0.02, 0.05)
+
+
+@dataclass(frozen=True)
+class Promise:
+    """A certificate's bound on the accepted error, and the share out of scope for which it holds."""
+
+    max_error: float
+    oos_rate: float
 
 
 @dataclass(frozen=True)
@@ -28,19 +36,23 @@ def too_few(messages: int) -> Verdict:
 
 
 def judge(
-    estimate: Estimate, topics: Sequence[Topic], bound: float | None, measured_error: Interval | None = None
+    estimate: Estimate, topics: Sequence[Topic], promise: Promise | None, measured_error: Interval | None = None
 ) -> Verdict:
-    """`bound` is the certified error, if the export has one. `measured_error` comes from labelled rows."""
-    findings = [*_errors(estimate.accepted_error, measured_error, bound), *_topics(topics), *_changes(estimate)]
-    findings.sort(key=lambda finding: finding.status != ALARM)
+    """`promise` is None for an export that certifies nothing. `measured_error` comes from labelled rows."""
+    errors = _errors(estimate, measured_error, promise) if promise else ()
+    findings = sorted([*errors, *_topics(topics), *_changes(estimate)], key=lambda finding: finding.status != ALARM)
     return Verdict(findings[0].status if findings else OK, "; ".join(finding.reason for finding in findings))
 
 
-def _errors(estimated: Interval | None, measured: Interval | None, bound: float | None) -> Iterator[Verdict]:
-    for kind, error in (("measured", measured), ("estimated", estimated)):
-        if bound is not None and error and error.value > bound:
-            status, chance = (ALARM, "is probably") if error.low > bound else (WARNING, "may be")
-            figure = f"{error.value:.1%} ({error.low:.1%} to {error.high:.1%})"
+def _errors(estimate: Estimate, measured: Interval | None, promise: Promise) -> Iterator[Verdict]:
+    bound, rate, void = promise.max_error, estimate.oos_rate, ""
+    # Few reference rows leave the error vague, but the share that the certificate assumed can still be plainly wrong.
+    if rate and rate.low > promise.oos_rate + _MORE_OUT_OF_SCOPE:
+        void = f", and {rate.value:.0%} is out of scope where the bound assumes {promise.oos_rate:.0%}"
+    for kind, error in (("measured", measured), ("estimated", estimate.accepted_error)):
+        if error and error.value > bound:
+            status, chance = (ALARM, "is probably") if error.low > bound or void else (WARNING, "may be")
+            figure = f"{error.value:.1%} ({error.low:.1%} to {error.high:.1%}){void}"
             yield Verdict(status, f"the error bound of {bound:.1%} {chance} broken: the {kind} error is {figure}")
 
 

@@ -17,7 +17,7 @@ from calibrant.monitoring.curves import Interval
 from calibrant.monitoring.estimate import Estimate, Estimator
 from calibrant.monitoring.logs import Logs
 from calibrant.monitoring.topics import Topic, growing_topics
-from calibrant.monitoring.verdict import FEWEST_MESSAGES, Verdict, judge, too_few
+from calibrant.monitoring.verdict import FEWEST_MESSAGES, Promise, Verdict, judge, too_few
 
 # Of a window's messages that are not accepted, so many are grouped.
 MOST_GROUPED = 1000
@@ -80,12 +80,13 @@ class Watched:
         self.reference = ReferenceRows.load(folder / layout.REFERENCE_ROWS)
         certificate = self.predictor.manifest.thresholds
         self.accept_at = certificate.accept_at if certificate else None
-        self.bound = certificate.max_error if certificate and certificate.certified else None
+        bound = certificate.max_error if certificate and certificate.certified else None
+        self.promise = Promise(bound, certificate.oos_rate) if certificate and bound else None
         self.estimator = Estimator(self.reference, self.accept_at)
 
     def limits(self) -> Iterator[str]:
         """In words, what this export does not let the monitor see."""
-        if self.bound is None:
+        if self.promise is None:
             yield "This export promises no error bound, so only a change in the traffic can raise an alarm."
         if not self.estimator.knows_scope:
             yield "This export has too few out-of-scope rows to estimate their share; label some, and export again."
@@ -109,7 +110,7 @@ class Watched:
                 groups = tuple(_group(topic, logs, sample, texts, with_texts) for topic in topics)
                 compared = [group.topic for group in groups] if len(self.reference.words) else []
                 measured = window.measured.accepted_error if window.measured else None
-                yield Assessment(window, judge(estimate, compared, self.bound, measured), estimate, groups)
+                yield Assessment(window, judge(estimate, compared, self.promise, measured), estimate, groups)
 
 
 def topics_of(
