@@ -49,10 +49,10 @@ def _errors(estimate: Estimate, measured: Interval | None, promise: Promise) -> 
     # Few reference rows leave the error vague, but the share that the certificate assumed can still be plainly wrong.
     if rate and rate.low > promise.oos_rate + _MORE_OUT_OF_SCOPE:
         void = f", and {rate.value:.0%} is out of scope where the bound assumes {promise.oos_rate:.0%}"
-    for kind, error in (("measured", measured), ("estimated", estimate.accepted_error)):
+    for kind, error, cause in (("measured", measured, ""), ("estimated", estimate.accepted_error, void)):
         if error and error.value > bound:
-            status, chance = (ALARM, "is probably") if error.low > bound or void else (WARNING, "may be")
-            figure = f"{error.value:.1%} ({error.low:.1%} to {error.high:.1%}){void}"
+            status, chance = (ALARM, "is probably") if error.low > bound or cause else (WARNING, "may be")
+            figure = f"{error.value:.1%} ({error.low:.1%} to {error.high:.1%}){cause}"
             yield Verdict(status, f"the error bound of {bound:.1%} {chance} broken: the {kind} error is {figure}")
 
 
