@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from prefect import flow, get_run_logger
+from prefect import State, flow, get_run_logger
 from prefect.events import emit_event
-from prefect.states import Completed, Failed, State
+from prefect.states import Completed, Failed
 
 from calibrant._environment import keep_libraries_quiet
 from calibrant.errors import InputError, RunError, describe_failure

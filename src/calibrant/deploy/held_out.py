@@ -60,7 +60,8 @@ def word_hashes(texts: Sequence[str]) -> tuple[Integers, Integers]:
 def _chances(method: Detector, sample: Sample) -> Floats:
     """Each row's confidence and its chance of being in scope."""
     assert isinstance(method, TopLabelCalibrator)
-    confidence, in_scope = (each(sample.logits, sample.distances) for each in (method.confidence, method.in_scope))
+    confidence = method.confidence(sample.logits, sample.distances)
+    in_scope = method.in_scope(sample.logits, sample.distances)
     return np.column_stack([confidence, np.full(len(sample), np.nan) if in_scope is None else in_scope])
 
 

@@ -58,7 +58,8 @@ class Estimator:
         """The same readings, in any order, give the same estimate."""
         generator = np.random.default_rng(1)
         cells, counts = self._counted(window)
-        shares, rate = resampled(counts, generator), np.zeros(DRAWS + 1)
+        shares = resampled(counts, generator)
+        rate: Floats = np.zeros(DRAWS + 1)
         right = expit(self._right @ cells.T) * (1 - cells[:, _REFUSED])
         if self.knows_scope:
             rate = self._oos_rate(cells, shares)

@@ -1,7 +1,6 @@
 """Logs as an export answers them. A scored log holds about 30 bytes a message, and no text."""
 
 from array import array
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from hashlib import blake2b
@@ -120,7 +119,7 @@ class Logs:
 
     def usual_intent(self, rows: Integers) -> str:
         """The intent that most of these rows are nearest to."""
-        return self.predictor.label_names[Counter(self.scores.intent[rows].tolist()).most_common(1)[0][0]]
+        return self.predictor.label_names[int(np.bincount(self.scores.intent[rows]).argmax())]
 
     def _read(self, rows: Integers) -> Iterator[tuple[int, Answer]]:
         start = 0
