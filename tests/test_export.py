@@ -1,5 +1,7 @@
 import copy
 import csv
+import gc
+import itertools
 import json
 import pickle
 import shutil
@@ -14,7 +16,9 @@ from helpers import saved_arrays, sql
 
 import calibrant
 from calibrant.cli.main import dispatch
+from calibrant.deploy.predictor import Predictor
 from calibrant.errors import InputError
+from calibrant.files.table import read_table
 
 
 @pytest.fixture(scope="module")
@@ -140,18 +144,29 @@ def test_predict_answers_empty_rows_and_takes_an_encoding(cli, exported, tmp_pat
 
 
 def test_predict_holds_one_batch(cli, exported, tmp_path, monkeypatch):
+    held, predict, read = [], Predictor.predict, itertools.count()
+
+    def counted(*arguments):
+        return (record for record, _ in zip(read_table(*arguments), read, strict=False))
+
+    def measured(self, texts):
+        if not held:
+            assert next(read) == 100
+        if len(held) == 1:
+            tracemalloc.start()
+        if len(held) in (3, 19):
+            gc.collect()
+        held.append(tracemalloc.get_traced_memory()[0])
+        return predict(self, texts)
+
     monkeypatch.setattr("calibrant.deploy.streaming._BATCH", 100)
-
-    def peak(rows):
-        (tmp_path / "in.csv").write_text("text\n" + "".join(f"where is bag {i}\n" for i in range(rows)))
-        tracemalloc.start()
-        cli("predict", exported, tmp_path / "in.csv", "--out", tmp_path / "out.csv")
-        highest = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return highest
-
-    peak(10)
-    assert peak(5000) < 1.25 * peak(500)
+    monkeypatch.setattr("calibrant.deploy.streaming.read_table", counted)
+    monkeypatch.setattr(Predictor, "predict", measured)
+    (tmp_path / "in.csv").write_text("text\n" + "".join(f"where is bag {i}\n" for i in range(2000)))
+    cli("predict", exported, tmp_path / "in.csv", "--out", tmp_path / "out.csv")
+    tracemalloc.stop()
+    # Keeping the 1,600 rows between would take over 100 bytes each for their texts alone.
+    assert len(held) == 20 and held[19] - held[3] < 100_000
 
 
 def test_every_path_cleans_a_text_alike_and_takes_a_table(exported):

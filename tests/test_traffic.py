@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pandas
 import pytest
-from helpers import built_once, record_run, simulate, sql
+from helpers import built_once, plan_of, record_run, simulate, sql
 from scipy.special import expit
 
 import calibrant
@@ -15,15 +15,19 @@ from calibrant.calibration.candidates import Candidates
 from calibrant.calibration.levels import certificates_by_level
 from calibrant.calibration.partition import Partition
 from calibrant.calibration.spec import Spec
+from calibrant.calibration.wording import described
 from calibrant.calibrators._memory import Memory
+from calibrant.certificate import Certificate
 from calibrant.classes import Classes
 from calibrant.data import DATASETS, Reader
+from calibrant.deploy.streaming import predict_file
 from calibrant.distances._base import unit_length
 from calibrant.errors import InputError
 from calibrant.metrics import auroc
 from calibrant.outputs.source import OutputSource, Role, RowSet, Sampling
 from calibrant.outputs.tables import answers_as_columns
 from calibrant.signals import REFERENCE
+from calibrant.storage.opening import open_outputs
 
 CORPUS = DATASETS.get("travel")(Reader(None))
 NAMES = [*CORPUS.label_names, "other"]
@@ -100,7 +104,11 @@ def test_a_tables_export_takes_a_text_with_the_vendors_answer(cli, vendor, tmp_p
         np.mean([each.decision == "reject" for each, label in zip(answers, labels, strict=True) if label == "other"])
         > 0.5
     )
-    assert bot.predict(["hi"], predicted=["a new intent"], scores=[0.99])[0].decision == "reject"
+    with pytest.warns(UserWarning, match="knows no label 'a new intent'"):
+        assert bot.predict(["hi"], predicted=["a new intent"], scores=0.99)[0].decision == "reject"
+    for score, message in ((93, "far outside"), ("93%", "give a number"), (None, "give a number")):
+        with pytest.raises(InputError, match=message):
+            bot.predict(["hi"], predicted=["book_hotel"], scores=[score])
     with pytest.raises(InputError, match="predicted= and scores="):
         bot.predict(["hi"])
     assert set(calibrant.check("bot", "bot", store=vendor / "store")["verdict"]) == {"tie"}
@@ -133,6 +141,45 @@ def test_scores_of_any_scale_or_none_or_probabilities(tmp_path):
     assert brier(spread, *NAMES[:-1], methods=["uncalibrated", "ts"]).keys() == {"uncalibrated", "ts"}
     with pytest.raises(InputError, match="needs each class's probability"):
         brier(rows, "predicted", "score", methods=["ts"])
+
+
+def test_an_export_of_probabilities_reads_them_from_a_table(tmp_path):
+    rows = [(t, y, *(s if n == said else (1 - s) / 14 for n in NAMES[:-1])) for t, y, said, s in vendor_rows()]
+    record_run(
+        table_suite(tmp_path, rows, None, ("text", "label", *(f"p_{n}" for n in NAMES[:-1]))), tmp_path / "store"
+    )
+    bot = calibrant.load(calibrant.export("bot", tmp_path / "bot", store=tmp_path / "store").folder)
+    frame = pandas.read_csv(tmp_path / "answers.csv")
+    expected = [prediction for *_, prediction in predict_file(bot, tmp_path / "answers.csv")]
+    assert bot.predict(frame) == bot.predict(frame["text"], probabilities=frame.iloc[:, 2:]) == expected
+
+
+def test_traffic_that_was_trained_on_certifies_nothing_and_repeats_show_in_the_figures(tmp_path):
+    rows, store = list(vendor_rows()), tmp_path / "store"
+    taught = [(text.upper(), label) for text, label, *_ in rows[:100]]
+    train = write(tmp_path / "train.csv", ("text", "label"), [*labelled(CORPUS.train), *taught])
+    record_run(table_suite(tmp_path, rows, None, train=train), store)
+    partition = Partition.of(open_outputs("bot", store, {}).source)
+    assert not partition.held_out[:100].any() and partition.certifying[100:].sum() > 100
+    assert sql(store, "FROM problems WHERE message LIKE '100 of 369 traffic texts are also in train%'")
+
+    text, label, *_ = rows[np.flatnonzero(partition.certifying)[-1]]
+    common = [row for row in rows if row[0] != text] + [(text, label, "book_hotel", 0.999)] * 300
+    record_run(table_suite(tmp_path, common, None), store)
+    (row,) = calibrant.thresholds("bot", max_error=0.4, store=store).to_dict("records")
+    assert (
+        row["certified"]
+        and row["test_error"] > 0.6
+        and "over the bound" in " ".join(described(Certificate.from_json(row)))
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "warning"), [(lambda at, s: 93 if at == 5 else s, "such as 93"), (lambda _, s: -s, "negate them")]
+)
+def test_odd_scores_draw_a_warning(change, warning, tmp_path):
+    rows = [(*row[:3], change(at, row[3])) for at, row in enumerate(vendor_rows())]
+    assert any(warning in problem.message for problem in plan_of(table_suite(tmp_path, rows, None)).problems)
 
 
 def test_a_model_on_traffic_with_a_shift_and_a_second_opinion(tiny_model, tmp_path):

@@ -4,12 +4,13 @@ Bad input raises `calibrant.errors.InputError`, and work that could not be done 
 What a command would say beside a table is the list `frame.attrs["notes"]`.
 """
 
+import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from calibrant.errors import InputError, RunError
+from calibrant.errors import InputError, RunError, unknown_name
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -60,6 +61,8 @@ def run(
     from calibrant.storage.store import Store
     from calibrant.suites.options import suite_from_options
 
+    for name in options.keys() - (known := inspect.signature(suite_from_options).parameters):
+        raise unknown_name("argument", name, known)
     loaded = suite_from_options(suite, **options)
     return run_suite(loaded, Store(store), mirror=data_mirror(data_dir), dask=dask, watcher=watcher)
 

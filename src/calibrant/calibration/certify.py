@@ -39,8 +39,13 @@ def certify(method: TopLabelCalibrator, signals: tuple[Signal, ...], partition: 
             "a bound such as --max-error needs --oos-rate, the share of your traffic that is out of scope (0 for none)"
         )
     certifying = partition.sample(partition.certifying, signals)
+    if not len(certifying) and on_traffic:
+        raise InputError("every held-out text of the traffic is also a training text; label messages that are new")
     tests = [rows for rows in map(source.named, (TEST, OUT_OF_SCOPE_SET)) if rows and not on_traffic]
-    test = Sample.of(*(source.sample(rows, signals) for rows in tests)) if tests else certifying if on_traffic else None
+    test = Sample.of(*(source.sample(rows, signals) for rows in tests)) if tests else None
+    if on_traffic:
+        # With their repeats, which the bound leaves out and the owner will meet.
+        test = partition.sample(partition.held_out, signals)
     observed = float((test.labels < 0).mean()) if test else 0.0
     certificate = Certificate(
         certified=False,
@@ -51,7 +56,7 @@ def certify(method: TopLabelCalibrator, signals: tuple[Signal, ...], partition: 
         confidence=spec.confidence,
         max_reject=spec.max_reject,
         on_traffic=on_traffic,
-        checks_scope=on_traffic or REFERENCE in source.columns,
+        checks_scope=(on_traffic or REFERENCE in source.columns) and _estimates_scope(method, certifying),
     )
     if spec.max_error is not None:
         fitting = _confidences(method.forgetting_own_rows(), partition.sample(partition.fitting, signals))
@@ -87,6 +92,10 @@ def with_effect(certificate: Certificate, method: TopLabelCalibrator, test: Samp
         observed_oos_rate=float(outside.mean()),
         observed_error=float(mistaken.sum() / (decisions == "accept").sum()) if accepted else None,
     )
+
+
+def _estimates_scope(method: TopLabelCalibrator, rows: Sample) -> bool:
+    return bool(len(rows)) and method.in_scope(rows.logits[:1], rows.distances[:1]) is not None
 
 
 def _confidences(method: TopLabelCalibrator, rows: Sample) -> Confidences:
@@ -138,6 +147,8 @@ def _with_rejecting(
             f"{certificate.max_reject:.1%}, add about "
             f"{_in_tens(lacking / (1 - FIT_SHARE) / sampling.validation_shares[0])} labelled in-scope rows to your data"
         )
+    elif below and bound > certificate.max_reject != Certificate.max_reject and advice is None:
+        advice = f"refusals and the check of scope alone may reject {bound:.1%} of in-scope messages, over max_reject"
     reject_below = min(threshold, certificate.accept_at or 1.0)
     return replace(certificate, reject_below=reject_below, reject_bound=bound, advice=advice)
 

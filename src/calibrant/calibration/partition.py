@@ -30,7 +30,9 @@ class Partition:
     offered: Booleans
     # Those of them that fit when thresholds are wanted. They alone ever choose a method.
     fitting: Booleans
-    # One row for each other text.
+    # The other rows, but for traffic that is also a training text.
+    held_out: Booleans
+    # One of those for each text.
     certifying: Booleans
     # Each text's turn among the in-scope or the out-of-scope texts. Repeats share it, and so share a fold.
     turn: Integers
@@ -62,8 +64,9 @@ class Partition:
             fits[distinct[: min(math.ceil(_TRAFFIC_FIT_SHARE * len(distinct)), _MOST_TRAFFIC_TEXTS)]] = True
             offered = np.isin(text, distinct[:_MOST_TRAFFIC_TEXTS])
         fitting = (fits & offered)[text] & offered
-        certifying = (text == np.arange(len(labels))) & ~fitting
-        return cls(source, labels, offered, fitting, certifying, turn[text])
+        held_out = ~fitting & ~fitting[text] & ~_were_trained_on(source, identities)
+        certifying = held_out & (text == np.arange(len(labels)))
+        return cls(source, labels, offered, fitting, held_out, certifying, turn[text])
 
     @property
     def choosing(self) -> Booleans:
@@ -85,6 +88,13 @@ def _draw_order(sets: Sequence[RowSet]) -> Integers:
     starts = np.cumsum([0, *(len(rows.labels) for rows in sets)])
     orders = (np.arange(len(rows.labels)) if rows.draw_order is None else rows.draw_order for rows in sets)
     return np.concatenate([start + order for start, order in zip(starts, orders, strict=False)])
+
+
+def _were_trained_on(source: OutputSource, identities: list[object]) -> Booleans:
+    """Owners add labelled traffic to their training phrases. Other validation rows were kept apart when planning."""
+    trained = source.having(Role.TRAIN) if source.sampling.is_traffic else []
+    taught = {identity for rows in trained for identity in _identities(source, rows)}
+    return np.array([identity in taught for identity in identities], bool)
 
 
 def _identities(source: OutputSource, rows: RowSet) -> list[object]:

@@ -29,11 +29,11 @@ def no_threshold(certificate: Certificate) -> str:
 def described(certificate: Certificate) -> Iterator[str]:
     """The rule, what is promised of it, and what it did, a sentence each. `accept_at` must be set."""
     c, sure = certificate, f"{certificate.confidence * 100:g}% confidence"
-    scope = " or when a message is probably out of scope" if c.checks_scope else ""
-    yield (
-        f"Accept at a confidence of {c.accept_at:.6f} or more, reject below {c.reject_below:.6f}{scope}, "
-        "and ask again otherwise."
-    )
+    reasons = [f"below {c.reject_below:.6f}"] * bool(c.reject_below) + [
+        "if it is probably out of scope"
+    ] * c.checks_scope
+    rejecting = f", reject a message {' or '.join(reasons)}" if reasons else ""
+    yield f"Accept at a confidence of {c.accept_at:.6f} or more{rejecting}, and ask again otherwise."
     if c.certified:
         traffic = "for traffic like the sample" if c.on_traffic and c.oos_rate == c.observed_oos_rate else (
             f"if {c.oos_rate:.1%} of the traffic is out of scope"
@@ -59,13 +59,15 @@ def _effect(c: Certificate) -> Iterator[str]:
     if c.test_accepted is None:
         return
     yield (
-        f"On {'the certifying rows' if c.on_traffic else 'test traffic'}: {c.test_accepted:.1%} accepted, "
+        f"On {'all the certifying rows' if c.on_traffic else 'test traffic'}: {c.test_accepted:.1%} accepted, "
         f"{c.test_clarified or 0:.1%} asked again, {c.test_rejected or 0:.1%} rejected "
         f"({c.test_rejected_in_scope or 0:.1%} of in-scope messages)."
     )
     if c.test_error is not None:
         held = {True: ", so the bound held", False: ", so the bound did NOT hold", None: ""}[c.held_on_test]
         yield f"Errors among the accepted: {c.test_error:.1%}{held}."
+    if c.on_traffic and c.certified and (c.test_error or 0) > (c.max_error or 1):
+        yield "That is over the bound, because texts that are wrongly accepted are sent many times; look at those."
     if c.observed_error is not None and abs((c.observed_oos_rate or 0) - c.oos_rate) > _DIFFERENT_SHARE:
         yield (
             f"Those figures are weighted to the stated {c.oos_rate:.1%} out of scope. Of the rows themselves, "

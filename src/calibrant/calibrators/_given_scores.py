@@ -21,7 +21,7 @@ def score_features(scores: Floats, are_chances: bool) -> Floats:
 
 
 def look_like_chances(scores: Floats) -> bool:
-    return bool(((scores >= 0) & (scores <= 1)).all())
+    return bool(((scores >= 0) & (scores <= 1 + 1e-6)).all())
 
 
 class GivenScore(Detector):

@@ -59,6 +59,8 @@ def _print_levels(method: str, certificates: list[Certificate]) -> None:
 
     print_rows(list(map(line, certificates)), "table")
     first = certificates[0]
+    if not any(each.certified or each.labels_needed for each in certificates):
+        note(no_threshold(certificates[-1]))
     flags = "--max-error E" if first.on_traffic else f"--max-error E --confidence {first.confidence:g}"
     say(
         f"\nWhat {method} can certify. The lines hold all at once, so pick any: `calibrant export ... {flags}`.",

@@ -70,15 +70,17 @@ def _about_overlap(corpus: Corpus) -> Iterator[str]:
     trained = set(corpus.train.examples)
     if shared := sum(example in trained for example in corpus.test.examples):
         yield f"{shared} test text(s) are also in train, which flatters the figures; remove them from one"
-    alike = {_folded(*example) for example in trained} if len(corpus.test) else set()
+    alike = {_folded(*example) for example in trained}
     if twins := [e for e in corpus.test.examples if e not in trained and _folded(*e) in alike]:
         yield (
             f"{len(twins)} test text(s) are in train but for their case or spaces, such as {twins[0][0][:60]!r}, "
             "which flatters the figures; keep one spelling of each"
         )
-    # Some real messages do repeat a training phrase.
-    if (seen := sum(example in trained for example in corpus.traffic.examples)) > len(corpus.traffic) / 2:
-        yield f"{seen} of {len(corpus.traffic)} traffic texts are also in train; sample messages that it did not learn"
+    if seen := sum(_folded(*example) in alike for example in corpus.traffic.examples):
+        yield (
+            f"{seen} of {len(corpus.traffic)} traffic texts are also in train; they certify nothing, and if they were "
+            "copied there they flatter the figures, so remove them from train"
+        )
 
 
 def _absent(corpus: Corpus, rows: Rows) -> list[str]:

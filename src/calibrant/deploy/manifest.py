@@ -31,10 +31,13 @@ class TableColumns:
     score: str | None
     probabilities: tuple[str, ...]
     out_of_scope: tuple[str, ...]
+    # The lowest and the highest score of an answer.
+    score_range: tuple[float, ...]
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> Self:
-        return cls(entry["predicted"], entry["score"], tuple(entry["probabilities"]), tuple(entry["out_of_scope"]))
+        lists = (tuple(entry[name]) for name in ("probabilities", "out_of_scope", "score_range"))
+        return cls(entry["predicted"], entry["score"], *lists)
 
     def to_json(self) -> dict[str, object]:
         return asdict(self)

@@ -1,13 +1,14 @@
 """What a caller hands to a predictor, as checked and cleaned examples and answers."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from calibrant.arrays import OUT_OF_SCOPE, Floats, finite
+from calibrant.arrays import OUT_OF_SCOPE, Booleans, Floats, Integers, finite
 from calibrant.data.answer_rows import AnswerParser
-from calibrant.data.answer_table import AnswerColumns
+from calibrant.data.answer_table import AnswerColumns, AnswerTable
 from calibrant.data.labels import match_label
 from calibrant.deploy.manifest import TableColumns
 from calibrant.errors import InputError
@@ -50,22 +51,66 @@ def vendor_columns(
     table: TableColumns, names: Sequence[str], rows: int, predicted: Any, scores: Any, probabilities: Any
 ) -> dict[str, Floats]:
     """A vendor's answers as outputs. `names` are its classes. A label that is none of them counts as a refusal."""
-    if predicted is None or (scores is None and (table.score or table.probabilities)):
-        wanted = "predicted= and scores=" if table.score or table.probabilities else "predicted="
-        raise InputError(f"this export calibrates another classifier's answers; pass them as {wanted}")
-    said = AnswerParser("", AnswerColumns(None, None, None, {}), names, table.out_of_scope).label_of
-    labels = [said(str(label)) for label in predicted]
-    numbers = np.array(
-        [OUT_OF_SCOPE if label is None or (n := match_label(label, names)) is None else n for label in labels]
-    )
-    if len(numbers) != rows or (scores is not None and len(scores) != rows):
-        raise InputError(f"there are {rows} texts; give one predicted label and one score for each")
-    if table.score or table.probabilities:
-        # A refusal often comes without a score.
-        scores = finite([0.0 if n == OUT_OF_SCOPE else s for n, s in zip(numbers, scores, strict=True)], "scores", 1)
+    chances = _chances(probabilities, rows, len(names)) if table.probabilities else None
+    if predicted is not None:
+        numbers = _class_numbers([predicted] if isinstance(predicted, str) else predicted, names, table.out_of_scope)
+    elif chances is not None and not table.predicted:
+        numbers = np.where(chances.any(1), chances.argmax(1), OUT_OF_SCOPE)
     else:
-        scores = None
-    if table.probabilities and np.shape(probabilities) != (rows, len(names)):
-        raise InputError(f"this export also needs probabilities=, with a column for each of {len(names)} classes")
-    chances = finite(probabilities, "probabilities", 2) if table.probabilities else None
+        raise InputError("this export calibrates another classifier's answers; pass them as predicted= and scores=")
+    if len(numbers) != rows:
+        raise InputError(f"there are {rows} texts; give one predicted label for each")
+    if table.score:
+        scores = _scores(scores, numbers != OUT_OF_SCOPE, table.score_range)
+    else:
+        scores = None if chances is None else chances[np.arange(rows), numbers]
     return answers_as_columns(numbers, scores, chances, len(names))
+
+
+def probabilities_in(given: Any, table: TableColumns, names: Sequence[str]) -> Floats | None:
+    """Rows × classes, from a table that has the columns of probabilities which the export was fitted on."""
+    if not table.probabilities or not set(table.probabilities) <= set(given.keys()):
+        return None
+    header = AnswerTable("", probabilities=table.probabilities).columns(list(table.probabilities), names, None, False)
+    chances = np.zeros((len(given[table.probabilities[0]]), len(names)))
+    for column, label in header.probabilities.items():
+        if (number := match_label(label, names)) is not None:
+            chances[:, number] = np.nan_to_num(given[column])
+    return chances
+
+
+def _class_numbers(predicted: Any, names: Sequence[str], out_of_scope: Sequence[str]) -> Integers:
+    said = AnswerParser("", AnswerColumns(None, None, None, {}), names, out_of_scope).label_of
+    labels = [said(str(label)) for label in predicted]
+    number_of = {label: match_label(label, names) for label in dict.fromkeys(labels) if label is not None}
+    for label in (label for label, number in number_of.items() if number is None):
+        warnings.warn(f"this export knows no label {label!r}, so it rejects every such answer", stacklevel=4)
+    numbers = (None if label is None else number_of[label] for label in labels)
+    return np.array([OUT_OF_SCOPE if number is None else number for number in numbers], np.int64)
+
+
+def _scores(given: Any, answered: Booleans, fitted_range: Sequence[float]) -> Floats:
+    if given is None or np.size(given) != len(answered):
+        raise InputError(f"there are {len(answered)} texts; pass the vendor's answers as predicted= and scores=")
+    try:
+        # A refusal often comes without a score.
+        scores = finite(np.where(answered, np.ravel(given).astype(object), 0), "scores", 1)
+    except ValueError as error:
+        raise InputError(f"{error}; give a number for each answer") from error
+    lowest, highest = fitted_range
+    if len(strays := scores[answered & (np.abs(scores - (lowest + highest) / 2) > highest - lowest)]):
+        raise InputError(
+            f"the score {strays[0]:g} is far outside those that were calibrated, {lowest:g} to {highest:g}; "
+            "give scores on that scale"
+        )
+    return scores
+
+
+def _chances(given: Any, rows: int, classes: int) -> Floats:
+    # The last of a predictor's `label_names` stands for a refusal, and needs no column.
+    if given is None or np.shape(given) not in ((rows, classes), (rows, classes + 1)):
+        raise InputError(f"this export also needs probabilities=, with a column for each of {classes} classes")
+    try:
+        return finite(given, "probabilities", 2)[:, :classes]
+    except ValueError as error:
+        raise InputError(str(error)) from error

@@ -16,7 +16,7 @@ from calibrant.arrays import Floats, untensored
 from calibrant.calibrators import TopLabelCalibrator
 from calibrant.deploy import manifest as layout
 from calibrant.deploy.manifest import Manifest
-from calibrant.deploy.messages import column_of, examples_of, is_table, vendor_columns
+from calibrant.deploy.messages import column_of, examples_of, is_table, probabilities_in, vendor_columns
 from calibrant.deploy.methods import load_method
 from calibrant.deploy.unreadable import load_digests, untrusted_rows
 from calibrant.errors import InputError
@@ -115,6 +115,8 @@ class Predictor:
             if is_table(texts):
                 predicted = column_of(texts, [table.predicted, "predicted"]) if predicted is None else predicted
                 scores = column_of(texts, [table.score, "score", "scores"]) if scores is None else scores
+                if probabilities is None:
+                    probabilities = probabilities_in(texts, table, self.label_names[:-1])
             columns = vendor_columns(table, self.label_names[:-1], len(examples), predicted, scores, probabilities)
         return self._decide(columns | {"texts": [" ".join(each) for each in examples]}, examples)
 

@@ -78,6 +78,6 @@ def read_messages(
         name if name and matches(header, [name]) else None for name in (table.predicted, table.score)
     )
     answers = replace(answers, predicted=predicted or was_predicted, score=score or was_score)
-    if table.probabilities and set(table.probabilities) <= set(header):
+    if table.probabilities:
         answers = replace(answers, probabilities=table.probabilities)
     return read_answers(answers, classes, table.out_of_scope, text=text, keep=keep, encoding=encoding, say=say)
