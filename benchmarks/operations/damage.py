@@ -21,8 +21,8 @@ _DIGESTS = " UNION ALL ".join(f"SELECT '{v}' AS name, sum(hash(t))::TEXT FROM {v
 def faults(store: Store, count: int) -> Iterator[Line]:
     """Takes the kinds of file in turn, and restores each file afterwards."""
     chance, kinds = Random(0), _files_by_kind(store)
-    (figures, _), (export, _) = _figures(store), _export(store)
-    assert figures and export
+    (figures, _), (export, refusal) = _figures(store), _export(store)
+    assert figures and export, f"the undamaged store gives no export; try a better --model: {refusal}"
     outcomes = Counter[str]()
     for paths in islice(cycle(kinds), count):
         path = chance.choice(paths)
