@@ -199,7 +199,7 @@ def test_flags_make_a_suite_that_survives_being_stored():
     assert suite.models[0].answers == AnswerTable(str(Path("answers.csv").resolve()), score="s")
     assert suite.datasets[0].own == OwnData("answers", out_of_scope=["other"], encoding="gbk")
     stored = parse_suite(json.loads(suite.model_dump_json(exclude_unset=True)), Path("/"), "stored")
-    assert stored == suite == pickle.loads(pickle.dumps(suite))
+    assert stored.coming_from(suite.origin) == suite == pickle.loads(pickle.dumps(suite))
     assert suite_from_options(train=Path("train.csv"), traffic="traffic.csv", model="a/b").name == "traffic"
 
 
