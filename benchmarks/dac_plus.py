@@ -1,7 +1,7 @@
 """`make dac-plus`: runs the study's suites, and rewrites the marked tables of docs/dac-plus.md.
 
-Arguments name the parts to redo: banking77, small, sst2 or clinc. For the last, CLINC_OUTPUTS names an .npz of saved
-outputs; without it, the run of the `clinc` suite takes its place.
+Arguments name the parts to redo: banking77, small, sst2 or clinc. For the last, CLINC_OUTPUTS names a run or an .npz
+of saved outputs; without it, the run of the `clinc` suite takes its place.
 """
 
 import os

@@ -154,7 +154,7 @@ def test_thresholds_get_every_spare_row_and_never_assume_that_all_is_in_scope(tm
     (tmp_path / "t.csv").write_text(delimited([(f"text {i}", i % 3) for i in range(600)]))
     dataset = {"name": "t", "file": str(tmp_path / "t.csv")}
     suite = {"name": "t", "datasets": [dataset], "models": [str(tiny_model)], "calibration_size": 50}
-    assert plan_of(suite).subjects[0].data.extras["spare_validation"].size == 70
+    assert plan_of(suite).subjects[0].data.sets["spare_validation"].size == 70
     with pytest.raises(InputError, match="max_error needs oos_rate"):
         plan_of(suite | {"datasets": [dataset | {"out_of_scope": "2"}], "max_error": 0.03})
 

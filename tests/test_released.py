@@ -45,8 +45,9 @@ def test_suites_keep_their_keys():
 
 def test_views_keep_their_columns(tmp_path):
     create_tables(Store(tmp_path).create())
-    for view, columns in SURFACE["views"].items():
-        assert set(columns) <= {row["column_name"] for row in sql(tmp_path, f"DESCRIBE {view}")}, view
+    found = sql(tmp_path, "SELECT table_name, column_name FROM duckdb_columns() WHERE schema_name = 'main'")
+    released = {(view, column) for view, columns in SURFACE["views"].items() for column in columns}
+    assert released <= {(row["table_name"], row["column_name"]) for row in found}
 
 
 @pytest.fixture

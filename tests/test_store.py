@@ -8,8 +8,10 @@ import duckdb
 import pytest
 from helpers import FIGURES, ROOT, command, sql
 
+from calibrant.cli.output import jsonable
 from calibrant.storage import runs, tables
 from calibrant.storage.artifacts import Ref
+from calibrant.storage.database import connect
 from calibrant.storage.database_file import refresh_database
 from calibrant.storage.live import LiveRun
 from calibrant.storage.named_queries import named_queries
@@ -55,8 +57,12 @@ def test_every_view_and_named_query_works_full_or_empty(cli, finished, tmp_path)
     refresh_database(Store(tmp_path).create())
     assert len(json.loads(cli("sql", "--list", "--format", "json")[0])) >= 12
     for store in (finished.store, tmp_path):
-        for text in [*named_queries(), *(f"FROM {row['view_name']} LIMIT 2" for row in sql(store, VIEWS))]:
-            assert isinstance(json.loads(cli("sql", text, "--store", store, "--format", "json")[0]), list)
+        assert bool(json.loads(cli("sql", "latest", "--store", store, "--format", "json")[0])) == (store != tmp_path)
+        views = [f"FROM {row['view_name']} LIMIT 2" for row in sql(store, VIEWS)]
+        with connect(Store(store)) as connection:
+            for text in [*(each.sql for each in named_queries().values()), *views]:
+                rows = connection.sql(text).to_arrow_table().to_pylist()
+                assert len(json.loads(json.dumps(jsonable(rows)))) == len(rows)
 
 
 def test_every_view_and_column_is_documented(finished):

@@ -55,7 +55,8 @@ def plan_table(dataset: DatasetSpec, model: ModelSpec, corpora: Corpora) -> tupl
 def _doubts(answers: Answers, labels: Integers, table: str) -> Iterator[str]:
     if answers.scores is None:
         return
-    scores, right = (values[answers.predicted >= 0] for values in (answers.scores, answers.predicted == labels))
+    answered = answers.predicted >= 0
+    scores, right = answers.scores[answered], np.equal(answers.predicted, labels)[answered]
     if (
         len(strays := scores[np.abs(scores - 0.5) > 1.5])
         and len(strays) < len(scores) / 20

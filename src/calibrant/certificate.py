@@ -47,7 +47,9 @@ class Certificate:
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> Self:
-        return cls(**{field.name: entry[field.name] for field in fields(cls) if field.name in entry})
+        """From an export's entry or a row of the view `thresholds`. Earlier ones lack the later fields."""
+        stated = [field.name for field in fields(cls) if entry.get(field.name) is not None]
+        return cls(**{name: entry[name] for name in {"accept_at", *stated}})
 
     def to_json(self) -> dict[str, float | str | None]:
         return asdict(self)
