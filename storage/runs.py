@@ -44,12 +44,22 @@ def record_end(store: Store, run_id: str, status: Ending) -> None:
         append(store, "runs", run_id, [events[0] | {"status": status, "recorded_at": _now()}])
 
 
+def unended(store: Store) -> list[str]:
+    """The runs that have a start and no end."""
+    rows = _of_runs(store, "SELECT run_id FROM stored.runs GROUP BY run_id HAVING bool_and(status = 'running')")
+    return [row["run_id"] for row in rows]
+
+
 def events_of(store: Store, run_id: str) -> list[dict[str, Any]]:
     """A run's rows: one from its start, and one from its end."""
+    return _of_runs(store, "FROM stored.runs WHERE run_id = ? ORDER BY recorded_at", run_id)
+
+
+def _of_runs(store: Store, sql: str, *parameters: object) -> list[dict[str, Any]]:
     with duckdb.connect(config=OFFLINE) as connection:
         connection.execute("CREATE SCHEMA stored")
         load_table(connection, store, "runs")
-        return query(connection, "FROM stored.runs WHERE run_id = ? ORDER BY recorded_at", run_id)
+        return query(connection, sql, *parameters)
 
 
 def _now() -> datetime:

@@ -26,8 +26,9 @@ _RECORDING_DELAY = 1.5
 
 def recover(store: Store) -> None:
     """Marks every run of the store that has lost its process."""
-    for live in LiveRun.all(store):
-        if not live.is_alive:
+    # On a full disk a run can clear its marker, yet fail to record its end.
+    for run_id in sorted({*runs.unended(store), *(live.run_id for live in LiveRun.all(store))}):
+        if not (live := LiveRun(store, run_id)).is_alive:
             for event in runs.events_of(store, live.run_id)[:1]:
                 close_in_prefect(event["prefect_flow_run"], "Its process ended before it did")
             runs.record_end(store, live.run_id, "crashed")
