@@ -23,7 +23,11 @@ FROM featured_cells WHERE {source.suite} ORDER BY validation_brier, NOT chosen, 
     models: dict[tuple[str, ...], list[Row]] = defaultdict(list)
     for row in source.fetch(sql):
         models[tuple(row[key] for key in PER_MODEL)].append(row)
-    words = [dict(zip(PER_MODEL, key, strict=True)) | {"text": _headline(cells)} for key, cells in models.items()]
+    words = [
+        dict(zip(PER_MODEL, key, strict=True)) | {"text": sentence}
+        for key, cells in models.items()
+        for sentence in _headline(cells)
+    ]
     return Block("choice", "words", "", "", sql, PER_MODEL, words)
 
 
@@ -39,7 +43,7 @@ def _verdict(rows: list[Row], sql: str) -> Block:
     ]
     explanation = (
         "The top-label Brier score is the mean squared gap between the stated confidence and being right. "
-        "These rankings are on test rows, which play no part in the choice above."
+        "These rankings are on test rows, and do not decide the choice above."
     )
     return Block("verdict", "words", "", explanation, sql, PER_MODEL, words)
 
@@ -60,16 +64,15 @@ def _sentences(by_set: dict[str, list[Row]]) -> Iterator[str]:
         yield f"{best['series']} is best at spotting out-of-scope text, with {score}.{_lead(others)}"
 
 
-def _headline(cells: list[Row]) -> str:
+def _headline(cells: list[Row]) -> list[str]:
     if not (best := next((cell for cell in cells if cell["chosen"]), None)):
-        return "This run chose no method. Run its suite again, with enough validation rows, to have one chosen."
+        return ["This run chose no method.", "Run its suite again, with enough validation rows, to have one chosen."]
     rivals = (cell for cell in cells if cell["training"] == best["training"] and cell is not best)
     level = [cell["series"] for cell in rivals if cell["clearly_behind"] is False]
-    return (
-        f"Use {best['series']}. It has the lowest top-label Brier score on held-out validation rows, "
-        f"{percent(best['validation_brier'])}%, and `--method best` takes it."
-        + (f" Within chance of it: {', '.join(level)}." if level else "")
+    score = (
+        f"It has the lowest top-label Brier score on held-out validation rows, {percent(best['validation_brier'])}%."
     )
+    return [f"Use {best['series']}.", score + (f" Within chance of it: {', '.join(level)}." if level else "")]
 
 
 def _lead(others: list[Row]) -> str:

@@ -75,7 +75,7 @@ class Findings:
 
 def watch(watched: Watched, asked: Watch, store: Store, on_alarm: Callable[[Row], None] = lambda _: None) -> Findings:
     """`on_alarm` is given each window whose alarm is news, and never one that is as it was last time."""
-    notes = list(watched.limits())
+    notes = [*watched.limits(), *_unread(asked.logs)]
     refresh_database(store)
     logs = score_logs(store.artifacts, watched, asked.logs, asked.form, notes.append)
     times = one_reading(logs.scores.day_first, logs.scores.month_first, asked.logs) if asked.period else None
@@ -105,6 +105,14 @@ def watch(watched: Watched, asked: Watch, store: Store, on_alarm: Callable[[Row]
     except Exception as error:  # MLflow is only a mirror, whatever it raises
         notes.append(f"warning: MLflow was not updated ({one_line(error, 120)}); the next pass will copy the results")
     return findings
+
+
+def _unread(logs: Path) -> list[str]:
+    """Rotated and compressed logs have endings that name no format."""
+    tables = set(tables_in(logs))
+    names = [each.name for each in sorted(logs.rglob("[!.]*")) if each.is_file() and each not in tables]
+    remedy = "unpack them, or give them their format's ending"
+    return [f"warning: {len(names)} file(s) were not read, such as {names[0]}; {remedy}"] if names else []
 
 
 def _windows(

@@ -18,7 +18,7 @@ from scipy.special import expit
 import calibrant
 from calibrant.deploy.reference_rows import Readings, ReferenceRows, Spelling
 from calibrant.errors import InputError
-from calibrant.flows.watching import Watch, watch
+from calibrant.flows.watching import Watch, _unread, watch
 from calibrant.monitoring.estimate import Estimator
 from calibrant.monitoring.logs import LogFormat
 from calibrant.monitoring.times import NO_TIME, one_reading, read_time, spans
@@ -285,3 +285,33 @@ def test_the_command_reaches_prefect_and_mlflow(bot, prefect_env, tmp_path):
     client = open_client(Store(tmp_path / "store"))
     runs = client.search_runs([client.get_experiment_by_name("monitor-bot").experiment_id])
     assert sorted(run.data.metrics["n"] for run in runs) == [600, 600, 600, 601]
+
+
+def test_refusals_that_the_reference_lacks_cost_only_their_own_share():
+    (window, *_), fitted = traffic(1, 4000, 0.2), estimator()
+    refused = replace(window, confidence=np.where(np.arange(4000) % 10, window.confidence, 0))
+    before, after = fitted.estimate(window), fitted.estimate(refused)
+    assert after.accuracy.value == pytest.approx(0.9 * before.accuracy.value, abs=0.015)
+    assert after.oos_rate.value == pytest.approx(0.1 + 0.9 * before.oos_rate.value, abs=0.015)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "2026-03-13 10-30-00",
+        "13.03.2026 10.30",
+        "2026-03-13 10:30:00 +0000 UTC",
+        "2026-03-13T11:30:00+01:00[Europe/Paris]",
+        "Fri Mar 13 2026 11:30:00 GMT+0100 (Central European Standard Time)",
+        "Mar 13, 2026 @ 10:30:00.123",
+    ],
+)
+def test_times_as_programs_print_them(cell):
+    assert read_time(cell, UTC)[0] == datetime(2026, 3, 13, 10, 30, tzinfo=UTC).timestamp()
+    assert read_time("2026031310", UTC) == (NO_TIME, NO_TIME)
+
+
+def test_a_rotated_log_is_not_skipped_in_silence(tmp_path):
+    for name in ("a.csv", "a.csv.1", ".hidden"):
+        (tmp_path / name).touch()
+    assert "1 file(s) were not read, such as a.csv.1" in _unread(tmp_path)[0] and not _unread(tmp_path / "a.csv")

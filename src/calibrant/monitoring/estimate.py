@@ -46,6 +46,7 @@ class Estimator:
         self.knows_scope = bool(min(reference.outside.sum(), (~reference.outside).sum()) >= _FEWEST_OF_A_KIND)
         self._outside = outside = reference.outside & self.knows_scope
         self._cells, self._odd_words = self._cells_of(reference.readings), reference.readings.odd_words
+        self._knows_refusals = self._cells[:, _REFUSED].sum() >= _FEWEST_OF_A_KIND
         answered = ~outside & (self._cells[:, _REFUSED] == 0)
         self._right = logistic_draws(self._cells[answered], reference.correct[answered], _PRIOR_SPREAD, generator)
         self._out_of_scope = logistic_draws(self._cells, outside, _PRIOR_SPREAD, generator)
@@ -61,18 +62,22 @@ class Estimator:
         shares = resampled(counts, generator)
         rate: Floats = np.zeros(DRAWS + 1)
         right = expit(self._right @ cells.T) * (1 - cells[:, _REFUSED])
+        # The mixture cannot place refusals if the reference has hardly any, so they are counted as out of scope.
+        placed = shares * (self._knows_refusals | (cells[:, _REFUSED] == 0))
+        rest = placed.sum(1, keepdims=True)
+        placed = np.where(rest > 0, placed / np.maximum(rest, 1e-300), shares)
         if self.knows_scope:
-            rate = self._oos_rate(cells, shares)
-            right *= 1 - shifted_to(self._out_of_scope @ cells.T, shares, np.clip(rate, 1e-4, 1 - 1e-4))
+            rate = self._oos_rate(cells, placed)
+            right *= 1 - shifted_to(self._out_of_scope @ cells.T, placed, np.clip(rate, 1e-4, 1 - 1e-4))
         accepted, error = cells[:, _ACCEPTED] == 1, None
         if accepted.any():
             error = Interval.of(1 - _mean(right[:, accepted], shares[:, accepted], counts[accepted].sum(), generator))
         mixture = (1 - rate[:, None]) * self._kinds[0] + rate[:, None] * self._kinds[1]
         # Clearer messages than the reference's, such as repeats of remembered ones, do no harm.
-        gaps = [_gaps(abs(cells[:, each]), shares, abs(self._cells[:, each]), mixture) for each in (_SCOPE, _RIGHT)]
+        gaps = [_gaps(abs(cells[:, each]), placed, abs(self._cells[:, each]), mixture) for each in (_SCOPE, _RIGHT)]
         odd, times = np.unique(window.odd_words, return_counts=True)
         return Estimate(
-            oos_rate=Interval.of(rate) if self.knows_scope else None,
+            oos_rate=Interval.of(1 - rest[:, 0] * (1 - rate)) if self.knows_scope else None,
             accuracy=Interval.of(_mean(right, shares, len(window), generator)),
             accepted=None if self._accept_at is None else Interval.of(shares @ accepted),
             accepted_error=error,

@@ -84,6 +84,7 @@ def score_log(
     class_of = {name: number for number, name in enumerate(predictor.label_names)}
     for row, (example, kept, answer) in enumerate(predict_file(predictor, path, say=say, **form.columns), 1):
         cell, text = "".join(kept).strip(), " ".join(example)
+        cell = "" if cell.lower() in ("null", "none", "nat", "\\n") else cell
         times = read_time(cell, zone, form.time_format) if cell else (NO_TIME, NO_TIME)
         if cell and not any(times):
             raise InputError(

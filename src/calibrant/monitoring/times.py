@@ -51,11 +51,16 @@ def read_time(cell: str, zone: tzinfo, pattern: str | None = None) -> tuple[int,
 
     A time without an offset is in `zone`. `pattern` is for `strptime`.
     """
+    # 2026031310 is as likely a date with its hour as seconds since 1970.
+    if pattern is None and len(cell) == 10 and cell.isdigit() and cell[0] == "2" and _seconds(cell, zone, "%Y%m%d%H"):
+        return NO_TIME, NO_TIME
     if pattern is None and (epoch := _EPOCH.fullmatch(cell)):
         seconds = int(epoch[1]) if int(epoch[1]) <= _LAST_SECOND else NO_TIME
         return seconds, seconds
     if pattern is None and (numeric := _NUMERIC_DATE.fullmatch(cell)):
         first, second, third, clock = numeric.groups()
+        # Parsers would take 10-30-05 for an offset, and 10.30 for a fraction.
+        clock = re.sub(r"^(\d\d?)([-.])(\d\d)(?:\2(\d\d))?", lambda m: ":".join(filter(None, m.group(1, 3, 4))), clock)
         if len(first) == 4:
             cell = f"{first}-{second:0>2}-{third:0>2} {clock}"
         elif len(third) == 4:
@@ -103,6 +108,8 @@ def _seconds(text: str, zone: tzinfo, pattern: str | None = None) -> int:
 
 
 def _parsed(text: str) -> datetime:
+    # Java, JavaScript and Go name the zone after its offset, and Kibana puts @ before the hour.
+    text = re.sub(r"(?<=[+-]\d{4}) (\(.*\)|[A-Z]+)$|(?<=[+-]\d\d:\d\d)\[.*\]$| @(?= )", "", text)
     with suppress(ValueError):
         return datetime.fromisoformat(text)
     if re.match(r"\d{4}-\d\d-\d\d", text):
