@@ -58,7 +58,7 @@ class FitHead(Step):
         from calibrant.models.sentences import SentenceEncoder
 
         source, rows = planned_files(self.encoder.model), self.train.read(place.artifacts)
-        encoder = SentenceEncoder(source, self.encoder.max_length, self.encoder.prefix).to(place.device)
+        encoder = SentenceEncoder.load(source, self.encoder.record(place.artifacts), place.device)
         started, done = time.monotonic(), 0
 
         def advance(more: int) -> None:

@@ -33,7 +33,7 @@ class LoadedFrozen(Model):
     def load(cls, folder: Path, record: ModelRecord, device: str) -> "LoadedFrozen":
         saved = load_file(folder / HEAD_FILE)
         head = LinearHead(saved["weight"], saved["bias"], bool(saved["normalises"]))
-        return cls(SentenceEncoder(folder, record.max_length, record.prefix).to(device), head, record.precision)
+        return cls(SentenceEncoder.load(folder, record, device), head, record.precision)
 
     def chunks(self, examples: Sequence[Example], on_rows: Callable[[int], None]) -> Iterator[Columns]:
         return map(partial(with_logits, self.head), features(self.encoder, examples, self.precision, on_rows))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from calibrant.models.batches import in_chunks
 from calibrant.models.classifier import Classifier
+from calibrant.models.cpu_layers import lay_out_weights
 from calibrant.models.devices import autocast
 from calibrant.models.kinds import Columns, Example, Model, ModelRecord
 from calibrant.models.recipe import Precision
@@ -26,7 +27,8 @@ class LoadedClassifier(Model):
     def load(cls, folder: Path, record: ModelRecord, device: str) -> "LoadedClassifier":
         classifier = Classifier.fine_tuned(folder, record.max_length, record.embedding)
         classifier.prefix = record.prefix
-        return cls(classifier.to(device), record.precision)
+        lay_out_weights(classifier.to(device).model.base_model, record.precision)
+        return cls(classifier, record.precision)
 
     def chunks(self, examples: Sequence[Example], on_rows: Callable[[int], None]) -> Iterator[Columns]:
         return infer(self.classifier, examples, self.precision, on_rows)

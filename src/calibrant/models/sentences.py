@@ -14,6 +14,7 @@ from calibrant.arrays import Floats
 from calibrant.errors import InputError
 from calibrant.models.batches import in_chunks
 from calibrant.models.config import read_json
+from calibrant.models.cpu_layers import lay_out_weights
 from calibrant.models.devices import LOADING, autocast
 from calibrant.models.kinds import Columns, Example, Model, ModelRecord
 from calibrant.models.loading import load_tokenizer
@@ -58,6 +59,13 @@ class SentenceEncoder(nn.Module):
         self._unpooled = 0 if layout.pools_prompt or not self.prefix else self._prefix_tokens()
         self.eval()
 
+    @classmethod
+    def load(cls, folder: Path, record: ModelRecord, device: str) -> "SentenceEncoder":
+        """The encoder of `record`, ready to run on `device`."""
+        encoder = cls(folder, record.max_length, record.prefix).to(device)
+        lay_out_weights(encoder.body, record.precision)
+        return encoder
+
     def embed(self, texts: Sequence[str]) -> Floats:
         """An embedding for each of one or more texts, as float32 rows."""
         return LoadedEncoder(self).outputs([(text,) for text in texts])["embeddings"]
@@ -94,7 +102,7 @@ class LoadedEncoder(Model):
 
     @classmethod
     def load(cls, folder: Path, record: ModelRecord, device: str) -> "LoadedEncoder":
-        return cls(SentenceEncoder(folder, record.max_length, record.prefix).to(device), record.precision)
+        return cls(SentenceEncoder.load(folder, record, device), record.precision)
 
     def chunks(self, examples: Sequence[Example], on_rows: Callable[[int], None]) -> Iterator[Columns]:
         def forward(batch: list[Encoded]) -> dict[str, Tensor]:

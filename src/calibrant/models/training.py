@@ -13,11 +13,13 @@ from torch import Tensor
 from calibrant.arrays import Integers
 from calibrant.hashing import seed_of
 from calibrant.models.classifier import Classifier
+from calibrant.models.cpu_layers import training_layers
 from calibrant.models.devices import autocast, fit_in_memory, seed_device
 from calibrant.models.inference import infer
 from calibrant.models.recipe import Recipe
 from calibrant.models.snapshot import restore_snapshot, save_snapshot
 from calibrant.models.tokens import Encoded
+from calibrant.models.used_tokens import used_tokens_only
 
 
 def smoothed_targets(labels: Tensor, classes: int, alpha: float) -> Tensor:
@@ -59,24 +61,33 @@ class Trainer:
             lambda size: self.gradients(texts, labels, size, seed_of(self.recipe.seed, "dropout", step)),
             self.micro_batch,
         )
-        self.scaler.unscale_(self.optimizer)
-        torch.nn.utils.clip_grad_norm_(classifier.parameters(), self.recipe.max_grad_norm, foreach=True)
+        self._clip_gradients()
         for group in self.optimizer.param_groups:
             group["lr"] = self.recipe.rate_at(step, steps) * group["speedup"]
         self.scaler.step(self.optimizer)
         self.scaler.update()
         return loss
 
+    def _clip_gradients(self) -> None:
+        self.scaler.unscale_(self.optimizer)
+        weights, limit = [p for p in self.classifier.parameters() if p.grad is not None], self.recipe.max_grad_norm
+        if self.scaler.is_enabled() or not weights[0].is_cpu:
+            torch.nn.utils.clip_grad_norm_(weights, limit, foreach=True)
+            return
+        # A CPU is bound by memory here, and the fused optimizer can divide the gradients as it reads them.
+        norm = torch.nn.utils.get_total_norm([p.grad for p in weights if p.grad is not None], foreach=True)
+        vars(self.optimizer)["grad_scale"] = ((norm + 1e-6) / limit).clamp(min=1.0)
+
     def gradients(self, texts: Sequence[Encoded], labels: Integers, micro_batch: int, seed: int) -> float:
         """Leaves the whole batch's gradients on the model, whatever the micro-batch, and returns its loss."""
-        device = self.classifier.device
+        device, precision = self.classifier.device, self.recipe.precision
         self.optimizer.zero_grad()
         seed_device(device, seed)
         order = np.argsort([len(text.ids) for text in texts], kind="stable")
         total = torch.zeros((), device=device)
         for start in range(0, len(order), micro_batch):
             rows = order[start : start + micro_batch]
-            with autocast(device, self.recipe.precision):
+            with autocast(device, precision), training_layers(self.classifier.model.base_model, precision):
                 logits = self.classifier.logits([texts[i] for i in rows]).float()
             truth = torch.as_tensor(labels[rows], dtype=torch.long, device=device)
             targets = smoothed_targets(truth, logits.shape[1], self.recipe.label_smoothing)
@@ -97,8 +108,28 @@ def fine_tune(
     on_step: Callable[[int, int], None] = lambda done, total: None,
 ) -> list[float]:
     """Trains in place, resuming from `snapshot` if it exists. Returns each epoch's mean loss."""
-    trainer = Trainer(classifier, recipe)
     texts = classifier.encode(examples)
+    steps = recipe.epochs * recipe.steps_per_epoch(len(texts))
+    decay = math.prod(1 - recipe.rate_at(step, steps) * recipe.weight_decay for step in range(steps))
+    with used_tokens_only(classifier, texts, decay):
+        losses = _take_steps(Trainer(classifier, recipe), texts, labels, snapshot, snapshot_seconds, on_step)
+    classifier.zero_grad()
+    classifier.eval()
+    if classifier.sngp is not None:
+        chunks = infer(classifier, examples, recipe.precision, lambda rows: on_step(steps, steps))
+        classifier.sngp.finish(torch.as_tensor(c["embeddings"], device=classifier.device) for c in chunks)
+    return losses
+
+
+def _take_steps(
+    trainer: Trainer,
+    texts: Sequence[Encoded],
+    labels: Integers,
+    snapshot: Path | None,
+    snapshot_seconds: float,
+    on_step: Callable[[int, int], None],
+) -> list[float]:
+    classifier, recipe = trainer.classifier, trainer.recipe
     per_epoch = recipe.steps_per_epoch(len(texts))
     steps = recipe.epochs * per_epoch
     progress: dict[str, Any] = {"step": 0, "losses": [0.0] * recipe.epochs}
@@ -121,9 +152,4 @@ def fine_tune(
             save_snapshot(snapshot, classifier, trainer.optimizer, progress)
             saved_at = time.monotonic()
         on_step(step + 1, steps)
-    trainer.optimizer.zero_grad()
-    classifier.eval()
-    if classifier.sngp is not None:
-        chunks = infer(classifier, examples, recipe.precision, lambda rows: on_step(steps, steps))
-        classifier.sngp.finish(torch.as_tensor(c["embeddings"], device=classifier.device) for c in chunks)
     return list(progress["losses"])

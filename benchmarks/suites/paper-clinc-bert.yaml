@@ -1,6 +1,6 @@
-# One row of the paper's Table 3 at full size: the same steps as in `paper`, which reuses them.
+# The paper's Table 3 for BERT-base, on all of CLINC150.
 datasets: [clinc]
 models:
   - {id: google-bert/bert-base-uncased, learning_rate: 2e-5, batch_size: 32, weight_decay: 0,
-     epochs: 3, schedule: constant, warmup: 0}
+     epochs: 3, schedule: constant, warmup: 0, precision: bfloat16}
 methods: [uncalibrated, ts, dac, {name: dac, max_ece_increase: null, label: dac_unconstrained}, dac_plus]
