@@ -34,7 +34,7 @@ peers: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
 	@$(KEEP_FAISS_GPU)
 
-# Runs the study and rewrites the tables of docs/dac-plus.md.
+# Runs the study and rewrites the tables of docs/evidence/dac-plus.md.
 dac-plus: $(READY)
 	$(BIN)/python -m benchmarks.dac_plus
 

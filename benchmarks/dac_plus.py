@@ -1,4 +1,4 @@
-"""`make dac-plus`: runs the study's suites, and rewrites the marked tables of docs/dac-plus.md.
+"""`make dac-plus`: runs the study's suites, and rewrites the marked tables of docs/evidence/dac-plus.md.
 
 Arguments name the parts to redo: banking77, small, sst2 or clinc. For the last, CLINC_OUTPUTS names a run or an .npz
 of saved outputs; without it, the run of the `clinc` suite takes its place.
@@ -26,7 +26,7 @@ _BEYOND_EMBEDDINGS = "texts", "mean_embeddings", "tokens_per_word"
 
 def main() -> None:
     for part in sys.argv[1:] or ("banking77", "small", "sst2", "clinc"):
-        write_tables(DOCS / "dac-plus.md", _clinc() if part == "clinc" else _of_suite(part))
+        write_tables(DOCS / "evidence" / "dac-plus.md", _clinc() if part == "clinc" else _of_suite(part))
 
 
 def _of_suite(part: str) -> dict[str, str]:

@@ -18,7 +18,7 @@ from calibrant.flows.servers.services import free_port
 from calibrant.suites.loading import load_suite
 from calibrant.suites.schema import DatasetSpec, ModelSpec, Suite
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(page, language=r"\w+"):

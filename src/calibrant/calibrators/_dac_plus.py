@@ -15,7 +15,7 @@ IDLE_RATE = "oos_rate had no effect, because there were no out-of-scope rows to 
 
 
 class DacPlus(Calibrator):
-    """A confidence that holds on clean text, under noise and out of scope. docs/dac-plus.md has the evidence.
+    """A confidence that holds on clean text, under noise and out of scope. docs/evidence/dac-plus.md has the evidence.
 
     With x the standardised distances, and every slope at least 0:
 
