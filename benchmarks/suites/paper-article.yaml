@@ -1,7 +1,7 @@
 # The article's comparison, on traffic in which 22% of the messages are irrelevant. Its standard checkpoint is that of
 # paper-clinc-converged.yaml.
 datasets: [clinc]
-models: [{id: google-bert/bert-base-uncased, precision: bfloat16}]
+models: [google-bert/bert-base-uncased]
 training: [standard, label_smoothing]
 methods: [uncalibrated, ts_ece, ts_ece_traffic, dac_plus]
 ood_sources: [own]

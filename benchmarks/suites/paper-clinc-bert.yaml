@@ -2,5 +2,5 @@
 datasets: [clinc]
 models:
   - {id: google-bert/bert-base-uncased, learning_rate: 2e-5, batch_size: 32, weight_decay: 0,
-     epochs: 3, schedule: constant, warmup: 0, precision: bfloat16}
+     epochs: 3, schedule: constant, warmup: 0}
 methods: [uncalibrated, ts, dac, {name: dac, max_ece_increase: null, label: dac_unconstrained}, dac_plus]

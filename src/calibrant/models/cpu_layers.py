@@ -1,7 +1,7 @@
 """Faster forms of torch's linear and dropout layers, for a CPU.
 
-On x86, torch sends float32 products to MKL, which takes a slow path on AMD's processors, and lays a layer's weights
-out afresh on every call. oneDNN, which torch also ships, does neither.
+On x86, torch sends float32 products to MKL, which leaves the AVX-512 of AMD's processors unused. oneDNN, which torch
+also ships, uses it, and can keep bfloat16 weights ready where autocast would convert them on every call.
 """
 
 import platform
@@ -23,7 +23,7 @@ _DROPOUT_LEVELS = 2**16
 
 def lay_out_weights(body: nn.Module, precision: Precision) -> None:
     """Gives each linear layer of a trained `body` a copy of its weights in `precision` and in oneDNN's own layout."""
-    if not _has_onednn(body, precision):
+    if not _is_faster_in_onednn(body, precision):
         return
     dtype = getattr(torch, precision)
     for layer in _layers(body, nn.Linear):
@@ -38,7 +38,7 @@ def training_layers(body: nn.Module, precision: Precision) -> Iterator[None]:
     replaced: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
     if next(body.parameters()).is_cpu:
         replaced |= {layer: partial(dropout, rate=layer.p) for layer in _layers(body, nn.Dropout) if layer.training}
-    if precision == "float32" and _has_onednn(body, precision) and _is_amd():
+    if precision == "float32" and _is_faster_in_onednn(body, precision):
         replaced |= {layer: partial(_onednn_linear, layer) for layer in _layers(body, nn.Linear)}
     for layer, forward in replaced.items():
         layer.forward = forward
@@ -96,10 +96,11 @@ def _layers(body: nn.Module, kind: type[nn.Module]) -> list[Any]:
     return [layer for layer in body.modules() if type(layer) is kind and "forward" not in vars(layer)]
 
 
-def _has_onednn(body: nn.Module, precision: Precision) -> bool:
-    on_x86 = next(body.parameters()).is_cpu and platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
-    return on_x86 and (precision == "float32" or (precision == "bfloat16" and torch.ops.mkldnn._is_mkldnn_bf16_supported()))
-
-
-def _is_amd() -> bool:
-    return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+def _is_faster_in_onednn(body: nn.Module, precision: Precision) -> bool:
+    if not (next(body.parameters()).is_cpu and platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()):
+        return False
+    if precision == "bfloat16":
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    # With AVX2 alone, MKL is the faster of the two on AMD as well.
+    cpu = torch.cpu.get_capabilities()
+    return precision == "float32" and "AMD" in cpu.get("cpu_name", "") and bool(cpu.get("avx512_f"))
