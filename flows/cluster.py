@@ -49,9 +49,10 @@ class ClusterRunner(Runner):
     def describe(self) -> tuple[str, Precision]:
         workers = [address for address, offered in self._workers().items() if offered.get("GPU")]
         found: list[tuple[str, Precision]] = list(self._on_workers(describe_device, workers=workers).values())
-        precisions = {precision for _, precision in found}
-        safest: Precision = "float32" if "float32" in precisions else max(precisions)
-        return ", ".join(sorted({name for name, _ in found})), safest
+        names, precisions = {name for name, _ in found}, {precision for _, precision in found}
+        # Every GPU has float16, but a CPU only emulates it.
+        in_float32 = "float32" in precisions or ("cpu" in names and "float16" in precisions)
+        return ", ".join(sorted(names)), "float32" if in_float32 else max(precisions)
 
     def start(self) -> None:
         super().start()

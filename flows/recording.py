@@ -115,6 +115,8 @@ class Recorder:
     def _checkpoint(self, subject: Subject) -> dict[str, Any]:
         checkpoint, finetune, reference = subject.checkpoint, subject.finetune, subject.reference
         settings = (finetune.settings if finetune else {}) | checkpoint.settings
+        if finetune:
+            settings["training_precision"] = finetune.recipe.precision
         if reference:
             record = reference.record(self._artifacts).to_json()
             settings["reference_encoder"] = {"location": reference.model.location, **record}

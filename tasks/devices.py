@@ -29,11 +29,13 @@ def local_devices() -> tuple[str, ...]:
 
 
 def describe_device() -> tuple[str, Precision]:
-    """This process's kinds of device, and the precision that suits them all."""
+    """This process's kinds of device, and the fastest precision that suits them all."""
     import torch
 
+    from calibrant.models.devices import lacks_native
+
     if local_devices() == ("cpu",):
-        return "cpu", "float32"
+        return "cpu", "float32" if lacks_native("bfloat16") else "bfloat16"
     names, native = set(), True
     for device in local_devices():
         with torch.cuda.device(device):

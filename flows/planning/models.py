@@ -7,7 +7,7 @@ from calibrant.data.labels import match_label
 from calibrant.errors import InputError
 from calibrant.models.folders import SETFIT_HEAD, SETFIT_SETTINGS, fetch
 from calibrant.models.labels import Head, unnamed
-from calibrant.models.recipe import DEFAULT_HEAD_SPEEDUP, Precision, Recipe, default_epochs, default_learning_rate
+from calibrant.models.recipe import DEFAULT_HEAD_SPEEDUP, Recipe, default_epochs, default_learning_rate
 from calibrant.models.sentence_files import inspect_encoder
 from calibrant.models.source import ModelSource, inspect_model
 from calibrant.models.weights import matching
@@ -60,9 +60,7 @@ def max_length(spec: ModelSpec, source: ModelSource) -> int:
     return spec.max_length or source.default_length
 
 
-def recipe(
-    spec: ModelSpec, source: ModelSource, rows: int, training: TrainingSpec, seed: int, precision: Precision
-) -> Recipe:
+def recipe(spec: ModelSpec, source: ModelSource, rows: int, training: TrainingSpec, seed: int) -> Recipe:
     return Recipe(
         learning_rate=spec.learning_rate or default_learning_rate(source.hidden_size),
         epochs=spec.epochs or default_epochs(rows, spec.batch_size),
@@ -72,7 +70,6 @@ def recipe(
         warmup=spec.warmup,
         max_grad_norm=spec.max_grad_norm,
         max_length=max_length(spec, source),
-        precision=precision,
         seed=seed,
         # A stated rate is the whole model's, and SNGP's head is scaled to suit the encoder's rate.
         head_speedup=1.0 if spec.learning_rate or training.name == "sngp" else DEFAULT_HEAD_SPEEDUP,

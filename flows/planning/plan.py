@@ -13,6 +13,7 @@ from calibrant.data.labels import match_label
 from calibrant.flows.planning import models as plan_models
 from calibrant.flows.planning.cells import Subject, subject_name
 from calibrant.flows.planning.data import Corpora, PlannedData
+from calibrant.flows.planning.precision import Precisions
 from calibrant.flows.planning.tables import plan_table
 from calibrant.flows.planning.trials import model_warnings
 from calibrant.models.kinds import FINE_TUNED, HEAD, SETFIT
@@ -53,7 +54,7 @@ class Plan:
 def make_plan(
     suite: Suite, mirror: Path | None, device: str, precision: Precision, artifacts: Artifacts | None = None
 ) -> Plan:
-    """`precision` is the device's, for models that leave theirs at auto. What is in `artifacts` is not tried again."""
+    """`precision` is the fastest that `device` has. What is in `artifacts` is reused, and not tried again."""
     corpora, inspect = Corpora(suite, mirror), cache(plan_models.inspect)
     subjects: list[Subject] = []
     steps: list[Step] = []
@@ -75,9 +76,11 @@ def make_plan(
             as_is = plan_models.is_used_as_is(model, source)
             if as_is not in by_seen:
                 by_seen[as_is] = PlannedData(dataset, corpora, corpora.get(dataset.name, as_is))
-            chosen = precision if model.precision == "auto" else model.precision
-            subjects_of = _as_is if as_is else _with_head if model.finetune == "head" else _fine_tuned
-            subjects += subjects_of(suite, by_seen[as_is], model, source, chosen)
+            precisions = Precisions.of(model, device, precision)
+            if as_is or model.finetune == "head":
+                subjects += (_as_is if as_is else _with_head)(suite, by_seen[as_is], model, source, precisions.outputs)
+            else:
+                subjects += _fine_tuned(suite, by_seen[as_is], model, source, precisions, artifacts)
         for data in (*by_seen.values(), *tabled):
             steps.append(Prepare(dataset.name, tuple(data.rows), data.rows.__getitem__))
             problems += _data_problems(data)
@@ -114,15 +117,20 @@ def _with_head(
 
 
 def _fine_tuned(
-    suite: Suite, data: PlannedData, model: ModelSpec, source: ModelSource, precision: Precision
+    suite: Suite,
+    data: PlannedData,
+    model: ModelSpec,
+    source: ModelSource,
+    precisions: Precisions,
+    artifacts: Artifacts | None,
 ) -> Iterator[Subject]:
     names = data.corpus.label_names
     classes = Classes(names, tuple(range(len(names))))
     for training, seed in product(suite.training, suite.seeds):
-        recipe = plan_models.recipe(model, source, data.train.size, training, seed, precision)
+        recipe = plan_models.recipe(model, source, data.train.size, training, seed)
         name = subject_name(data.spec.name, model.label, training.label, seed)
-        step = Finetune(name, source, data.train, names, recipe, model.prefix)
-        checkpoint = Checkpoint(source, step.ref, recipe.max_length, precision, FINE_TUNED.name, model.prefix)
+        step = precisions.training_step(Finetune(name, source, data.train, names, recipe, model.prefix), artifacts)
+        checkpoint = Checkpoint(source, step.ref, recipe.max_length, precisions.outputs, FINE_TUNED.name, model.prefix)
         yield Subject(suite, data, model.label, training.label, seed, checkpoint, classes, step)
 
 
