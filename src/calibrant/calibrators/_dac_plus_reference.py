@@ -35,7 +35,7 @@ class _Evidence(NamedTuple):
 
 
 class DacPlusWithReference(TopLabelCalibrator):
-    """confidence = s × r: the chance of being in scope, times that of being right if so. docs/evidence/dac-plus.md has more.
+    """confidence = s × r: the chance of being in scope, times that of being right if so.
 
     Both are logistic in the model's own evidence (`DacPlus`'s, or a vendor's score), in a `SecondOpinion` and in a
     `Memory` of the fitting rows, in which no row is its own neighbour. The odds of being out of scope mix two fits,
