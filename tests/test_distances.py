@@ -6,11 +6,14 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
 from scipy.stats import multivariate_normal
+from sklearn.feature_extraction.text import HashingVectorizer, TfidfVectorizer
 
 from calibrant import metrics
 from calibrant.catalogue import DISTANCES
 from calibrant.distances import GaussianMixture, Mahalanobis, NearestNeighbours, UnfamiliarWords, WhitenedNeighbours
-from calibrant.distances._search import open_search
+from calibrant.distances._letters import HASHED_NGRAMS, ngram_counts
+from calibrant.distances._search import least, open_search
+from calibrant.distances._second_opinion import SecondOpinion
 from calibrant.distances._sketches import sketch_search
 from calibrant.outputs.meters import Meter
 from calibrant.signals import Signal
@@ -86,12 +89,38 @@ def test_approximate_search_among_repeated_rows():
     np.testing.assert_allclose(approximate.measure(QUERIES), exact.measure(QUERIES))
 
 
-def test_torch_finds_what_faiss_finds(monkeypatch):
-    reference, queries = VECTORS.astype(np.float32), QUERIES.astype(np.float32)
-    expected = open_search(reference, "cpu", 5)(queries, 5)
-    np.testing.assert_array_equal(torch_search(reference, "cpu")(queries, 5), expected)
-    monkeypatch.setattr("calibrant.distances._search.sys.platform", "darwin")
-    assert "torch_search" in open_search(reference, "cpu", 5).__qualname__
+@given(st.integers(0, 999), st.integers(1, 3000), st.integers(1, 20), st.sampled_from([3, 10**6]))
+def test_the_least_costs_are_found_among_ties_and_in_the_last_columns(seed, columns, count, distinct):
+    costs = np.random.default_rng(seed).integers(distinct, size=(3, columns)).astype(np.float32)
+    costs[0, -1] = -1
+    found = least(costs, count)
+    assert all(len(set(line)) == min(count, columns) for line in found)
+    np.testing.assert_array_equal(np.sort(np.take_along_axis(costs, found, 1)), np.sort(costs)[:, :count])
+
+
+def test_numpy_and_torch_find_what_faiss_finds(monkeypatch):
+    faiss = pytest.importorskip("faiss")
+    monkeypatch.setattr("calibrant.distances._search._COSTS_AT_ONCE", 1)
+    reference, queries = simulate(0, 1000)["embeddings"].astype(np.float32), QUERIES.astype(np.float32)
+    expected = np.sort(faiss.knn(queries, reference, 5)[1])
+    for search in (open_search(reference, "cpu", 5), torch_search(reference, "cpu")):
+        np.testing.assert_array_equal(np.sort(search(queries, 5)), expected)
+
+
+@given(st.lists(st.text(max_size=30), min_size=1, max_size=4))
+def test_ngrams_are_hashed_as_scikit_learn_hashes_them(texts):
+    settings = {"n_features": HASHED_NGRAMS, "alternate_sign": False, "norm": None}
+    expected = HashingVectorizer(analyzer="char_wb", ngram_range=(2, 4), **settings).transform(texts).tocoo()
+    np.testing.assert_array_equal(ngram_counts(texts), [expected.row, expected.col, expected.data])
+
+
+def test_similarity_by_letters_is_the_cosine_of_tf_idf():
+    phrases, texts = ["book a flight", "flights to Köln", "cancel my hotel"], ["a flight to köln", "hotel hotel", " "]
+    tf_idf = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 4), sublinear_tf=True).fit(phrases)
+    opinion = SecondOpinion().fit(np.eye(3), phrases, [0, 1, 2], 3)
+    cosines = (tf_idf.transform(texts) @ tf_idf.transform(phrases).T).toarray()
+    found = opinion.measure(np.eye(3), texts, np.array([1, 2, 0]), 1)[0][:, 2]
+    assert found == pytest.approx([cosines[0, 1], cosines[1, 2], 0], abs=1e-6)
 
 
 def test_mahalanobis_distances_match_scipy():

@@ -1,4 +1,4 @@
-"""Exact nearest-neighbour search that needs only torch, for a GPU without faiss-gpu and for macOS."""
+"""Exact nearest-neighbour search that needs only torch, for a GPU without faiss-gpu."""
 
 from collections.abc import Callable
 

@@ -10,7 +10,7 @@ import warnings
 import numpy as np
 
 from calibrant.arrays import Floats, Integers
-from calibrant.distances._search import Search
+from calibrant.distances._search import Search, least
 
 _ROWS_PER_CENTRE = 24
 _ROWS_AT_ONCE = 8192
@@ -41,7 +41,7 @@ def cluster_search(reference: Floats, centres: Floats, sizes: Integers, probes: 
     half_norms, half_centres = (np.einsum("ij,ij->i", vectors, vectors) / 2 for vectors in (reference, centres))
 
     def search(queries: Floats, count: int) -> Integers:
-        probed = _least(half_centres - queries @ centres.T, probes)
+        probed = least(half_centres - queries @ centres.T, probes)
         # The least costs so far, whose greatest rules out nearly every later row.
         costs, found = np.full((len(queries), count), np.inf, np.float32), np.full((len(queries), count), -1)
         limits = np.full(len(queries), np.inf, np.float32)
@@ -54,18 +54,13 @@ def cluster_search(reference: Floats, centres: Floats, sizes: Integers, probes: 
             np.subtract(half_norms[start:end], cost, out=cost)
             gains = cost.min(1) < limits[asking]
             gaining, merged = asking[gains], np.hstack([costs[asking[gains]], cost[gains]])
-            best = _least(merged, count)
+            best = least(merged, count)
             kept = np.take_along_axis(found[gaining], best.clip(max=count - 1), 1)
             found[gaining] = np.where(best < count, kept, start + best - count)
             costs[gaining] = np.take_along_axis(merged, best, 1)
             limits[gaining] = costs[gaining].max(1)
         for short in np.flatnonzero((found < 0).any(1)):
-            found[short] = _least(half_norms - queries[[short]] @ reference.T, count)
+            found[short] = least(half_norms - queries[[short]] @ reference.T, count)
         return found
 
     return search
-
-
-def _least(costs: Floats, count: int) -> Integers:
-    """The columns of each line's `count` least costs, in any order."""
-    return np.argpartition(costs, min(count, costs.shape[1]) - 1, axis=1)[:, :count]

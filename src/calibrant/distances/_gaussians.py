@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from scipy import linalg
 
 from calibrant.arrays import Floats, Integers
 from calibrant.distances._base import chunks
@@ -25,6 +24,8 @@ def class_moments(
 
 def whitening(covariance: Floats, shrinkage: float) -> Floats:
     """W such that |xW| is the Mahalanobis length. Layer norm makes the covariance singular, so it is shrunk."""
+    from scipy import linalg
+
     identity = np.eye(len(covariance))
     variance = max(float(np.trace(covariance)) / len(covariance), 1e-12)
     factor = linalg.cholesky((1 - shrinkage) * covariance + shrinkage * variance * identity, lower=True)

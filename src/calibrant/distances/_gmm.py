@@ -1,5 +1,4 @@
 import numpy as np
-from scipy.special import logsumexp
 
 from calibrant.arrays import Floats, Integers
 from calibrant.distances._base import Distance
@@ -30,10 +29,10 @@ class GaussianMixture(Distance):
         if not means:
             raise ValueError("a Gaussian mixture needs a class with two different rows; use knn")
         self.means_, self.whitenings_ = np.array(means), np.array(whitenings)
-        self.log_peaks_ = np.array(peaks) - logsumexp(peaks)
+        self.log_peaks_ = np.array(peaks) - np.logaddexp.reduce(peaks)
 
     def _measure(self, vectors: Floats) -> Floats:
         squares = [
             (((vectors - mean) @ white) ** 2).sum(1) for mean, white in zip(self.means_, self.whitenings_, strict=True)
         ]
-        return np.asarray(np.maximum(-logsumexp(self.log_peaks_[:, None] - np.array(squares) / 2, axis=0), 0))
+        return np.asarray(np.maximum(-np.logaddexp.reduce(self.log_peaks_[:, None] - np.array(squares) / 2), 0))

@@ -6,8 +6,8 @@ from numpy.typing import ArrayLike
 from calibrant.arrays import Floats, Integers
 from calibrant.distances._base import Distance, chunks, unit_length
 from calibrant.distances._clusters import cluster_search, sort_into_groups
-from calibrant.distances._search import Search, open_search
-from calibrant.distances._sketches import plain_scan, sketch_search
+from calibrant.distances._search import Search, open_search, product_search
+from calibrant.distances._sketches import sketch_search
 
 # The index works in float32, so near ties can come back in the wrong order.
 _SPARE_CANDIDATES = 4
@@ -85,4 +85,4 @@ class NearestNeighbours(Distance):
 
     @cached_property
     def _search_for_one(self) -> Search:
-        return sketch_search(self.reference_, plain_scan(self.reference_))
+        return sketch_search(self.reference_, product_search(self.reference_))

@@ -1,19 +1,17 @@
 """What the training phrases say about a classifier's answer, by a frozen encoder's embeddings and by letters."""
 
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import sparse
 
 from calibrant.arrays import Floats, Integers, class_labels
 from calibrant.calibrators._maths import log_odds, log_softmax
 from calibrant.distances._base import unit_length
+from calibrant.distances._letters import HASHED_NGRAMS, ngram_counts
 from calibrant.estimator import Estimator
 
-_HASHED_NGRAMS = 2**18
 _SIMILARITIES_AT_ONCE = 2**22
 # Embeddings have unit length, so a head needs large weights.
 _HEAD_STRENGTH = 20.0
@@ -38,13 +36,8 @@ class SecondOpinion(Estimator):
         kept = inside[self.rows_]
         self.classes_, self.starts_ = np.unique(numbers[kept], return_index=True)
         self.vectors_ = unit_length(np.asarray(embeddings, np.float64)[kept]).astype(np.float32)
-        counts = _ngram_counts([texts[row] for row in kept])
-        self.idf_ = np.log((len(kept) + 1) / (np.bincount(counts.indices, minlength=_HASHED_NGRAMS) + 1)) + 1
-        self.idf_ = self.idf_.astype(np.float32)
-        letters = self._weighted(counts).T.tocsr()
-        self.weights_, self.phrases_, self.ngram_starts_ = letters.data, letters.indices, letters.indptr
+        self._fit_letters([texts[row] for row in kept])
         self._fit_head(numbers[kept], classes)
-        self.__dict__.pop("_letters", None)
         return self
 
     def measure(
@@ -55,6 +48,15 @@ class SecondOpinion(Estimator):
         parts = [slice(start, start + step) for start in range(0, len(vectors), step)]
         found = [self._measure(vectors[part], texts[part], predicted[part], nearest) for part in parts]
         return np.concatenate([values for values, _ in found]), np.concatenate([rows for _, rows in found])
+
+    def _fit_letters(self, texts: Sequence[str]) -> None:
+        """Keeps, n-gram by n-gram, the phrases that have it and its weight in each."""
+        phrases, ngrams, counts = ngram_counts(texts)
+        having = np.bincount(ngrams, minlength=HASHED_NGRAMS)
+        self.idf_ = (np.log((len(texts) + 1) / (having + 1)) + 1).astype(np.float32)
+        order = np.argsort(ngrams, kind="stable")
+        self.weights_, self.phrases_ = self._weighted(phrases, ngrams, counts)[order], phrases[order].astype(np.int32)
+        self.ngram_starts_ = np.r_[0, np.cumsum(having)]
 
     def _fit_head(self, labels: Integers, classes: int) -> None:
         from sklearn.linear_model import LogisticRegression
@@ -71,7 +73,7 @@ class SecondOpinion(Estimator):
         self, vectors: Floats, texts: Sequence[str], predicted: Integers, nearest: int
     ) -> tuple[Floats, Integers]:
         by_meaning = vectors.astype(np.float32) @ self.vectors_.T
-        by_letters = (self._weighted(_ngram_counts(texts)) @ self._letters).toarray()
+        by_letters = self._by_letters(texts)
         head = log_softmax(vectors @ self.head_.T + self.bias_)
         figures = [*self._for_and_margin(by_meaning, predicted), *self._for_and_margin(by_letters, predicted)]
         count = min(nearest, len(self.rows_))
@@ -86,19 +88,17 @@ class SecondOpinion(Estimator):
         by_class[rows, predicted] = -1
         return own, own - by_class.max(1)
 
-    def _weighted(self, counts: Any) -> Any:
-        from sklearn.preprocessing import normalize
+    def _by_letters(self, texts: Sequence[str]) -> Floats:
+        """Each text's cosine with each training phrase."""
+        owners, ngrams, counts = ngram_counts(texts)
+        starts, ends = self.ngram_starts_[ngrams].tolist(), self.ngram_starts_[ngrams + 1].tolist()
+        weights = self._weighted(owners, ngrams, counts)
+        cosines = np.zeros((len(texts), len(self.rows_)), np.float32)
+        for owner, start, end, weight in zip(owners.tolist(), starts, ends, weights, strict=True):
+            np.add.at(cosines[owner], self.phrases_[start:end], weight * self.weights_[start:end])
+        return cosines
 
-        counts.data = (1 + np.log(counts.data)) * self.idf_[counts.indices]
-        return normalize(counts)
-
-    @cached_property
-    def _letters(self) -> Any:
-        return sparse.csr_matrix((self.weights_, self.phrases_, self.ngram_starts_), (_HASHED_NGRAMS, len(self.rows_)))
-
-
-def _ngram_counts(texts: Sequence[str]) -> Any:
-    from sklearn.feature_extraction.text import HashingVectorizer
-
-    settings = {"n_features": _HASHED_NGRAMS, "alternate_sign": False, "norm": None, "dtype": np.float32}
-    return HashingVectorizer(analyzer="char_wb", ngram_range=(2, 4), **settings).transform(texts)
+    def _weighted(self, owners: Integers, ngrams: Integers, counts: Integers) -> Floats:
+        """TF-IDF, of unit length for each owner."""
+        weights = (1 + np.log(counts)) * self.idf_[ngrams]
+        return np.asarray(weights / np.sqrt(np.bincount(owners, weights**2))[owners], np.float32)

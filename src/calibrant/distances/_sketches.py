@@ -17,12 +17,6 @@ _FIRST_GUESSES = 64
 _SLACK = 1e-4
 
 
-def plain_scan(reference: Floats) -> Search:
-    """For one query, several times quicker than FAISS, which is built for many."""
-    squares = np.einsum("ij,ij->i", reference, reference)
-    return lambda query, count: np.argpartition(squares - reference @ (2 * query[0]), count - 1)[None, :count]
-
-
 def sketch_search(reference: Floats, scan: Search) -> Search:
     """`scan` answers when the sketches rule out too little."""
     sample = reference[:: max(len(reference) // _ROWS_FOR_AXES, 1)].astype(np.float64)
