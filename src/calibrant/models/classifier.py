@@ -16,7 +16,7 @@ from calibrant.models.first_only import can_keep_first_only, first_only
 from calibrant.models.heads import HEADS
 from calibrant.models.loading import last_layer, load_for_training, load_tokenizer, load_trained
 from calibrant.models.packing import PACKED_ATTENTION, Pack
-from calibrant.models.padding import Forward, StockForward
+from calibrant.models.padding import Forward, Position, StockForward
 from calibrant.models.recipe import Embedding, SngpSettings
 from calibrant.models.sngp import SngpHead
 from calibrant.models.tokens import Encoded, encode
@@ -75,6 +75,11 @@ class Classifier(nn.Module):
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    @property
+    def position(self) -> Position:
+        """Which of a text's states is its embedding."""
+        return self._stock.position
 
     def encode(self, examples: Sequence[tuple[str, ...]]) -> list[Encoded]:
         return encode(self.tokenizer, examples, self.max_length, self.prefix)

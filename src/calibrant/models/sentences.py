@@ -82,7 +82,11 @@ class SentenceEncoder(nn.Module):
         inputs = padded_inputs(texts, self._pad_id, self._with_types, self.body.device)
         with autocast(self.body.device, precision):
             states = self.body(**inputs).last_hidden_state.float()
-        mask = inputs["attention_mask"][..., None].float()
+        return self.pool(states, inputs["attention_mask"])
+
+    def pool(self, states: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
+        """What `forward` gives, from the transformer's last states."""
+        mask = attention_mask[..., None].float()
         mask[:, : self._unpooled] = 0
         pooled = torch.cat([POOLINGS[mode](states, mask) for mode in self.layout.pooling], -1)
         embeddings: Tensor = self.after_pooling(pooled)
