@@ -31,9 +31,7 @@ class LoadedFrozen(Model):
 
     @classmethod
     def load(cls, folder: Path, record: ModelRecord, device: str) -> "LoadedFrozen":
-        saved = load_file(folder / HEAD_FILE)
-        head = LinearHead(saved["weight"], saved["bias"], bool(saved["normalises"]))
-        return cls(SentenceEncoder.load(folder, record, device), head, record.precision)
+        return cls(SentenceEncoder.load(folder, record, device), load_head(folder), record.precision)
 
     def chunks(self, examples: Sequence[Example], on_rows: Callable[[int], None]) -> Iterator[Columns]:
         return map(partial(with_logits, self.head), features(self.encoder, examples, self.precision, on_rows))
@@ -57,6 +55,11 @@ def with_logits(head: LinearHead, columns: Columns) -> Columns:
         embeddings = embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True).clip(min=1e-12)
     logits = (embeddings @ head.weight.T + head.bias).astype(np.float32)
     return {"logits": logits} | columns | {"embeddings": embeddings}
+
+
+def load_head(folder: Path) -> LinearHead:
+    saved = load_file(folder / HEAD_FILE)
+    return LinearHead(saved["weight"], saved["bias"], bool(saved["normalises"]))
 
 
 def save_frozen(encoder_folder: Path, head: LinearHead, target: Path) -> None:
