@@ -8,7 +8,6 @@ from calibrant.calibrators import DacPlus
 from calibrant.dashboards.blocks import percent
 from calibrant.dashboards.leaderboard import is_single_noise
 from calibrant.dashboards.markup import markdown_table
-from calibrant.metrics._bootstrap import interval
 
 _SEEN = [f"{noise}-{level}" for noise, level in DacPlus.fit_noise]
 _SETS = {"test": "clean", "seen": "seen noise", "unseen": "unseen noise", "mnli": "MNLI", "traffic": "traffic"}
@@ -23,7 +22,7 @@ _RIVALS = ("ts", "density_ts", "dac", "dac_unconstrained")
 
 
 def with_interval(figure: Figure, mark: str = "") -> str:
-    low, high = interval(figure.draws)
+    low, high = figure.interval
     return f"{mark}{percent(figure.value)}{mark} ({percent(low)}–{percent(high)})"
 
 

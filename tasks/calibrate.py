@@ -19,7 +19,7 @@ from calibrant.storage.artifacts import Ref
 from calibrant.storage.run_outputs import RunOutputs, StoredRows
 from calibrant.tasks.step import Step, Workplace
 
-_VERSION = 3
+_VERSION = 4
 
 
 @dataclass(frozen=True)

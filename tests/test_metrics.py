@@ -9,12 +9,12 @@ from sklearn import metrics as reference
 from sklearn.calibration import calibration_curve
 
 from calibrant import metrics
-from calibrant.calibration.figures import Scoring, all_figures, reliability_bins
+from calibrant.calibration.figures import Figure, Scoring, all_figures, average, reliability_bins, verdict, worsening
 from calibrant.calibration.scored import Scored, apply_method
 from calibrant.calibrators import Uncalibrated
 from calibrant.calibrators._base import Sample
 from calibrant.metrics import _calibration
-from calibrant.metrics._bootstrap import Statistic
+from calibrant.metrics._bootstrap import Statistic, resample
 from calibrant.metrics._ranking import Ranking
 from calibrant.metrics._sweeps import ece_by_line, prauc_by_line
 
@@ -128,7 +128,7 @@ def sampled_figures(generator, rows, overconfidence, resamples):
 
 
 @pytest.mark.slow
-def test_intervals_cover_as_claimed_except_for_an_ece_near_its_floor():
+def test_intervals_cover_as_claimed():
     generator, trials = np.random.default_rng(0), 300
     brier = 0.7 - (0.7**2 + 0.4**2 / 12)
     truths = {("test", "accuracy"): 0.7, ("test", "ece"): 0.1, ("test", "brier_top"): brier + 0.01}
@@ -143,10 +143,31 @@ def test_intervals_cover_as_claimed_except_for_an_ece_near_its_floor():
             covered[key] += figures[key].row()["low"] <= truth <= figures[key].row()["high"]
         low, high = np.quantile(figures["test", "brier_top"].draws - honest["test", "brier_top"].draws, [0.025, 0.975])
         covered["paired"] += low <= 0.01 <= high
-        # The true ECE is 0, which no interval of absolute values can reach.
-        assert honest["test", "ece"].row()["low"] > 0
     # Three standard errors of 300 trials are 3.8 points.
     assert all(0.912 <= count / trials <= 0.988 for count in covered.values()), covered
+
+
+def sampled_ece(generator, overconfidence, copies, rows=150):
+    """The mean ECE of several copies of a few rows, as over the noises. Its true value is 0.6 * overconfidence."""
+    figures = []
+    for _ in range(copies):
+        stated = generator.uniform(0.2, 1, rows)
+        error = _calibration.equal_width(stated, generator.random(rows) < stated * (1 - overconfidence), 10)
+        figures.append(Figure("test", "ece", rows, *resample([error], [rows], np.ones(rows), 200)[0]))
+    return average("noise_mean", figures)
+
+
+@pytest.mark.parametrize("copies", [1, 4])
+@pytest.mark.parametrize("overconfidence", [0, 0.05, 0.25])
+def test_an_ece_interval_holds_its_figure_and_covers_the_truth_even_near_zero(overconfidence, copies):
+    generator, trials, covered, tied = np.random.default_rng(0), 150, 0, 0
+    for _ in range(trials):
+        figure, twin = (sampled_ece(generator, overconfidence, copies) for _ in range(2))
+        (low, high), (gap, gap_low, gap_high) = figure.interval, worsening(figure, twin)
+        assert low <= figure.value <= high and gap_low <= gap <= gap_high
+        covered += low <= 0.6 * overconfidence <= high
+        tied += verdict(figure, twin) == "tie"
+    assert min(covered, tied) / trials >= 0.9, (covered, tied)
 
 
 def test_the_floor_is_what_perfect_calibration_scores():

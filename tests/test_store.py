@@ -88,10 +88,12 @@ def test_sql_output(cli, finished):
 def test_the_leaderboard_pairs_its_differences(finished):
     rows = sql(finished.store, "FROM leaderboard WHERE eval_set = 'test'")
     assert {(row["rank"], row["behind_high"]) for row in rows if row["metric"] == "accuracy"} == {("tie", 0)}
-    own = sql(finished.store, "SELECT method, metric, low FROM results WHERE eval_set = 'test'")
-    assert {(r["method"], r["metric"]): r["low"] for r in rows} == pytest.approx(
-        {(r["method"], r["metric"]): r["low"] for r in own}, abs=1e-5
-    )
+    own = sql(finished.store, "SELECT method, metric, low, high FROM results WHERE eval_set = 'test'")
+    for end in ("low", "high"):
+        assert {(r["method"], r["metric"]): r[end] for r in rows} == pytest.approx(
+            {(r["method"], r["metric"]): r[end] for r in own}, abs=1e-5
+        )
+    assert all(r["low"] <= r["value"] <= r["high"] for r in sql(finished.store, "FROM leaderboard WHERE floor > 0"))
     assert all((row["rank"] == "behind") == (row["behind_low"] > 1e-6) for row in rows)
 
 

@@ -47,16 +47,24 @@ WITH latest AS (
     SELECT *, sign * (value - first_value(value) OVER best) AS behind_by, first_value(draws) OVER best AS best_draws
     FROM drawn
     WINDOW best AS (PARTITION BY suite, dataset, model, eval_set, metric ORDER BY sign * value, training, method)
-), bounded AS (
+), drifted AS (
+    -- An ECE's draws drift upwards from it. This is `biased_interval` of metrics/_bootstrap.py.
     SELECT * EXCLUDE (sign, draws, best_draws),
+           [sign * (pair[1] - pair[2]) FOR pair IN list_zip(draws, best_draws)] AS gaps,
            list_aggregate(draws, 'quantile_cont', [0.025, 0.975]) AS own,
-           list_aggregate([sign * (pair[1] - pair[2]) FOR pair IN list_zip(draws, best_draws)],
-                          'quantile_cont', [0.025, 0.975]) AS gap
+           list_aggregate(gaps, 'quantile_cont', [0.025, 0.975]) AS gap,
+           CASE WHEN floor IS NULL THEN 0 ELSE list_avg(draws) - value END AS drift,
+           CASE WHEN floor IS NULL THEN 0 ELSE list_avg(gaps) - behind_by END AS gap_drift
     FROM paired
+), bounded AS (
+    SELECT * EXCLUDE (gaps, own, gap, drift, gap_drift, floor, behind_by),
+           greatest(own[1] - drift - 3 * greatest(drift, 0), 0)::DOUBLE AS low,
+           (own[2] - drift - 3 * least(drift, 0))::DOUBLE AS high, floor, behind_by,
+           (gap[1] - gap_drift - 3 * greatest(gap_drift, 0))::DOUBLE AS behind_low,
+           (gap[2] - gap_drift - 3 * least(gap_drift, 0))::DOUBLE AS behind_high
+    FROM drifted
 )
-SELECT * EXCLUDE (own, gap, floor, behind_by), own[1]::DOUBLE AS low, own[2]::DOUBLE AS high, floor,
-       behind_by, gap[1]::DOUBLE AS behind_low, gap[2]::DOUBLE AS behind_high,
-       CASE WHEN gap[1] > 1e-6 THEN 'behind'
-            WHEN count(*) FILTER (gap[1] <= 1e-6) OVER (PARTITION BY suite, dataset, model, eval_set, metric) > 1 THEN 'tie'
-            ELSE 'best' END AS rank
+SELECT *, CASE WHEN behind_low > 1e-6 THEN 'behind'
+               WHEN count(*) FILTER (behind_low <= 1e-6) OVER (PARTITION BY suite, dataset, model, eval_set, metric) > 1
+               THEN 'tie' ELSE 'best' END AS rank
 FROM bounded;

@@ -9,12 +9,13 @@ from calibrant.arrays import Floats
 from calibrant.calibration.scored import Scored
 from calibrant.calibrators._maths import traffic_weights
 from calibrant.metrics import _calibration
-from calibrant.metrics._bootstrap import Statistic, interval, mean_of, resample
+from calibrant.metrics._bootstrap import Statistic, biased_interval, interval, mean_of, resample
 from calibrant.metrics._ranking import Ranking
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST
 
 TRAFFIC, NOISE_MEAN = "traffic", "noise_mean"
 HIGHER_IS_BETTER = ("accuracy", "auroc", "prauc", "prauc_ood")
+_CALIBRATION_ERRORS = ("ece", "ece_mass", "ece_smooth")
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,13 @@ class Figure:
     # For a calibration error: what perfect calibration would score on this many rows.
     floor: float | None = None
 
+    @property
+    def interval(self) -> tuple[float, float]:
+        low, high = _interval(self.metric, self.value, self.draws)
+        return max(low, 0.0), high
+
     def row(self) -> dict[str, object]:
-        low, high = interval(self.draws)
+        low, high = self.interval
         named: dict[str, object] = {"eval_set": self.eval_set, "n": self.n, "metric": self.metric}
         return named | {"value": self.value, "low": low, "high": high, "floor": self.floor}
 
@@ -60,7 +66,8 @@ def all_figures(sets: Mapping[str, Scored], scoring: Scoring, noisy: Collection[
 def worsening(figure: Figure, reference: Figure) -> tuple[float, float, float]:
     """How much worse `figure` is, with the 95% interval of that paired difference."""
     sign = -1 if figure.metric in HIGHER_IS_BETTER else 1
-    return sign * (figure.value - reference.value), *interval(sign * (figure.draws - reference.draws))
+    worse_by = sign * (figure.value - reference.value)
+    return worse_by, *_interval(figure.metric, worse_by, sign * (figure.draws - reference.draws))
 
 
 def verdict(figure: Figure, reference: Figure, margin: float = 1e-9) -> str:
@@ -100,6 +107,10 @@ def reliability_bins(sets: Mapping[str, Scored], scoring: Scoring) -> list[dict[
                 "accuracy": float(np.average(correct[inside], weights=weights[inside])),
             })  # fmt: skip
     return rows
+
+
+def _interval(metric: str, value: float, draws: Floats) -> tuple[float, float]:
+    return biased_interval(value, draws) if metric in _CALIBRATION_ERRORS else interval(draws)
 
 
 def _in_scope(name: str, scored: Scored, scoring: Scoring) -> list[Figure]:

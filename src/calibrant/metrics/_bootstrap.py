@@ -11,6 +11,9 @@ from calibrant.hashing import seed_of
 
 # Running sums down the columns are several times slower once a block outgrows the cache.
 _CELLS_AT_ONCE = 250_000
+# At a true ECE of zero the bias is 1 / (√2 - 1) = 2.4 times the drift, and elsewhere less. The rest allows for the
+# drift's own chance. The view `leaderboard` has the same factor.
+_BIAS_PER_DRIFT = 3
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,17 @@ def resample(
 def interval(draws: Floats) -> tuple[float, float]:
     low, high = np.quantile(draws, [0.025, 0.975])
     return float(low), float(high)
+
+
+def biased_interval(value: float, draws: Floats) -> tuple[float, float]:
+    """The interval of a figure that chance pushes one way, as it pushes an ECE up, or of a difference of two.
+
+    A resample adds chance a second time, so the draws drift from the figure, even past it. They are centred on it
+    again, and the interval is stretched the other way for the drift that the figure itself has had.
+    """
+    drift = float(draws.mean()) - value
+    low, high = interval(draws - drift)
+    return low - _BIAS_PER_DRIFT * max(drift, 0), high - _BIAS_PER_DRIFT * min(drift, 0)
 
 
 @lru_cache(maxsize=8)
