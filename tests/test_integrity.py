@@ -34,8 +34,8 @@ def flip(path, position=None):
 def repeat_run(store, run_id, suite="tiny", artifacts=None):
     """Records the store's first run once more, as an unchanged rerun would."""
     with connect(store) as connection:
-        (first,) = connection.execute("SELECT arg_min(run_id, started_at) FROM runs").fetchone()
-        runs.record_start(store, run_id, suite, "{}", "cpu", "")
+        first, settings = connection.execute("SELECT run_id, settings FROM runs ORDER BY started_at").fetchone()
+        runs.record_start(store, run_id, suite, settings, "cpu", "")
         for name in tables.RUN_TABLES.keys() - {"runs", "baselines"}:
             rows = query(connection, f"SELECT * EXCLUDE (run_id) FROM stored.{name} WHERE run_id = ?", first)
             tables.append(store, name, run_id, artifacts if artifacts and name == "artifacts" else rows)

@@ -41,11 +41,7 @@ def certify(method: TopLabelCalibrator, signals: tuple[Signal, ...], partition: 
     certifying = partition.sample(partition.certifying, signals)
     if not len(certifying) and on_traffic:
         raise InputError("every held-out text of the traffic is also a training text; label messages that are new")
-    tests = [rows for rows in map(source.named, (TEST, OUT_OF_SCOPE_SET)) if rows and not on_traffic]
-    test = Sample.of(*(source.sample(rows, signals) for rows in tests)) if tests else None
-    if on_traffic:
-        # With their repeats, which the bound leaves out and the owner will meet.
-        test = partition.sample(partition.held_out, signals)
+    test = tested_rows(partition, signals)
     observed = float((test.labels < 0).mean()) if test else 0.0
     certificate = Certificate(
         certified=False,
@@ -65,6 +61,16 @@ def certify(method: TopLabelCalibrator, signals: tuple[Signal, ...], partition: 
     if len(inside):
         certificate = _with_options(_with_rejecting(certificate, method, inside, source.sampling), method, inside)
     return with_effect(certificate, method, test) if test else certificate
+
+
+def tested_rows(partition: Partition, signals: tuple[Signal, ...]) -> Sample | None:
+    """The rows on which a certificate's effect is measured."""
+    source = partition.source
+    if source.sampling.is_traffic:
+        # With their repeats, which the bound leaves out and the owner will meet.
+        return partition.sample(partition.held_out, signals)
+    tests = [rows for rows in map(source.named, (TEST, OUT_OF_SCOPE_SET)) if rows]
+    return Sample.of(*(source.sample(rows, signals) for rows in tests)) if tests else None
 
 
 def with_effect(certificate: Certificate, method: TopLabelCalibrator, test: Sample) -> Certificate:
