@@ -1,10 +1,11 @@
 """Compares a run with its suite's baseline, as `calibrant check` compares two models."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
-from itertools import cycle
+from itertools import chain, cycle
 from statistics import mean
+from typing import Literal
 
 from calibrant.calibration.calibrate import scoring_for
 from calibrant.calibration.candidates import SELECTORS
@@ -43,30 +44,52 @@ class _Checkpoint:
 _Models = dict[tuple[str, str, str], list[_Checkpoint]]
 
 
+@dataclass(frozen=True)
+class _Check:
+    """A row of the view `baseline_checks`."""
+
+    baseline_run_id: str
+    dataset: str
+    model: str
+    training: str
+    outcome: Literal["worse", "not_worse", "unchanged", "not_compared"]
+    detail: str
+
+
 def apply_gate(store: Store, suite: Suite, run_id: str) -> list[Problem]:
-    """For a run that has ended, records a regression for each worse model and a warning for each not compared."""
+    """For a run that has ended, records each model's check, and a problem for each that is worse or not compared."""
     baseline = baseline_for(store, suite.name, run_id)
-    problems = [] if baseline is None or baseline == run_id else _against(store, suite, baseline, run_id)
+    checks = [] if baseline is None or baseline == run_id else list(_against(store, suite, baseline, run_id))
+    problems = [_problem(check, run_id) for check in checks if check.outcome in ("worse", "not_compared")]
+    append(store, "baseline_checks", run_id, list(map(asdict, checks)))
     append(store, "problems", run_id, list(map(asdict, problems)))
     return problems
 
 
-def _against(store: Store, suite: Suite, baseline: str, run_id: str) -> list[Problem]:
+def _against(store: Store, suite: Suite, baseline: str, run_id: str) -> Iterator[_Check]:
     old, new = _models_of(store, baseline), _models_of(store, run_id)
-    accept = f"`calibrant baseline {run_id}` makes this run the baseline"
-    problems = []
     for key, seeds in new.items():
-        subject = "/".join(part for part in key if part not in ("standard", "as_is"))
         try:
             found = [_compare(store, *pair, suite.regression_tolerance) for pair in _pairs(_like(key, old, new), seeds)]
         except (InputError, RunError) as error:
-            cause = describe_failure(error).partition(";")[0]
-            problems.append(Problem("warning", subject, f"not compared with the baseline, as {cause}; {accept}"))
+            yield _Check(baseline, *key, "not_compared", describe_failure(error).partition(";")[0])
             continue
         if losses := list(_losses(found)):
-            message = f"worse than run {baseline}: {'; '.join(losses)}. If that is meant, {accept}"
-            problems.append(Problem("regression", subject, message))
-    return problems
+            yield _Check(baseline, *key, "worse", "; ".join(losses))
+        else:
+            moves = [_move(each) for each in _by_metric(chain(*found)).values()]
+            yield _Check(baseline, *key, "not_worse" if moves else "unchanged", "; ".join(moves))
+
+
+def _problem(check: _Check, run_id: str) -> Problem:
+    subject = "/".join(
+        each for each in (check.dataset, check.model, check.training) if each not in ("standard", "as_is")
+    )
+    accept = f"`calibrant baseline {run_id}` makes this run the baseline"
+    if check.outcome == "not_compared":
+        return Problem("warning", subject, f"not compared with the baseline, as {check.detail}; {accept}")
+    message = f"worse than run {check.baseline_run_id}: {check.detail}. If that is meant, {accept}"
+    return Problem("regression", subject, message)
 
 
 def _models_of(store: Store, run_id: str) -> _Models:
@@ -112,12 +135,20 @@ def _shared_method(before: SavedRun, after: SavedRun) -> str:
 
 def _losses(by_seed: list[list[Change]]) -> Iterator[str]:
     """In words, each figure that is worse for more than half of the seeds."""
-    worse: dict[str, list[Change]] = defaultdict(list)
-    for change in (change for found in by_seed for change in found if change.verdict == "worse"):
-        worse[change.metric].append(change)
-    for metric, found in worse.items():
+    for found in _by_metric(change for change in chain(*by_seed) if change.verdict == "worse").values():
         if len(found) > len(by_seed) / 2:
-            old, new = (100 * mean(getattr(change, side) for change in found) for side in ("old", "new"))
             interval = f"by {100 * found[0].low:.1f} to {100 * found[0].high:.1f} points"
             detail = interval if len(by_seed) == 1 else f"for {len(found)} of {len(by_seed)} seeds"
-            yield f"{metric} went from {old:.1f} to {new:.1f} ({detail})"
+            yield f"{_move(found)} ({detail})"
+
+
+def _by_metric(found: Iterable[Change]) -> dict[str, list[Change]]:
+    by_metric: dict[str, list[Change]] = defaultdict(list)
+    for change in found:
+        by_metric[change.metric].append(change)
+    return by_metric
+
+
+def _move(of_seeds: list[Change]) -> str:
+    old, new = (100 * mean(getattr(change, side) for change in of_seeds) for side in ("old", "new"))
+    return f"{of_seeds[0].metric} went from {old:.1f} to {new:.1f}"

@@ -81,6 +81,7 @@ RUN_TABLES = {
     ),
     "artifacts": _schema("run_id kind key"),
     "baselines": _schema("run_id accepted_at:time"),
+    "baseline_checks": _schema("run_id baseline_run_id dataset model training outcome detail"),
     "problems": _schema("run_id kind subject message"),
 }
 

@@ -33,6 +33,8 @@ def test_shuffled_labels_are_a_regression_until_they_are_accepted(cli, tiny_mode
     assert night(store, "tolerated", content | {"regression_tolerance": 0.9}) == []
     (problem,) = night(store, "worse", content)
     assert problem.kind == "regression" and "worse than run first: accuracy went from" in problem.message
+    outcomes = {row["run_id"]: row["outcome"] for row in sql(store.root, "FROM baseline_checks")}
+    assert outcomes == {"again": "unchanged", "tolerated": "not_worse", "worse": "worse"}
     assert build_report(store).sections[0].title == "Regression"
 
     checked = cli("check", "first", "worse", "--method", "ts", "--store", store.root, "--format", "json", expect=1)[0]

@@ -76,6 +76,9 @@ CREATE OR REPLACE VIEW baselines AS
 SELECT run_id, r.suite, accepted_at FROM stored.baselines JOIN runs r USING (run_id)
 QUALIFY row_number() OVER (PARTITION BY suite ORDER BY accepted_at DESC) = 1;
 
+CREATE OR REPLACE VIEW baseline_checks AS
+SELECT run_id, r.suite, c.* EXCLUDE (run_id) FROM stored.baseline_checks c JOIN runs r USING (run_id);
+
 CREATE OR REPLACE VIEW failures AS
 SELECT * EXCLUDE (kind) FROM problems WHERE kind = 'failed';
 
