@@ -12,6 +12,7 @@ from calibrant._environment import keep_freed_memory, keep_libraries_quiet
 _STAGES = {
     "training": "encoders",
     "inference": "encoders",
+    "precision": "precision",
     "search": "search",
     "recall": "recall",
     "fitting": "fitting",
@@ -19,7 +20,7 @@ _STAGES = {
     "grid": "pipelines",
     "growth": "pipelines",
 }
-_SLOW = ("recall", "serving", "growth")
+_SLOW = ("precision", "recall", "serving", "growth")
 
 
 def main() -> None:
@@ -31,12 +32,21 @@ def main() -> None:
     # A peer that shares this process gains from it too.
     keep_freed_memory()
     keep_libraries_quiet()
+    print(_machine(), end="\n\n")
     print("| Stage | Peer | Result | Detail |\n|---|---|---|---|", flush=True)
     for stage in arguments.only or [name for name in _STAGES if not (arguments.quick and name in _SLOW)]:
         with tempfile.TemporaryDirectory() as scratch:
             measure = getattr(import_module(f"benchmarks.{_STAGES[stage]}"), stage)
             for line in measure(Setting(arguments.quick, arguments.data_dir, Path(scratch))):
                 print(line, flush=True)
+
+
+def _machine() -> str:
+    import torch
+
+    cpu = torch.cpu.get_capabilities()
+    features = [name for name in ("avx2", "avx512_f", "avx512_vnni", "avx512_bf16", "amx_bf16") if cpu.get(name)]
+    return f"{cpu.get('cpu_name')} ({', '.join(features)}), {torch.get_num_threads()} threads"
 
 
 if __name__ == "__main__":

@@ -14,32 +14,42 @@ from benchmarks.stock import BATCH, batched_loop, check_gradients, race_trainer
 from benchmarks.timing import Line, alternate
 from calibrant.arrays import Floats, Integers
 from calibrant.models.classifier import Classifier
+from calibrant.models.cpu_layers import lay_out_weights
+from calibrant.models.devices import lacks_native
 from calibrant.models.inference import infer
+from calibrant.models.recipe import Precision
 from calibrant.models.source import fetch
+from calibrant.models.used_tokens import used_tokens_only
 
 # Trainer sorts this many batches at a time.
 _GROUPED_BATCHES = 50
 
 
 def training(setting: Setting) -> Iterator[Line]:
-    steps = 3 if setting.quick else 10
+    """Ours is in the precision that `auto` takes. Trainer comes in float32, and is at its best in ours."""
+    steps, fastest = 3 if setting.quick else 8, _fastest_precision()
     for name in ("clinc", "sst2"):
         corpus = setting.corpus(name)
-        rows = corpus.train.take(np.random.default_rng(0).permutation(len(corpus.train))[: 200 * BATCH])
+        rows = corpus.train.take(np.random.default_rng(0).permutation(len(corpus.train)))
         ours, stock = _twins(setting.model, corpus.label_names)
         texts = ours.encode(rows.examples)
         check_gradients(ours, stock, texts[:BATCH], rows.labels[:BATCH])
         lengths = np.array([len(text.ids) for text in texts])
-        grouped = get_length_grouped_indices(lengths.tolist(), BATCH, generator=torch.Generator().manual_seed(0))
-        orders = {
-            "Trainer, dynamic padding": np.arange(steps * BATCH),
-            "Trainer, grouped by length": _spaced(np.array(grouped[: _GROUPED_BATCHES * BATCH]), steps),
+        grouped = get_length_grouped_indices(
+            lengths[: _GROUPED_BATCHES * BATCH].tolist(), BATCH, _GROUPED_BATCHES, torch.Generator().manual_seed(0)
+        )
+        peers: dict[str, tuple[Integers, Precision]] = {
+            "Trainer as it comes": (np.arange(steps * BATCH), "float32"),
+            f"Trainer grouped by length, in {fastest}": (_spaced(np.array(grouped), steps), fastest),
         }
-        for peer, order in orders.items():
+        for peer, (order, precision) in peers.items():
             waste = lengths[order].reshape(-1, BATCH).max(1).mean() / lengths[order].mean()
             order = np.r_[order[-BATCH:], order]
-            seconds = race_trainer(ours, stock, [texts[i] for i in order], rows.labels[order])
-            yield Line.ratio(f"Fine-tuning, {name}", peer, *seconds, f" a step; it computes {waste:.2f}× the tokens")
+            # As in a whole run, our embedding table has the tokens of every training row.
+            with used_tokens_only(ours, texts):
+                seconds = race_trainer(ours, stock, [texts[i] for i in order], rows.labels[order], (fastest, precision))
+            remark = f" a step; it computes {waste:.2f}× the tokens"
+            yield Line.ratio(f"Fine-tuning in {fastest}, {name}", peer, *seconds, remark)
 
 
 def inference(setting: Setting) -> Iterator[Line]:
@@ -53,6 +63,7 @@ def inference(setting: Setting) -> Iterator[Line]:
     loop = partial(batched_loop, stock, ours.tokenizer)
     width = stock.config.hidden_size
     left, right = torch.randn(1024, width), torch.randn(4 * width, width)
+    lay_out_weights(ours.model.base_model, "float32")
     loop(ordered[:BATCH])
     seconds, answers = alternate(
         2,
@@ -61,15 +72,33 @@ def inference(setting: Setting) -> Iterator[Line]:
         lambda: loop(ordered)[shuffle],
         lambda: [(left @ right.T).shape for _ in range(60)],
     )
-    for position, peer in ((1, "batched transformers loop"), (2, "the same, sorted by length")):
+    stage = "Logits and embeddings in float32, sst2"
+    for position, peer in ((1, "A batched transformers loop"), (2, "The same, sorted by length")):
         np.testing.assert_allclose(answers[0], answers[position], atol=1e-3)
-        yield Line.ratio("Logits and embeddings, sst2", peer, seconds[0], seconds[position])
+        yield Line.ratio(stage, peer, seconds[0], seconds[position])
     weights = sum(p.numel() for p in stock.base_model.encoder.parameters() if p.ndim > 1)
     reached = 2 * weights * lengths[order].sum() / seconds[0] / 1e9
     possible = 60 * 2 * 1024 * right.numel() / seconds[3] / 1e9
-    detail = f"{reached:.0f} of {possible:.0f} GFLOP/s"
-    yield Line("Logits and embeddings, sst2", "bare matrix products", f"{reached / possible:.0%}", detail)
+    yield Line(stage, "Bare matrix products", f"{reached / possible:.0%}", f"{reached:.0f} of {possible:.0f} GFLOP/s")
     yield _against_onnx(ordered)
+    yield _in_bfloat16(setting.model, ordered)
+
+
+def _in_bfloat16(model: str, ordered: list[str]) -> Line:
+    stage, peer = "Logits and embeddings in bfloat16, sst2", "A sorted bfloat16 loop"
+    if _fastest_precision() != "bfloat16":
+        return Line(stage, peer, "not measured", "This CPU only emulates bfloat16")
+    ours, stock = _twins(model, ("negative", "positive"))
+    lay_out_weights(ours.model.base_model, "bfloat16")
+    # At its best the peer holds its weights in bfloat16, and converts nothing on each call.
+    peers_loop = partial(batched_loop, stock.bfloat16(), ours.tokenizer, ordered)
+    seconds, (mine, theirs) = alternate(3, lambda: _outputs(ours, ordered, "bfloat16"), peers_loop)
+    np.testing.assert_array_less(np.linalg.norm(mine - theirs, axis=1), 0.1 * np.linalg.norm(theirs, axis=1))
+    return Line.ratio(stage, peer, seconds[0], seconds[1])
+
+
+def _fastest_precision() -> Precision:
+    return "float32" if lacks_native("bfloat16") else "bfloat16"
 
 
 def _against_onnx(ordered: list[str]) -> Line:
@@ -77,6 +106,7 @@ def _against_onnx(ordered: list[str]) -> Line:
     from huggingface_hub import hf_hub_download
 
     ours = _twins(MINILM, ("negative", "positive"))[0]
+    lay_out_weights(ours.model.base_model, "float32")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Its idle threads would otherwise spin through our turn.
@@ -90,7 +120,7 @@ def _against_onnx(ordered: list[str]) -> Line:
 
     seconds, (mine, expected) = alternate(5, lambda: _outputs(ours, ordered)[:, 2:], theirs)
     np.testing.assert_allclose(mine, expected, atol=1e-3)
-    return Line.ratio("Embeddings, sst2, MiniLM", "ONNX Runtime, sorted by length", seconds[0], seconds[1])
+    return Line.ratio("The same with MiniLM", "ONNX Runtime, sorted by length", seconds[0], seconds[1])
 
 
 def _twins(model: str, labels: Sequence[str]) -> tuple[Classifier, Any]:
@@ -100,8 +130,8 @@ def _twins(model: str, labels: Sequence[str]) -> tuple[Classifier, Any]:
     return ours, stock
 
 
-def _outputs(ours: Classifier, texts: Sequence[str]) -> Floats:
-    chunks = infer(ours, [(text,) for text in texts])
+def _outputs(ours: Classifier, texts: Sequence[str], precision: Precision = "float32") -> Floats:
+    chunks = infer(ours, [(text,) for text in texts], precision)
     return np.concatenate([np.c_[chunk["logits"], chunk["embeddings"]] for chunk in chunks])
 
 

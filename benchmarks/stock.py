@@ -38,10 +38,13 @@ def check_gradients(ours: Classifier, stock: Any, texts: Sequence[Encoded], labe
 
 
 def race_trainer(
-    ours: Classifier, stock: Any, texts: Sequence[Encoded], labels: Integers, precision: Precision = "float32"
+    ours: Classifier, stock: Any, texts: Sequence[Encoded], labels: Integers, precisions: tuple[Precision, Precision]
 ) -> tuple[float, float]:
-    """Seconds a step, ours and Trainer's, taking turns on the same batches. The first batch only warms up."""
-    trainer, steps = Trainer(ours, Recipe(2e-5, 1, precision=precision)), len(texts) // BATCH
+    """Seconds a step, ours and Trainer's, each in its precision, taking turns on the same batches.
+
+    The first batch only warms up.
+    """
+    trainer, steps = Trainer(ours, Recipe(2e-5, 1, precision=precisions[0])), len(texts) // BATCH
     marks: list[tuple[float, float]] = []
 
     def take_turn(step: int) -> None:
@@ -50,7 +53,7 @@ def race_trainer(
         marks.append((handed_over, _now()))
 
     train = _trainer if transformers.utils.is_accelerate_available() else _trainers_loop
-    train(stock, ours.tokenizer, texts, labels, precision, take_turn)
+    train(stock, ours.tokenizer, texts, labels, precisions[1], take_turn)
     begun, ended = np.array(marks).T
     return float((ended - begun)[1:].mean()), float((begun[1:] - ended[:-1]).mean())
 

@@ -49,7 +49,8 @@ def tiny_suite(model, **changes):
     return {
         "name": "tiny",
         "datasets": ["travel"],
-        "models": [{"id": str(model), "learning_rate": 0.01, "epochs": 6, "max_length": 32}],
+        # With the precision stated, the keys are the same on any CPU.
+        "models": [{"id": str(model), "learning_rate": 0.01, "epochs": 6, "max_length": 32, "precision": "float32"}],
         "methods": ["uncalibrated", "ts", "dac"],
         "noise": {"keyboard": [3]},
         "oos_rate": 0.22,
