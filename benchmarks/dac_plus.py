@@ -8,10 +8,9 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 import calibrant
-from benchmarks.study import DOCS, Figures, by_key, run_and_read, write_tables
+from benchmarks.study import EVIDENCE, SUITES, Figures, by_key, run_and_read, write_tables
 from benchmarks.study_tables import brier_gaps, figure_table
 from calibrant.calibration.calibrate import calibrate
 from calibrant.calibration.candidates import Candidates
@@ -20,20 +19,20 @@ from calibrant.calibrators import DacPlus
 from calibrant.outputs.source import Role
 from calibrant.storage.opening import open_outputs
 
-_SUITES = Path(__file__).parent / "suites"
 _BEYOND_EMBEDDINGS = "texts", "mean_embeddings", "tokens_per_word"
 
 
 def main() -> None:
     for part in sys.argv[1:] or ("banking77", "small", "sst2", "clinc"):
-        write_tables(DOCS / "evidence" / "dac-plus.md", _clinc() if part == "clinc" else _of_suite(part))
+        write_tables(EVIDENCE / "dac-plus.md", _clinc() if part == "clinc" else _of_suite(part))
 
 
 def _of_suite(part: str) -> dict[str, str]:
-    found = {dataset: methods for (dataset, _), methods in run_and_read(_SUITES / f"dac-plus-{part}.yaml").items()}
+    suite = "paper-sst2" if part == "sst2" else f"dac-plus-{part}"
+    found = {dataset: methods for (dataset, _), methods in run_and_read(SUITES / f"{suite}.yaml").items()}
     tables = {dataset: figure_table(methods) for dataset, methods in found.items()}
     if part == "sst2":
-        return tables | {"sst2-ablation": figure_table(dict(_ablations(open_outputs("dac-plus-sst2", None, {}))))}
+        return tables | {"sst2-ablation": figure_table(dict(_ablations(open_outputs(suite, None, {}))))}
     return tables | {f"{part}-gaps": brier_gaps(found)}
 
 

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.monitor`: the monitor on windows of test rows, beside two rivals, for docs/monitor.md.
+"""`python -m benchmarks.monitor`: the monitor on windows of test rows, beside two rivals, for docs/evidence/monitor.md.
 
 It needs CLINC_OUTPUTS, an .npz of saved outputs, and in the store a run `near` on TRAFFIC_DIR's banking77-near.
 Nothing is embedded: windows are drawn from rows that were scored once.
@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.monitor_windows import Bot, Rows, draw
-from benchmarks.study import DOCS, write_tables
+from benchmarks.study import EVIDENCE, write_tables
 from calibrant.dashboards.blocks import percent
 from calibrant.dashboards.markup import markdown_table
 from calibrant.distances._words import words_in
@@ -45,7 +45,7 @@ def main() -> None:
         "typos": [["Noise", "Error of accuracy", "Alarms"], *typos(near)],
         "topics": [["Window", "Among the first three", "Warning or alarm"], *new_topics(near, near.test, topic_of)],
     }
-    write_tables(DOCS / "monitor.md", {name: markdown_table(lines) for name, lines in tables.items()})
+    write_tables(EVIDENCE / "monitor.md", {name: markdown_table(lines) for name, lines in tables.items()})
 
 
 def mean_errors(bot: Bot, rows: Rows, rate: float) -> list[str]:

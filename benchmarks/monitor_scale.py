@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 from itertools import cycle, islice
 from pathlib import Path
 
-from benchmarks.study import DOCS, write_tables
+from benchmarks.study import EVIDENCE, write_tables
 from calibrant.dashboards.markup import markdown_table
 
 _ANSWERS = Path(__file__).parents[1] / "examples" / "answers.csv"
@@ -26,7 +26,7 @@ def main() -> None:
             seconds, megabytes = _cost(command, export, str(logs), *options)
             lines.append([f"`{command}`", f"{messages:,}", f"{seconds:.0f}", f"{megabytes:.0f}"])
             print(lines[-1], flush=True)
-    write_tables(DOCS / "monitor.md", {"scale": markdown_table(lines)})
+    write_tables(EVIDENCE / "monitor.md", {"scale": markdown_table(lines)})
 
 
 def _logs(path: Path, messages: int) -> Path:

@@ -53,7 +53,8 @@ def brier_gaps(datasets: dict[str, dict[str, Figures]]) -> str:
         ours, *rivals = (_with_noise_groups(methods[name]) for name in ("dac_plus", *_RIVALS))
         for name, title in _SETS.items():
             if (key := (name, "brier")) in ours:
-                lines.append([dataset, title, percent(ours[key].value), *(_gap(ours[key], r[key]) for r in rivals)])
+                gaps = (paired_gap(ours[key], rival[key]) for rival in rivals)
+                lines.append([dataset, title, percent(ours[key].value), *gaps])
     return markdown_table(lines)
 
 
@@ -61,7 +62,8 @@ def _best(figures: Iterable[Figure]) -> Figure:
     return min(figures, key=lambda figure: -figure.value if figure.metric in HIGHER_IS_BETTER else figure.value)
 
 
-def _gap(ours: Figure, theirs: Figure) -> str:
+def paired_gap(ours: Figure, theirs: Figure) -> str:
+    """How much worse `ours` is on the same rows, with the interval and the verdict."""
     return "{:+.2f} ({:+.2f} to {:+.2f}), ".format(*(100 * x for x in worsening(ours, theirs))) + verdict(ours, theirs)
 
 

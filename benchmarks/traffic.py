@@ -1,4 +1,4 @@
-"""`make traffic`: runs the study of real traffic, and rewrites the marked tables of docs/traffic.md.
+"""`make traffic`: runs the study of real traffic, and rewrites the marked tables of docs/evidence/traffic.md.
 
 TRAFFIC_DIR holds hint3/, banking77-near/ and trec6-speech/. Arguments name the parts to redo: hint3, near, clinc
 or speech.
@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import calibrant
-from benchmarks.study import DOCS, Figures, run_and_read, write_tables
+from benchmarks.study import EVIDENCE, Figures, run_and_read, write_tables
 from benchmarks.study_tables import with_interval
 from calibrant.calibration.figures import average
 from calibrant.dashboards.blocks import percent
@@ -32,7 +32,7 @@ def main() -> None:
     folder = Path(os.environ["TRAFFIC_DIR"]).resolve()
     parts = {"hint3": _hint3, "near": _near, "clinc": _clinc, "speech": _speech}
     for part in sys.argv[1:] or parts:
-        write_tables(DOCS / "traffic.md", parts[part](folder))
+        write_tables(EVIDENCE / "traffic.md", parts[part](folder))
 
 
 def _hint3(folder: Path) -> dict[str, str]:
@@ -77,7 +77,7 @@ def _with_new_topics(tables: Mapping[str, Path]) -> dict[str, Path]:
 
 def _clinc(_: Path) -> dict[str, str]:
     lines = [["Method", *_ON_TRAFFIC], *_with_and_without_reference("clinc", {"name": "clinc"})]
-    options = [["Error bound", "Accepted", "Asked again", "Right label in the answer or options", "Options"]]
+    options = [["Error bound", "Accepted", "Clarified", "Right label in the answer or options", "Options"]]
     for error in (0.01, 0.02):
         run = open_outputs("clinc-reference", None, {}, max_error=error)
         calibration, test = run.calibrate(run.find("dac_plus")), run.source.named("test")

@@ -8,5 +8,6 @@ noise_max_words: 10
 methods: [uncalibrated, ts, platt, isotonic, density_ts, dac, {name: dac, max_ece_increase: null, label: dac_unconstrained},
           ts_dac, dac_plus]
 ablations:
-  - {methods: dac, ood_sources: [20news, qqp, snli, imdb, clinc, banking77], ood_sizes: [100, 250, 500]}
-  - {methods: dac, distances: [knn, mahalanobis, gmm]}
+  - {methods: &both [dac, {name: dac, max_ece_increase: null, label: dac_unconstrained}],
+     ood_sources: [20news, qqp, snli, imdb, clinc, banking77], ood_sizes: [100, 250, 500]}
+  - {methods: *both, distances: [knn, mahalanobis, gmm]}
