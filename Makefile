@@ -8,7 +8,7 @@ KEEP_FAISS_GPU = if [ -e $(WANTS_GPU) ]; then $(BIN)/pip uninstall --quiet --yes
 # A worker holds torch and often a server, so more than a few only run short of memory.
 WORKERS := --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow install gpu pins bench bench-quick peers dac-plus traffic
+.PHONY: demo test test-slow install gpu pins reference bench bench-quick peers paper dac-plus traffic
 
 demo: $(READY)
 	$(BIN)/calibrant run demo
@@ -34,11 +34,15 @@ peers: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
 	@$(KEEP_FAISS_GPU)
 
+# Rewrites the tables of docs/evidence/paper.md from the store. RUN names suites of benchmarks/suites to run first.
+paper: $(READY)
+	$(BIN)/python -m benchmarks.paper $(RUN)
+
 # Runs the study and rewrites the tables of docs/evidence/dac-plus.md.
 dac-plus: $(READY)
 	$(BIN)/python -m benchmarks.dac_plus
 
-# The same for docs/traffic.md. TRAFFIC_DIR holds its data.
+# The same for docs/evidence/traffic.md. TRAFFIC_DIR holds its data.
 traffic: $(READY)
 	$(BIN)/python -m benchmarks.traffic
 
@@ -54,6 +58,10 @@ $(READY): pyproject.toml constraints.txt
 gpu: $(READY)
 	touch $(WANTS_GPU)
 	@$(KEEP_FAISS_GPU) || { rm $(WANTS_GPU) $(READY); exit 1; }
+
+# Writes docs/reference/ from the code.
+reference: $(READY)
+	$(BIN)/python docs/reference/generate.py
 
 # Writes constraints.txt from what .venv holds.
 pins:

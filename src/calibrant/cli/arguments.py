@@ -70,7 +70,7 @@ def build_parser() -> argparse.ArgumentParser:
 def _add_decisions(commands: Any) -> None:
     compare = _command(commands, "compare", "compare:compare", "compare every method on saved outputs", _run, _table)
     thresholds = _command(
-        commands, "thresholds", "decide:thresholds", "find when to accept, ask again or reject", _run, _method, _table
+        commands, "thresholds", "decide:thresholds", "find when to accept, clarify or reject", _run, _method, _table
     )
     export = _command(
         commands, "export", "decide:export", "write a calibrator as a deployable folder", _run, _method, _no_texts
@@ -86,7 +86,7 @@ def _add_decisions(commands: Any) -> None:
         parser.add_argument(
             "--max-reject", type=_fraction(0), help="of in-scope messages (default: the run's, or 0.02)"
         )
-    export.add_argument("--out", metavar="DIR", type=_path, required=True)
+    export.add_argument("--out", metavar="DIR", type=_path, required=True, help="the new folder to write")
     export.add_argument("--accept-at", metavar="C", type=_fraction(1e-9), help="a threshold of your own, uncertified")
     export.add_argument("--no-model", action="store_true", help="keep the model's fingerprint but not its files")
     export.add_argument("--max-length", type=int, help="tokens that --model was given, for an .npz (default: 256)")
@@ -94,13 +94,13 @@ def _add_decisions(commands: Any) -> None:
     export.add_argument("--mlflow", action="store_true", help="also log it as an MLflow model")
 
     predict = _command(commands, "predict", "predict:predict", "stream a file through an exported calibrator", _text)
-    predict.add_argument("folder", type=_path)
-    predict.add_argument("file", type=_path)
+    predict.add_argument("folder", type=_path, help="a folder that `calibrant export` wrote")
+    predict.add_argument("file", type=_path, help="a table of messages")
     predict.add_argument("--out", metavar="FILE", type=_path, help="a .csv or .jsonl file (default: standard output)")
     predict.add_argument(
         "--keep", metavar="COLUMN", action="append", default=[], help="copy this column, such as an id"
     )
-    predict.add_argument("--format", choices=("csv", "jsonl"))
+    predict.add_argument("--format", choices=("csv", "jsonl"), help="default: by the ending of --out, else csv")
     _answers(predict)
 
     check = _command(
@@ -108,7 +108,7 @@ def _add_decisions(commands: Any) -> None:
     )
     _run(check, "append")
     check.add_argument("old", help=_OUTPUTS)
-    check.add_argument("new")
+    check.add_argument("new", help="the same, for the model that would replace it")
     check.add_argument("--margin", type=_fraction(0), default=0.005, help="the loss to tolerate (default: 0.005)")
 
 
@@ -140,7 +140,7 @@ def _add_store_care(parser: argparse.ArgumentParser) -> None:
     _command(actions, "compact", "store:compact", "merge result files, for faster queries", _store, _table)
     _command(actions, "mirror", "store:mirror", "rebuild the MLflow mirror from the results", _store)
     export = _command(actions, "export", "store:export", "write a self-contained DuckDB file", _store)
-    export.add_argument("file", type=_path)
+    export.add_argument("file", type=_path, help="the DuckDB file to write")
 
 
 def _command(commands: Any, name: str, handler: str, purpose: str, *options: Any) -> argparse.ArgumentParser:
@@ -156,7 +156,7 @@ def _path(text: str) -> Path:
 
 
 def _store(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--store", metavar="DIR", help="default: $CALIBRANT_STORE, else ./calibrant-store")
+    parser.add_argument("--store", metavar="DIR", help="the store (default: $CALIBRANT_STORE, else ./calibrant-store)")
 
 
 def _data(parser: argparse.ArgumentParser) -> None:
@@ -170,7 +170,7 @@ def _data(parser: argparse.ArgumentParser) -> None:
 
 
 def _table(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--format", choices=("table", "csv", "json"), default="table")
+    parser.add_argument("--format", choices=("table", "csv", "json"), default="table", help="default: table")
 
 
 def _fraction(least: float) -> Callable[[str], float]:
@@ -198,7 +198,7 @@ def _suite(parser: argparse.ArgumentParser) -> None:
     short.add_argument("--predicted", metavar="COLUMN", help="of the predicted label in --predictions")
     short.add_argument("--score", metavar="COLUMN", help="of its score")
     _text(short)
-    short.add_argument("--label", metavar="COLUMN")
+    short.add_argument("--label", metavar="COLUMN", help="of the true label (default: found by its name)")
     short.add_argument("--out-of-scope", metavar="LABEL", action="append", help="the label of out-of-scope rows")
     _oos_rate(short)
     _max_error(short)
@@ -206,7 +206,7 @@ def _suite(parser: argparse.ArgumentParser) -> None:
 
 
 def _text(parser: Any) -> None:
-    parser.add_argument("--text", metavar="COLUMN", action="append", help="give it twice for pairs")
+    parser.add_argument("--text", metavar="COLUMN", action="append", help="of the messages; give it twice for pairs")
     parser.add_argument("--encoding", help="of text files, such as cp1251 (default: detected)")
 
 
@@ -232,7 +232,7 @@ def _run(parser: argparse.ArgumentParser, action: Any = None) -> None:
     _store(parser)
     twice = "; give one twice to choose for each side" if action else ""
     which = parser.add_argument_group(f"to choose one checkpoint of a run{twice}")
-    which.add_argument("--dataset", action=action)
-    which.add_argument("--model", action=action, help="with `export` and an .npz, the model's folder or Hub id")
-    which.add_argument("--training", action=action)
-    which.add_argument("--seed", type=int, action=action)
+    which.add_argument("--dataset", action=action, help="the checkpoint's dataset")
+    which.add_argument("--model", action=action, help="its model; to export an .npz, the model's folder or Hub id")
+    which.add_argument("--training", action=action, help="its training variant")
+    which.add_argument("--seed", type=int, action=action, help="its seed")

@@ -8,6 +8,8 @@ from calibrant.data.rows import NO_ROWS, Rows
 
 @dataclass(frozen=True)
 class Corpus:
+    """A dataset, divided into the rows that train, calibrate and test."""
+
     label_names: tuple[str, ...]
     train: Rows
     validation: Rows

@@ -15,6 +15,8 @@ from calibrant.retrying import with_retries
 
 @dataclass(frozen=True)
 class HubDataset:
+    """Where a dataset is on the Hub or its mirror, and which of its columns hold the texts and the label."""
+
     repository: str
     # Empty for the dataset's own default.
     config: str
@@ -53,12 +55,14 @@ class Reader:
         return dataset
 
     def label_names(self, source: HubDataset, split: str) -> tuple[str, ...]:
+        """The names of the labels, in the order of their numbers."""
         names = getattr(self.open(source, split).features[source.label], "names", None)
         if not names:
             raise InputError(f"{source.repository} ({split}) has lost its class names; save it with Dataset.to_parquet")
         return tuple(names)
 
     def rows(self, source: HubDataset, split: str) -> Rows:
+        """A split's rows. Those without a label are dropped and counted."""
         table = self.open(source, split).with_format("arrow")[:]
         columns = [table[name].fill_null("").to_pylist() for name in source.texts]
         labels = np.asarray(table[source.label].fill_null(-1).to_numpy(), dtype=np.int64)

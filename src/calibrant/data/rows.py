@@ -16,6 +16,8 @@ Example = tuple[str, ...]
 
 @dataclass(frozen=True, eq=False)
 class Rows:
+    """Texts, each as a tuple of one or two strings, with their labels' numbers. -1 is out of scope."""
+
     examples: Sequence[Example]
     labels: Integers
 

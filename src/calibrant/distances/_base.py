@@ -21,6 +21,7 @@ class Distance(Estimator, ABC):
         """Raises ValueError if the training set is too small. Called before any training starts."""
 
     def fit(self, embeddings: ArrayLike, labels: ArrayLike | None = None) -> Self:
+        """Learns from the training embeddings, rows × width. Rows with the label -1 are left out."""
         vectors = _matrix(embeddings)
         self.check_settings()
         self.check_rows(len(vectors))
@@ -35,6 +36,7 @@ class Distance(Estimator, ABC):
         return self
 
     def measure(self, embeddings: ArrayLike) -> Floats:
+        """One distance for each row of `embeddings`."""
         return np.concatenate([np.empty(0), *(self._measure(chunk) for chunk in self._queries(embeddings))])
 
     def _queries(self, embeddings: ArrayLike) -> Iterator[Floats]:

@@ -23,6 +23,7 @@ class Noise:
     make: Callable[[Any, int | None], Corrupt]
 
     def apply(self, texts: Sequence[str], level: int, seed: int, max_words: int | None = None) -> list[str]:
+        """A noisy copy of each text, which depends only on that text, the level and the seed."""
         corrupt = self.make(self.levels[level], max_words)
         return [corrupt(text, Random(seed_of(seed, level, text))) for text in texts]
 

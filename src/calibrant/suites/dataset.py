@@ -1,4 +1,4 @@
-"""What a suite may say of a dataset. docs/data.md describes the keys for the user's own data."""
+"""What a suite may say of a dataset. Each key's docstring is its line in docs/reference/suite-keys.md."""
 
 from typing import Annotated, Any, Self
 
@@ -35,25 +35,44 @@ class Limits(Section):
 
 
 class DatasetSpec(Section):
+    """A built-in dataset, or your own data. A bare value is its `name`."""
+
     shorthand = "name"
     name: Name
+    """A built-in dataset's name, or what the results call your own."""
     limit: Limits = Limits()
+    """The most rows of each split, as a number or as `{train: …, validation: …, test: …}`. The sample is seeded and
+    stratified."""
     noise: Noises | None = None
+    """In place of the suite's `noise`."""
     ood_sources: Several[Name] | None = None
-    # The rest describe the user's own data.
+    """In place of the suite's `ood_sources`."""
     file: TablePath | None = None
+    """One table, which is split 60 / 20 / 20 within each label."""
     hub: Name | None = None
+    """The id of any Hub dataset. `train`, `validation` and `test` then name its splits."""
     config: Name | None = None
+    """That dataset's configuration. By default its own default."""
     train: Location | None = None
+    """The table of training rows."""
     validation: Location | None = None
+    """The table of validation rows. By default half of `test`."""
     test: Location | None = None
+    """The table of test rows. By default half of `validation`."""
     text: Annotated[Several[Name], Field(max_length=2)] | None = None
+    """The column of messages, or two for pairs. By default one called text, message, utterance, sentence or query."""
     label: Name | None = None
+    """The column of labels. By default one called label, intent, class or category."""
     out_of_scope: Several[Name] | None = None
+    """The labels that mean out of scope."""
     out_of_scope_file: TablePath | None = None
+    """A table of out-of-scope messages. Half are validation rows and half test rows."""
     traffic: TablePath | None = None
+    """A labelled sample of real messages."""
     shifts: dict[Annotated[Name, AfterValidator(_unused_name)], TablePath] = Field(default_factory=dict)
+    """Further test sets, as `{name: table}`. Each is scored under its name."""
     encoding: Name | None = None
+    """Of the dataset's text files, such as `cp1251`. By default it is detected."""
     # Tables of predictions bring their own rows, so a dataset that has no other model needs only a name.
     _only_predictions: bool = PrivateAttr(default=False)
 
