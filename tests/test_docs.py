@@ -4,6 +4,8 @@ import csv
 import json
 import os
 import re
+import runpy
+import shlex
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -13,10 +15,10 @@ import numpy as np
 import pytest
 from helpers import ROOT, answers, running, saved_arrays, wait_until
 
+from calibrant.cli.arguments import build_parser
 from calibrant.data import DATASETS, Reader
 from calibrant.flows.servers.services import free_port
 from calibrant.suites.loading import load_suite
-from calibrant.suites.schema import DatasetSpec, ModelSpec, Suite
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
@@ -35,13 +37,20 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-def test_the_suite_page_has_every_key_and_a_valid_example(tmp_path):
-    documented = set(
-        re.findall(
-            r"`(\w+)`", "".join((ROOT / "docs" / page).read_text() for page in ("suites.md", "data.md", "models.md"))
-        )
-    )
-    assert not {*Suite.model_fields, *ModelSpec.model_fields, *DatasetSpec.model_fields} - documented
+def test_the_reference_is_what_the_code_says():
+    for name, text in runpy.run_path(str(ROOT / "docs/reference/generate.py"))["pages"]().items():
+        assert (ROOT / "docs/reference" / name).read_text() == text, "run `make reference`"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_command_of_the_manual_has_real_flags(page):
+    for _, code in blocks(page, "sh"):
+        for line in code.replace("\\\n", " ").splitlines():
+            if line.startswith("calibrant "):
+                assert build_parser().parse_args(shlex.split(line, comments=True)[1:]).handler
+
+
+def test_the_suite_page_has_a_valid_example(tmp_path):
     (tmp_path / "suite.yaml").write_text(blocks("suites.md", "yaml")[0][1])
     assert load_suite(str(tmp_path / "suite.yaml")).name == "support-bot"
 
@@ -68,7 +77,7 @@ def write_tickets(path):
 
 
 @pytest.mark.slow
-def test_the_walkthrough(tiny_model, prefect_env, tmp_path):
+def test_the_walkthrough_and_every_python_example(tiny_model, prefect_env, tmp_path):
     write_tickets(tmp_path / "tickets.csv")
     (tmp_path / "my-model").symlink_to(tiny_model)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
@@ -95,3 +104,14 @@ def test_the_walkthrough(tiny_model, prefect_env, tmp_path):
     with (tmp_path / "decisions.csv").open(encoding="utf-8-sig") as file:
         accepted = [row["decision"] == "accept" for row in csv.DictReader(file)]
     assert np.mean(accepted[0::4]) > 0.7 > 0.1 > np.mean(accepted[3::4])
+    run_the_other_python_examples(tmp_path, env)
+
+
+def run_the_other_python_examples(folder, env):
+    """They use the walkthrough's files and exports, and the arrays of some model's outputs."""
+    np.savez(folder / "arrays.npz", **saved_arrays())
+    for page in PAGES:
+        if page.name != "walkthrough.md" and (examples := [code for _, code in blocks(page, "python")]):
+            program = "\n".join(["import numpy; globals().update(numpy.load('arrays.npz'))", *examples])
+            done = subprocess.run([sys.executable, "-c", program], cwd=folder, env=env, capture_output=True, text=True)
+            assert done.returncode == 0, f"{page.name}: {done.stderr}"
