@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from calibrant.data import Reader
 from calibrant.data.advice import warnings_for
+from calibrant.data.answer_table import AnswerTable
 from calibrant.data.labels import class_names, match_label
 from calibrant.data.own import OwnData
 from calibrant.errors import InputError
@@ -239,3 +240,19 @@ def test_a_hub_dataset_has_its_own_default_config(tmp_path, monkeypatch):
 def test_clean_text_is_safe_to_encode_and_to_clean_again(text):
     cleaned = clean_text(text)
     assert cleaned.encode().decode() == cleaned.strip() == clean_text(cleaned) and "\r" not in cleaned
+
+
+def test_a_log_that_is_being_written_loses_only_its_unfinished_line(tmp_path):
+    whole, said = '{"text": "a", "label": "x"}\n{"text": "b", "label": "y"}\n', []
+    log = written(tmp_path / "log.jsonl", whole + '{"text": "c')
+    assert [record.cells for record in read_table(log, text_columns(None), say=said.append)] == [("a",), ("b",)]
+    assert said == ["line 3 of log.jsonl, its last, is unfinished and was left out"]
+    with pytest.raises(InputError, match="line 3"):
+        read(log)
+    with pytest.raises(InputError, match="line 3"):
+        texts_in(written(log, whole + '{"text": "c\n' + whole))
+
+
+@pytest.mark.parametrize("name", ["Confidence (%)", "score %", "confidence"])
+def test_a_score_is_found_with_its_unit(name):
+    assert AnswerTable("t.csv").columns(["label", "predicted", name], [], None, True).score == name

@@ -105,4 +105,4 @@ class AnswerTable:
 
 def _score_names(predicted: str | None) -> list[str]:
     own = (predicted, f"{predicted.removesuffix('.name')}.") if predicted else ()
-    return [*map("_".join, product((*_SCORE_OF, *own), _SCORES))]
+    return [*map("_".join, product((*_SCORE_OF, *own), _SCORES, ("", "%", "(%)")))]

@@ -17,7 +17,9 @@ def read_json(source: Source) -> Iterator[Row]:
     ends = [line[0] + line[-1] for line in islice(filter(None, lines), 2)]
     if not ends or (ends[1:] and ends[0] in ("{}", "[]")):
         for number, line in enumerate(source.lines(), 1):
-            if line.strip():
+            if _is_being_written(source, line):
+                source.say(f"line {number} of {source.path.name}, its last, is unfinished and was left out")
+            elif line.strip():
                 yield _row(source, _parsed(source, line, number), f"line {number}")
         return
     source.refuse_over(1024)
@@ -27,6 +29,12 @@ def read_json(source: Source) -> Iterator[Row]:
     for part, items in _lists([content] if is_row else content).items():
         for number, item in enumerate(items, 1):
             yield _row(source, item, f"{part} item {number}".strip())._replace(part=part)
+
+
+def _is_being_written(source: Source, line: str) -> bool:
+    """Whether it is the unfinished last line of a log. Labelled rows that end so have been damaged."""
+    is_unfinished = bool(line.strip()) and not line.endswith("\n") and not line.rstrip().endswith(("}", "]"))
+    return is_unfinished and all(column.setting != "label" for column in source.wanted)
 
 
 def _lists(content: Any) -> dict[str, list[Any]]:
