@@ -14,6 +14,7 @@ _STAGES = {
     "inference": "encoders",
     "precision": "precision",
     "search": "search",
+    "scale": "search",
     "recall": "recall",
     "fitting": "fitting",
     "serving": "serving",

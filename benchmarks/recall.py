@@ -1,22 +1,30 @@
-"""What approximate search does to the figures, on real embeddings of every SST-2 training row."""
+"""Approximate search on real embeddings of every SST-2 training row: its effect on figures, and FAISS's speed."""
 
+import math
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
+from benchmarks.faiss_peer import import_faiss
 from benchmarks.setting import TINY, Setting
-from benchmarks.timing import Line
+from benchmarks.timing import Line, alternate, timed
 from calibrant import metrics
-from calibrant.arrays import Floats
+from calibrant.arrays import Floats, Integers
 from calibrant.calibrators import Dac, DacPlus
 from calibrant.data import Rows
 from calibrant.data.rows import concatenate
 from calibrant.distances import NearestNeighbours, WhitenedNeighbours
+from calibrant.distances._base import unit_length
 from calibrant.models.classifier import Classifier
 from calibrant.models.inference import infer
 from calibrant.models.recipe import Recipe
 from calibrant.models.source import fetch
 from calibrant.models.training import fine_tune
+
+# Each of FAISS's indexes, with the setting that trades its speed for recall, and that setting's default.
+_FAISS_INDEXES = {"IVF": ("IVF{clusters},Flat", "nprobe", 1), "HNSW": ("HNSW32", "efSearch", 16)}
+_LARGEST_SETTING = 1024
 
 
 def recall(setting: Setting) -> Iterator[Line]:
@@ -45,3 +53,33 @@ def recall(setting: Setting) -> Iterator[Line]:
         gaps = "ECE {:+.2f}, AUROC {:+.2f} points".format(*(approximate - exact))
         stage = f"Approximate search in {name}, {len(reference):,} real embeddings"
         yield Line(stage, "exact search", gaps, "from ECE {:.2f}, AUROC {:.2f}".format(*exact))
+    yield from against_faiss(reference, np.concatenate([fit_vectors, vectors]))
+
+
+def against_faiss(reference: Floats, queries: Floats) -> Iterator[Line]:
+    """Ours as it comes. Each of FAISS's as it comes, and at the least setting that gives our recall."""
+    reference, queries = (unit_length(vectors).astype(np.float32) for vectors in (reference, queries))
+    built, ours = timed(lambda: NearestNeighbours(exact_up_to=0).fit(reference))
+    reach = NearestNeighbours().fit(reference).measure(queries)[:, None] + 1e-6
+
+    def recall_of(rows: Integers) -> float:
+        """By distance, since repeated texts tie."""
+        return float(((np.linalg.norm(reference[rows] - queries[:, None], axis=2) <= reach) & (rows >= 0)).mean())
+
+    wanted, faiss = recall_of(ours.neighbours(queries, ours.k)[1]), import_faiss()
+    stage = f"Approximate search, {len(reference):,} × {reference.shape[1]} real embeddings"
+    for name, (recipe, knob, default) in _FAISS_INDEXES.items():
+        index = faiss.index_factory(reference.shape[1], recipe.format(clusters=len(ours.sizes_)))
+        index_built = timed(partial(index.train, reference))[0] + timed(partial(index.add, reference))[0]
+        search, turn = (
+            partial(index.search, queries, ours.k),
+            partial(faiss.ParameterSpace().set_index_parameter, index),
+        )
+        enough = default
+        while recall_of(search()[1]) < wanted and enough < _LARGEST_SETTING:
+            turn(knob, enough := math.ceil(1.15 * enough))
+        for value in dict.fromkeys([default, enough]):
+            turn(knob, value)
+            seconds, (_, (_, rows)) = alternate(3, lambda: ours.measure(queries), search)
+            remark = f"; recall {wanted:.2%} and {recall_of(rows):.2%}; built in {built:.1f} s and {index_built:.1f}"
+            yield Line.ratio(stage, f"FAISS's {name}, {knob} {value}", seconds[0], seconds[1], remark)

@@ -1,7 +1,7 @@
-"""Approximate against exact nearest neighbours. Run as a module, it is the process whose memory is measured."""
+"""Nearest neighbours, exact and at scale. Run as a module, it is the process whose memory is measured."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -17,11 +17,40 @@ _EXACT_QUERIES = 1024
 
 
 def search(setting: Setting) -> Iterator[Line]:
-    import faiss
+    """Ours is all of `measure`, which also scales the queries and measures their neighbours again in float64."""
+    import torch
+
+    from benchmarks.faiss_peer import import_faiss
+
+    reference, queries = _synthetic(15_000, 1), _synthetic(1000 if setting.quick else 5500, 0)
+    ours, faiss = NearestNeighbours().fit(reference), import_faiss()
+
+    def in_numpy(block: Floats) -> Floats:
+        return np.partition(block @ reference.T, -ours.k)[:, -ours.k]
+
+    def in_torch(block: Floats) -> Floats:
+        return (torch.from_numpy(block) @ torch.from_numpy(reference).T).topk(ours.k).values[:, -1].numpy()
+
+    def by_cosines(kth_cosines: Callable[[Floats], Floats]) -> Floats:
+        return np.sqrt(2 - 2 * np.concatenate([kth_cosines(block) for block in np.array_split(queries, 5)]))
+
+    peers = {
+        "a bare product and top-k, numpy": lambda: by_cosines(in_numpy),
+        "a bare product and top-k, torch": lambda: by_cosines(in_torch),
+        "FAISS's exact search, with a working BLAS": lambda: np.sqrt(faiss.knn(queries, reference, ours.k)[0][:, -1]),
+    }
+    (spent, *seconds), (found, *answers) = alternate(3, lambda: ours.measure(queries), *peers.values())
+    for peer, theirs, expected in zip(peers, seconds, answers, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+        yield Line.ratio(f"Exact search, {len(reference):,} × {_WIDTH}", peer, spent, theirs)
+
+
+def scale(setting: Setting) -> Iterator[Line]:
+    from benchmarks.faiss_peer import import_faiss
 
     rows, path = 110_000 if setting.quick else 550_000, setting.scratch / "vectors.npy"
     vectors = np.lib.format.open_memmap(path, "w+", np.float32, (rows, _WIDTH))
-    exact = faiss.IndexFlatL2(_WIDTH)
+    exact = import_faiss().IndexFlatL2(_WIDTH)
     for start in range(0, rows, 10_000):
         vectors[start : start + 10_000] = block = _synthetic(10_000, start + 1)
         exact.add(block)
