@@ -8,7 +8,7 @@ KEEP_FAISS_GPU = if [ -e $(WANTS_GPU) ]; then $(BIN)/pip uninstall --quiet --yes
 # A worker holds torch and often a server, so more than a few only run short of memory.
 WORKERS := --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow install gpu pins reference bench bench-quick peers paper dac-plus traffic
+.PHONY: demo test test-slow install runtime gpu pins reference bench bench-quick peers paper dac-plus traffic
 
 demo: $(READY)
 	$(BIN)/calibrant run demo
@@ -47,6 +47,10 @@ traffic: $(READY)
 	$(BIN)/python -m benchmarks.traffic
 
 install: $(READY)
+
+# The wheel that serves exports without torch. Writing it needs only Python.
+runtime:
+	PYTHONPATH=src $(PYTHON) -m calibrant.deploy.wheel dist
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "calibrant needs Python 3.11 or later; try: make PYTHON=python3.12 $(MAKECMDGOALS)")'

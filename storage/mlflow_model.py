@@ -1,19 +1,28 @@
-"""An exported calibrator as an MLflow model. Logged models name this module, so it must keep its name."""
+"""An exported calibrator as an MLflow model. Logged models name this module, so it must keep its name.
+
+It is served with calibrant-runtime too, so what only logging needs is imported there.
+"""
 
 import os
+import tempfile
 from dataclasses import asdict
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from filelock import FileLock
-
+from calibrant.deploy.manifest import Manifest
 from calibrant.deploy.predictor import Predictor
+from calibrant.deploy.wheel import write_wheel
 from calibrant.errors import RunError, one_line, without_secrets
-from calibrant.storage.mlflow_mirror import experiment_for, local_uri, open_client
-from calibrant.storage.store import Store
+
+if TYPE_CHECKING:
+    from calibrant.storage.store import Store
+
+# What decides an ONNX model's outputs. A served model gets the releases that it was certified with.
+_PINNED = ("onnxruntime", "tokenizers")
 
 
-def log_model(store: Store, folder: Path) -> tuple[str, str]:
+def log_model(store: "Store", folder: Path) -> tuple[str, str]:
     """Returns the tracking URI and the model's."""
     try:
         return _log(store, folder)
@@ -21,19 +30,30 @@ def log_model(store: Store, folder: Path) -> tuple[str, str]:
         raise RunError(f"MLflow did not take the model ({one_line(error, 120)}); check MLFLOW_TRACKING_URI") from error
 
 
-def _log(store: Store, folder: Path) -> tuple[str, str]:
+def _log(store: "Store", folder: Path) -> tuple[str, str]:
     import mlflow
+    from filelock import FileLock
+
+    from calibrant.storage.mlflow_mirror import experiment_for, local_uri, open_client
 
     tracking = os.environ.get("MLFLOW_TRACKING_URI") or local_uri(store)
-    with FileLock(store.work / "mlflow.lock"):
+    with FileLock(store.work / "mlflow.lock"), tempfile.TemporaryDirectory() as scratch:
         experiment = experiment_for(open_client(store), store, "exports")
         mlflow.set_tracking_uri(tracking)
         with mlflow.start_run(experiment_id=experiment, run_name=folder.name):
-            # calibrant is not listed: a package index could serve a stranger's package under its name.
             logged = mlflow.pyfunc.log_model(
-                name="calibrant", loader_module=__name__, data_path=str(folder), pip_requirements=["mlflow"]
+                name="calibrant", loader_module=__name__, data_path=str(folder), **_environment(folder, Path(scratch))
             )
     return without_secrets(tracking), logged.model_uri
+
+
+def _environment(folder: Path, scratch: Path) -> dict[str, Any]:
+    """calibrant is never listed by name, under which a package index could serve a stranger's package."""
+    if Manifest.read(folder).needs_torch(folder):
+        return {"pip_requirements": ["mlflow"]}
+    wheel, pins = write_wheel(scratch), [f"{name}=={version(name)}" for name in _PINNED]
+    # MLflow copies these to code/, and installs from within the model's folder.
+    return {"code_paths": [str(wheel)], "pip_requirements": ["mlflow", f"code/{wheel.name}", *pins]}
 
 
 class _Served:

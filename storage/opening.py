@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from calibrant.calibration.candidates import SELECTORS, Candidates
+from calibrant.deploy.checking import Exported
+from calibrant.deploy.manifest import MANIFEST
 from calibrant.deploy.writer import Origin, SavedModel
 from calibrant.errors import InputError, unknown_name
 from calibrant.files.table import TABLE_SUFFIXES
@@ -90,11 +92,29 @@ def open_pair(
     if wrong := [key for key, values in listed.items() if len(values) not in (1, 2)]:
         raise InputError(f"--{wrong[0]} chooses one checkpoint for both sides, or one for each; give it once or twice")
     before, after = (
-        open_outputs(name, store, {key: values[side] for key, values in listed.items()}, oos_rate=oos_rate)
+        _outputs_or_export(name, store, {key: values[side] for key, values in listed.items()}, oos_rate)
         for name, side in ((old, 0), (new, -1))
     )
+    if isinstance(before, Path):
+        if isinstance(after, Path):
+            raise InputError("exports hold no test rows, so one side must be a run; check each export against that")
+        return Exported.on_rows_of(after, before), after
+    if isinstance(after, Path):
+        return before, Exported.on_rows_of(before, after)
     if not (isinstance(before, SavedRun) and isinstance(after, SavedRun)):
         # Neither may win through a signal that only it saved.
         unshared = before.source.columns ^ after.source.columns
         before.source, after.source = before.source.without(unshared), after.source.without(unshared)
     return before, after
+
+
+def _outputs_or_export(
+    name: Location, store: Location | None, which: Mapping[str, Any], oos_rate: float | None
+) -> Candidates | Path:
+    """An export is often named after its suite, and that name still means the run."""
+    try:
+        return open_outputs(name, store, which, oos_rate=oos_rate)
+    except InputError:
+        if (Path(name).expanduser() / MANIFEST).is_file():
+            return Path(name).expanduser().resolve()
+        raise

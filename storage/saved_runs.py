@@ -1,7 +1,7 @@
 """One checkpoint of a stored run, as the candidates that commands calibrate."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from calibrant.deploy.methods import load_method
 from calibrant.deploy.writer import Origin, SavedModel
 from calibrant.errors import InputError
 from calibrant.models.kinds import TABLE, ModelRecord, kind_named
-from calibrant.outputs.source import TEST
+from calibrant.outputs.source import TEST, RowSet
 from calibrant.signals import REFERENCE, Signal
 from calibrant.storage.artifacts import Ref
 from calibrant.storage.cell_files import CALIBRATOR_FILE
@@ -105,6 +105,10 @@ class SavedRun(Candidates):
             return calibrate(self.source, spec, fitted)
         certificate = Certificate.from_json(facts["thresholds"]) if facts["thresholds"] else None
         return Calibration(spec, Partition.of(self.source), *fitted, certificate)
+
+    def examples(self, rows: RowSet) -> Sequence[tuple[str, ...]]:
+        stored = next(each for each in self.outputs.sets if each.name == rows.name)
+        return stored.texts.read(self.store.artifacts).examples
 
     def origin(self) -> Origin:
         """What an export needs besides a calibration."""

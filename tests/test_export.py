@@ -117,8 +117,8 @@ def test_a_damaged_or_newer_folder_is_refused(exported, tmp_path):
     (folder / "calibrator.npz").write_bytes(b"")
     with pytest.raises(InputError, match="missing or damaged"):
         calibrant.load(folder)
-    (folder / "calibrant.json").write_text('{"format": 2}')
-    with pytest.raises(InputError, match="has format 2"):
+    (folder / "calibrant.json").write_text('{"format": 3}')
+    with pytest.raises(InputError, match="has format 3"):
         calibrant.load(folder)
 
 

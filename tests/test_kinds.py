@@ -12,7 +12,7 @@ from helpers import plan_of
 from sklearn.linear_model import LogisticRegression
 
 from calibrant.errors import InputError
-from calibrant.models.kinds import FLAGS, KINDS, ModelRecord, open_model
+from calibrant.models.kinds import FLAGS, KINDS, ONNX, TABLE, ModelRecord, open_model
 from calibrant.storage.store import Store
 from calibrant.tasks.embed import Checkpoint, Embed
 from calibrant.tasks.step import Workplace
@@ -44,7 +44,7 @@ def made(tmp_path_factory, tiny_model):
     return store, tuned.data.calibration, checkpoints
 
 
-@pytest.mark.parametrize("name", [name for name, kind in KINDS.items() if "embeddings" in kind.columns])
+@pytest.mark.parametrize("name", [name for name, kind in KINDS.items() if kind not in (TABLE, ONNX)])
 def test_a_copied_folder_and_its_record_give_the_stored_columns(name, made, tmp_path):
     (store, texts, checkpoints), kind = made, KINDS[name]
     checkpoint, artifacts = checkpoints[name], store.artifacts

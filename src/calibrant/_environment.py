@@ -7,6 +7,12 @@ import sys
 from functools import cache
 from pathlib import Path
 
+from calibrant.errors import InputError
+
+# The folder in which the wheel `calibrant-runtime` installs this source.
+RUNTIME_PACKAGE = "calibrant_runtime"
+IS_RUNTIME = Path(__file__).parent.name == RUNTIME_PACKAGE
+
 _NO_TELEMETRY = {
     "DO_NOT_TRACK": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -27,6 +33,11 @@ _NO_CHATTER = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "TRANSFORMERS_VERBOSITY": "error",
 }
+
+
+def require_full_package(what: str, otherwise: str = "") -> None:
+    if IS_RUNTIME:
+        raise InputError(f"{what} needs the full calibrant, and only calibrant-runtime is here; install it{otherwise}")
 
 
 def set_defaults(values: dict[str, str]) -> None:

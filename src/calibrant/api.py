@@ -10,12 +10,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from calibrant._environment import data_mirror, require_full_package
 from calibrant.errors import InputError, RunError, unknown_name
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
     from calibrant.certificate import Certificate
+    from calibrant.deploy.gains import Conversion
     from calibrant.flows.summary import Summary
     from calibrant.flows.watcher import Watcher
 
@@ -32,6 +34,8 @@ class Export:
     notes: tuple[str, ...]
     # With mlflow=True: the tracking URI and the logged model's.
     mlflow: tuple[str, str] | None = None
+    # With an ONNX runtime: what was gained and lost beside torch.
+    conversion: "Conversion | None" = None
 
 
 def run(
@@ -56,7 +60,7 @@ def run(
     Returns:
         The `run_id`, the figures as the DataFrame `table`, the `problems`, and whether any step `failed`.
     """
-    from calibrant._environment import data_mirror
+    require_full_package("calibrant.run")
     from calibrant.flows.launch import run_suite
     from calibrant.storage.store import Store
     from calibrant.suites.options import suite_from_options
@@ -69,6 +73,7 @@ def run(
 
 def sql(query: str, *, store: Location | None = None) -> "DataFrame":
     """The result of SQL over the store's views, or of a named query such as `latest`. docs/sql.md lists both."""
+    require_full_package("calibrant.sql")
     from calibrant.storage.named_queries import answer
     from calibrant.storage.store import Store
 
@@ -89,6 +94,7 @@ def compare(
     The column `chosen` marks the choice, which was made on validation rows. For a run it is among the run's own
     methods, whose figures are those that the run stored.
     """
+    require_full_package("calibrant.compare")
     from calibrant.calibration import comparison
     from calibrant.calibration.wording import comparison_notes
     from calibrant.storage.opening import open_outputs
@@ -125,6 +131,7 @@ def thresholds(
 
     Nothing is raised when no threshold is found: `certified` is then false, and `advice` says what would help.
     """
+    require_full_package("calibrant.thresholds")
     from calibrant.calibration.levels import certificates_by_level
     from calibrant.calibration.wording import method_notes
     from calibrant.storage.opening import open_outputs
@@ -151,6 +158,7 @@ def export(
     no_model: bool = False,
     embeddings_only: bool = False,
     max_length: int | None = None,
+    runtime: str = "torch",
     mlflow: bool = False,
     store: Location | None = None,
     **which: str | int | None,
@@ -165,16 +173,22 @@ def export(
         no_model: Keeps the model's fingerprint but not its files.
         embeddings_only: Fits on logits and embeddings alone, for a service that computes those itself.
         max_length: For an .npz with a `model`, the tokens that the model was given.
+        runtime: What runs the model and the reference encoder: "torch", "onnx" or "onnx-int8". For the last two, they
+            are converted, and the method is fitted and certified on what the converted models give.
         mlflow: Also logs the folder as an MLflow model.
 
     Raises RunError, and writes nothing, if an error bound was asked for and no threshold is certified.
     """
+    require_full_package("calibrant.export")
     from calibrant.calibration.wording import method_notes, no_threshold
+    from calibrant.deploy.conversion import calibrated_for, runtime_named
     from calibrant.deploy.writer import write_export
     from calibrant.storage.opening import open_for_export
 
     if (folder := Path(out).expanduser().resolve()).exists():
         raise InputError(f"{folder} already exists; remove it, or give --out a new name")
+    if (runtime := runtime_named(runtime)) != "torch" and no_model:
+        raise InputError(f"--runtime {runtime} makes a model that exists only in the export; drop --no-model")
     asked = {"oos_rate": oos_rate, "max_error": max_error, "confidence": confidence, "max_reject": max_reject}
     candidates, origin = open_for_export(
         outputs, store, which, max_length, embeddings_only, accept_at=accept_at, **asked
@@ -184,21 +198,22 @@ def export(
             "an MLflow model answers texts, so it needs the model's files; add --model, or drop --no-model"
         )
     candidate = candidates.find(method)
-    calibration = candidates.calibrate(candidate)
-    if (certificate := calibration.certificate) and certificate.accept_at is None:
-        raise RunError(
-            f"{no_threshold(certificate)} Nothing was written; see `calibrant thresholds`, or use --accept-at"
-        )
-    write_export(folder, calibration, origin, with_texts=not no_texts, with_model=not no_model)
+    with calibrated_for(runtime, candidates, candidate, origin, folder.parent) as (calibration, shipped, conversion):
+        if (certificate := calibration.certificate) and certificate.accept_at is None:
+            torch_would = conversion is not None and conversion.torch.accepted is not None
+            remedy = (
+                "the torch model has one, so try another --runtime" if torch_would else "see `calibrant thresholds`"
+            )
+            raise RunError(f"{no_threshold(certificate)} Nothing was written; {remedy}, or use --accept-at")
+        write_export(folder, calibration, shipped, with_texts=not no_texts, with_model=not no_model)
     logged = None
     if mlflow:
         from calibrant.storage.mlflow_model import log_model
         from calibrant.storage.store import Store
 
         logged = log_model(Store(store).create(), folder)
-    return Export(
-        folder, candidate.method, certificate, tuple(method_notes(candidates, candidate, calibration)), logged
-    )
+    notes = tuple(method_notes(candidates, candidate, calibration))
+    return Export(folder, candidate.method, certificate, notes, logged, conversion)
 
 
 def check(
@@ -214,13 +229,15 @@ def check(
     """Whether the `new` model is worse than the `old` one, each under its own calibrator, on the rows that both tested.
 
     Args:
-        old: As `outputs` for `compare`, and so is `new`.
+        old: As `outputs` for `compare`, and so is `new`. One of them may be an export, which then answers the
+            other's rows as it was shipped, whatever `method` is.
         margin: The loss to tolerate, as a fraction.
         which: As for `compare`. A pair of values, as in `model=("a", "b")`, gives one for each side.
 
     Returns:
         A row for each figure. Its `verdict` is "worse" when the whole 95% interval of the loss is past the margin.
     """
+    require_full_package("calibrant.check")
     from calibrant.calibration.calibrate import scoring_for
     from calibrant.calibration.regression import changes
     from calibrant.storage.opening import open_pair
@@ -270,6 +287,7 @@ def monitor(
         The given logs' rows of the view `monitor_windows`. An alarm is a `status`, and raises nothing. Their rows of
         `monitor_groups` are the list `frame.attrs["groups"]`.
     """
+    require_full_package("calibrant.monitor")
     from calibrant.flows.launch import run_monitor
     from calibrant.flows.watching import Watch
     from calibrant.monitoring.logs import LogFormat

@@ -2,11 +2,18 @@
 
 import json
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator
-from sklearn.exceptions import NotFittedError
+
+from calibrant._environment import IS_RUNTIME
+
+if not TYPE_CHECKING and IS_RUNTIME:
+    # There, estimators are only loaded and asked, which takes nothing of scikit-learn's.
+    BaseEstimator, NotFittedError = object, ValueError
+else:
+    from sklearn.base import BaseEstimator
+    from sklearn.exceptions import NotFittedError
 
 
 def saved_type(path: Path) -> str:

@@ -1,6 +1,7 @@
 """The methods that can be asked of one model's outputs, by name, and the choice among them."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
@@ -12,7 +13,8 @@ from calibrant.calibration.partition import Partition
 from calibrant.calibration.spec import Spec
 from calibrant.catalogue import METHODS
 from calibrant.errors import InputError, unknown_name
-from calibrant.outputs.source import OutputSource
+from calibrant.outputs.source import OutputSource, Role, RowSet
+from calibrant.text import clean_text
 
 BEST = "best"
 # What tells one checkpoint of a run from the others.
@@ -91,6 +93,12 @@ class Candidates:
 
     def calibrate(self, candidate: Candidate) -> Calibration:
         return calibrate(self.source, self.spec_of(candidate))
+
+    def examples(self, rows: RowSet) -> Sequence[tuple[str, ...]]:
+        """The rows as a model takes them. Raises InputError if their texts were not saved."""
+        if "texts" not in (self.source.train_columns if rows.role is Role.TRAIN else self.source.columns):
+            raise InputError(f"{self.name} lacks some rows' texts, which the model has to read; save every split's")
+        return [(clean_text(text),) for text in rows.read("texts")]
 
     def _from_label(self, label: str) -> Candidate:
         name, _, listed = label.removesuffix(")").partition("(")

@@ -7,10 +7,9 @@ from typing import ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import expit
 
 from calibrant.arrays import OUT_OF_SCOPE, Booleans, Floats, Integers, class_labels, finite
-from calibrant.calibrators._maths import log_odds, log_softmax
+from calibrant.calibrators._maths import expit, log_odds, log_softmax
 from calibrant.estimator import Estimator
 from calibrant.signals import Signal
 

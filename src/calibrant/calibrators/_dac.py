@@ -1,14 +1,12 @@
 import math
 
 import numpy as np
-from scipy.special import expit
 
 from calibrant.arrays import Floats
 from calibrant.calibrators._base import Calibrator, FitRows, Sample
 from calibrant.calibrators._knee import knee, pareto_front
-from calibrant.calibrators._maths import log_odds, log_softmax, mix_with_uniform
+from calibrant.calibrators._maths import expit, log_odds, log_softmax, mix_with_uniform
 from calibrant.calibrators._temperature import best_temperature, bound_note
-from calibrant.metrics._sweeps import ece_by_line, prauc_by_line
 
 _GRID_START = 0.001
 
@@ -76,6 +74,8 @@ class Dac(Calibrator):
 
     def _curve(self, rows: FitRows) -> tuple[Floats, Floats]:
         """Only the top label matters here, so the other classes are lumped together."""
+        from calibrant.metrics._sweeps import ece_by_line, prauc_by_line
+
         both = Sample.of(rows.clean, rows.out_of_scope)
         logits, distances = self._scaled(both.logits), both.distances[:, 0]
         odds, classes = log_odds(logits, logits.argmax(1)), logits.shape[1]

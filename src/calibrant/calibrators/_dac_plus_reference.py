@@ -7,13 +7,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import expit
 
 from calibrant.arrays import Floats, Integers
 from calibrant.calibrators._base import FitRows, Sample, TopLabelCalibrator
 from calibrant.calibrators._dac_plus import IDLE_RATE, UNSTATED_RATE, DacPlus
 from calibrant.calibrators._given_scores import SCORE, look_like_chances, score_features
-from calibrant.calibrators._maths import log_odds, log_sigmoid, log_softmax, traffic_weights
+from calibrant.calibrators._maths import expit, log_odds, log_sigmoid, log_softmax, traffic_weights
 from calibrant.calibrators._memory import Memory
 from calibrant.calibrators._solvers import rising_logistic, with_intercept
 from calibrant.calibrators._top_label import softened

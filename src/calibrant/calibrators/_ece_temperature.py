@@ -4,11 +4,12 @@ from calibrant.arrays import Booleans, Floats
 from calibrant.calibrators._base import FitRows
 from calibrant.calibrators._maths import check_oos_rate, traffic_weights
 from calibrant.calibrators._temperature import TemperatureScaling, temperature_bounds
-from calibrant.metrics._calibration import bin_of
 
 
 def _least_ece(logits: Floats, correct: Booleans, weights: Floats) -> float:
     """ECE jumps as rows change bins, so it is searched on a grid, then on a finer one."""
+    from calibrant.metrics._calibration import bin_of
+
     shifted = (logits - logits.max(1, keepdims=True)).astype(np.float32)
 
     def error(temperature: float) -> float:

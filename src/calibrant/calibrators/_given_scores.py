@@ -1,10 +1,10 @@
 """Methods for a table of predictions, where a vendor's score stands in the place of logits."""
 
 import numpy as np
-from scipy.special import logit
 
 from calibrant.arrays import Floats
 from calibrant.calibrators._base import Detector, FitRows, TopLabelCalibrator
+from calibrant.calibrators._maths import logit
 from calibrant.calibrators._solvers import rising_logistic, with_intercept
 from calibrant.calibrators._top_label import TrafficPlatt, answered_traffic, softened
 from calibrant.signals import Signal

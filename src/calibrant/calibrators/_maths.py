@@ -20,6 +20,17 @@ def log_odds(log_proba: Floats, predicted: Integers) -> Floats:
     return np.asarray(log_proba[rows, predicted] - rest)
 
 
+def expit(values: Floats) -> Floats:
+    """As SciPy's, which the runtime does without."""
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(-values))
+
+
+def logit(chances: Floats) -> Floats:
+    with np.errstate(divide="ignore"):
+        return np.asarray(np.log(chances / (1 - chances)))
+
+
 def log_sigmoid(values: Floats) -> Floats:
     return -np.logaddexp(0, -values)
 

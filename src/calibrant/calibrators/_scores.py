@@ -1,6 +1,6 @@
 """Detection scores. They rank rows and give no confidence."""
 
-from scipy.special import logsumexp
+import numpy as np
 
 from calibrant.arrays import Floats
 from calibrant.calibrators._base import Detector
@@ -12,8 +12,7 @@ class Energy(Detector):
     """log Σ exp(logits) (Liu et al. 2020)."""
 
     def _score(self, logits: Floats, distances: Floats) -> Floats:
-        scores: Floats = logsumexp(logits, axis=1)
-        return scores
+        return np.asarray(logits.max(1) - log_softmax(logits).max(1))
 
 
 class Entropy(Detector):

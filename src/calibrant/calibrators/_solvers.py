@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from scipy.special import expit
 
 from calibrant.arrays import Floats
+from calibrant.calibrators._maths import expit
 
 Bounds = Sequence[tuple[float | None, float | None]]
 

@@ -1,11 +1,10 @@
 """Maps from the predicted label's log-odds to the chance that it is right."""
 
 import numpy as np
-from scipy.special import logit
 
 from calibrant.arrays import Booleans, Floats
 from calibrant.calibrators._base import FitRows, Sample, TopLabelCalibrator
-from calibrant.calibrators._maths import check_oos_rate, log_odds, traffic_weights
+from calibrant.calibrators._maths import check_oos_rate, log_odds, logit, traffic_weights
 from calibrant.calibrators._solvers import rising_logistic
 
 

@@ -91,6 +91,12 @@ def _add_decisions(commands: Any) -> None:
     export.add_argument("--no-model", action="store_true", help="keep the model's fingerprint but not its files")
     export.add_argument("--max-length", type=int, help="tokens that --model was given, for an .npz (default: 256)")
     export.add_argument("--embeddings-only", action="store_true", help="fit on logits and embeddings alone")
+    export.add_argument(
+        "--runtime",
+        choices=("torch", "onnx", "onnx-int8"),
+        default="torch",
+        help="what runs the model (default: torch)",
+    )
     export.add_argument("--mlflow", action="store_true", help="also log it as an MLflow model")
 
     predict = _command(commands, "predict", "predict:predict", "stream a file through an exported calibrator", _text)
@@ -107,7 +113,7 @@ def _add_decisions(commands: Any) -> None:
         commands, "check", "compare:check", "fail if a new model is worse than the last", _method, _table, _oos_rate
     )
     _run(check, "append")
-    check.add_argument("old", help=_OUTPUTS)
+    check.add_argument("old", help=f"{_OUTPUTS}; on one side, it may also be an export")
     check.add_argument("new", help="the same, for the model that would replace it")
     check.add_argument("--margin", type=_fraction(0), default=0.005, help="the loss to tolerate (default: 0.005)")
 

@@ -35,6 +35,8 @@ def export(arguments: Namespace) -> None:
     else:
         say(*described(written.certificate))
         note(*_advice(written.certificate))
+    if written.conversion:
+        say(*written.conversion.described())
     say(f"Wrote {written.folder}, with {written.method}")
     if written.mlflow:
         tracking, model = written.mlflow

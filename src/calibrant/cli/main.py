@@ -8,7 +8,7 @@ import sys
 from importlib import import_module
 from typing import NoReturn
 
-from calibrant._environment import keep_freed_memory, keep_libraries_quiet, let_idle_threads_sleep
+from calibrant._environment import keep_freed_memory, keep_libraries_quiet, let_idle_threads_sleep, require_full_package
 from calibrant.cli.arguments import build_parser
 from calibrant.errors import InputError, RunError, describe_failure
 
@@ -23,6 +23,8 @@ def dispatch(argv: list[str]) -> int:
     try:
         arguments = build_parser().parse_args(argv)
         module, _, function = arguments.handler.partition(":")
+        if module != "predict":
+            require_full_package("every command but predict")
         return int(getattr(import_module(f"calibrant.cli.{module}"), function)(arguments) or 0)
     except InputError as error:
         return _say(str(error), BAD_INPUT)

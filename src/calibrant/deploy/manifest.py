@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from calibrant.certificate import Certificate
 from calibrant.errors import InputError
@@ -12,7 +12,9 @@ from calibrant.hashing import file_digest
 from calibrant.models.kinds import ModelRecord
 from calibrant.signals import Signal
 
-FORMAT = 1
+# Format 2 adds ONNX models. Any other export is still written as format 1, which earlier releases open.
+FORMAT = 2
+Runtime = Literal["torch", "onnx", "onnx-int8"]
 MANIFEST, CALIBRATOR, EXAMPLES = "calibrant.json", "calibrator.npz", "examples.json"
 TRAINED_ON = "trained-on.npz"
 REFERENCE_ROWS = "monitor.npz"
@@ -60,6 +62,8 @@ class Manifest:
     takes_pairs: bool | None = None
     reference: ModelRecord | None = None
     table: TableColumns | None = None
+    # What runs its model and its reference encoder.
+    runtime: Runtime = "torch"
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -83,7 +87,12 @@ class Manifest:
         models = {
             name: each and each.to_json() for name, each in (("model", self.model), ("reference", self.reference))
         }
-        (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, **asdict(self), **models}, indent=1), "utf-8")
+        entry = {"format": 1 if self.runtime == "torch" else FORMAT, **asdict(self), **models}
+        (folder / MANIFEST).write_text(json.dumps(entry, indent=1), "utf-8")
+
+    def needs_torch(self, folder: Path) -> bool:
+        """Whether the export in `folder` holds weights that only the full package can run."""
+        return self.runtime == "torch" and any((folder / name).exists() for name in (MODEL, REFERENCE_MODEL))
 
     @classmethod
     def _from_json(cls, entry: Mapping[str, Any]) -> Self:
@@ -99,4 +108,5 @@ class Manifest:
             takes_pairs=entry.get("takes_pairs"),
             reference=ModelRecord.from_json(entry["reference"]) if entry.get("reference") else None,
             table=TableColumns.from_json(entry["table"]) if entry.get("table") else None,
+            runtime=entry.get("runtime", "torch"),
         )

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from calibrant._environment import survive_forks
+from calibrant._environment import require_full_package, survive_forks
 from calibrant.arrays import Floats, untensored
 from calibrant.calibrators import TopLabelCalibrator
 from calibrant.deploy import manifest as layout
@@ -61,6 +61,8 @@ class Predictor:
 
     def __init__(self, folder: Path, model: str | Path | None = None) -> None:
         self.manifest = manifest = Manifest.read(folder)
+        if manifest.needs_torch(folder) or (model and manifest.runtime == "torch"):
+            require_full_package(f"the torch model of {folder}", ", or export again with --runtime onnx or onnx-int8")
         self.label_names: tuple[str, ...] = manifest.label_names
         self._folder, self._identity = folder, file_digest(folder / layout.MANIFEST)
         calibrator = load_method(manifest.method, folder / layout.CALIBRATOR)

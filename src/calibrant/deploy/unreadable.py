@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from calibrant.arrays import Floats, Integers
+from calibrant.arrays import Booleans, Floats, Integers
 from calibrant.hashing import seed_of
 
 
@@ -22,7 +22,11 @@ def load_digests(path: Path) -> Integers:
 def untrusted_rows(unreadable: Floats, texts: Sequence[str], training_digests: Integers) -> Integers:
     """The rows that the model flagged as `unreadable`, but for those whose text was in training."""
     rows = np.flatnonzero(unreadable)
-    return rows[~np.isin(_digests(texts[row] for row in rows.tolist()), training_digests)] if len(rows) else rows
+    return rows[~were_trained_on((texts[row] for row in rows.tolist()), training_digests)] if len(rows) else rows
+
+
+def were_trained_on(texts: Iterable[str], training_digests: Integers) -> Booleans:
+    return np.isin(_digests(texts), training_digests)
 
 
 def _digests(texts: Iterable[str]) -> Integers:

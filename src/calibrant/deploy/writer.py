@@ -9,7 +9,7 @@ from calibrant._version import __version__
 from calibrant.calibration.calibrate import Calibration
 from calibrant.deploy import manifest as layout
 from calibrant.deploy.held_out import reference_rows_of
-from calibrant.deploy.manifest import Manifest, TableColumns
+from calibrant.deploy.manifest import Manifest, Runtime, TableColumns
 from calibrant.deploy.unreadable import save_digests
 from calibrant.errors import InputError
 from calibrant.hashing import file_digest
@@ -25,6 +25,14 @@ class SavedModel:
     location: str
     record: ModelRecord
 
+    def folder(self) -> Path:
+        """Raises InputError if its files are no longer those that were run."""
+        kind = kind_named(self.record.kind)
+        folder = kind.fetch(self.location)
+        if kind.fingerprint(folder) != self.record.fingerprint:
+            raise InputError(f"{folder} has changed since the run; run the suite again, or export with --no-model")
+        return folder
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -34,6 +42,7 @@ class Origin:
     reference: SavedModel | None = None
     table: TableColumns | None = None
     takes_pairs: bool | None = None
+    runtime: Runtime = "torch"
 
 
 def write_export(
@@ -67,6 +76,7 @@ def write_export(
             takes_pairs=origin.takes_pairs,
             reference=reference.record if reference else None,
             table=origin.table,
+            runtime=origin.runtime,
         )
         manifest.write(draft)
         if origin.model and with_model:
@@ -94,8 +104,4 @@ def _write_examples(source: OutputSource, path: Path, with_texts: bool) -> None:
 
 
 def _copy_model(model: SavedModel, target: Path) -> None:
-    kind = kind_named(model.record.kind)
-    source = kind.fetch(model.location)
-    if kind.fingerprint(source) != model.record.fingerprint:
-        raise InputError(f"{source} has changed since the run; run the suite again, or export with --no-model")
-    kind.copy(source, target)
+    kind_named(model.record.kind).copy(model.folder(), target)

@@ -54,6 +54,9 @@ def read_table(
             yield from records_of(rows, tuple(wanted), str(file), file.stem)
         except InputError:
             raise
+        except ModuleNotFoundError as error:  # calibrant-runtime leaves out the larger readers
+            needed = str(error.name).partition(".")[0].replace("ruamel", "ruamel.yaml")
+            raise InputError(f"reading {file} needs {needed}; install it, or save the table as .csv") from error
         except PermissionError as error:
             raise InputError(f"cannot read {file}; check its permissions") from error
         except Exception as error:  # on a damaged file, the parsers of zip, XML and Parquet raise errors of any kind

@@ -1,6 +1,7 @@
 """The kinds of model, behind one interface. Nothing here imports torch until a model is opened."""
 
 import shutil
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
@@ -13,6 +14,7 @@ import numpy as np
 from calibrant.arrays import Floats
 from calibrant.errors import InputError
 from calibrant.models import folders, sentence_files
+from calibrant.models.onnx_files import onnx_files
 from calibrant.models.recipe import Embedding, Precision
 
 # One text, or a pair of texts.
@@ -118,9 +120,18 @@ HEAD = Kind(
     loader="calibrant.models.frozen:LoadedFrozen.load",
 )
 SETFIT = replace(HEAD, name="setfit", trains=False)
+# What an export makes of any of those for ONNX Runtime. Of an encoder, it gives only the embeddings.
+ONNX = Kind(
+    name="onnx",
+    trains=False,
+    columns=_ALL_COLUMNS,
+    fetch=Path,
+    files=onnx_files,
+    loader="calibrant.models.onnx_model:OnnxModel.load",
+)
 # Any classifier that is known only by its answers. There is nothing to fetch, copy or load.
 TABLE = Kind(name="table", trains=False, columns=("logits", "score"), fetch=Path, files=lambda path: [], loader="")
-KINDS = {kind.name: kind for kind in (TABLE, FINE_TUNED, READY, HEAD, SETFIT, ENCODER)}
+KINDS = {kind.name: kind for kind in (TABLE, FINE_TUNED, READY, HEAD, SETFIT, ENCODER, ONNX)}
 
 
 def kind_named(name: str) -> Kind:
@@ -133,10 +144,17 @@ def kind_named(name: str) -> Kind:
 def open_model(folder: Path, record: ModelRecord, device: str | None = None) -> Model:
     """Loads the model in `folder`, of any kind. The caller checks its fingerprint.
 
-    Without a `device` it takes a GPU if there is one, and otherwise the CPU in float32.
+    It runs in the record's precision, in which it was calibrated. Without a `device`, a torch model takes a GPU if
+    there is one, and warns if it is left with a CPU that is slow in that precision.
     """
     load: Callable[[Path, ModelRecord, str], Model] = resolve_name(kind_named(record.kind).loader)
-    if device is None:
-        device = resolve_name("calibrant.models.devices:default_device")()
-        record = replace(record, precision="float32") if device == "cpu" else record
-    return load(folder, record, device)
+    if device is None and record.kind != ONNX.name:
+        devices = resolve_name("calibrant.models.devices")
+        device = devices.default_device()
+        if device == "cpu" and devices.lacks_native(record.precision):
+            warnings.warn(
+                f"this export was calibrated in {record.precision}, which this CPU only emulates, and slowly; "
+                "export with --runtime onnx to calibrate and serve in float32",
+                stacklevel=2,
+            )
+    return load(folder, record, device or "cpu")
