@@ -6,7 +6,6 @@ from benchmarks.study import Figures, by_key
 from calibrant.calibration.figures import HIGHER_IS_BETTER, Figure, average, verdict, worsening
 from calibrant.calibrators import DacPlus
 from calibrant.dashboards.blocks import percent
-from calibrant.dashboards.leaderboard import is_single_noise
 from calibrant.dashboards.markup import markdown_table
 
 _SEEN = [f"{noise}-{level}" for noise, level in DacPlus.fit_noise]
@@ -70,6 +69,6 @@ def paired_gap(ours: Figure, theirs: Figure) -> str:
 def _with_noise_groups(figures: Figures) -> Figures:
     groups: dict[tuple[str, str], list[Figure]] = {}
     for (name, metric), figure in figures.items():
-        if is_single_noise(name):
+        if name.rpartition("-")[2].isdigit():
             groups.setdefault(("seen" if name in _SEEN else "unseen", metric), []).append(figure)
     return figures | by_key(average(name, members) for (name, _), members in groups.items())

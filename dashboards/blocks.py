@@ -1,10 +1,12 @@
 """What a report is made of. The page and the figure files are two renderings of the same blocks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Row = dict[str, Any]
+# A table's headings, each with what it shows of a row.
+Cells = dict[str, Callable[[Row], Any]]
 
 # The columns of the `summary` view.
 HEADINGS = {
@@ -16,22 +18,36 @@ HEADINGS = {
     "traffic_brier": "Brier traffic",
     "auroc": "AUROC",
     "fpr95": "FPR95",
+    "validation_brier": "Brier valid.",
 }
+HOW_TO_READ = "The lowest Brier score on validation rows is chosen. 95% ± is the widest margin of any method."
 
 # What a block's rows are filtered by.
 PER_SUITE = ("suite",)
 PER_MODEL = ("suite", "dataset", "model")
 PER_SHIFT = (*PER_MODEL, "eval_set")
+KEYS = ", ".join(PER_MODEL)
+
+
+@dataclass(frozen=True)
+class About:
+    """What a block is, apart from its content."""
+
+    name: str
+    title: str
+    by: tuple[str, ...]
+    explanation: str = ""
+    # Shown in its place when the filters leave it no rows.
+    why_empty: str = ""
 
 
 @dataclass(frozen=True)
 class Block:
-    name: str
-    kind: Literal["words", "table", "chart", "two_runs"]
-    title: str
-    explanation: str
+    """`sql`, limited to one value of each column in `about.by`, gives the rows that are shown for those values."""
+
+    about: About
+    kind: Literal["words", "table", "chart", "two_runs", "explorer"]
     sql: str
-    by: tuple[str, ...]
     rows: list[Row]
     # A table's headings; its rows hold finished text under them.
     columns: Sequence[str] = ()
@@ -40,10 +56,15 @@ class Block:
 
     def groups(self) -> dict[tuple[str, ...], list[Row]]:
         """The rows under each combination of filter values."""
-        groups: dict[tuple[str, ...], list[Row]] = {}
-        for row in self.rows:
-            groups.setdefault(tuple(row[key] for key in self.by), []).append(row)
-        return groups
+        return _grouped(self.rows, self.about.by)
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    """A row of a block of words."""
+
+    text: str
+    style: Literal["plain", "headline", "trouble", "command"] = "plain"
 
 
 @dataclass(frozen=True)
@@ -53,39 +74,46 @@ class Section:
 
 
 @dataclass(frozen=True)
-class Report:
-    sections: list[Section]
-    # The combinations that the filters offer, in their order.
+class Page:
+    title: str
+    # The combinations that its filters offer, in their order.
     choices: list[Row]
+    sections: list[Section]
+
+
+@dataclass(frozen=True)
+class Report:
+    store: str
+    pages: list[Page]
+
+    def blocks(self) -> Iterator[Block]:
+        return (block for page in self.pages for section in page.sections for block in section.blocks)
 
 
 @dataclass(frozen=True)
 class Source:
-    """The store's views, and the one suite that the report is limited to, as an SQL condition."""
+    """Makes blocks from queries."""
 
     fetch: Callable[[str], list[Row]]
-    suite: str
     with_texts: bool
 
-    def table(
-        self,
-        name: str,
-        title: str,
-        explanation: str,
-        sql: str,
-        by: tuple[str, ...],
-        cells: dict[str, Callable[[Row], Any]],
-    ) -> Block:
+    def words(self, about: About, sql: str, say: Callable[[list[Row]], Iterable[Paragraph]]) -> Block:
         rows = [
-            {key: row[key] for key in by} | {h: _text(cell(row)) for h, cell in cells.items()}
+            dict(zip(about.by, key, strict=True)) | vars(paragraph)
+            for key, group in _grouped(self.fetch(sql), about.by).items()
+            for paragraph in say(group)
+        ]
+        return Block(about, "words", sql, rows)
+
+    def table(self, about: About, sql: str, cells: Cells) -> Block:
+        rows = [
+            {key: row[key] for key in about.by} | {heading: _text(cell(row)) for heading, cell in cells.items()}
             for row in self.fetch(sql)
         ]
-        return Block(name, "table", title, explanation, sql, by, rows, list(cells))
+        return Block(about, "table", sql, rows, list(cells))
 
-    def chart(
-        self, name: str, title: str, explanation: str, sql: str, by: tuple[str, ...], spec: dict[str, Any]
-    ) -> Block:
-        return Block(name, "chart", title, explanation, sql, by, self.fetch(sql), spec=spec)
+    def chart(self, about: About, sql: str, spec: dict[str, Any]) -> Block:
+        return Block(about, "chart", sql, self.fetch(sql), spec=spec)
 
 
 def percent(value: float | None, digits: int = 1) -> str:
@@ -94,6 +122,17 @@ def percent(value: float | None, digits: int = 1) -> str:
 
 def in_percent(column: str, digits: int = 1) -> Callable[[Row], str]:
     return lambda row: percent(row[column], digits)
+
+
+def with_interval(value: float | None, low: float | None, high: float | None) -> str:
+    return "" if value is None else f"{percent(value)} ({percent(low)}–{percent(high)})"
+
+
+def _grouped(rows: list[Row], by: tuple[str, ...]) -> dict[tuple[str, ...], list[Row]]:
+    groups: dict[tuple[str, ...], list[Row]] = {}
+    for row in rows:
+        groups.setdefault(tuple(row[key] for key in by), []).append(row)
+    return groups
 
 
 def _text(value: Any) -> str:

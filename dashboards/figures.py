@@ -18,9 +18,9 @@ def write_figures(folder: Path, report: Report) -> int:
     import vl_convert
 
     written: dict[str, bytes] = {}
-    for block in (block for section in report.sections for block in section.blocks):
+    for block in report.blocks():
         for key, rows in block.groups().items():
-            name = "_".join([block.name, *map(_file_safe, key)])
+            name = "_".join([block.about.name, *map(_file_safe, key)])
             if block.kind == "chart" and rows[0].get("eval_set", "test") in _SHIFTS_DRAWN:
                 fitted, values = fitted_to(block.spec, rows)
                 spec = json.dumps(fitted | {"data": {"values": values}})

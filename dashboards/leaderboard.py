@@ -1,17 +1,37 @@
-"""The methods ranked, with intervals and ties."""
+"""The methods ranked on test rows, with intervals and ties."""
 
-from calibrant.dashboards.blocks import PER_MODEL, PER_SHIFT, Block, Row, Section, Source, percent
+from collections.abc import Callable, Iterator
+from operator import itemgetter
+
+from calibrant.dashboards import charts
+from calibrant.dashboards.blocks import (
+    KEYS,
+    PER_MODEL,
+    PER_SHIFT,
+    About,
+    Block,
+    Cells,
+    Paragraph,
+    Row,
+    Section,
+    Source,
+    in_percent,
+    percent,
+    with_interval,
+)
 
 _METRICS = {
     "accuracy": "Accuracy ↑",
+    "brier_top": "Brier ↓",
     "ece": "ECE ↓",
-    "brier_top": "Top-label Brier ↓",
     "aurc": "AURC ↓",
     "auroc": "AUROC ↑",
     "prauc": "PRAUC ↑",
     "fpr95": "FPR95 ↓",
 }
-_SETTINGS = {"test": "clean", "noise_mean": "noisy", "traffic": "traffic"}
+# Any other set is one of the user's own shifts.
+_SHORT_NAMES = {"traffic": "traffic", "test": "clean", "noise_mean": "noisy"}
+_LONG_NAMES = {"traffic": "traffic with out-of-scope messages", "noise_mean": "noisy text", "test": "clean text"}
 _MARKS = {"best": " best", "tie": " tie", "behind": ""}
 _METHODS = {
     "uncalibrated": "the model's own confidence",
@@ -31,41 +51,70 @@ _TRAININGS = {
     "label_smoothing": "; the model is retrained with softened labels",
 }
 
-
-def ranked_rows(source: Source) -> tuple[list[Row], str]:
-    """Best first, with their SQL."""
-    sql = f"""SELECT suite, dataset, model, eval_set, series, training, method, n, value, low, high, floor, rank,
-       CASE WHEN (eval_set, metric) = ('traffic', 'brier') THEN 'brier_top' ELSE metric END AS metric,
-       behind_by, behind_low, behind_high
-FROM leaderboard WHERE {source.suite} ORDER BY behind_by, series"""
-    return [row for row in source.fetch(sql) if row["metric"] in _METRICS], sql
+_FIGURES = """(SELECT * REPLACE (if((eval_set, metric) = ('traffic', 'brier'), 'brier_top', metric) AS metric),
+        (run_id, dataset, eval_set) IN (SELECT (run_id, dataset, row_set) FROM row_sets WHERE noise IS NOT NULL)
+            AS is_noise
+ FROM leaderboard)"""
 
 
-def leaderboard(rows: list[Row], sql: str) -> Section:
-    return Section("Leaderboard", [_overview(rows, sql), _of_one_shift(rows, sql)])
+def leaderboard(source: Source) -> Section:
+    return Section("Leaderboard", [_verdict(source), _overview(source), _every_shift(source), _of_one_shift(source)])
 
 
-def is_single_noise(eval_set: str) -> bool:
-    return eval_set.rpartition("-")[2].isdigit()
+def _verdict(source: Source) -> Block:
+    sql = f"""SELECT {KEYS}, eval_set, series, value, rank, behind_by, behind_low, behind_high
+FROM {_FIGURES} WHERE metric IN ('brier_top', 'auroc') AND NOT is_noise
+ORDER BY eval_set = 'out_of_scope', eval_set = 'test', eval_set <> 'traffic', eval_set, behind_by, series"""
+    explanation = "These rankings are on test rows, and do not decide the choice of method."
+    return source.words(About("verdict", "", PER_MODEL, explanation), sql, _rankings)
 
 
-def _overview(rows: list[Row], sql: str) -> Block:
-    lines: dict[tuple[str, ...], Row] = {}
-    columns = dict.fromkeys(["Method", *(f"ECE, {name} ↓" for name in _SETTINGS.values())])
-    for row in sorted(rows, key=lambda row: (row["metric"] != "ece", row["method"] != "uncalibrated", row["series"])):
-        if row["metric"] in ("ece", "auroc") and not is_single_noise(row["eval_set"]):
-            setting = _SETTINGS.get(row["eval_set"], row["eval_set"])
-            heading = f"ECE, {setting} ↓" if row["metric"] == "ece" else "AUROC ↑"
-            line = _line(lines, row, PER_MODEL)
-            line[heading], columns[heading] = percent(row["value"]) + _MARKS[row["rank"]], None
-            line["What it is"] = _described(row)
+def _rankings(rows: list[Row]) -> Iterator[Paragraph]:
+    for name in dict.fromkeys(row["eval_set"] for row in rows):
+        best, *others = (row for row in rows if row["eval_set"] == name)
+        if name == "out_of_scope":
+            wins = f"{best['series']} is best at spotting out-of-scope text, with an AUROC of {percent(best['value'])}%"
+        else:
+            setting = _LONG_NAMES.get(name, f"the shift {name}")
+            wins = f"On {setting}, {best['series']} has the lowest Brier score, {percent(best['value'])}%"
+            for plain in (row for row in others if row["series"] == "uncalibrated"):
+                wins += f", against {percent(plain['value'])}% with no calibration"
+        yield Paragraph(f"{wins}.{_lead(others[0]) if others else ''}")
+
+
+def _lead(second: Row) -> str:
+    gap, low, high = (percent(second[key], 2) for key in ("behind_by", "behind_low", "behind_high"))
+    judgement = "a tie" if second["rank"] == "tie" else "more than chance"
+    return f" Its lead over {second['series']} is {gap} points (95% interval {low} to {high}): {judgement}."
+
+
+def _overview(source: Source) -> Block:
+    sql = f"""SELECT {KEYS}, series, l.training, l.method, validation_brier,
+       list({{'metric': metric, 'eval_set': eval_set, 'value': value, 'rank': rank}} ORDER BY metric, eval_set) AS figures
+FROM {_FIGURES} l LEFT JOIN featured_cells USING ({KEYS}, series)
+WHERE metric IN ('brier_top', 'ece', 'auroc') AND NOT is_noise
+GROUP BY ALL ORDER BY l.method <> 'uncalibrated', series"""
+    found = source.fetch("SELECT DISTINCT suite, eval_set FROM leaderboard")
+    names = _SHORT_NAMES | {name: name for name in sorted({row["eval_set"] for row in found} - {*_SHORT_NAMES})}
+    cells: Cells = {"Method": itemgetter("series"), "Brier, validation ↓": in_percent("validation_brier")}
+    for metric, title in (("brier_top", "Brier"), ("ece", "ECE")):
+        cells |= {f"{title}, {short} ↓": _figure(metric, name) for name, short in names.items()}
+    cells |= {"AUROC ↑": _figure("auroc", "out_of_scope"), "What it is": _described}
     explanation = (
-        "Percent. ECE is the average gap between confidence and accuracy. AUROC is how well out-of-scope text is told "
-        "apart, where 50 is guessing. “Tie” means level with the best, within chance. Brackets after a method hold "
-        "its variant: the training, the distance, or the source of its out-of-domain (OOD) rows."
+        "Percent. The lowest Brier score on validation rows is chosen. ECE is the average gap between confidence and "
+        "accuracy. AUROC is how well out-of-scope text is told apart, where 50 is guessing. “Tie” means level with the "
+        "best, within chance. Brackets after a method hold its variant: the training, the distance, or the OOD source, "
+        "whose rows stood for out-of-scope text in its fit."
     )
-    shown = [*columns, "What it is"]
-    return Block("overview", "table", "At a glance", explanation, sql, PER_MODEL, list(lines.values()), shown)
+    return source.table(About("overview", "At a glance", PER_MODEL, explanation), sql, cells)
+
+
+def _figure(metric: str, eval_set: str) -> Callable[[Row], str]:
+    def cell(row: Row) -> str:
+        found = (each for each in row["figures"] if (each["metric"], each["eval_set"]) == (metric, eval_set))
+        return "".join(percent(each["value"]) + _MARKS[each["rank"]] for each in found)
+
+    return cell
 
 
 def _described(row: Row) -> str:
@@ -73,23 +122,43 @@ def _described(row: Row) -> str:
     return (_METHODS.get(method, "") + _TRAININGS.get(training, "")).removeprefix("; ")
 
 
-def _of_one_shift(rows: list[Row], sql: str) -> Block:
-    lines: dict[tuple[str, ...], Row] = {}
-    for row in sorted(rows, key=lambda row: row["metric"] not in ("brier_top", "auroc")):
-        line, mark = _line(lines, row, PER_SHIFT), "" if row["metric"] == "accuracy" else _MARKS[row["rank"]]
-        line[_METRICS[row["metric"]]] = f"{percent(row['value'])} ({percent(row['low'])}–{percent(row['high'])}){mark}"
-        if row["metric"] == "ece":
-            line["ECE if perfect"] = percent(row["floor"])
-    headings = list(_METRICS.values())
+def _every_shift(source: Source) -> Block:
+    sql = f"""SELECT {KEYS}, method, series, if(metric = 'ece', 'ECE', 'Brier score') AS figure, value, low, high,
+       if(eval_set = 'test', 'clean', eval_set) AS rows_of
+FROM {_FIGURES} WHERE metric IN ('brier_top', 'ece') AND eval_set <> 'noise_mean'
+ORDER BY eval_set <> 'test', eval_set <> 'traffic', is_noise, eval_set, series"""
+    explanation = (
+        "Clean text, traffic, your own shifts, then each noise. Further left is better; lines are 95% intervals."
+    )
+    about = About("shifts", "Every shift and noise", PER_MODEL, explanation, "No method here gives a confidence.")
+    return source.chart(about, sql, charts.dots_by_shift())
+
+
+def _of_one_shift(source: Source) -> Block:
+    figures = "".join(
+        f",\n       any_value({{'value': value, 'low': low, 'high': high, 'rank': rank}}) FILTER (metric = '{name}') AS {name}"
+        for name in _METRICS
+    )
+    sql = f"""SELECT {KEYS}, eval_set, series, max(n) AS n, any_value(floor) FILTER (metric = 'ece') AS ece_floor{figures}
+FROM {_FIGURES} GROUP BY ALL ORDER BY brier_top.value, auroc.value DESC, series"""
+    cells: Cells = {"Method": itemgetter("series"), "Rows": itemgetter("n")}
+    for name, heading in _METRICS.items():
+        cells[heading] = _ranked(name)
+        cells |= {"ECE if perfect": in_percent("ece_floor")} if name == "ece" else {}
     explanation = (
         "Percent, with 95% bootstrap intervals. “If perfect” is the ECE that chance alone leaves at this many rows. "
         "AURC is the average error as more answers are accepted. Choose the out-of-scope rows above for AUROC, PRAUC "
         "(average precision) and FPR95 (those let in while 95% of in-scope rows are kept)."
     )
-    columns = ["Method", *headings[:2], "ECE if perfect", *headings[2:]]
-    return Block("leaderboard", "table", "In detail", explanation, sql, PER_SHIFT, list(lines.values()), columns)
+    return source.table(About("leaderboard", "In detail", PER_SHIFT, explanation), sql, cells)
 
 
-def _line(lines: dict[tuple[str, ...], Row], row: Row, by: tuple[str, ...]) -> Row:
-    start = {key: row[key] for key in by} | {"Method": row["series"]}
-    return lines.setdefault(tuple(start.values()), start)
+def _ranked(metric: str) -> Callable[[Row], str]:
+    def cell(row: Row) -> str:
+        if (figure := row[metric]) is None:
+            return ""
+        # No method changes the accuracy, so none is best at it.
+        mark = "" if metric == "accuracy" else _MARKS[figure["rank"]]
+        return with_interval(figure["value"], figure["low"], figure["high"]) + mark
+
+    return cell

@@ -14,6 +14,8 @@ from calibrant.dashboards.blocks import Block, Report
 from calibrant.dashboards.charts import fitted_to
 from calibrant.storage.files import replacing
 
+_SCRIPTS = ("elements.js", "charts.js", "explorer.js", "blocks.js", "report.js")
+
 
 def write_page(path: Path, report: Report) -> None:
     with replacing(path) as draft:
@@ -21,14 +23,17 @@ def write_page(path: Path, report: Report) -> None:
 
 
 def render_page(report: Report) -> str:
-    sections = [{"title": section.title, "blocks": list(map(_packed, section.blocks))} for section in report.sections]
-    data = json.dumps({"sections": sections, "choices": report.choices}, separators=(",", ":"), allow_nan=False)
+    pages = [
+        vars(page) | {"sections": [vars(each) | {"blocks": list(map(_packed, each.blocks))} for each in page.sections]}
+        for page in report.pages
+    ]
+    data = json.dumps({"store": report.store, "pages": pages}, separators=(",", ":"), allow_nan=False)
     # With no "<" left in it, nothing in the data can end its element. The script sets it only as text.
     parts = {
         "data": data.replace("<", "\\u003c"),
         "vega": _vega(),
         "style": _asset("report.css"),
-        "script": _asset("report.js"),
+        "script": "\n".join(map(_asset, _SCRIPTS)),
     }
     return re.sub(r"\{\{(\w+)\}\}", lambda slot: parts[slot[1]], _asset("report.html"))
 
@@ -37,11 +42,16 @@ def _packed(block: Block) -> dict[str, Any]:
     """Rows as lists under their filter values, which takes a fraction of the space of objects."""
     groups = []
     for key, group in block.groups().items():
-        spec, rows = fitted_to(block.spec, group) if block.kind == "chart" else (None, group)
-        fields = [name for name in dict.fromkeys(name for row in rows for name in row) if name not in block.by]
-        values = [[float(f"{v:.6g}") if isinstance(v, float) else v for v in map(row.get, fields)] for row in rows]
+        spec, rows = fitted_to(block.spec, group) if block.spec else (None, group)
+        fields = [name for name in dict.fromkeys(name for row in rows for name in row) if name not in block.about.by]
+        values = [[_shortened(row.get(name)) for name in fields] for row in rows]
         groups.append({"key": key, "spec": spec, "fields": fields, "values": values})
-    return {name: value for name, value in vars(block).items() if name not in ("rows", "spec")} | {"groups": groups}
+    return vars(block.about) | {"kind": block.kind, "sql": block.sql, "columns": block.columns, "groups": groups}
+
+
+def _shortened(value: Any) -> Any:
+    """Thresholds crowd just below 1, where six digits would run two of them together."""
+    return float(f"{value:.{15 if 0.9999 < value < 1 else 6}g}") if isinstance(value, float) else value
 
 
 def _asset(name: str) -> str:

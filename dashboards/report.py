@@ -1,44 +1,72 @@
-"""Gathers a report's sections from a store."""
+"""Gathers a report's pages from a store."""
 
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from calibrant.dashboards import evidence, records
-from calibrant.dashboards.blocks import Report, Section, Source
-from calibrant.dashboards.leaderboard import leaderboard, ranked_rows
-from calibrant.dashboards.verdict import verdict
+from calibrant.dashboards.answers import answers
+from calibrant.dashboards.blocks import KEYS, Page, Report, Source
+from calibrant.dashboards.leaderboard import leaderboard
+from calibrant.dashboards.mistakes import mistakes
+from calibrant.dashboards.monitoring import monitoring
+from calibrant.dashboards.thresholds import thresholds
 from calibrant.errors import InputError, unknown_name
-from calibrant.storage.database import connect, query, quoted
+from calibrant.storage.database import connect, query
 from calibrant.storage.store import Store
+
+_SECTIONS = (
+    answers,
+    thresholds,
+    leaderboard,
+    evidence.reliability,
+    mistakes,
+    evidence.paper_figures,
+    evidence.reasons,
+    records.history,
+    records.provenance,
+)
+_CHOICES = f"""SELECT {KEYS}, eval_set FROM history WHERE run_id IN (SELECT run_id FROM latest_runs)
+GROUP BY {KEYS}, eval_set
+ORDER BY max(started_at) DESC, dataset, model, eval_set <> 'test', bool_or(noise IS NOT NULL), eval_set"""
+# Views that many blocks read. Each comes after those that it is built on.
+_COMPUTED_ONCE = ("runs", "cell_history", "latest_runs", "cells", "featured_cells", "certificates", "leaderboard")
 
 
 def build_report(store: Store, suite: str | None = None, with_texts: bool = True, as_of: str | None = None) -> Report:
-    """Of each suite's latest run, or of the run `as_of` even if a later one has landed."""
+    """Of each suite's latest run and of what is monitored, or of one suite alone.
+
+    `as_of` is a run to report on, even if a later one has landed.
+    """
     empty = InputError(f"{store.root} has no results yet; run a suite first, such as `calibrant run demo`")
     if not store.results.is_dir():
         raise empty
     with connect(store, as_of, only_current=True) as connection:
         suites = [row["suite"] for row in query(connection, "SELECT suite FROM latest_runs")]
-        if not suites:
-            raise empty
-        if suite is not None and suite not in suites:
+        if suite is not None and suites and suite not in suites:
             raise unknown_name("suite in this store", suite, suites)
-        source = Source(partial(query, connection), f"suite = {quoted(suite)}" if suite else "true", with_texts)
-        builders = (
-            evidence.reliability,
-            evidence.paper_figures,
-            evidence.reasons,
-            records.mistakes,
-            records.history,
-            records.provenance,
+        _prepare(connection, suite)
+        source = Source(partial(query, connection), with_texts)
+        pages = [Page("Runs", source.fetch(_CHOICES), [build(source) for build in _SECTIONS])] if suites else []
+        pages += [monitoring(source)] if suite is None else []
+    if not (pages := [_without_empty_blocks(page) for page in pages if page.choices]):
+        raise empty
+    return Report(str(store.root), pages)
+
+
+def _prepare(connection: Any, suite: str | None) -> None:
+    """The connection is private, so this changes nothing in the store."""
+    if suite is not None:
+        connection.execute("DELETE FROM stored.runs WHERE suite <> ?", [suite])
+    for view in _COMPUTED_ONCE:
+        connection.execute(
+            f"CREATE TABLE computed AS FROM {view}; DROP VIEW {view}; ALTER TABLE computed RENAME TO {view}"
         )
-        ranked = ranked_rows(source)
-        sections = [verdict(source, *ranked), leaderboard(*ranked), *(build(source) for build in builders)]
-        sections.insert(0, records.regressions(source))
-        choices = source.fetch(
-            f"""SELECT suite, dataset, model, eval_set FROM history
-                WHERE {source.suite} AND run_id IN (SELECT run_id FROM latest_runs) GROUP BY 1, 2, 3, 4
-                ORDER BY max(started_at) DESC, dataset, model,
-                         eval_set <> 'test', bool_or(noise IS NOT NULL), eval_set"""
-        )
-    filled = [Section(section.title, [block for block in section.blocks if block.rows]) for section in sections]
-    return Report([section for section in filled if section.blocks], choices)
+
+
+def _without_empty_blocks(page: Page) -> Page:
+    """A block that has rows under any filter stays under all of them, so that nothing jumps."""
+    kept = [
+        replace(each, blocks=[b for b in each.blocks if b.rows or each.title == "Answers"]) for each in page.sections
+    ]
+    return replace(page, sections=[section for section in kept if section.blocks])

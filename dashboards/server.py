@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
+from urllib.parse import urlsplit
 
 from calibrant.dashboards.page import render_page
 from calibrant.dashboards.report import build_report
@@ -19,7 +20,7 @@ def serving_report(store: Store, host: str, port: int) -> Iterator[str]:
         def do_GET(self) -> None:
             # Another site could point its own name at this address, and read the customers' texts.
             is_local = self.headers.get("Host", "").rpartition(":")[0] in (host, "localhost")
-            if self.path != "/" or not is_local:
+            if urlsplit(self.path).path != "/" or not is_local:
                 self.send_error(HTTPStatus.NOT_FOUND)
                 return
             try:

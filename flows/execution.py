@@ -15,6 +15,7 @@ from calibrant.dashboards.page import render_page
 from calibrant.dashboards.report import build_report
 from calibrant.errors import describe_failure, one_line
 from calibrant.flows.cancelling import CancelledError, cancellation_check
+from calibrant.flows.certifying import certify_choices
 from calibrant.flows.gate import apply_gate
 from calibrant.flows.planning.plan import Plan, Problem
 from calibrant.flows.recording import Recorder
@@ -49,12 +50,13 @@ def execute(plan: Plan, runner: Runner, watcher: Watcher) -> Summary:
     with _recorded(store, live, plan, flow_run, recorder):
         scheduler = _run_steps(plan, runner, live, recorder, watcher)
     gated = _gate(store, plan, live.run_id)
+    uncertified = certify_choices(store, live.run_id)
     compact_if_due(store)
     # The report's time is DuckDB's and the mirror's is Python's, so they overlap well.
     with ThreadPoolExecutor(1) as beside:
         report = beside.submit(_report, store, plan, live.run_id, recorder)
         unmirrored = _mirror(store, report.result)
-    problems = [*recorder.problems, *gated, *report.result(), *unmirrored]
+    problems = [*recorder.problems, *gated, *uncertified, *report.result(), *unmirrored]
     if not views_are_current:
         advice = "its views are out of date; close it, or remove it if it is damaged, then run any `calibrant sql`"
         problems.append(Problem("warning", str(store.database), advice))

@@ -1,9 +1,9 @@
 """The table that a run ends on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from calibrant.dashboards.blocks import HEADINGS
+from calibrant.dashboards.blocks import HEADINGS, HOW_TO_READ, percent
 from calibrant.dashboards.markup import markdown_table, markdown_text
 from calibrant.flows.planning.plan import Plan, Problem
 from calibrant.storage.database import connect, query
@@ -11,6 +11,10 @@ from calibrant.storage.store import Store
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+
+_PRECISION = """
+SELECT dataset, model, headline, min(n) AS n, max(greatest(value - low, high - value)) AS margin
+FROM stored.headlines WHERE run_id = ? AND headline IS NOT NULL GROUP BY ALL"""
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,8 @@ class Summary:
     problems: list[Problem]
     # Whether the suite asks that a regression fail the run.
     is_gated: bool = False
+    # For each dataset, model and figure: its number of rows, and the widest margin of its intervals.
+    _precision: list[dict[str, Any]] = field(default_factory=list, repr=False)
 
     @property
     def failed(self) -> bool:
@@ -46,27 +52,23 @@ class Summary:
         return [name for name in HEADINGS if any(row[name] is not None for row in self.rows)]
 
     def groups(self) -> dict[str, list[list[str]]]:
-        """For each dataset and model, a line for each method, in percent."""
-        groups: dict[str, list[dict[str, Any]]] = {}
+        """For each dataset and model, a line for each method in percent, then the margins and the row counts."""
+        groups: dict[tuple[str, str], list[list[str]]] = {}
         for row in self.rows:
-            groups.setdefault(f"{row['dataset']}, {row['model']}", []).append(row)
-        return {
-            title: [
-                [
-                    row["series"] + " (chosen)" * bool(row["chosen"]),
-                    *("" if row[m] is None else f"{row[m] * 100:.1f}" for m in self.metrics),
-                ]
-                for row in rows
-            ]
-            for title, rows in groups.items()
-        }
+            line = [row["series"] + " (chosen)" * bool(row["chosen"]), *(percent(row[name]) for name in self.metrics)]
+            groups.setdefault((row["dataset"], row["model"]), []).append(line)
+        for key, lines in groups.items():
+            known = {row["headline"]: row for row in self._precision if (row["dataset"], row["model"]) == key}
+            lines.append(["95% ±", *(percent(known[name]["margin"]) if name in known else "" for name in self.metrics)])
+            lines.append(["rows", *(f"{known[name]['n']:,}" if name in known else "" for name in self.metrics)])
+        return {", ".join(key): lines for key, lines in groups.items()}
 
     def markdown(self) -> str:
         lines = [["Dataset and model", "Method", *(f"{HEADINGS[name]} %" for name in self.metrics)]]
         for title, rows in self.groups().items():
             lines += [[title, *row] for row in rows]
         notes = [f"- {p.kind}: {markdown_text(p.subject)}: {markdown_text(p.message)}" for p in self.problems]
-        return "\n".join([markdown_table(lines), *notes])
+        return "\n".join([markdown_table(lines), f"{HOW_TO_READ}\n", *notes])
 
 
 def summarise(store: Store, plan: Plan, run_id: str, problems: list[Problem]) -> Summary:
@@ -76,7 +78,8 @@ def summarise(store: Store, plan: Plan, run_id: str, problems: list[Problem]) ->
         for cell in subject.cells
     ]
     keys = ("dataset", "model", "training", "method", "distance", "ood_source")
-    with connect(store) as connection:
+    with connect(store, only_current=True) as connection:
         rows = query(connection, "FROM summary WHERE run_id = ? ORDER BY ood_size", run_id)
+        precision = query(connection, _PRECISION, run_id)
     rows.sort(key=lambda row: planned.index(tuple(row[key] for key in keys)))
-    return Summary(run_id, rows, problems, plan.suite.fail_on_regression)
+    return Summary(run_id, rows, problems, plan.suite.fail_on_regression, precision)

@@ -54,10 +54,13 @@ def mirror_pending(store: Store, wait_for_report: Callable[[], object] = lambda:
         return mirrored
 
 
-def create_local(store: Store) -> None:
-    """Two processes that create one SQLite store at once both crash."""
+def create_local(store: Store) -> str:
+    """Returns the page of MLflow's UI that lists the newest experiment's runs, since its home page shows none."""
+    # Two processes that create one SQLite store at once both crash.
     with FileLock(store.work / "mlflow.lock"):
-        open_client(store).search_experiments(max_results=1)
+        newest = max((int(each.experiment_id) for each in open_client(store).search_experiments()), default=0)
+    # 0 is MLflow's own, which stays empty, and the first suite to run will be 1.
+    return f"/#/experiments/{newest or 1}/runs?workflowType=machine_learning"
 
 
 def open_client(store: Store) -> Any:
@@ -155,7 +158,8 @@ def _mirror(client: Any, experiment: str, connection: Any, run: dict[str, Any]) 
                LEFT JOIN checkpoints k USING (run_id, dataset, model, training, seed) WHERE run_id = ?"""
     for cell in query(connection, cells, run_id):
         dimensions = {key: cell[key] for key in _DIMENSIONS}
-        name = "/".join(f"seed-{v}" if k == "seed" else str(v) for k, v in dimensions.items() if v is not None)
+        # MLflow's lists and legends show only the start of a name.
+        name = f"{cell['series']}, seed {cell['seed']}, {cell['dataset']}/{cell['model']}"
         settings = json.loads(cell["recipe"] or "{}") | json.loads(cell["settings"]) | dimensions
         fitted = [(f"fitted/{k}", v, 0) for k, v in json.loads(cell["parameters"]).items() if isinstance(v, float)]
         child = create(name, {"mlflow.parentRunId": parent}, settings, _metrics(figures[cell["cell"]]) + fitted)

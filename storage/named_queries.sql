@@ -1,5 +1,6 @@
 -- latest: The main figures of each suite's latest run
-SELECT suite, dataset, model, series, accuracy, ece, noise_ece, shift_ece, traffic_ece, traffic_brier, auroc, fpr95, chosen
+SELECT suite, dataset, model, series, accuracy, ece, noise_ece, shift_ece, traffic_ece, traffic_brier, auroc, fpr95, chosen,
+       validation_brier
 FROM summary WHERE run_id IN (SELECT run_id FROM latest_runs) ORDER BY ALL;
 
 -- choice: The method that each run chose, on validation rows
@@ -19,15 +20,17 @@ WHERE metric = 'ece' AND NOT ablation ORDER BY ALL;
 SELECT DISTINCT suite, dataset, noise, noise_level, texts_changed, word_edit_rate, character_edit_rate FROM row_sets
 WHERE noise IS NOT NULL AND row_set NOT LIKE 'calibration/%' AND run_id IN (SELECT run_id FROM latest_runs) ORDER BY ALL;
 
--- mistakes: The 50 most confident mistakes
-SELECT suite, dataset, series, eval_set, confidence, text, label, predicted FROM mistakes ORDER BY confidence DESC LIMIT 50;
+-- mistakes: The latest run's most confident mistakes, on texts without added noise
+SELECT suite, dataset, series, eval_set, confidence, text, label, predicted, model FROM mistakes
+WHERE suite = (SELECT arg_max(suite, started_at) FROM latest_runs) AND clean_text IS NULL
+ORDER BY confidence DESC LIMIT 50;
 
 -- worst-classes: The ten least accurate classes of each model
 SELECT suite, dataset, model, training, label, n, accuracy, mistaken_for FROM class_errors WHERE eval_set = 'test'
 QUALIFY row_number() OVER (PARTITION BY suite, dataset, model, training ORDER BY accuracy, label) <= 10
 ORDER BY suite, dataset, model, training, accuracy;
 
--- thresholds: When to accept, ask again or reject
+-- thresholds: When to accept, clarify or reject
 SELECT suite, dataset, model, series, seed, accept_at, reject_below, test_accepted, test_error, advice
 FROM thresholds ORDER BY ALL;
 

@@ -4,7 +4,7 @@ A later format may add columns, but never renames or retypes one.
 """
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,12 @@ def _with_intervals(*names: str) -> str:
 # The figures of a monitored window: from its logs, and from those of its rows that came back with labels.
 ESTIMATED = ("oos_rate", "accuracy", "accepted", "accepted_error")
 MEASURED = ("oos_rate", "accuracy", "accepted_error")
+_CERTIFICATE = (
+    "certified:bool accept_at:real reject_below:real advice max_error:real oos_rate:real "
+    "confidence:real max_reject:real test_error:real test_accepted:real test_clarified:real test_rejected:real "
+    "test_rejected_in_scope:real held_on_test:bool observed_oos_rate:real observed_error:real labels_needed:int "
+    "reject_bound:real on_traffic:bool checks_scope:bool option_at:real options_rate:real"
+)
 
 # Each run adds files to these. Rows that are equal in every column count once.
 RUN_TABLES = {
@@ -64,12 +70,7 @@ RUN_TABLES = {
         "run_id dataset model training seed:int row_set fingerprint outputs n:int noise noise_level:int "
         "texts_changed:real word_edit_rate:real character_edit_rate:real reference_outputs"
     ),
-    "thresholds": _schema(
-        "run_id cell certified:bool accept_at:real reject_below:real advice max_error:real oos_rate:real "
-        "confidence:real max_reject:real test_error:real test_accepted:real test_clarified:real test_rejected:real "
-        "test_rejected_in_scope:real held_on_test:bool observed_oos_rate:real observed_error:real labels_needed:int "
-        "reject_bound:real on_traffic:bool checks_scope:bool option_at:real options_rate:real"
-    ),
+    "thresholds": _schema(f"run_id cell {_CERTIFICATE}"),
     "steps": _schema("run_id step stage role status worker device seconds:real"),
     "monitor_windows": _schema(
         f"window n:int status reason {_with_intervals(*ESTIMATED)} max_error:real labelled:int "
@@ -94,6 +95,8 @@ SHARED_TABLES = {
     "bins": _schema("cell eval_set bin_low:real bin_high:real n:int share:real confidence:real accuracy:real"),
     "curves": _schema("cell phi:real ece:real prauc:real on_front:bool chosen:bool"),
     "draws": _schema("cell eval_set metric draws:reals"),
+    "certificates": _schema(f"cell {_CERTIFICATE}"),
+    "decisions": _schema("cell accept_at:real decision n_right:int n_wrong:int n_out_of_scope:int"),
     "texts": _schema("fingerprint row:int text text_pair"),
 }
 
@@ -136,6 +139,12 @@ def append(store: Store, table: str, run_id: str, rows: Sequence[dict[str, Any]]
 def shared_path(store: Store, table: str, key: str) -> Path:
     """The file of one cell, or one set of texts."""
     return store.results / table / f"{key}.parquet"
+
+
+def write_for_cell(store: Store, table: str, cell: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    """A cell's file of a shared table."""
+    content = pa.Table.from_pylist([{"cell": cell, **row} for row in rows], SHARED_TABLES[table])
+    write_table(shared_path(store, table, cell), content)
 
 
 def publish(store: Store, table: str, key: str, source: Path) -> None:

@@ -88,6 +88,17 @@ def store_copy(finished, tmp_path):
 
 
 @pytest.fixture(scope="session")
+def busy_store(tmp_path_factory, finished, tiny_model):
+    """Three suites and a monitored export. Do not change it."""
+    from busy_store import fill
+
+    def build(folder):
+        fill(shutil.copytree(finished.store, folder / "it's a store"), tiny_model)
+
+    return built_once(tmp_path_factory, "busy", build)[0] / "it's a store"
+
+
+@pytest.fixture(scope="session")
 def prefect_env(tmp_path_factory):
     """A team's own Prefect server."""
     home, port = tmp_path_factory.mktemp("prefect"), free_port()

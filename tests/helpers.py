@@ -16,6 +16,7 @@ import psutil
 import pytest
 from filelock import FileLock
 
+from calibrant.flows.certifying import certify_choices
 from calibrant.flows.planning.plan import make_plan
 from calibrant.flows.recording import Recorder
 from calibrant.storage import runs
@@ -28,6 +29,7 @@ from calibrant.tasks.step import Workplace
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the data in ../shared")
+HOSTILE = "</script><script>window.hacked=1</script><img src=x onerror='window.hacked=1'>/../{{data}} $(false)"
 FIGURES = """SELECT dataset, model, training, seed, method, distance, ood_source, ood_size, eval_set, metric,
              value, low, high FROM results ORDER BY ALL"""
 
@@ -72,6 +74,13 @@ def own_suite(folder, model, shuffled=0.0):
     return tiny_suite(model, name="own", datasets=[dataset], methods=["ts"], noise={}, oos_rate=None)
 
 
+def vendor_suite(answers, encoder):
+    dataset = {"name": "bot", "train": str(ROOT / "examples/train.csv"), "out_of_scope": "other"}
+    models = [{"name": "vendor", "predictions": str(answers)}]
+    settings = {"reference_encoder": str(encoder), "methods": ["dac_plus"], "resamples": 50}
+    return {"name": "bot", "datasets": [dataset], "models": models, **settings}
+
+
 def write_suite(path, content):
     path.write_text(json.dumps(content))
     return path
@@ -99,6 +108,7 @@ def record_run(content, store, mirror=None):
         step.run(Workplace(store))
     Recorder(store, plan, run_id).write()
     runs.record_end(store, run_id, "completed")
+    assert certify_choices(store, run_id) == []
     return run_id
 
 

@@ -181,8 +181,8 @@ def test_doubtful_data_draws_warnings(tmp_path, tiny_model):
         "3 test text(s) are also in train",
         "validation has no rows of 'rare'",
         "only 1 rows",
-        "needs out-of-domain rows",
+        "needs out-of-scope rows",
     ):
         assert warning in said
-    with pytest.raises(InputError, match="dac needs out-of-domain rows"):
+    with pytest.raises(InputError, match="dac needs out-of-scope rows"):
         plan_of(tiny_suite(tiny_model, datasets=[dataset]))

@@ -25,6 +25,11 @@ def night(store, run_id, content):
     return gate.apply_gate(store, plan.suite, run_id)
 
 
+def answer(store, name):
+    (block,) = (block for block in build_report(store).blocks() if block.about.name == name)
+    return " ".join(row["text"] for row in block.rows)
+
+
 @pytest.mark.slow
 def test_shuffled_labels_are_a_regression_until_they_are_accepted(cli, tiny_model, tmp_path):
     store, content = Store(tmp_path / "store").create(), own_suite(tmp_path, tiny_model)
@@ -35,7 +40,7 @@ def test_shuffled_labels_are_a_regression_until_they_are_accepted(cli, tiny_mode
     assert problem.kind == "regression" and "worse than run first: accuracy went from" in problem.message
     outcomes = {row["run_id"]: row["outcome"] for row in sql(store.root, "FROM baseline_checks")}
     assert outcomes == {"again": "unchanged", "tolerated": "not_worse", "worse": "worse"}
-    assert build_report(store).sections[0].title == "Regression"
+    assert "Yes. It is worse" in answer(store, "baseline") and "calibrant baseline worse" in answer(store, "next")
 
     checked = cli("check", "first", "worse", "--method", "ts", "--store", store.root, "--format", "json", expect=1)[0]
     accuracy = json.loads(checked)[0]
@@ -48,7 +53,7 @@ def test_shuffled_labels_are_a_regression_until_they_are_accepted(cli, tiny_mode
     assert night(store, "accepted", content) == [] and sql(store.root, "SELECT run_id FROM baselines") == [
         {"run_id": "still"}
     ]
-    assert build_report(store).sections[0].title != "Regression"
+    assert answer(store, "baseline").startswith("No.")
 
     cli("store", "clean", "--store", store.root)
     assert "no longer has" in cli("baseline", "first", "--store", store.root, expect=2)

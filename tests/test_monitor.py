@@ -12,7 +12,7 @@ import httpx
 import numpy as np
 import pandas
 import pytest
-from helpers import ROOT, built_once, command, record_run, saved_arrays, sql, wait_until
+from helpers import ROOT, built_once, command, record_run, saved_arrays, sql, vendor_suite, wait_until
 from scipy.special import expit
 
 import calibrant
@@ -146,13 +146,6 @@ def test_reference_rows_are_those_that_did_not_fit_or_else_are_cross_fitted(tmp_
     own, kept = np.array([each.confidence for each in answers]), watched.reference.readings.confidence
     as_shipped = np.isclose(kept[:, None], own, rtol=1e-10, atol=0).any(1)
     assert len(kept) == rows and (as_shipped.all() if "max_error" in options else as_shipped.mean() < 0.1)
-
-
-def vendor_suite(answers, encoder):
-    dataset = {"name": "bot", "train": str(EXAMPLES / "train.csv"), "out_of_scope": "other"}
-    models = [{"name": "vendor", "predictions": str(answers)}]
-    settings = {"reference_encoder": str(encoder), "methods": ["dac_plus"], "resamples": 50}
-    return {"name": "bot", "datasets": [dataset], "models": models, **settings}
 
 
 @pytest.fixture(scope="session")

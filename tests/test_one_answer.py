@@ -17,7 +17,7 @@ from calibrant.storage.store import Store
 
 
 def report_text(store):
-    blocks = (block for section in build_report(Store(store)).sections for block in section.blocks)
+    blocks = build_report(Store(store)).blocks()
     return " ".join(row["text"] for block in blocks if block.kind == "words" for row in block.rows)
 
 

@@ -25,7 +25,8 @@ from calibrant.models.onnx_model import relative_gap
 _ANSWER = """import calibrant, json, sys
 found = calibrant.load(sys.argv[1]).predict(json.load(sys.stdin))
 heavy = {"torch", "transformers", "prefect", "mlflow", "sklearn", "scipy", "pandas"} & sys.modules.keys()
-print(json.dumps([[[p.label, p.confidence, p.decision, p.options] for p in found], sorted(heavy), calibrant.__file__]))"""
+answers = [[p.label, p.confidence, p.decision, p.options] for p in found]
+print(json.dumps([answers, sorted(heavy), calibrant.__file__]))"""
 
 
 @pytest.fixture(scope="session")

@@ -1,104 +1,112 @@
-"""The report in real Chromium, with the network off."""
+"""The report's content and its command. test_report_pages.py looks at it in a browser."""
 
-import pyarrow as pa
-import pyarrow.parquet as pq
+import itertools
+import os
+import shlex
+
+import httpx
+import numpy as np
 import pytest
-from helpers import sql
+from helpers import HOSTILE, sql
 
+import calibrant
+from calibrant.dashboards.charts import COLOURS
 from calibrant.dashboards.markup import latex_table, markdown_table
-from calibrant.storage import runs, tables
+from calibrant.dashboards.report import build_report
+from calibrant.dashboards.server import serving_report
+from calibrant.flows.servers.services import HOST, free_port
 from calibrant.storage.store import Store
 
-HOSTILE = "</script><script>window.hacked=1</script><img src=x onerror='window.hacked=1'>/../{{data}}"
+
+@pytest.mark.parametrize(("suite", "selectors"), [("bot", {}), ("tiny", {}), (HOSTILE, {"seed": 0})])
+def test_its_certificates_are_those_of_the_command(busy_store, suite, selectors):
+    stored = sql(busy_store, "FROM certificates WHERE suite = ? ORDER BY max_error", suite)
+    asked = calibrant.thresholds(suite, method="best", store=busy_store, **selectors)
+    assert len(stored) == (1 if suite == "tiny" else 8) and any(row["certified"] for row in stored)
+    for name in ("max_error", "accept_at", "test_accepted", "test_error"):
+        np.testing.assert_array_equal(np.array([row[name] for row in stored], float), asked[name].astype(float))
 
 
-@pytest.fixture
-def hostile_store(store_copy):
-    """The run, and a second one in which the suite, a method and every text have a hostile name."""
-    store = Store(store_copy)
-    recorded = {
-        name: sql(store_copy, f"FROM stored.{name}")
-        for name in ("cells", "figures", "row_sets", "checkpoints", "thresholds")
-    }
-    for run_id in ("second", "third"):
-        runs.record_start(store, run_id, HOSTILE, "{}", "cpu", "")
-        for name, rows in recorded.items():
-            renamed = [
-                row | {"run_id": run_id} | ({"method": HOSTILE} if row.get("method") == "ts" else {}) for row in rows
-            ]
-            tables.append(store, name, run_id, renamed)
-    for path in (store.results / "texts").glob("*.parquet"):
-        table = pq.read_table(path)
-        pq.write_table(table.set_column(2, "text", pa.array([f"secret {HOSTILE}"] * len(table), pa.string())), path)
-    return store_copy
+def test_the_next_step_exports_the_certificate_that_is_shown(cli, busy_store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (block,) = (block for block in build_report(Store(busy_store), HOSTILE).blocks() if block.about.name == "next")
+    (command,) = (row["text"] for row in block.rows if row["style"] == "command")
+    cli(*shlex.split(command.splitlines()[0])[1:], "--store", busy_store)
+    shown = sql(busy_store, "FROM certificates WHERE suite = ? AND certified ORDER BY max_error", HOSTILE)[0]
+    assert calibrant.load(tmp_path / "bot").manifest.thresholds.accept_at == shown["accept_at"]
 
 
-def choose(page, name, value):
-    page.select_option(f"#filters [name={name}]", value)
-    page.wait_for_selector("main[aria-busy=false]")
+def test_accepting_all_of_the_traffic_risks_its_wrong_and_its_out_of_scope_rows(busy_store):
+    accuracy = sql(busy_store, "SELECT accuracy FROM summary WHERE suite = 'tiny'")[0]["accuracy"]
+    ends = sql(busy_store, "SELECT risk FROM traffic_risk_coverage WHERE suite = 'tiny' AND coverage > 0.999999")
+    assert [row["risk"] for row in ends] == pytest.approx([1 - 0.78 * accuracy] * 4)
 
 
-def test_in_a_browser(cli, hostile_store, browser, tmp_path):
-    cli("report", "--store", hostile_store, "--out", tmp_path / "report.html")
-    with browser(offline=True) as page:
-        complaints, requests = [], []
-        page.on("console", lambda message: complaints.append(message.text))
-        page.on("pageerror", lambda error: complaints.append(error))
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto((tmp_path / "report.html").as_uri())
-        page.wait_for_selector("main[aria-busy=false]")
-
-        assert page.input_value("#filters [name=suite]") == HOSTILE
-        assert all(
-            HOSTILE in page.inner_text(block) for block in ("#overview", "#leaderboard", "#mistakes", "#two-runs")
-        )
-        assert page.locator("#history svg").count() == 1
-
-        choose(page, "suite", "tiny")
-        assert page.locator("h2").all_inner_texts() == [
-            "Verdict",
-            "Leaderboard",
-            "Reliability",
-            "The paper's figures",
-            "Behind the figures",
-            "Mistakes",
-            "How it was made",
-        ]
-        assert "1,000 messages" in page.inner_text("#thousand")
-        for shift, metric, heading in (
-            ("test", "ece", "ECE ↓"),
-            ("keyboard-3", "ece", "ECE ↓"),
-            ("out_of_scope", "auroc", "AUROC ↑"),
-        ):
-            choose(page, "eval_set", shift)
-            column = page.locator("#leaderboard th").all_inner_texts().index(heading)
-            lines = [row.locator("td").all_inner_texts() for row in page.locator("#leaderboard tbody tr").all()]
-            stored = sql(
-                hostile_store, "FROM results WHERE suite = 'tiny' AND eval_set = ? AND metric = ?", shift, metric
-            )
-            expected = {row["series"]: f"{row['value'] * 100:.1f}" for row in stored}
-            assert {line[0]: line[column].split()[0] for line in lines} == expected
-
-        choose(page, "eval_set", "keyboard-3")
-        charts = page.locator("article:has(svg)").all()
-        assert len(charts) == 6 and all(chart.locator(".role-axis-title").count() >= 2 for chart in charts)
-        for statement in page.locator("pre").all_text_contents():
-            assert sql(hostile_store, statement)
-        page.set_viewport_size({"width": 380, "height": 700})
-        choose(page, "eval_set", "test")
-        assert page.evaluate("document.documentElement.scrollWidth") <= 380
-        assert page.evaluate("window.hacked") is None
-        assert not complaints and len(requests) == 1
+def test_the_named_query_of_mistakes_has_the_latest_runs_own_texts(busy_store):
+    found = calibrant.sql("mistakes", store=busy_store)
+    assert set(found["suite"]) == {HOSTILE} and set(found["eval_set"]) == {"test", "out_of_scope", "voice-2"}
+    assert found["model"].notna().all()
 
 
-def test_no_texts(cli, hostile_store):
+def test_no_texts(cli, busy_store, tmp_path):
     for flags in ([], ["--no-texts"]):
-        cli("report", "--store", hostile_store, *flags)
-        assert ("secret \\u003c" in (hostile_store / "report.html").read_text()) == (not flags)
+        cli("report", "--store", busy_store, "--out", tmp_path / "report.html", *flags)
+        page = (tmp_path / "report.html").read_text()
+        assert [word in page for word in ("secret \\u003c", "cruise")] == [not flags] * 2
 
 
-def test_figure_files_stay_in_their_folder(cli, hostile_store, tmp_path):
-    cli("report", "--store", hostile_store, "--suite", HOSTILE, "--figures", tmp_path / "figures")
+def test_it_is_served_whatever_follows_the_address(finished):
+    with serving_report(Store(finished.store), HOST, free_port(0)) as url:
+        assert "Which method?" in httpx.get(f"{url}/?x=1", timeout=60).text
+        assert httpx.get(f"{url}/other").status_code == 404
+
+
+def test_a_place_that_cannot_be_written_gets_one_line(cli, finished, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    flags = ("report", "--store", finished.store, "--out", tmp_path / "report.html")
+    assert "is a file; give --figures a folder" in cli(*flags, "--figures", tmp_path / "file", expect=2)
+
+    def refuse(*_):
+        raise PermissionError(13, "Permission denied")
+
+    # Root may write anywhere, whatever a folder's mode.
+    monkeypatch.setattr(os, "fsync", refuse)
+    assert "(Permission denied); give --out another place" in cli(*flags, expect=2)
+
+
+# Machado, Oliveira and Fernandes (2009): normal sight, protanopia, deuteranopia and tritanopia, on linear RGB.
+@pytest.mark.parametrize(
+    "sight",
+    [
+        np.eye(3),
+        [[0.152, 1.053, -0.205], [0.115, 0.786, 0.099], [-0.004, -0.048, 1.052]],
+        [[0.367, 0.861, -0.228], [0.280, 0.673, 0.047], [-0.012, 0.043, 0.969]],
+        [[1.256, -0.077, -0.179], [-0.078, 0.931, 0.148], [0.005, 0.691, 0.304]],
+    ],
+)
+def test_the_methods_colours_stay_apart(sight):
+    to_xyz = np.array([[0.4124, 0.3576, 0.1805], [0.2126, 0.7152, 0.0722], [0.0193, 0.1192, 0.9505]])
+
+    def lab(colour):
+        linear = (np.array(list(bytes.fromhex(colour[1:]))) / 255) ** 2.2
+        x, y, z = np.cbrt(np.maximum(to_xyz @ np.clip(sight @ linear, 0, 1) / to_xyz.sum(1), 0.0026))
+        return np.array([116 * y - 16, 500 * (x - y), 200 * (y - z)])
+
+    assert min(np.linalg.norm(lab(a) - lab(b)) for a, b in itertools.combinations(COLOURS.values(), 2)) > 18
+
+
+def test_a_runs_table_has_the_score_that_chose_with_margins_and_row_counts(finished):
+    lines = {line.split()[0]: line for line in finished.out.splitlines() if line.strip()}
+    (chosen,) = sql(finished.store, "FROM summary WHERE chosen")
+    (accuracy, *_) = (row for row in finished.figures if (row["eval_set"], row["metric"]) == ("test", "accuracy"))
+    margin = max(accuracy["high"] - accuracy["value"], accuracy["value"] - accuracy["low"])
+    rows = sql(finished.store, "SELECT n FROM row_sets WHERE row_set = 'test'")[0]["n"]
+    assert lines[chosen["series"]].split()[-1] == f"{100 * chosen['validation_brier']:.1f}"
+    assert lines["95%"].split()[2] == f"{100 * margin:.1f}" and lines["rows"].split()[1] == str(rows)
+
+
+def test_figure_files_stay_in_their_folder(cli, busy_store, tmp_path):
+    cli("report", "--store", busy_store, "--suite", HOSTILE, "--figures", tmp_path / "figures")
     files = list((tmp_path / "figures").iterdir())
     assert {path.suffix for path in files} == {".pdf", ".png", ".tex", ".md"}
     assert all(path.read_bytes()[:4] in (b"%PDF", b"\x89PNG") for path in files if path.suffix in (".pdf", ".png"))

@@ -54,13 +54,14 @@ def test_a_schedule_survives_a_kill_and_turns_to_a_regression_in_every_ui(tiny_m
         events = wait_until(lambda: api.post("/events/filter", json=named).json()["events"], pause=2)
         assert worse["state_name"] == "Regressed" and events[-1]["payload"]["run_id"] == run["run_id"]
         tagged = {"experiment_ids": ["1"], "filter": "tags.`calibrant.regression` LIKE '%accuracy went from%'"}
-        assert httpx.post(f"{urls['MLflow']}/api/2.0/mlflow/runs/search", json=tagged, timeout=60).json()["runs"]
+        search = httpx.URL(urls["MLflow"]).join("/api/2.0/mlflow/runs/search")
+        assert httpx.post(search, json=tagged, timeout=60).json()["runs"]
 
         with browser(viewport={"width": 1400, "height": 900}) as page:
             page.set_default_timeout(120_000)
             for url, text in (
                 (f"{urls['Prefect']}/runs/flow-run/{worse['id']}", "Regressed"),
-                (f"{urls['MLflow']}/#/experiments/1/runs", run["run_id"]),
+                (urls["MLflow"], run["run_id"]),
                 (urls["Report"], "accuracy went from"),
             ):
                 page.goto(url)

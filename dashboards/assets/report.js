@@ -1,127 +1,111 @@
-// Everything from the data reaches the page as text, never as markup.
-(() => {
-  "use strict";
-  const report = JSON.parse(document.getElementById("data").textContent);
-  const FILTERS = { suite: "Suite", dataset: "Dataset", model: "Model", eval_set: "Shift" };
-  const SHIFTS = new Map([
-    ["test", "clean test rows"],
-    ["noise_mean", "mean over the noises"],
-    ["out_of_scope", "out-of-scope rows"],
-    ["traffic", "traffic, with out-of-scope rows"],
-  ]);
-  const AXIS_WIDTH = 70;
-  const chosen = {};
-  let views = [];
+// The pages and their filters, which the address keeps.
 
-  function element(tag, properties = {}, ...children) {
-    const made = Object.assign(document.createElement(tag), properties);
-    made.append(...children);
-    return made;
+const report = JSON.parse(document.getElementById("data").textContent);
+const FILTERS = { suite: "Suite", dataset: "Dataset", model: "Model", eval_set: "Shift", watched: "Export", period: "Window" };
+const SHIFTS = new Map([
+  ["test", "clean test rows"],
+  ["noise_mean", "mean over the noises"],
+  ["out_of_scope", "out-of-scope rows"],
+  ["traffic", "traffic, with out-of-scope rows"],
+]);
+const shiftName = (name) => SHIFTS.get(name) ?? name;
+const [main, filters] = [document.querySelector("main"), document.getElementById("filters")];
+const fromAddress = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+const addressOf = (changes) => `#${new URLSearchParams({ ...chosen, ...changes })}`;
+let chosen = fromAddress();
+let drawing = Promise.resolve();
+let waiting = 0;
+
+for (const page of report.pages) {
+  page.articles = [];
+  page.nodes = page.sections.map(({ title, blocks }) => {
+    const articles = blocks.map((block) => new Article(block, report.store));
+    page.articles.push(...articles);
+    return element("section", { id: `section-${title.toLowerCase().replace(/\W+/g, "-")}` },
+      element("h2", { tabIndex: -1 }, title), element("div", { className: "blocks" }, ...articles.map(({ node }) => node)));
+  });
+}
+
+function keepInAddress() {
+  try {
+    history.replaceState(null, "", location.href.split("#")[0] + addressOf({}));
+  } catch {
+    // A sandboxed frame, such as MLflow's, has no address of its own.
   }
+}
 
-  function select(title, name, values, value, describe, onchange) {
-    const options = values.map((each) => element("option", { value: each, selected: each === value }, describe(each)));
-    return element("label", {}, title, element("select", { name, onchange }, ...options));
-  }
+// A real link, to copy or open elsewhere. A plain click is handled here, since a frame would not follow it.
+function link(text, changes, follow) {
+  const onclick = (event) => {
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    Object.assign(chosen, changes);
+    follow();
+  };
+  return element("a", { href: addressOf(changes), onclick }, text);
+}
 
-  const shiftName = (name) => SHIFTS.get(name) ?? name;
+function goToSection() {
+  const section = document.getElementById(`section-${chosen.section}`);
+  section?.scrollIntoView();
+  section?.firstChild.focus({ preventScroll: true });
+  keepInAddress();
+}
 
-  function drawFilters() {
-    let choices = report.choices;
-    const labels = Object.entries(FILTERS).map(([key, title]) => {
-      const values = [...new Set(choices.map((choice) => choice[key]))];
-      if (!values.includes(chosen[key])) chosen[key] = values[0];
-      choices = choices.filter((choice) => choice[key] === chosen[key]);
-      return select(title, key, values, chosen[key], key === "eval_set" ? shiftName : String, (event) => {
-        chosen[key] = event.target.value;
-        draw();
-        document.querySelector(`#filters [name=${key}]`).focus({ preventScroll: true });
-      });
+function drawControls(page) {
+  const focused = document.activeElement?.closest("#filters select, #pages a");
+  let choices = page.choices;
+  filters.replaceChildren(...Object.keys(choices[0]).map((key) => {
+    const values = [...new Set(choices.map((choice) => choice[key]))];
+    if (!values.includes(chosen[key])) chosen[key] = values[0];
+    choices = choices.filter((choice) => choice[key] === chosen[key]);
+    return select(FILTERS[key], key, values, chosen[key], key === "eval_set" ? shiftName : String, (event) => {
+      chosen[key] = event.target.value;
+      draw();
     });
-    document.getElementById("filters").replaceChildren(...labels);
-  }
+  }));
+  const tabs = report.pages.map((each) => Object.assign(link(each.title, { page: each.title, section: "" }, draw), {
+    name: each.title, ariaCurrent: each === page ? "page" : null,
+  }));
+  document.getElementById("pages").replaceChildren(...(tabs.length > 1 ? tabs : []));
+  document.getElementById("sections").replaceChildren(...page.nodes.map((node) =>
+    link(node.firstChild.textContent, { section: node.id.replace("section-", "") }, goToSection)));
+  if (focused) document.getElementsByName(focused.name)[0].focus({ preventScroll: true });
+  document.documentElement.style.scrollPaddingTop = `${filters.offsetHeight}px`;
+}
 
-  const groupOf = (block) => block.groups.find(({ key }) => block.by.every((name, i) => key[i] === chosen[name]));
-
-  const rowsOf = ({ fields, values }) => values.map((row) => Object.fromEntries(fields.map((name, i) => [name, row[i]])));
-
-  function table(columns, rows, marksLeaders) {
-    const shown = columns.filter((column) => rows.some((row) => row[column]));
-    const cell = (text, title) => {
-      const leading = marksLeaders && / (best|tie)$/.test(text) ? " leading" : "";
-      const isProse = !marksLeaders && text.length > 20 && /\p{L} /u.test(text);
-      return element("td", { className: (isProse || text.length > 32 ? "long" : "short") + leading, title }, text);
-    };
-    return element("table", {},
-      element("thead", {}, element("tr", {}, ...shown.map((column) => element("th", {}, column)))),
-      element("tbody", {}, ...rows.map((row) => element("tr", {}, ...shown.map((column) => cell(row[column] ?? "", column))))));
-  }
-
-  function twoRuns(block, rows, content) {
-    const runs = [...new Set(rows.map((row) => row.run_id))];
-    const pair = [runs.at(-2), runs.at(-1)];
-    const holder = element("div");
-    const percent = (value) => (value == null ? "–" : (value * 100).toFixed(1));
-    const fill = () => {
-      const lines = [...new Set(rows.map((row) => row.series))].map((series) => {
-        const [a, b] = pair.map((run) => rows.find((row) => row.run_id === run && row.series === series) ?? {});
-        const both = block.columns.filter((column) => a[column] != null || b[column] != null);
-        return { Method: series, ...Object.fromEntries(both.map((c) => [c, `${percent(a[c])} → ${percent(b[c])}`])) };
-      });
-      holder.replaceChildren(table(["Method", ...block.columns], lines, false));
-    };
-    const pickers = ["From", "To"].map((title, i) =>
-      select(title, title.toLowerCase(), runs, pair[i], String, (event) => { pair[i] = event.target.value; fill(); }));
-    content.append(...pickers, holder);
-    fill();
-  }
-
-  function chart(group, content) {
-    const spec = structuredClone(group.spec);
-    const room = content.clientWidth;
-    const panel = spec.spec ?? spec;
-    panel.width = Math.min(panel.width, room - AXIS_WIDTH);
-    if (spec.facet) spec.columns = Math.max(1, Math.floor(room / (panel.width + AXIS_WIDTH)));
-    if (room < 420) spec.config.legend.layout = { bottom: { direction: "vertical" } };
-    return vegaEmbed(content, { ...spec, data: { values: rowsOf(group) } }, { actions: false, renderer: "svg" });
-  }
-
-  function article(block, group, charts) {
-    const rows = rowsOf(group);
-    const content = element("div", { className: "content" });
-    if (block.kind === "words") content.append(...rows.map((row) => element("p", {}, row.text)));
-    if (block.kind === "table") content.append(table(block.columns, rows, ["overview", "leaderboard"].includes(block.name)));
-    if (block.kind === "two_runs") twoRuns(block, rows, content);
-    if (block.kind === "chart") charts.push(() => chart(group, content));
-    const explanation = element("p", { className: "explanation" }, block.explanation);
-    return element("article", { id: block.name, className: block.kind === "chart" && !group.spec.facet ? "half" : "" },
-      block.title && element("h3", {}, block.title),
-      block.by.includes("eval_set") ? element("p", { className: "scope" }, `For the chosen shift: ${shiftName(chosen.eval_set)}`) : "",
-      ...(block.kind === "words" ? [content, explanation] : [explanation, content]),
-      element("details", {}, element("summary", {}, "SQL"), element("pre", {}, block.sql)));
-  }
-
-  async function draw() {
-    const scrolled = scrollY;
-    const main = document.querySelector("main");
-    const charts = [];
-    main.ariaBusy = "true";
-    main.style.minHeight = `${main.offsetHeight}px`;
-    views.forEach((view) => view.finalize());
-    drawFilters();
-    const sections = report.sections.flatMap((section, i) => {
-      const filled = section.blocks.map((block) => [block, groupOf(block)]).filter(([, group]) => group);
-      const blocks = element("div", { className: "blocks" }, ...filled.map(([block, group]) => article(block, group, charts)));
-      return filled.length ? [element("section", { id: `section-${i}` }, element("h2", {}, section.title), blocks)] : [];
-    });
-    main.replaceChildren(...sections);
-    const links = sections.map((section) => element("a", { href: `#${section.id}` }, section.firstChild.textContent));
-    document.querySelector("nav").replaceChildren(...links);
-    views = await Promise.all(charts.map((render) => render()));
+async function redraw() {
+  const page = report.pages.find(({ title }) => title === chosen.page) ?? report.pages[0];
+  // What the reader is looking at stays where it is, however the blocks above it change.
+  const edge = filters.getBoundingClientRect().bottom;
+  const inView = [...main.querySelectorAll("article")].find((node) => node.getBoundingClientRect().bottom > edge + 40);
+  const top = inView?.getBoundingClientRect().top;
+  main.style.minHeight = `${scrollY + innerHeight}px`;
+  if (main.firstChild !== page.nodes[0]) main.replaceChildren(...page.nodes);
+  drawControls(page);
+  keepInAddress();
+  await Promise.all(page.articles.map((article) => article.draw(chosen, shiftName)));
+  if (inView?.isConnected && scrollY) {
+    const to = scrollY + inView.getBoundingClientRect().top - top;
+    main.style.minHeight = `${to + innerHeight - main.offsetTop}px`;
+    scrollTo(0, to);
+  } else {
     main.style.minHeight = "";
-    main.ariaBusy = "false";
-    scrollTo(0, scrolled);
   }
+}
 
-  draw();
-})();
+// One at a time, since charts are drawn in the background.
+function draw(then = () => {}) {
+  main.ariaBusy = "true";
+  waiting += 1;
+  drawing = drawing.then(redraw).then(then).catch(reportError).finally(() => { main.ariaBusy = String(--waiting > 0); });
+}
+
+let width = innerWidth;
+addEventListener("resize", () => {
+  // A phone's bars change the height at every scroll.
+  if (innerWidth !== width && waiting < 2) draw();
+  width = innerWidth;
+});
+addEventListener("hashchange", () => { chosen = fromAddress(); draw(goToSection); });
+draw(goToSection);

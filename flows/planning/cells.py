@@ -148,7 +148,7 @@ class Subject:
                     if not is_asked and not grid.methods:
                         continue
                     raise InputError(
-                        f"{method.label} needs out-of-domain rows and {dataset} has none; name a source, "
+                        f"{method.label} needs out-of-scope rows and {dataset} has none; name a source, "
                         "as in ood_sources: [sst2], or leave the method out"
                     )
                 samples: list[tuple[str, int] | None] = [*product(sources, grid.ood_sizes or suite.ood_sizes)] or [None]

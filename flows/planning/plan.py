@@ -152,7 +152,7 @@ def _data_problems(data: PlannedData) -> Iterator[Problem]:
         and not data.is_traffic
         and not data.ood_sources(data.spec.ood_sources or data.corpora.suite.ood_sources)
     ):
-        yield Problem("skipped", f"{name}/dac", "it needs out-of-domain rows; see `out_of_scope` and `ood_sources`")
+        yield Problem("skipped", f"{name}/dac", "it needs out-of-scope rows; see `out_of_scope` and `ood_sources`")
     for source in data.spec.ood_sources or data.corpora.suite.ood_sources or ():
         if source not in (used := data.ood_sources([source])) and source != name:
             instead = f"; name another source, such as {used[0]}" if used else ""

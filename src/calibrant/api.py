@@ -119,7 +119,7 @@ def thresholds(
     store: Location | None = None,
     **which: str | int | None,
 ) -> "DataFrame":
-    """When to accept, ask again or reject: one row, with the fields of a `Certificate`.
+    """When to accept, clarify or reject: one row, with the fields of a `Certificate`.
 
     Args:
         outputs: As for `compare`, and so are `oos_rate`, `store` and `which`.

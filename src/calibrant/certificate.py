@@ -16,7 +16,7 @@ PROBABLY_IN_SCOPE = 0.5
 
 @dataclass(frozen=True)
 class Certificate:
-    """When to accept, ask again or reject. docs/deploy.md describes every field.
+    """When to accept, clarify or reject. docs/deploy.md describes every field.
 
     If `certified`, then with `confidence` at most `max_error` of the accepted messages are wrong or out of scope.
     Otherwise `accept_at` is None, or a threshold of the user's own about which nothing is promised.
@@ -63,7 +63,7 @@ class Certificate:
         return np.where(accepted, "accept", np.where(rejected, "reject", "clarify"))
 
     def gets_options(self, decisions: NDArray[np.str_], in_scope: Floats | None) -> Booleans:
-        """Which rows are offered a menu: those that are asked again, and are probably in scope."""
+        """Which rows are offered a menu: those that are clarified, and are probably in scope."""
         return np.asarray((decisions == "clarify") & probably_in_scope(in_scope, len(decisions)))
 
     def options(self, chances: Floats) -> list[int]:

@@ -7,20 +7,27 @@ SELECT suite, dataset, model, training, method, distance, ood_source, ood_size, 
 FROM results
 GROUP BY ALL;
 
+-- `headline` is the column of `summary` that a figure goes into.
+CREATE OR REPLACE VIEW stored.headlines AS
+SELECT *, CASE WHEN metric IN ('auroc', 'fpr95') OR (eval_set = 'test' AND metric IN ('accuracy', 'ece')) THEN metric
+               WHEN eval_set = 'traffic' AND metric IN ('ece', 'brier') THEN 'traffic_' || metric
+               WHEN eval_set = 'noise_mean' AND metric = 'ece' THEN 'noise_ece'
+               WHEN noise IS NULL AND metric = 'ece' THEN 'shift_ece' END AS headline
+FROM cell_history JOIN stored.figures USING (run_id, cell) WHERE NOT ablation;
+
 CREATE OR REPLACE VIEW summary AS
 SELECT run_id, suite, started_at, dataset, model, training, method, distance, ood_source, ood_size, series,
        count(DISTINCT seed) AS seeds,
-       avg(value) FILTER (eval_set = 'test' AND metric = 'accuracy') AS accuracy,
-       avg(value) FILTER (eval_set = 'test' AND metric = 'ece') AS ece,
-       avg(value) FILTER (eval_set = 'noise_mean' AND metric = 'ece') AS noise_ece,
-       avg(value) FILTER (noise IS NULL AND eval_set NOT IN ('test', 'noise_mean', 'traffic') AND metric = 'ece') AS shift_ece,
-       avg(value) FILTER (eval_set = 'traffic' AND metric = 'ece') AS traffic_ece,
-       avg(value) FILTER (metric = 'auroc') AS auroc,
-       avg(value) FILTER (metric = 'fpr95') AS fpr95,
-       avg(value) FILTER (eval_set = 'traffic' AND metric = 'brier') AS traffic_brier,
-       coalesce(arg_min(chosen, seed), false) AS chosen
-FROM cell_history JOIN stored.figures USING (run_id, cell)
-WHERE NOT ablation
+       avg(value) FILTER (headline = 'accuracy') AS accuracy,
+       avg(value) FILTER (headline = 'ece') AS ece,
+       avg(value) FILTER (headline = 'noise_ece') AS noise_ece,
+       avg(value) FILTER (headline = 'shift_ece') AS shift_ece,
+       avg(value) FILTER (headline = 'traffic_ece') AS traffic_ece,
+       avg(value) FILTER (headline = 'auroc') AS auroc,
+       avg(value) FILTER (headline = 'fpr95') AS fpr95,
+       avg(value) FILTER (headline = 'traffic_brier') AS traffic_brier,
+       coalesce(arg_min(chosen, seed), false) AS chosen, arg_min(validation_brier, seed) AS validation_brier
+FROM stored.headlines
 GROUP BY ALL;
 
 -- The methods of each suite's latest run, against the best one. All of them share their bootstrap

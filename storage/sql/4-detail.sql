@@ -4,6 +4,19 @@ CREATE OR REPLACE VIEW featured_cells AS
 SELECT * FROM cell_history WHERE NOT ablation AND run_id IN (SELECT run_id FROM latest_runs)
 QUALIFY seed = min(seed) OVER (PARTITION BY run_id, dataset, model, training);
 
+-- The method to use. Each way of training chooses its own, so this is the best of those on validation rows.
+CREATE OR REPLACE VIEW stored.advised AS
+SELECT * FROM featured_cells WHERE chosen
+QUALIFY row_number() OVER (PARTITION BY suite, dataset, model ORDER BY validation_brier, series) = 1;
+
+CREATE OR REPLACE VIEW certificates AS
+SELECT run_id, suite, dataset, model, training, seed, method, series, c.* EXCLUDE (cell)
+FROM stored.advised JOIN stored.certificates c USING (cell);
+
+CREATE OR REPLACE VIEW decision_counts AS
+SELECT run_id, suite, dataset, model, training, seed, method, series, d.* EXCLUDE (cell)
+FROM stored.advised JOIN stored.decisions d USING (cell);
+
 -- Rows are cut into parts by score before any running sum, which is slow over millions of rows. Ties stay together.
 CREATE OR REPLACE VIEW roc AS
 WITH detecting AS (
@@ -32,6 +45,28 @@ SELECT suite, dataset, model, method, series, eval_set, sum(n) OVER above / sum(
        sum(wrong) OVER above / sum(n) OVER above AS risk
 FROM featured_cells JOIN parts USING (cell)
 WINDOW whole AS (PARTITION BY suite, dataset, model, series, eval_set), above AS (whole ORDER BY part);
+
+-- The same for traffic: the in-scope and the out-of-scope test rows, weighted to the suite's `oos_rate`.
+CREATE OR REPLACE VIEW traffic_risk_coverage AS
+WITH mixed AS (
+    SELECT DISTINCT c.suite, dataset, model, method, series, cell, (r.settings ->> 'oos_rate')::DOUBLE AS rate
+    FROM featured_cells c JOIN stored.figures f USING (run_id, cell) JOIN runs r USING (run_id)
+    WHERE f.eval_set = 'traffic'
+), parts AS (
+    SELECT cell, part, outside, count(*) AS n, count(*) FILTER (NOT correct) AS wrong
+    FROM (SELECT cell, eval_set = 'out_of_scope' AS outside, correct,
+                 ceil(25 * cume_dist() OVER (PARTITION BY cell ORDER BY score DESC)) AS part
+          FROM stored.predictions WHERE eval_set IN ('test', 'out_of_scope') AND cell IN (SELECT cell FROM mixed))
+    GROUP BY ALL
+), weighted AS (
+    SELECT *, coalesce(if(outside, rate, 1 - rate) / sum(n) OVER side, 1) AS weight FROM mixed JOIN parts USING (cell)
+    WINDOW side AS (PARTITION BY suite, dataset, model, series, outside)
+)
+SELECT suite, dataset, model, method, series, 'traffic' AS eval_set,
+       sum(sum(weight * n)) OVER above / sum(sum(weight * n)) OVER whole AS coverage,
+       sum(sum(weight * wrong)) OVER above / sum(sum(weight * n)) OVER above AS risk
+FROM weighted WHERE weight > 0 GROUP BY suite, dataset, model, method, series, part
+WINDOW whole AS (PARTITION BY suite, dataset, model, series), above AS (whole ORDER BY part);
 
 -- Every method over the same groups of rows, from the nearest twelfth to the furthest.
 CREATE OR REPLACE VIEW confidence_by_distance AS

@@ -33,7 +33,7 @@ def described(certificate: Certificate) -> Iterator[str]:
         "if it is probably out of scope"
     ] * c.checks_scope
     rejecting = f", reject a message {' or '.join(reasons)}" if reasons else ""
-    yield f"Accept at a confidence of {c.accept_at:.6f} or more{rejecting}, and ask again otherwise."
+    yield f"Accept at a confidence of {c.accept_at:.6f} or more{rejecting}, and clarify otherwise."
     if c.certified:
         traffic = "for traffic like the sample" if c.on_traffic and c.oos_rate == c.observed_oos_rate else (
             f"if {c.oos_rate:.1%} of the traffic is out of scope"
@@ -50,7 +50,7 @@ def described(certificate: Certificate) -> Iterator[str]:
         yield (
             f"The options offered to an in-scope message hold the right label {c.options_rate:.0%} of the time."
             if c.options_rate
-            else "Too few rows were asked again to promise how often the options hold the right label."
+            else "Too few rows were clarified to promise how often the options hold the right label."
         )
     yield from _effect(c)
 
@@ -60,7 +60,7 @@ def _effect(c: Certificate) -> Iterator[str]:
         return
     yield (
         f"On {'all the certifying rows' if c.on_traffic else 'test traffic'}: {c.test_accepted:.1%} accepted, "
-        f"{c.test_clarified or 0:.1%} asked again, {c.test_rejected or 0:.1%} rejected "
+        f"{c.test_clarified or 0:.1%} clarified, {c.test_rejected or 0:.1%} rejected "
         f"({c.test_rejected_in_scope or 0:.1%} of in-scope messages)."
     )
     if c.test_error is not None:

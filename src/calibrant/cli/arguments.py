@@ -47,7 +47,9 @@ def build_parser() -> argparse.ArgumentParser:
     _command(commands, "run", "run:run", "run a suite, doing only what the store lacks", _suite, _store, _data, _table)
     _command(commands, "plan", "plan:plan", "list a suite's steps, and which are stored", _suite, _store, _data, _table)
     sql = _command(commands, "sql", "sql:sql", "query the results", _store, _table)
-    sql.add_argument("query", nargs="?", help="SQL, such as 'FROM summary', or a named query")
+    sql.add_argument(
+        "query", nargs="?", help="SQL, such as 'FROM summary', a named query, or - to read it from standard input"
+    )
     sql.add_argument("--list", action="store_true", help="list the named queries")
     report = _command(commands, "report", "report:report", "write the results as one HTML file", _store, _no_texts)
     report.add_argument("--out", metavar="FILE", type=_path, help="default: report.html in the store")

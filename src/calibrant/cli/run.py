@@ -7,7 +7,7 @@ from calibrant import api
 from calibrant.cli.arguments import options_of
 from calibrant.cli.output import new_table, note, plain, print_rows, show
 from calibrant.cli.progress import ProgressBars
-from calibrant.dashboards.blocks import HEADINGS
+from calibrant.dashboards.blocks import HEADINGS, HOW_TO_READ
 from calibrant.storage.store import Store
 
 if TYPE_CHECKING:
@@ -52,3 +52,4 @@ def _print_table(summary: "Summary") -> None:
         for method, *values in lines:
             table.add_row(plain(f"  {method}"), *values)
     show(table)
+    note(HOW_TO_READ)

@@ -82,13 +82,13 @@ def _open_servers(stack: ExitStack, store: Store) -> tuple[PrefectServer, list[S
     prefect = stack.enter_context(prefect_session(store, _PREFECT_PORT))
     services: list[Service] = [prefect]
     if not (mlflow := os.environ.get("MLFLOW_TRACKING_URI")):
-        create_local(store)
+        runs_page = create_local(store)
         set_defaults({"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"})
         port = str(free_port(_MLFLOW_PORT))
         options = ["--backend-store-uri", local_uri(store), "--host", HOST, "--port", port, "--workers", "1"]
         services.append(stack.enter_context(Service(store, "mlflow", python_module("mlflow", "server", *options))))
-        mlflow = f"http://{HOST}:{port}"
-        services[-1].wait_for(f"{mlflow}/health")
+        services[-1].wait_for(f"http://{HOST}:{port}/health")
+        mlflow = f"http://{HOST}:{port}{runs_page}"
     prefect.wait()
     report = stack.enter_context(serving_report(store, HOST, free_port(_REPORT_PORT)))
     return prefect, services, {"Prefect": prefect.url, "MLflow": without_secrets(mlflow), "Report": report}

@@ -1,5 +1,6 @@
 """`calibrant sql`."""
 
+import sys
 from argparse import Namespace
 
 from calibrant.cli.output import print_rows
@@ -14,6 +15,7 @@ def sql(arguments: Namespace) -> None:
         return
     if not arguments.query:
         raise InputError("give a query, as in `calibrant sql 'FROM summary'`, or see `calibrant sql --list`")
+    text = sys.stdin.read().strip() if arguments.query == "-" else arguments.query
     # Not through the API's DataFrame, which would turn decimals, lists and nulls into other things.
-    if (table := answer(Store(arguments.store), arguments.query)).column_names:
+    if (table := answer(Store(arguments.store), text)).column_names:
         print_rows(table.to_pylist(), arguments.format, table.column_names)

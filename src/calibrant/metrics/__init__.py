@@ -1,6 +1,6 @@
 """Calibration and detection metrics, as fractions. Each raises ValueError on bad input.
 
-For detection, in-domain rows are the positives and a higher score means more in-domain.
+For detection, in-scope rows are the positives and a higher score means more in-scope.
 """
 
 import numpy as np
@@ -45,7 +45,7 @@ def prauc(in_scores: ArrayLike, out_scores: ArrayLike) -> float:
 
 
 def fpr95(in_scores: ArrayLike, out_scores: ArrayLike) -> float:
-    """Share of out-of-domain rows at or above the highest threshold that keeps 95% of in-domain ones."""
+    """Share of out-of-scope rows at or above the highest threshold that keeps 95% of in-scope ones."""
     return unweighted(_groups(in_scores, out_scores).fpr95)
 
 
@@ -71,5 +71,5 @@ def _outcomes(confidence: ArrayLike, correct: ArrayLike) -> tuple[Floats, Floats
 def _groups(in_scores: ArrayLike, out_scores: ArrayLike) -> _ranking.Ranking:
     inside, outside = finite(in_scores, "in_scores", 1), finite(out_scores, "out_scores", 1)
     if not len(inside) or not len(outside):
-        raise ValueError("detection needs both groups: in-domain and out-of-domain scores")
+        raise ValueError("detection needs both groups: in-scope and out-of-scope scores")
     return _ranking.Ranking.of_groups(inside, outside)

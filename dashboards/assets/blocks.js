@@ -1,0 +1,84 @@
+// One block, under the values of the filters.
+
+const rowsOf = ({ fields, values }) => values.map((row) => Object.fromEntries(fields.map((name, i) => [name, row[i]])));
+
+// On one line, so that no name can end the shell's quotation below.
+const sqlText = (text) => `'${text.replaceAll("'", "''").replace(/\p{Cc}/gu, (c) => `' || chr(${c.codePointAt(0)}) || '`)}'`;
+const shellText = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+
+function commandFor(block, chosen, store) {
+  const conditions = block.by.map((name) => `${name} = ${sqlText(chosen[name])}`).join(" AND ");
+  return `calibrant sql - --store ${shellText(store)} <<'SQL'\nFROM (\n${block.sql}\n) WHERE ${conditions}\nSQL\n`;
+}
+
+function drawTwoRuns(holder, columns, rows, state) {
+  const runs = [...new Set(rows.map((row) => row.run_id))];
+  state.pair ??= [runs.at(-2), runs.at(-1)];
+  const figures = element("div");
+  const fill = () => {
+    const lines = [...new Set(rows.map((row) => row.series))].map((series) => {
+      const [a, b] = state.pair.map((run) => rows.find((row) => row.run_id === run && row.series === series) ?? {});
+      const both = columns.filter((column) => a[column] != null || b[column] != null);
+      return { Method: series, ...Object.fromEntries(both.map((c) => [c, `${percent(a[c])} → ${percent(b[c])}`])) };
+    });
+    figures.replaceChildren(table(["Method", ...columns], lines));
+    fitTables(figures);
+  };
+  const pickers = ["From", "To"].map((title, i) =>
+    select(title, title.toLowerCase(), runs, state.pair[i], String, (event) => { state.pair[i] = event.target.value; fill(); }));
+  holder.replaceChildren(...pickers, figures);
+  fill();
+}
+
+class Article {
+  #block; #store; #scope; #content; #command; #view; #drawnAs;
+
+  constructor(block, store) {
+    this.#block = block;
+    this.#store = store;
+    this.#scope = element("p", { className: "scope" });
+    this.#content = element("div", { className: "content" });
+    this.#command = element("div");
+    const explanation = block.explanation && element("p", { className: "explanation" }, block.explanation);
+    const isNarrow = block.kind === "chart" && !block.groups[0].spec.facet;
+    this.node = element("article", { id: block.name, className: isNarrow ? "half" : block.kind },
+      block.title && element("h3", {}, block.title),
+      this.#scope,
+      ...(block.kind === "words" ? [this.#content, explanation] : [explanation, this.#content]),
+      element("details", {}, element("summary", {}, "SQL"), this.#command));
+  }
+
+  // Does nothing unless its rows or its width have changed.
+  async draw(chosen, describe) {
+    const block = this.#block;
+    const key = block.by.map((name) => chosen[name]);
+    const drawnAs = JSON.stringify([key, this.node.clientWidth]);
+    if (drawnAs === this.#drawnAs) return;
+    this.#drawnAs = drawnAs;
+    this.#view?.finalize();
+    this.#scope.textContent = block.by.includes("eval_set") ? `For the chosen shift: ${describe(chosen.eval_set)}` : "";
+    this.#command.replaceChildren(copyable(commandFor(block, chosen, this.#store), "the command"));
+    this.#view = await this.#fill(block.groups.find((group) => key.every((value, i) => group.key[i] === value)));
+    fitTables(this.#content);
+  }
+
+  #fill(group) {
+    const [block, holder] = [this.#block, this.#content];
+    if (!group) return holder.replaceChildren(element("p", { className: "empty" }, block.why_empty || "There is nothing to show."));
+    const rows = rowsOf(group);
+    group.state ??= {};
+    switch (block.kind) {
+      case "words":
+        return holder.replaceChildren(...rows.map(({ text, style }) =>
+          (style === "command" ? copyable(text, "it") : element("p", { className: style }, text))));
+      case "table":
+        return holder.replaceChildren(table(block.columns, rows, ["overview", "leaderboard"].includes(block.name)));
+      case "two_runs":
+        return drawTwoRuns(holder, block.columns, rows, group.state);
+      case "explorer":
+        return drawExplorer(holder, group.spec, rows, group.state);
+      default:
+        return drawChart(holder, group.spec, rows);
+    }
+  }
+}

@@ -1,0 +1,71 @@
+"""The section on thresholds: what is certified, and an explorer for any other."""
+
+from collections.abc import Iterator
+
+from calibrant.calibration.wording import described
+from calibrant.certificate import Certificate
+from calibrant.dashboards import decision_charts
+from calibrant.dashboards.blocks import (
+    KEYS,
+    PER_MODEL,
+    About,
+    Block,
+    Cells,
+    Paragraph,
+    Row,
+    Section,
+    Source,
+    in_percent,
+)
+
+# A run of the first release has no `certificates`, so its stated bound for the default method stands in.
+CERTIFICATES = f"""FROM certificates UNION ALL BY NAME
+(SELECT t.* EXCLUDE (distance, ood_source, ood_size, cell) FROM thresholds t
+ SEMI JOIN featured_cells USING (run_id, cell) ANTI JOIN certificates USING ({KEYS})
+ QUALIFY row_number() OVER (PARTITION BY {KEYS} ORDER BY method <> 'dac_plus', series) = 1)
+ORDER BY max_error"""
+_EXPLORER = f"""SELECT {KEYS}, d.accept_at, decision, n_right, n_wrong, n_out_of_scope, oos_rate,
+       min(max_error) FILTER (certified AND c.accept_at = d.accept_at) AS certified_error
+FROM decision_counts d JOIN certificates c USING ({KEYS})
+GROUP BY ALL ORDER BY d.accept_at, decision"""
+_UNCERTIFIED = "This model has no thresholds. The answer on traffic, at the top, says why."
+
+
+def thresholds(source: Source) -> Section:
+    exploring = (
+        "The chosen method, on the rows that its certificate was measured on. Only the diamonds are certified, and "
+        "only at the share out of scope that was stated. Every other point is a measurement, with no promise."
+    )
+    explorer = About("explorer", "Try a threshold", PER_MODEL, exploring, _UNCERTIFIED)
+    levels = About(
+        "certificates",
+        "What can be certified",
+        PER_MODEL,
+        "As `calibrant thresholds --method best` gives it.",
+        _UNCERTIFIED,
+    )
+    cells: Cells = {
+        "Errors at most %": in_percent("max_error"),
+        "Accept from": lambda row: f"{row['accept_at']:.4f}" if row["certified"] else "not certified",
+        "Accepted %": lambda row: in_percent("test_accepted")(row) if row["certified"] else "",
+        "Errors seen %": in_percent("test_error"),
+        "More labels needed": lambda row: row["labels_needed"] or ("" if row["certified"] else "out of reach"),
+    }
+    blocks = [
+        Block(explorer, "explorer", _EXPLORER, source.fetch(_EXPLORER), spec=decision_charts.explorer()),
+        source.table(levels, f"FROM ({CERTIFICATES}) WHERE max_error IS NOT NULL", cells),
+        source.words(About("certificate", "The certificate", PER_MODEL, "", _UNCERTIFIED), CERTIFICATES, _promise),
+    ]
+    return Section("Thresholds", blocks)
+
+
+def foremost(levels: list[Row]) -> Row:
+    """Of a model's certificates, the one with the lowest error, or else the one that is nearest to hand."""
+    certified = (row for row in levels if row["certified"])
+    within_reach = [row for row in levels if row["labels_needed"]]
+    return next(certified, None) or min(within_reach, key=lambda row: row["labels_needed"], default=levels[-1])
+
+
+def _promise(levels: list[Row]) -> Iterator[Paragraph]:
+    if (row := foremost(levels))["certified"]:
+        yield Paragraph(f"With {row['series']}: {' '.join(described(Certificate.from_json(row)))}")
