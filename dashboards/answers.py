@@ -119,7 +119,7 @@ def _next_steps(levels: list[Row]) -> Iterator[Paragraph]:
 
 
 def _export_command(row: Row, is_one_of_many: bool) -> str:
-    words = ["calibrant", "export", row["run_id"], "--out", "bot", "--method", "best"]
+    words = ["calibrant", "export", row["run_id"], "--out", "bot", f"--method={row['series']}"]
     words += ["--max-error", f"{row['max_error']:g}"]
     # The levels hold all at once only at their own, higher confidence.
     words += ["--confidence", f"{row['confidence']:g}"] if is_one_of_many and not row["on_traffic"] else []

@@ -44,7 +44,8 @@ def paper_figures(source: Source) -> Section:
     sizes = number("ood_size", "OOD rows in the fit", values=[100, 500, 1000, 5000]) | {"scale": {"type": "log"}}
     noise = About(
         "noise", "Calibration error as noise rises", PER_MODEL,
-        f"Lower is better. Figures 2 and 5 of the paper, which is {_PAPER}.", "This suite adds no noise to this dataset.",
+        f"Lower is better. Figures 2 and 5 of the paper, which is {_PAPER}.",
+        "This suite adds no noise to this dataset.",
     )  # fmt: skip
     sources = About(
         "sources", "Does DAC depend on its OOD source?", PER_MODEL,
@@ -89,9 +90,9 @@ def reasons(source: Source) -> Section:
     knee = About(
         "knee", "Why DAC chose its φ", PER_MODEL,
         "φ is DAC's one parameter: how fast it lowers confidence with distance. At 0 it changes nothing. Each dot is a "
-        "value of φ. Blue ones are the front: no other has both better calibration (left) and better detection (down). "
-        "The ring is the choice: the knee, or the lowest ECE where the front has none. Unless the suite allows it, no φ "
-        "is taken that raises ECE.",
+        "value of φ. Blue ones are the front: no other has both better calibration (left) and better detection "
+        "(down). The ring is the choice: the knee, or the lowest ECE where the front has none. Unless the suite allows "
+        "it, no φ is taken that raises ECE.",
         "This suite does not fit DAC on this model.",
     )  # fmt: skip
     by_distance = About(

@@ -90,10 +90,11 @@ def _lead(second: Row) -> str:
 
 def _overview(source: Source) -> Block:
     sql = f"""SELECT {KEYS}, series, l.training, l.method, validation_brier,
-       list({{'metric': metric, 'eval_set': eval_set, 'value': value, 'rank': rank}} ORDER BY metric, eval_set) AS figures
+       list({{'metric': metric, 'eval_set': eval_set, 'value': value, 'rank': rank}}
+            ORDER BY metric, eval_set) AS figures
 FROM {_FIGURES} l LEFT JOIN featured_cells USING ({KEYS}, series)
 WHERE metric IN ('brier_top', 'ece', 'auroc') AND NOT is_noise
-GROUP BY ALL ORDER BY l.method <> 'uncalibrated', series"""
+GROUP BY {KEYS}, series, l.training, l.method, validation_brier ORDER BY l.method <> 'uncalibrated', series"""
     found = source.fetch("SELECT DISTINCT suite, eval_set FROM leaderboard")
     names = _SHORT_NAMES | {name: name for name in sorted({row["eval_set"] for row in found} - {*_SHORT_NAMES})}
     cells: Cells = {"Method": itemgetter("series"), "Brier, validation ↓": in_percent("validation_brier")}
@@ -135,12 +136,12 @@ ORDER BY eval_set <> 'test', eval_set <> 'traffic', is_noise, eval_set, series""
 
 
 def _of_one_shift(source: Source) -> Block:
-    figures = "".join(
-        f",\n       any_value({{'value': value, 'low': low, 'high': high, 'rank': rank}}) FILTER (metric = '{name}') AS {name}"
-        for name in _METRICS
-    )
-    sql = f"""SELECT {KEYS}, eval_set, series, max(n) AS n, any_value(floor) FILTER (metric = 'ece') AS ece_floor{figures}
-FROM {_FIGURES} GROUP BY ALL ORDER BY brier_top.value, auroc.value DESC, series"""
+    figure = "any_value({'value': value, 'low': low, 'high': high, 'rank': rank})"
+    figures = ",\n       ".join(f"{figure} FILTER (metric = '{name}') AS {name}" for name in _METRICS)
+    sql = f"""FROM (SELECT {KEYS}, eval_set, series, max(n) AS n,
+       any_value(floor) FILTER (metric = 'ece') AS ece_floor,
+       {figures}
+FROM {_FIGURES} GROUP BY ALL) ORDER BY brier_top.value, auroc.value DESC, series"""
     cells: Cells = {"Method": itemgetter("series"), "Rows": itemgetter("n")}
     for name, heading in _METRICS.items():
         cells[heading] = _ranked(name)

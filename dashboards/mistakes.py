@@ -39,7 +39,7 @@ ORDER BY accepted_error * accepted * n DESC, error * n DESC, intent"""
     explanation = (
         "By the intent that was answered, since that is the action taken, with the most errors first. These are the "
         "clean and the out-of-scope test rows. The certificate bounds the error over all intents, not that of each. "
-        "A suite that states `max_error` also shows what its threshold accepts."
+        "A suite that states max_error also shows what its threshold accepts."
     )
     cells: Cells = {"Answered": itemgetter("intent"), "Rows": itemgetter("n"), "Wrong %": in_percent("error")}
     cells |= {"Accepted %": in_percent("accepted"), "Wrong among the accepted %": in_percent("accepted_error")}
@@ -48,13 +48,12 @@ ORDER BY accepted_error * accepted * n DESC, error * n DESC, intent"""
 
 
 def _by_truth(source: Source) -> Block:
-    sql = f"""WITH confusions AS (
-    SELECT {KEYS}, training, m.eval_set, label, predicted, correct, count(*) AS n, sum(confidence) AS confidence
-    FROM stored.examples JOIN {_MADE_OF} m USING ({KEYS}) JOIN stored.predictions p USING (cell)
-    WHERE p.eval_set = row_set AND label IS NOT NULL GROUP BY ALL
+    sql = f"""WITH pooled AS (
+    SELECT {KEYS}, training, m.eval_set, label, predicted, correct, sum(n) AS n, sum(n * confidence) AS confidence
+    FROM confusions c JOIN {_MADE_OF} m USING ({KEYS}) WHERE c.eval_set = row_set GROUP BY ALL
 ), ranked AS (
     SELECT *, rank() OVER (PARTITION BY {KEYS}, training, eval_set, label ORDER BY correct, n DESC) AS place
-    FROM confusions)
+    FROM pooled)
 SELECT {KEYS}, training, eval_set, label, sum(n) AS n, sum(n * correct::INT) / sum(n) AS accuracy,
        sum(confidence) / sum(n) AS confidence, list(predicted ORDER BY predicted) FILTER (place = 1) AS taken_for,
        max(n) FILTER (place = 1) AS times

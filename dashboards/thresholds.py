@@ -41,7 +41,7 @@ def thresholds(source: Source) -> Section:
         "certificates",
         "What can be certified",
         PER_MODEL,
-        "As `calibrant thresholds --method best` gives it.",
+        "With the chosen method. Several lines hold all at once, so pick any.",
         _UNCERTIFIED,
     )
     cells: Cells = {
@@ -54,7 +54,7 @@ def thresholds(source: Source) -> Section:
     blocks = [
         Block(explorer, "explorer", _EXPLORER, source.fetch(_EXPLORER), spec=decision_charts.explorer()),
         source.table(levels, f"FROM ({CERTIFICATES}) WHERE max_error IS NOT NULL", cells),
-        source.words(About("certificate", "The certificate", PER_MODEL, "", _UNCERTIFIED), CERTIFICATES, _promise),
+        source.words(About("certificate", "The certificate", PER_MODEL), CERTIFICATES, _promise),
     ]
     return Section("Thresholds", blocks)
 
@@ -68,4 +68,7 @@ def foremost(levels: list[Row]) -> Row:
 
 def _promise(levels: list[Row]) -> Iterator[Paragraph]:
     if (row := foremost(levels))["certified"]:
-        yield Paragraph(f"With {row['series']}: {' '.join(described(Certificate.from_json(row)))}")
+        yield Paragraph(f"For {row['series']}.")
+        yield from map(Paragraph, described(Certificate.from_json(row)))
+    else:
+        yield Paragraph("There is none yet. The answer on traffic, at the top, says what one would take.")

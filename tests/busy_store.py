@@ -29,7 +29,8 @@ def fill(root, model):
     # The shift's name looks like a noise's.
     content["datasets"][0] |= {"out_of_scope": "out_of_scope", "shifts": {"voice-2": str(folder / "voice.tsv")}}
     methods = ["uncalibrated", {"name": "ts", "label": HOSTILE}, "dac", "dac_plus"]
-    content |= {"name": HOSTILE, "methods": methods, "noise": {"keyboard": [1, 3]}, "oos_rate": 0.2}
+    content |= {"name": HOSTILE, "methods": methods, "noise": {"keyboard": [1, 3]}, "oos_rate": 0.05, "confidence": 0.5}
+    content["models"][0] |= {"epochs": 12}
     ablation = {"methods": ["dac"], "distances": ["knn", "mahalanobis"]}
     for each in (content, content | {"seeds": [0, 1], "ablations": [ablation]}):
         run_id = record_run(each, root)

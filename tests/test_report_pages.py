@@ -149,7 +149,7 @@ def test_on_a_phone_everything_is_in_reach(opened):
             page.wait_for_function("width => innerWidth === width", arg=size["width"])
             page.evaluate("new Promise(requestAnimationFrame)")
             assert settled(page).evaluate(OUT_OF_SIGHT) == []
-        page.tap("#roc .chart")
+        page.tap("#roc .plot")
         assert "In-scope rows kept" in page.inner_text("#roc .readout")
         assert 0 <= page.locator("[name=eval_set]").bounding_box()["y"] < 100
         page.get_by_role("link", name="Monitoring").click()
@@ -158,7 +158,7 @@ def test_on_a_phone_everything_is_in_reach(opened):
 
 def test_every_chart_answers_the_mouse_and_the_keyboard(opened):
     with opened() as page:
-        charts = page.locator(".chart").all()
+        charts = page.locator(".plot").all()
         assert len(charts) == 10
         for chart in charts:
             chart.hover(position={"x": 5, "y": 5})

@@ -2,23 +2,23 @@
 
 const AXIS_WIDTH = 70;
 const LABELS_WIDTH = 110;
+const ERRORS_ONLY = 1;
 
 async function drawChart(holder, given, values) {
   const spec = structuredClone(given);
   const room = holder.clientWidth;
   const panel = spec.spec ?? spec;
   const margin = panel.height.step ? LABELS_WIDTH : AXIS_WIDTH;
-  panel.width = Math.min(panel.width, room - margin);
+  panel.width = Math.max(Math.min(panel.width, room - margin), AXIS_WIDTH);
   if (spec.facet) spec.columns = Math.max(1, Math.floor(room / (panel.width + margin)));
   if (room < 420) spec.config.legend.layout = { bottom: { direction: "vertical" } };
   const picture = element("div");
-  const frame = element("div", { className: "chart", tabIndex: 0, role: "group" }, picture);
+  const frame = element("div", { className: "plot", tabIndex: 0, role: "group" }, picture);
   frame.ariaLabel = "Chart. The arrow keys read its points.";
   holder.replaceChildren(frame);
-  const options = { actions: false, renderer: "svg", tooltip: false };
+  // Vega warns of a layer without rows, such as that of the certified points when there are none.
+  const options = { actions: false, renderer: "svg", tooltip: () => {}, logLevel: ERRORS_ONLY };
   const { view } = await vegaEmbed(picture, { ...spec, data: { name: "rows", values } }, options);
-  // Vega's own handler would set a `title`, which shows as a second tooltip.
-  view.tooltip(() => {});
   addReadout(frame);
   return view;
 }

@@ -57,7 +57,7 @@ async function drawExplorer(holder, spec, rows, state) {
   const [outcomes, picture] = [element("div"), element("div")];
   const controls = element("div", {}, ...sliders.map(({ label }) => label), ...shortcuts, standing, outcomes);
   holder.replaceChildren(element("div", { className: "explorer" }, controls, picture));
-  const view = await drawChart(picture, spec, []);
+  const view = await drawChart(picture, spec, curve());
   await update();
   return view;
 

@@ -134,6 +134,11 @@ SELECT suite, dataset, model, training, eval_set, label, count(*) AS n, avg(corr
 FROM stored.examples JOIN stored.predictions USING (cell) WHERE label IS NOT NULL
 GROUP BY ALL;
 
+CREATE OR REPLACE VIEW confusions AS
+SELECT suite, dataset, model, training, eval_set, label, predicted, correct, count(*) AS n, avg(confidence) AS confidence
+FROM stored.examples JOIN stored.predictions USING (cell) WHERE label IS NOT NULL
+GROUP BY ALL;
+
 -- By the intent that was answered, since that is the action taken. Rows are weighted to the traffic.
 CREATE OR REPLACE VIEW intent_decisions AS
 WITH answers AS (

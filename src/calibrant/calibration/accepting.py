@@ -2,12 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from itertools import product
 
 import numpy as np
 
 from calibrant.arrays import Floats
-from calibrant.calibration.bound import Counts, Risk, p_value
+from calibrant.calibration.bound import Counts, Risk, p_value, passes
 
 _SHARES = np.linspace(0.01, 1, 199)
 # Where the search starts, relative to the most promising acceptance, and each start's part of the risk.
@@ -54,7 +53,7 @@ def accept_threshold(fitting: Confidences, certifying: Confidences, risk: Risk) 
         levels[np.searchsorted(_SHARES, position * best)] += part * (1 - risk.confidence)
     accept_at, carried = None, 0.0
     for threshold, level in zip(candidates, levels, strict=True):
-        if carried + level and p_value(certifying.counts(threshold), risk) <= carried + level:
+        if carried + level and passes(certifying.counts(threshold), risk, carried + level):
             accept_at, carried = float(threshold), carried + level
         else:
             carried = 0.0
@@ -65,10 +64,15 @@ def rows_lacking(fitting: Confidences, certifying: Confidences, risk: Risk) -> t
     """About how many more in-scope and out-of-scope validation rows would certify. None if 20 times as many won't."""
     pooled = Confidences(*map(np.concatenate, zip(vars(fitting).values(), vars(certifying).values(), strict=True)))
     inside, outside = len(certifying.inside), len(certifying.outside)
-    for more_in, more_out in product(_GROWTHS, _GROWTHS if risk.oos_rate else (1,)):
-        counts = (pooled.expected(each, inside * more_in, outside * more_out) for each in _candidates(fitting)[::8])
-        if max(more_in, more_out) > 1 and any(p_value(each, risk) <= (1 - risk.confidence) / 4 for each in counts):
-            return len(pooled.inside) * (more_in - 1), len(pooled.outside) * (more_out - 1)
+    thresholds, outside_growths = _candidates(fitting)[::8], _GROWTHS if risk.oos_rate else (1,)
+
+    def would_certify(more_in: float, more_out: float) -> bool:
+        counts = (pooled.expected(each, inside * more_in, outside * more_out) for each in thresholds)
+        return max(more_in, more_out) > 1 and any(passes(each, risk, (1 - risk.confidence) / 4) for each in counts)
+
+    for more_in in (growth for growth in _GROWTHS if would_certify(growth, outside_growths[-1])):
+        more_out = next(growth for growth in outside_growths if would_certify(more_in, growth))
+        return len(pooled.inside) * (more_in - 1), len(pooled.outside) * (more_out - 1)
     return None
 
 

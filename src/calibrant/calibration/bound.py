@@ -36,7 +36,16 @@ class Counts:
     leaked: int
 
 
+def passes(counts: Counts, risk: Risk, level: float) -> bool:
+    """Whether the p-value is at most `level`. A few pieces of the boundary settle most failures."""
+    return _largest_chance(counts, risk, every=16) <= level and p_value(counts, risk) <= level
+
+
 def p_value(counts: Counts, risk: Risk) -> float:
+    return _largest_chance(counts, risk, every=1)
+
+
+def _largest_chance(counts: Counts, risk: Risk, every: int) -> float:
     alpha, rate, accepted, outside = risk.max_error, risk.oos_rate, counts.accepted, counts.out_of_scope
     if not accepted or (rate and not outside):
         return 1.0
@@ -56,11 +65,14 @@ def p_value(counts: Counts, risk: Risk) -> float:
 
     seen = float(badness(np.array(counts.wrong), np.array(counts.leaked))) * (1 + 1e-12)
     leaks = np.arange(min(int(seen / per_leak), outside) + 1)
-    wrongs = np.arange(min(int(seen / per_wrong), accepted) + 1)
-    most_wrong = (badness(wrongs[None], leaks[:, None]) <= seen).sum(1) - 1
+    # For each number of leaks, by bisection.
+    most_wrong = np.full(len(leaks), -1)
+    for bit in reversed(range((accepted + 1).bit_length())):
+        more = most_wrong + 2**bit
+        most_wrong = np.where((more <= accepted) & (badness(more, leaks) <= seen), more, most_wrong)
     leaks, most_wrong = leaks[most_wrong >= 0, None], most_wrong[most_wrong >= 0, None]
     # The corners under each piece of the boundary, so that the grid cannot miss the largest chance.
-    errors = alpha * _BOUNDARY[:-1]
-    leak_rates = np.minimum(inside_weight * alpha * (1 - _BOUNDARY[1:]) / outside_weight, 1)
+    errors = alpha * _BOUNDARY[:-1:every]
+    leak_rates = np.minimum(inside_weight * alpha * (1 - _BOUNDARY[1::every]) / outside_weight, 1)
     chances = stats.binom.pmf(leaks, outside, leak_rates) * special.bdtr(most_wrong, accepted, errors)
     return min(float(chances.sum(0).max()) + spent, 1.0)
