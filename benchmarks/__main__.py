@@ -18,10 +18,12 @@ _STAGES = {
     "recall": "recall",
     "fitting": "fitting",
     "serving": "serving",
+    "shipping": "shipping",
     "grid": "pipelines",
+    "short_job": "pipelines",
     "growth": "pipelines",
 }
-_SLOW = ("precision", "recall", "serving", "growth")
+_SLOW = ("precision", "recall", "serving", "shipping", "grid", "growth")
 
 
 def main() -> None:

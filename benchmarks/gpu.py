@@ -63,8 +63,8 @@ def encoder(device: str, toy: bool) -> Iterator[Line]:
     )
     yield Line.ratio("Logits and embeddings, bfloat16", "batched transformers loop", seconds[0], seconds[1])
     peer = "Trainer" if transformers.utils.is_accelerate_available() else "Trainer's loop (accelerate is missing)"
-    seconds = race_trainer(ours, stock, encoded, labels, ("bfloat16", "bfloat16"))
-    yield Line.ratio("Fine-tuning, bfloat16", peer, *seconds, " a step")
+    per_step = race_trainer(ours, stock, encoded, labels, ("bfloat16", "bfloat16"))
+    yield Line.ratio("Fine-tuning, bfloat16", peer, *per_step, " a step")
 
 
 def distances(device: str, toy: bool) -> Iterator[Line]:

@@ -2,41 +2,70 @@
 
 import json
 import sqlite3
+import subprocess
+import tarfile
 from collections.abc import Iterator
 from contextlib import closing
 from datetime import datetime
+from functools import partial
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from benchmarks.faiss_peer import working_blas
 from benchmarks.processes import cost_of, run_suite
 from benchmarks.setting import MINILM, TINY, Setting
-from benchmarks.timing import Line
+from benchmarks.timing import Line, alternate
 from calibrant.flows.planning.plan import make_plan
 from calibrant.noise import NOISES
 from calibrant.suites.loading import parse_suite
 
 _LEVELS = [1, 3, 5]
+_FIRST_RELEASE = "a941a42"
 
 
 def grid(setting: Setting) -> Iterator[Line]:
-    model = {"id": TINY if setting.quick else MINILM, "learning_rate": 2e-4, "epochs": 3}
-    suite = _suite(model, train=2000, test=600)
-    ours = run_suite(setting, "grid", suite)
-    theirs = cost_of(setting.scratch, "benchmarks.plain_grid", _job_for_plain_script(setting, suite))
+    suite = _suite({"id": MINILM, "learning_rate": 2e-4, "epochs": 3}, train=2000, test=600)
+    yield from _against_plain_script(setting, "A small grid, sst2", suite)
+    helped = np.median([cost_of(setting.scratch, "calibrant", "--help").seconds for _ in range(5)])
+    yield Line("`calibrant --help`", "", f"{helped:.2f} s", "")
+
+
+def short_job(setting: Setting) -> Iterator[Line]:
+    suite = _suite({"id": TINY, "learning_rate": 2e-4, "epochs": 3}, train=2000, test=600)
+    yield from _against_plain_script(setting, "A short job, sst2", suite)
+    stage, peer = "Its unchanged rerun", f"The same at {_FIRST_RELEASE}"
+    if (released := _first_release(setting.scratch)) is None:
+        yield Line(stage, peer, "not measured", "This is not a clone with that commit")
+        return
+    run_suite(setting, "released", suite, released)
+    reruns = partial(run_suite, setting, "grid", suite), partial(run_suite, setting, "released", suite, released)
+    (now, then), _ = alternate(1 if setting.quick else 2, *reruns)
+    yield Line.ratio(stage, peer, now, then)
+
+
+def _against_plain_script(setting: Setting, stage: str, suite: dict[str, Any]) -> Iterator[Line]:
+    ours, job = run_suite(setting, "grid", suite), _job_for_plain_script(setting, suite)
+    theirs = cost_of(setting.scratch, "benchmarks.plain_grid", job, env=working_blas())
     # They shuffle and drop out differently, so they agree as two seeds would.
     accuracies = json.loads(ours.output)[0]["accuracy"], json.loads(theirs.output.splitlines()[-1])[0][0]
     np.testing.assert_allclose(accuracies[0], accuracies[1], atol=0.04)
     remark = "; accuracy {:.1%} and {:.1%}".format(*accuracies)
-    yield Line.ratio("A small grid, sst2", "a plain script", ours.seconds, theirs.seconds, remark)
+    yield Line.ratio(stage, "A plain script", ours.seconds, theirs.seconds, remark)
     outside = ours.seconds - seconds_in_tasks(setting.scratch / "grid")
     yield Line("Its time outside any step", "", f"{outside / ours.seconds:.0%}", f"{outside:.0f} s")
-    if not setting.quick:
-        again = run_suite(setting, "grid", suite)
-        yield Line.ratio("Its unchanged rerun", "the first run", again.seconds, ours.seconds)
-    helped = np.median([cost_of(setting.scratch, "calibrant", "--help").seconds for _ in range(5)])
-    yield Line("`calibrant --help`", "", f"{helped:.2f} s", "")
+
+
+def _first_release(folder: Path) -> dict[str, str] | None:
+    """Unpacks its source, and returns the environment that runs it with today's libraries."""
+    archive = subprocess.run(["git", "archive", _FIRST_RELEASE], capture_output=True, check=False)
+    if archive.returncode:
+        return None
+    with tarfile.open(fileobj=BytesIO(archive.stdout)) as files:
+        files.extractall(folder / "source", filter="data")
+    return {"PYTHONPATH": str(folder / "source" / "src")}
 
 
 def growth(setting: Setting) -> Iterator[Line]:

@@ -32,7 +32,7 @@ def search(setting: Setting) -> Iterator[Line]:
         return (torch.from_numpy(block) @ torch.from_numpy(reference).T).topk(ours.k).values[:, -1].numpy()
 
     def by_cosines(kth_cosines: Callable[[Floats], Floats]) -> Floats:
-        return np.sqrt(2 - 2 * np.concatenate([kth_cosines(block) for block in np.array_split(queries, 5)]))
+        return np.asarray(np.sqrt(2 - 2 * np.concatenate(list(map(kth_cosines, np.array_split(queries, 5))))))
 
     peers = {
         "a bare product and top-k, numpy": lambda: by_cosines(in_numpy),

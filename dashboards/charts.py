@@ -98,7 +98,7 @@ def lines(x: Spec, y: Spec, *, marked_every: int = 1, panels: str | None = None,
 
 def dots_by_shift() -> Spec:
     x = share("value", "Percent")
-    rows = {
+    rows: Spec = {
         "field": "rows_of",
         "type": "nominal",
         "title": None,

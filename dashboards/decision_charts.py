@@ -24,7 +24,7 @@ def explorer() -> Spec:
 def estimates(order: list[str]) -> Spec:
     """A monitored export's figures over time, in panels of that order."""
     x, y = moment("started", "Window's start (UTC)"), share("value", "Percent", zero=False)
-    statuses = {"field": "status", "type": "nominal", "scale": {"domain": ["ok", "warning", "alarm"]}}
+    statuses: Spec = {"field": "status", "type": "nominal", "scale": {"domain": ["ok", "warning", "alarm"]}}
     colours, shapes = [COLOURS["dac"], COLOURS["ts"], COLOURS["platt"]], ["circle", "square", "triangle-up"]
     by_status = {
         channel: statuses | {"scale": statuses["scale"] | {"range": values}}

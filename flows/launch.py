@@ -41,11 +41,13 @@ def run_suite(
         from calibrant.flows.planning.plan import make_plan
         from calibrant.flows.runners import open_runner
         from calibrant.flows.suite_identity import refuse_namesake
+        from calibrant.storage.mlflow_mirror import prepare_mirror
 
         # Planned outside the flow, so that bad input never becomes a run.
         with open_runner(store, dask) as runner:
             plan = make_plan(suite, mirror, *runner.describe(), store.artifacts)
             refuse_namesake(store, plan)
+            prepare_mirror(store)
             server.wait()
             watcher.launched(plan, server.url)
             return run_as_flow(FLOW_NAME, suite.name, store, lambda: execute(plan, runner, watcher), final_state)

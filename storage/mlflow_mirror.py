@@ -6,8 +6,9 @@ import re
 import sqlite3
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import UTC, datetime
+from importlib import import_module
 from typing import Any
 
 from filelock import FileLock
@@ -61,6 +62,13 @@ def create_local(store: Store) -> str:
         newest = max((int(each.experiment_id) for each in open_client(store).search_experiments()), default=0)
     # 0 is MLflow's own, which stays empty, and the first suite to run will be 1.
     return f"/#/experiments/{newest or 1}/runs?workflowType=machine_learning"
+
+
+def prepare_mirror(store: Store) -> None:
+    """Imports MLflow and makes the store's own database, for a caller that would otherwise wait idle."""
+    # Whatever goes wrong will be met again, and reported, when the run is mirrored.
+    with suppress(Exception):
+        import_module("mlflow") if os.environ.get("MLFLOW_TRACKING_URI") else create_local(store)
 
 
 def open_client(store: Store) -> Any:

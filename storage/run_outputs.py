@@ -1,6 +1,6 @@
 """One model's outputs in a store, as the source that tasks and commands alike calibrate from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
@@ -31,6 +31,8 @@ _ROLES = {
     "source/": Role.SOURCE,
 }
 _INDEX_VERSION = 1
+# A run embeds these sets only if one of its methods reads them.
+ON_DEMAND = (Role.TRAIN, Role.COPY, Role.SOURCE)
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,9 @@ class StoredRows:
 
     def holding(self, column: str) -> Ref:
         return self.reference if column == REFERENCE and self.reference else self.outputs
+
+
+Embedder = Callable[[StoredRows, str], None]
 
 
 @dataclass(frozen=True)
@@ -95,11 +100,14 @@ class RunOutputs:
             else rows.holding(signal.on)
         )
 
-    def open(self, artifacts: Artifacts, device: str = "cpu") -> OutputSource:
-        """A signal that the store lacks is computed when it is asked for. Damage raises RunError when it is read."""
+    def open(self, artifacts: Artifacts, device: str = "cpu", embed: Embedder | None = None) -> OutputSource:
+        """A signal that the store lacks is computed when it is asked for. Damage raises RunError when it is read.
+
+        `embed` stores a column that is read of an `ON_DEMAND` set, if the run did not.
+        """
         places = {name: place for place, name in enumerate(_ROLES)}
         in_order = sorted(self.sets, key=lambda rows: places.get(rows.kind, len(places)))
-        stored = {self._row_set(artifacts, rows): rows for rows in in_order}
+        stored = {self._row_set(artifacts, rows, embed): rows for rows in in_order}
         columns = self.columns, self.train_columns
         return _StoredSource(
             self.classes,
@@ -112,13 +120,13 @@ class RunOutputs:
             device=device,
         )
 
-    def _row_set(self, artifacts: Artifacts, rows: StoredRows) -> RowSet:
+    def _row_set(self, artifacts: Artifacts, rows: StoredRows, embed: Embedder | None) -> RowSet:
         artifacts.require(rows.texts.ref)
         labels = self.classes.columns(rows.texts.labels(artifacts))
         # The order in which planning draws the rows that fit, so stating a bound later gives the same partition.
         order = stratified_order(labels, self.split_seed, "limit") if rows.name == CALIBRATION else None
         return RowSet(
-            rows.name, rows.role, labels, cache(partial(_read, artifacts, rows)), rows.noise, rows.level, order
+            rows.name, rows.role, labels, cache(partial(_read, artifacts, rows, embed)), rows.noise, rows.level, order
         )
 
 
@@ -157,7 +165,9 @@ def sampling_of(settings: Mapping[str, Any], dataset: str, is_traffic: bool) -> 
     return Sampling(settings["max_error"] is not None and not is_traffic, is_traffic, (inside, outside))
 
 
-def _read(artifacts: Artifacts, rows: StoredRows, column: str) -> Any:
+def _read(artifacts: Artifacts, rows: StoredRows, embed: Embedder | None, column: str) -> Any:
     if column != "texts":
+        if embed and rows.role in ON_DEMAND and not artifacts.path(rows.holding(column)).exists():
+            embed(rows, column)
         artifacts.require(rows.holding(column))
     return read_column(artifacts, rows.texts, rows.holding(column), "embeddings" if column == REFERENCE else column)

@@ -1,8 +1,11 @@
 """One checkpoint of a stored run, as the candidates that commands calibrate."""
 
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from calibrant.calibration.calibrate import Calibration, calibrate
@@ -17,12 +20,13 @@ from calibrant.deploy.manifest import TableColumns
 from calibrant.deploy.methods import load_method
 from calibrant.deploy.writer import Origin, SavedModel
 from calibrant.errors import InputError
-from calibrant.models.kinds import TABLE, ModelRecord, kind_named
+from calibrant.models.kinds import TABLE, ModelRecord, kind_named, open_model
 from calibrant.outputs.source import TEST, RowSet
 from calibrant.signals import REFERENCE, Signal
-from calibrant.storage.artifacts import Ref
+from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.storage.cell_files import CALIBRATOR_FILE
 from calibrant.storage.database import connect, query, require_sound_records
+from calibrant.storage.output_files import write_outputs
 from calibrant.storage.run_outputs import CALIBRATION, RunOutputs, StoredRows, sampling_of
 from calibrant.storage.store import Store
 from calibrant.storage.texts import TextSet
@@ -66,7 +70,7 @@ class SavedRun(Candidates):
         as_run = Spec(**{key: suite[key] for key in ("oos_rate", "max_error", "confidence", "max_reject")})
         return cls(
             name=f"{run['run_id']} ({', '.join(str(checkpoint[key]) for key in SELECTORS)})",
-            source=outputs.open(store.artifacts),
+            source=outputs.open(store.artifacts, embed=partial(_embed, store.artifacts, checkpoint, outputs)),
             defaults=as_run,
             scoring=Scoring(suite["oos_rate"], suite["ece_bins"], suite["resamples"]),
             cells=[_candidate(row, suite) for row in cells],
@@ -112,19 +116,38 @@ class SavedRun(Candidates):
 
     def origin(self) -> Origin:
         """What an export needs besides a calibration."""
-        settings, artifacts = json.loads(self.checkpoint["settings"]), self.store.artifacts
-        test = next(rows for rows in self.outputs.sets if rows.name == TEST)
-        encoder = settings.get("reference_encoder")
-        reference = encoder and SavedModel(encoder["location"], ModelRecord.from_json(encoder))
-        takes_pairs = test.texts.read(artifacts).paired
-        if (kind := kind_named(settings.get("kind", ModelRecord.kind))) is TABLE:
-            return Origin(None, reference, TableColumns.from_json(settings), takes_pairs)
-        location, fingerprint = self.checkpoint["model_id"], self.checkpoint["model_fingerprint"]
-        if self.checkpoint["checkpoint"]:
-            trained = artifacts.require(Ref("checkpoint", self.checkpoint["checkpoint"]))
-            location, fingerprint = str(trained), kind.fingerprint(trained)
-        model = SavedModel(location, ModelRecord.from_json(settings | {"fingerprint": fingerprint}))
-        return Origin(model, reference, None, takes_pairs)
+        return _origin(self.store.artifacts, self.checkpoint, self.outputs)
+
+
+def _origin(artifacts: Artifacts, checkpoint: Row, outputs: RunOutputs) -> Origin:
+    settings = json.loads(checkpoint["settings"])
+    test = next(rows for rows in outputs.sets if rows.name == TEST)
+    encoder = settings.get("reference_encoder")
+    reference = encoder and SavedModel(encoder["location"], ModelRecord.from_json(encoder))
+    takes_pairs = test.texts.read(artifacts).paired
+    if (kind := kind_named(settings.get("kind", ModelRecord.kind))) is TABLE:
+        return Origin(None, reference, TableColumns.from_json(settings), takes_pairs)
+    location, fingerprint = checkpoint["model_id"], checkpoint["model_fingerprint"]
+    if checkpoint["checkpoint"]:
+        trained = artifacts.require(Ref("checkpoint", checkpoint["checkpoint"]))
+        location, fingerprint = str(trained), kind.fingerprint(trained)
+    model = SavedModel(location, ModelRecord.from_json(settings | {"fingerprint": fingerprint}))
+    return Origin(model, reference, None, takes_pairs)
+
+
+def _embed(artifacts: Artifacts, checkpoint: Row, outputs: RunOutputs, rows: StoredRows, column: str) -> None:
+    origin = _origin(artifacts, checkpoint, outputs)
+    if (saved := origin.reference if column == REFERENCE else origin.model) is None:
+        return
+
+    def build(folder: Path) -> dict[str, Any]:
+        model, examples = open_model(saved.folder(), saved.record), rows.texts.read(artifacts).examples
+        logging.getLogger("calibrant").warning(
+            "Embedding %d rows (%s) that the run's own methods did not need", len(examples), rows.name
+        )
+        return write_outputs(model.chunks(examples, lambda _: None), len(examples), "cpu", folder)
+
+    artifacts.ensure(rows.holding(column), build)
 
 
 def run_named(connection: Any, store: Store, name: str) -> Row:

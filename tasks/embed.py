@@ -1,21 +1,18 @@
 """Stage: a checkpoint's logits and embeddings for sets of texts, with the model loaded once."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from calibrant.arrays import Floats
 from calibrant.hashing import key_of
 from calibrant.models.kinds import ENCODER, FINE_TUNED, FLAGS, KINDS, READY, Model, ModelRecord, open_model
 from calibrant.models.recipe import Precision
 from calibrant.models.sentence_files import inspect_encoder
 from calibrant.models.source import ModelSource
 from calibrant.storage.artifacts import Artifacts, Ref
+from calibrant.storage.output_files import write_outputs
 from calibrant.storage.texts import TextSet, read_column
 from calibrant.tasks.finetune import planned_files
 from calibrant.tasks.step import Step, Workplace
@@ -125,22 +122,3 @@ class Embed(Step):
 
         for texts in missing:
             artifacts.ensure(checkpoint.outputs_of(texts), partial(build, texts))
-
-
-def write_outputs(chunks: Iterator[dict[str, Floats]], rows: int, device: str, folder: Path) -> dict[str, str | int]:
-    """Appends to .npy files, and counts the rows with each flag. A memory map would turn a full disk into a crash."""
-    flagged = dict.fromkeys(FLAGS, 0)
-    with ExitStack() as stack:
-        files = {}
-        for chunk in chunks:
-            for name in chunk.keys() & FLAGS:
-                flagged[name] += int(chunk.pop(name).sum())
-            for name, values in chunk.items():
-                if not np.isfinite(values).all():
-                    raise FloatingPointError(f"the model's {name} hold NaN or infinity; try precision: float32")
-                if name not in files:
-                    files[name] = stack.enter_context((folder / f"{name}.npy").open("wb"))
-                    header = {"descr": "<f4", "fortran_order": False, "shape": (rows, *values.shape[1:])}
-                    np.lib.format.write_array_header_1_0(files[name], header)
-                files[name].write(values.astype("<f4").tobytes())
-    return {"device": device, **flagged}

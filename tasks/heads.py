@@ -11,8 +11,9 @@ from calibrant.hashing import key_of
 from calibrant.models.kinds import HEAD
 from calibrant.models.source import ModelSource
 from calibrant.storage.artifacts import Ref
+from calibrant.storage.output_files import write_outputs
 from calibrant.storage.texts import TextSet
-from calibrant.tasks.embed import Checkpoint, write_outputs
+from calibrant.tasks.embed import Checkpoint
 from calibrant.tasks.finetune import planned_files
 from calibrant.tasks.step import Step, Workplace
 

@@ -13,6 +13,7 @@ from calibrant.certificate import Certificate
 from calibrant.dashboards.report import build_report
 from calibrant.data import DATASETS, Reader
 from calibrant.errors import InputError
+from calibrant.storage.artifacts import Ref
 from calibrant.storage.store import Store
 
 
@@ -142,3 +143,19 @@ def test_the_exit_status_survives_a_closed_pipe_and_tells_of_a_full_disk(finishe
 def test_importing_calibrant_loads_no_library():
     code = "import sys, calibrant; calibrant.run, calibrant.check; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_run_embeds_only_what_its_methods_read_and_a_command_adds_the_rest(finished, store_copy):
+    store = Store(store_copy)
+    for ref in list(store.artifacts):
+        if ref.kind in ("outputs", "distances", "index", "cell"):
+            store.artifacts.remove(ref)
+    record_run(finished.content | {"methods": ["ts"]}, store_copy)
+
+    def lacking():
+        sets = sql(store_copy, "FROM row_sets SEMI JOIN latest_runs USING (run_id)")
+        return {row["row_set"] for row in sets if not store.artifacts.has(Ref("outputs", row["outputs"]))}
+
+    assert lacking() == {"train", "calibration/random-2", "calibration/random-3"}
+    late, at_once = (calibrant.thresholds("tiny", store=each)["accept_at"][0] for each in (store_copy, finished.store))
+    assert late == pytest.approx(at_once, abs=1e-6) and not lacking()

@@ -14,7 +14,7 @@ from calibrant.models.kinds import KINDS
 from calibrant.outputs.meters import Meter
 from calibrant.outputs.source import TEST, Role
 from calibrant.signals import REFERENCE, Signal
-from calibrant.storage.run_outputs import CALIBRATION, RunOutputs, StoredRows, sampling_of
+from calibrant.storage.run_outputs import CALIBRATION, ON_DEMAND, RunOutputs, StoredRows, sampling_of
 from calibrant.storage.texts import TextSet
 from calibrant.suites.parts import DistanceSpec, MethodSpec
 from calibrant.suites.schema import Ablation, Suite
@@ -73,7 +73,7 @@ class Subject:
         for cell in self._cells():
             cells.setdefault((cell.method, cell.distance, cell.ood_source, cell.step.spec.ood_size), cell)
         self.cells = list(cells.values())
-        # The default OOD sources are embedded even if no method asks, so that adding a method does no inference.
+        # All are recorded, so that a command can later embed those that another method needs.
         self.sets = list(dict.fromkeys([*self.outputs.sets, *self._default_sources()]))
         self.steps = self._steps()
 
@@ -115,7 +115,8 @@ class Subject:
         for step in (cell.step for cell in self.cells):
             for signal in (signal for signal in step.signals if signal.distance):
                 measured.setdefault(signal, {}).update(dict.fromkeys(step.measured))
-        needed = [*self.sets, *(rows for cell in self.cells for rows in cell.step.measured)]
+        needed = [rows for rows in self.sets if rows.role not in ON_DEMAND or (rows.role is Role.TRAIN and measured)]
+        needed += [rows for cell in self.cells for rows in cell.step.measured]
         texts = tuple(dict.fromkeys(rows.texts for rows in needed))
         steps: list[Step] = [*self._noise_steps.values(), *filter(None, [self.finetune, self.head])]
         checkpoint = self.checkpoint

@@ -13,7 +13,7 @@ from calibrant.tasks.tabulate import Table
 
 def model_warnings(subject: Subject, device: str, artifacts: Artifacts | None) -> Iterator[str]:
     """Raises InputError for a model that cannot run. One whose outputs are in `artifacts` has passed before."""
-    if (encoder := subject.reference) and not (artifacts and encoder.flagged(artifacts, subject.sets[0].texts)):
+    if (encoder := subject.reference) and not (artifacts and encoder.flagged(artifacts, subject.data.calibration)):
         yield from (f"its reference encoder: {warning}" for warning in _try(encoder.model, encoder.max_length, None))
     if isinstance(checkpoint := subject.checkpoint, Table):
         return
@@ -28,7 +28,7 @@ def model_warnings(subject: Subject, device: str, artifacts: Artifacts | None) -
 
         if lacks_native(checkpoint.precision):
             yield f"this CPU only emulates {checkpoint.precision}, which is slower than float32; remove precision"
-    if artifacts is None or not checkpoint.flagged(artifacts, subject.data.train):
+    if artifacts is None or not checkpoint.flagged(artifacts, subject.data.calibration):
         yield from _try(checkpoint.model, checkpoint.max_length, subject.classes.names if subject.finetune else None)
 
 

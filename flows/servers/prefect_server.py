@@ -1,6 +1,7 @@
 """The Prefect server of a command: a team's, configured as Prefect's own tools are, or else the store's."""
 
 import os
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -37,12 +38,18 @@ class PrefectServer(Service):
         self.is_own = not settings.api.url
         # Two servers that create one database at once both fail.
         self._starting = FileLock(store.work / "prefect.lock")
+        self._migrated = store.root / "prefect" / f"migrated-{version('prefect')}"
         command = None
         if self.is_own:
             self._starting.acquire()
             port = free_port(port)
             self.url = f"http://{HOST}:{port}"
             _use_own(store, f"{self.url}/api")
+            if self._migrated.exists() and self._migrated.with_name("prefect.db").exists():
+                # Finding that there is nothing to migrate takes a quarter of its start.
+                set_defaults({"PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false"})
+            else:
+                self._migrated.unlink(missing_ok=True)
             command = python_module("prefect", "server", "start", "--host", HOST, "--port", str(port))
         else:
             self.url = without_secrets(str(settings.ui_url))
@@ -58,6 +65,7 @@ class PrefectServer(Service):
         """Returns when the server answers. Raises InputError if a team's server is down or refuses us."""
         if self.is_own:
             self.wait_for(f"{self._api_url}/health")
+            self._migrated.touch()
             self._starting.release()
         elif refusal := refusal_by_prefect():
             raise InputError(refusal)

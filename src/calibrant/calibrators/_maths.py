@@ -23,7 +23,7 @@ def log_odds(log_proba: Floats, predicted: Integers) -> Floats:
 def expit(values: Floats) -> Floats:
     """As SciPy's, which the runtime does without."""
     with np.errstate(over="ignore"):
-        return 1 / (1 + np.exp(-values))
+        return np.asarray(1 / (1 + np.exp(-values)))
 
 
 def logit(chances: Floats) -> Floats:

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
 
+import numpy as np
+
 from calibrant.arrays import Integers
 from calibrant.calibration.calibrate import Calibration
 from calibrant.deploy.rerun import Runner
@@ -64,7 +66,7 @@ def _figures(calibration: Calibration, runners: Sequence[Runner], typical: Seque
     return RuntimeFigures(
         megabytes=sum(path.stat().st_size for path in files) / 1e6,
         milliseconds=1000 * sum(median(_seconds(each, one) for one in typical[:_TIMED_ROWS]) for each in runners),
-        accuracy=float((_test_answers(calibration) == test.labels).mean()) if test else None,
+        accuracy=float(np.mean(_test_answers(calibration) == test.labels)) if test else None,
         accepted=certificate.test_accepted if certificate and certificate.accept_at is not None else None,
     )
 

@@ -74,7 +74,7 @@ class _OneDnnLinear(torch.autograd.Function):
 
 
 def _onednn_linear(layer: nn.Linear, states: Tensor) -> Any:
-    return _OneDnnLinear.apply(states, layer.weight, layer.bias)
+    return _OneDnnLinear.apply(states, layer.weight, layer.bias)  # type: ignore[no-untyped-call]
 
 
 def _laid_out_linear(layer: nn.Linear, weight: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:

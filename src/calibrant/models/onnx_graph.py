@@ -90,7 +90,7 @@ class _Classifier(OneText):
         else:
             padding = getattr(config, "pad_token_id", None)
             candidates = ids != (-1 if padding is None else padding)
-        return (torch.arange(ids.shape[0]) * candidates).argmax(0, keepdim=True)
+        return torch.mul(torch.arange(ids.shape[0]), candidates).argmax(0, keepdim=True)
 
 
 class _Encoder(OneText):

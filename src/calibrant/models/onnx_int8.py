@@ -36,7 +36,7 @@ def quantise(model: ir.Model, run: Callable[[ir.Model], Iterable[Mapping[str, An
     inputs = list(dict.fromkeys(product.states for product in products))
     for states, peaks in zip(inputs, _peaks(model, inputs, run), strict=True):
         # A channel that was quiet on these texts must not be blown up on others.
-        divisors = np.sqrt(np.maximum(peaks, max(np.median(peaks), 1e-6)))
+        divisors = np.sqrt(np.maximum(peaks, max(float(np.median(peaks)), 1e-6)))
         evened = _add(graph, "Mul", states, (1 / divisors).astype(np.float32))
         for product in (each for each in products if each.states is states):
             weight, scales = _rounded(product.weight * divisors[:, None], _LARGEST_WEIGHT, axis=0)
@@ -100,7 +100,7 @@ def _peaks(
 def _quantise_vocabulary(graph: ir.Graph, body: list[ir.Node]) -> None:
     """The longest table of embeddings is half of a small model's size. Each of its rows gets a scale."""
     lookups = [node for node in body if node.op_type == "Gather" and not node.attributes.get_int("axis")]
-    tables = {node.inputs[0]: rows for node in lookups if (rows := _matrix(node.inputs[0])) is not None}
+    tables = {node.inputs[0]: matrix for node in lookups if (matrix := _matrix(node.inputs[0])) is not None}
     for table in sorted(tables, key=lambda each: len(tables[each]))[-1:]:
         rows, scales = (_constant(graph, part) for part in _rounded(tables[table], _LARGEST_EMBEDDING, axis=1))
         for node in (each for each in lookups if each.inputs[0] is table):
