@@ -16,6 +16,7 @@ _STAGES = {
     "search": "search",
     "scale": "search",
     "recall": "recall",
+    "wide_recall": "recall",
     "fitting": "fitting",
     "serving": "serving",
     "shipping": "shipping",
@@ -23,7 +24,7 @@ _STAGES = {
     "short_job": "pipelines",
     "growth": "pipelines",
 }
-_SLOW = ("precision", "recall", "serving", "shipping", "grid", "growth")
+_SLOW = ("precision", "recall", "wide_recall", "serving", "shipping", "grid", "growth")
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks.faiss_peer import import_faiss
-from benchmarks.setting import TINY, Setting
+from benchmarks.setting import MINILM, TINY, Setting
 from benchmarks.timing import Line, alternate, timed
 from calibrant import metrics
 from calibrant.arrays import Floats, Integers
@@ -54,6 +54,17 @@ def recall(setting: Setting) -> Iterator[Line]:
         stage = f"Approximate search in {name}, {len(reference):,} real embeddings"
         yield Line(stage, "exact search", gaps, "from ECE {:.2f}, AUROC {:.2f}".format(*exact))
     yield from against_faiss(reference, np.concatenate([fit_vectors, vectors]))
+
+
+def wide_recall(setting: Setting) -> Iterator[Line]:
+    """The embeddings of `recall` are a third as wide as those of the smallest model that people deploy."""
+    corpus = setting.corpus("sst2")
+    encoder = Classifier.pretrained(fetch(MINILM), corpus.label_names, 256, seed=0)
+    reference, queries = (
+        np.concatenate([chunk["embeddings"] for chunk in infer(encoder, rows.examples)])
+        for rows in (corpus.train, concatenate([corpus.validation, corpus.test.at_most(2000, 0)]))
+    )
+    yield from against_faiss(reference, queries)
 
 
 def against_faiss(reference: Floats, queries: Floats) -> Iterator[Line]:

@@ -26,7 +26,9 @@ _SECTIONS = (
     records.history,
     records.provenance,
 )
-_CHOICES = f"""SELECT {KEYS}, eval_set FROM history WHERE run_id IN (SELECT run_id FROM latest_runs)
+# From the cells, so that a run whose figures are damaged still has a page that says so.
+_CHOICES = f"""SELECT {KEYS}, coalesce(eval_set, 'test') AS eval_set
+FROM cell_history LEFT JOIN stored.figures USING (run_id, cell) WHERE run_id IN (SELECT run_id FROM latest_runs)
 GROUP BY {KEYS}, eval_set
 ORDER BY max(started_at) DESC, dataset, model, eval_set <> 'test', bool_or(noise IS NOT NULL), eval_set"""
 # Views that many blocks read. Each comes after those that it is built on.

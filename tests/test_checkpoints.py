@@ -237,7 +237,7 @@ def test_texts_that_the_model_does_not_see_are_counted(folder, tmp_path):
     found = outputs(folder, ["👍", "สวัสดี ครับ!", "", "ok 👍", "?", "bag " * 14, "bag " * 15])
     assert found["unreadable"].tolist() == [1, 1, 1, 0, 0, 0, 0] and found["cut"].tolist() == [0] * 6 + [1]
 
-    content, store = suite(tmp_path, folder, max_length=30), store_in(tmp_path)
+    content, store = suite(tmp_path, folder, max_length=30) | {"methods": ["knn"]}, store_in(tmp_path)
     with (tmp_path / "rows.csv").open("a", encoding="utf-8") as table:
         table.write("".join(f"\n{'👍' * n},weather\n{'bag ' * (40 + n)},baggage" for n in range(1, 7)))
     run_steps(content, store)

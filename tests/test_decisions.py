@@ -249,6 +249,18 @@ def test_the_p_value_is_exact_on_the_boundary(error):
     assert 0.005 < chance <= 0.05
 
 
+@pytest.mark.parametrize("leak", [0.0, 0.5, 0.9, 1.0])
+def test_with_little_out_of_scope_traffic_the_bound_holds_and_a_good_model_passes(leak):
+    risk, accepted, outside = Risk(0.1, oos_rate=0.02), 400, 20
+    error = 0.1 - 0.02 * 0.9 * leak / 0.98
+    passing = [
+        (w, k) for w in range(45) for k in range(21) if p_value(Counts(accepted, accepted, w, outside, k), risk) <= 0.05
+    ]
+    chance = sum(stats.binom.pmf(w, accepted, error) * stats.binom.pmf(k, outside, leak) for w, k in passing)
+    # 3% wrong, and every out-of-scope row accepted, is 5% of errors.
+    assert 0.005 < chance <= 0.05 and (12, 20) in passing
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("confidence", "repeats"), [(0.95, False), (0.95, True), (0.7, True)])
 def test_the_bound_is_broken_no_more_often_than_it_allows(confidence, repeats):

@@ -14,10 +14,10 @@ from calibrant.storage.store import Store
 
 
 def test_it_ends_on_one_table_with_no_chatter_and_no_process(finished):
-    ours = ("Running tiny", "warning: travel", "Run 2", "Report: ")
+    ours = ("Running tiny", "warning: travel", "Run 2", "Report: ", "The lowest Brier")
     for line in filter(None, finished.err.splitlines()):
         assert line.startswith(ours) or "step(s) to run" in line or " travel" in line, line
-    assert [line.split()[0] for line in finished.out.splitlines()[-4:]] == ["uncalibrated", "ts", "dac", "dac_plus"]
+    assert [line.split()[0] for line in finished.out.splitlines()[-6:-2]] == ["uncalibrated", "ts", "dac", "dac_plus"]
     assert finished.out.count("(chosen)") == 1
     assert not processes_in(finished.store)
 

@@ -11,7 +11,8 @@ from calibrant.deploy import manifest
 from calibrant.storage import store
 from calibrant.suites.loading import load_suite
 
-ARCHIVES = sorted((ROOT / "tests/formats").glob("*.zip"))
+FORMATS = ROOT / "tests/formats"
+ARCHIVES = sorted(FORMATS.glob("store-*.zip"))
 
 
 @pytest.fixture(params=ARCHIVES, ids=lambda path: path.stem)
@@ -28,7 +29,13 @@ def assert_answers(export, expected):
 
 
 def test_the_current_formats_have_an_archive():
-    assert f"store-{store.FORMAT}-export-{manifest.FORMAT}" in [path.stem for path in ARCHIVES]
+    assert any(FORMATS.glob(f"store-{store.FORMAT}-*.zip")) and any(FORMATS.glob(f"*export-{manifest.FORMAT}.zip"))
+
+
+def test_an_onnx_export_gives_the_same_answers(tmp_path):
+    with zipfile.ZipFile(FORMATS / "export-2.zip") as archive:
+        archive.extractall(tmp_path)
+    assert_answers(tmp_path / "export", json.loads((tmp_path / "expected.json").read_text()))
 
 
 def test_the_store_opens_whole(kept, cli):

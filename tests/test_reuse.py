@@ -57,22 +57,11 @@ def test_paths_are_no_part_of_a_key(base, tmp_path):
 
 
 @pytest.mark.parametrize("method", METHODS.names())
-def test_adding_a_method_does_no_inference(base, method):
+def test_adding_a_method_trains_nothing_and_embeds_only_its_noisy_copies(base, method):
     suite, _ = base
     needed = new_artifacts(base, methods=list(dict.fromkeys([*suite["methods"], method])))
+    assert needed.pop("outputs", 0) == (2 if method == "dac_plus" else 0)
     assert needed.keys() <= {"index", "distances", "cell"} and needed["cell"] == (method not in suite["methods"])
-
-
-def test_any_method_embeds_the_same_sets(base):
-    def embedded(methods):
-        return {
-            ref
-            for step in plan_of(base[0] | {"methods": methods}).steps
-            if step.stage == "embed"
-            for ref in step.outputs
-        }
-
-    assert embedded(["ts"]) == embedded(METHODS.names())
 
 
 def test_settings(base):

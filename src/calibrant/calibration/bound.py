@@ -71,8 +71,11 @@ def _largest_chance(counts: Counts, risk: Risk, every: int) -> float:
         more = most_wrong + 2**bit
         most_wrong = np.where((more <= accepted) & (badness(more, leaks) <= seen), more, most_wrong)
     leaks, most_wrong = leaks[most_wrong >= 0, None], most_wrong[most_wrong >= 0, None]
+    # Below this error, the bound holds even if every out-of-scope row is accepted.
+    least = max(alpha - outside_weight / inside_weight, 0)
+    boundary = least + (alpha - least) * _BOUNDARY
     # The corners under each piece of the boundary, so that the grid cannot miss the largest chance.
-    errors = alpha * _BOUNDARY[:-1:every]
-    leak_rates = np.minimum(inside_weight * alpha * (1 - _BOUNDARY[1::every]) / outside_weight, 1)
+    errors = boundary[:-1:every]
+    leak_rates = np.clip(inside_weight * (alpha - boundary[1::every]) / outside_weight, 0, 1)
     chances = stats.binom.pmf(leaks, outside, leak_rates) * special.bdtr(most_wrong, accepted, errors)
     return min(float(chances.sum(0).max()) + spent, 1.0)
