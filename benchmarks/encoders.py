@@ -27,7 +27,7 @@ _GROUPED_BATCHES = 50
 
 def training(setting: Setting) -> Iterator[Line]:
     """Ours is in the precision that `auto` takes. Trainer comes in float32, and is at its best in ours."""
-    steps, fastest = 3 if setting.quick else 8, _fastest_precision()
+    steps, fastest = 3 if setting.quick else 6, _fastest_precision()
     for name in ("clinc", "sst2"):
         corpus = setting.corpus(name)
         rows = corpus.train.take(np.random.default_rng(0).permutation(len(corpus.train)))

@@ -27,7 +27,12 @@ print(json.dumps([time.process_time(), kilobytes, [[each.label, each.decision] f
 
 
 def shipping(setting: Setting) -> Iterator[Line]:
-    suite = {"datasets": ["clinc"], "models": [MINILM], "methods": ["dac_plus"], "ood_sources": ["own"]}
+    suite = {
+        "datasets": [{"name": "clinc", "limit": {"train": 7500}}],
+        "models": [MINILM],
+        "methods": ["dac_plus"],
+        "ood_sources": ["own"],
+    }
     run_suite(setting, "store", suite | {"oos_rate": 0.22, "max_error": 0.03})
     store, int8, stock = (setting.scratch / name for name in ("store", "int8", "torch"))
     conversion = calibrant.export("latest", int8, runtime="onnx-int8", store=store).conversion
