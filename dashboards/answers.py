@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
+from functools import partial
 
 from calibrant.calibration.candidates import SELECTORS
 from calibrant.calibration.wording import no_threshold
@@ -38,7 +39,7 @@ def answers(source: Source) -> Section:
         source.words(About("choice", "Which method?", PER_MODEL, brier), _CHOICE, _method),
         source.words(About("thousand", "How much traffic can be accepted?", PER_MODEL, "", none), CERTIFICATES, _share),
         source.words(About("baseline", "Has it got worse?", PER_MODEL), _BASELINE, _since_baseline),
-        source.words(About("next", "What next?", PER_MODEL), _NEXT, _next_steps),
+        source.words(About("next", "What next?", PER_MODEL), _NEXT, partial(_next_steps, source.store)),
     ]
     return Section("Answers", blocks)
 
@@ -69,12 +70,16 @@ def _share(levels: list[Row]) -> Iterator[Paragraph]:
         yield Paragraph(
             f"Of 1,000 messages, {percent(found.oos_rate, 0)}% of them out of scope, {row['series']} accepts "
             f"{accepted}, {round(accepted * (found.test_error or 0))} of them wrongly. It clarifies "
-            f"{max(1000 - accepted - rejected, 0)} and rejects {rejected}."
+            f"{round(1000 * (found.test_clarified or 0))} and rejects {rejected}."
         )
     if found.held_on_test is False:
         yield Paragraph(f"On test rows the bound did not hold: {percent(found.test_error)}% errors.", "trouble")
     if len(levels) > 1:
-        yield Paragraph("That is the lowest error that can be certified. Thresholds, below, has the others.")
+        yield Paragraph(
+            f"The suite states no error, so {len(levels)} were tried at once, and this is the lowest that passed. "
+            "One error on its own is tested less strictly, so a lower one may pass too: try it with "
+            "calibrant thresholds --max-error."
+        )
 
 
 def _since_baseline(checks: list[Row]) -> Iterator[Paragraph]:
@@ -93,7 +98,7 @@ def _since_baseline(checks: list[Row]) -> Iterator[Paragraph]:
         yield Paragraph(f"Elsewhere in this suite, worse than the baseline: {'; '.join(others)}.", "trouble")
 
 
-def _next_steps(levels: list[Row]) -> Iterator[Paragraph]:
+def _next_steps(store: str, levels: list[Row]) -> Iterator[Paragraph]:
     row = foremost(levels)
     if row["failures"]:
         yield Paragraph(
@@ -102,14 +107,13 @@ def _next_steps(levels: list[Row]) -> Iterator[Paragraph]:
         )
     if row["is_worse"]:
         yield Paragraph("Find what changed before you ship it. If the loss is meant, make this run the baseline:")
-        yield Paragraph(shlex.join(["calibrant", "baseline", row["run_id"]]), "command")
+        yield Paragraph(shlex.join(["calibrant", "baseline", row["run_id"], "--store", store]), "command")
     elif row["held_on_test"] is False:
         yield Paragraph("Check that the validation rows are drawn as the test rows are, before you rely on the bound.")
     elif row["certified"]:
-        yield Paragraph("Export it with that certificate, then watch its logs:")
-        yield Paragraph(
-            f"{_export_command(row, is_one_of_many=len(levels) > 1)}\ncalibrant monitor bot logs.csv", "command"
-        )
+        yield Paragraph("Export it with that certificate:")
+        yield Paragraph(_export_command(row, store, is_one_of_many=len(levels) > 1), "command")
+        yield Paragraph("Once it serves, watch its logs: calibrant monitor FOLDER LOGS --time COLUMN --every week.")
     elif row["labels_needed"]:
         yield Paragraph(f"Label about {row['labels_needed']:,} more messages, and run the suite again.")
     else:
@@ -118,8 +122,17 @@ def _next_steps(levels: list[Row]) -> Iterator[Paragraph]:
         )
 
 
-def _export_command(row: Row, is_one_of_many: bool) -> str:
-    words = ["calibrant", "export", row["run_id"], "--out", "bot", f"--method={row['series']}"]
+def _export_command(row: Row, store: str, is_one_of_many: bool) -> str:
+    words = [
+        "calibrant",
+        "export",
+        row["run_id"],
+        "--store",
+        store,
+        "--out",
+        f"bot-{row['run_id']}",
+        f"--method={row['series']}",
+    ]
     words += ["--max-error", f"{row['max_error']:g}"]
     # The levels hold all at once only at their own, higher confidence.
     words += ["--confidence", f"{row['confidence']:g}"] if is_one_of_many and not row["on_traffic"] else []

@@ -96,6 +96,8 @@ class Source:
 
     fetch: Callable[[str], list[Row]]
     with_texts: bool
+    # The store's path, for commands to copy.
+    store: str
 
     def words(self, about: About, sql: str, say: Callable[[list[Row]], Iterable[Paragraph]]) -> Block:
         rows = [

@@ -15,7 +15,10 @@ def explorer() -> Spec:
         {"mark": POINT | {"opacity": 0}, "encoding": position | {"tooltip": tooltip}},
         certified | {"mark": POINT | {"shape": "diamond", "size": 140, "color": COLOURS["dac"]}},
         certified
-        | {"mark": {"type": "text", "dx": -12, "dy": -14}, "encoding": position | {"text": {"field": "promise"}}},
+        | {
+            "mark": {"type": "text", "align": "right", "dx": -10, "dy": -14},
+            "encoding": position | {"text": {"field": "promise"}},
+        },
         {"transform": [{"filter": "datum.is_current"}], "mark": ring, "encoding": position},
     ]
     return framed({"layer": layers}, None)

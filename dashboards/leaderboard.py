@@ -62,7 +62,7 @@ def leaderboard(source: Source) -> Section:
 
 
 def _verdict(source: Source) -> Block:
-    sql = f"""SELECT {KEYS}, eval_set, series, value, rank, behind_by, behind_low, behind_high
+    sql = f"""SELECT {KEYS}, eval_set, method, series, value, rank, behind_by, behind_low, behind_high
 FROM {_FIGURES} WHERE metric IN ('brier_top', 'auroc') AND NOT is_noise
 ORDER BY eval_set = 'out_of_scope', eval_set = 'test', eval_set <> 'traffic', eval_set, behind_by, series"""
     explanation = "These rankings are on test rows, and do not decide the choice of method."
@@ -77,12 +77,14 @@ def _rankings(rows: list[Row]) -> Iterator[Paragraph]:
         else:
             setting = _LONG_NAMES.get(name, f"the shift {name}")
             wins = f"On {setting}, {best['series']} has the lowest Brier score, {percent(best['value'])}%"
-            for plain in (row for row in others if row["series"] == "uncalibrated"):
+            if plain := next((row for row in others if row["method"] == "uncalibrated"), None):
                 wins += f", against {percent(plain['value'])}% with no calibration"
         yield Paragraph(f"{wins}.{_lead(others[0]) if others else ''}")
 
 
 def _lead(second: Row) -> str:
+    if round(second["behind_high"], 4) == 0:
+        return f" {second['series']} scores the same."
     gap, low, high = (percent(second[key], 2) for key in ("behind_by", "behind_low", "behind_high"))
     judgement = "a tie" if second["rank"] == "tie" else "more than chance"
     return f" Its lead over {second['series']} is {gap} points (95% interval {low} to {high}): {judgement}."

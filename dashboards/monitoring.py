@@ -41,7 +41,7 @@ def monitoring(source: Source) -> Page:
                                ORDER BY max(recorded_at) OVER (PARTITION BY watched) DESC, watched, moment DESC""")
     if not choices:
         return Page("Monitoring", [], [])
-    # A reason names a topic by the customers' words.
+    # A reason names a topic by the customers' words. A test fails if a new wording lets them through.
     reason = (
         "reason"
         if source.with_texts
@@ -58,8 +58,12 @@ def monitoring(source: Source) -> Page:
 
 def _status(windows: list[Row]) -> Iterator[Paragraph]:
     (row,) = windows
-    yield Paragraph(f"{_STATUS[row['status']]}: {row['period']}", "headline" if row["status"] == "ok" else "trouble")
-    yield Paragraph(f"Of its {row['n']:,} messages: {row['reason'] or 'nothing suggests that traffic has changed'}.")
+    yield Paragraph(
+        f"{_STATUS[row['status']]}: {row['period']}, with {row['n']:,} messages",
+        "headline" if row["status"] == "ok" else "trouble",
+    )
+    for reason in (row["reason"] or "nothing suggests that traffic has changed").split("; "):
+        yield Paragraph(f"{reason[0].upper()}{reason[1:]}.")
 
 
 def _over_time(source: Source) -> Block:
@@ -72,22 +76,29 @@ def _over_time(source: Source) -> Block:
         )
 
     figures = ",\n    ".join(map(figure, _FIGURES))
-    sql = f"""FROM (SELECT watched, period, status, strftime(moment, '%Y-%m-%dT%H:%M:%SZ') AS started, unnest([
+    sql = f"""FROM (SELECT watched, period, status, strftime(starts_at, '%Y-%m-%dT%H:%M:%SZ') AS started, unnest([
     {figures}], recursive := true)
-FROM {_WINDOWS}) WHERE value IS NOT NULL ORDER BY figure, started"""
+FROM {_WINDOWS}) WHERE value IS NOT NULL AND started IS NOT NULL ORDER BY figure, started"""
     explanation = (
         "Estimates from unlabelled logs, with their 95% bands. None is certified. The dashed line is the error bound "
         "that the export promised. A cross is a figure that was measured on audit rows which came back with labels."
     )
-    about = About("estimates", "Estimates", _PER_EXPORT, explanation, "No window has had enough messages yet.")
+    about = About(
+        "estimates",
+        "Estimates",
+        _PER_EXPORT,
+        explanation,
+        "This needs windows with enough messages, from monitor --time COLUMN.",
+    )
     return source.chart(about, sql, decision_charts.estimates(list(_FIGURES.values())))
 
 
 def _windows(source: Source, reason: str) -> Block:
     figures = ", ".join(f"{name}, {name}_low, {name}_high" for name in _FIGURES)
-    sql = f"SELECT watched, period, n, status, {reason},\n       {figures}\nFROM {_WINDOWS} ORDER BY moment DESC"
+    sql = f"SELECT watched, period, starts_at, n, status, {reason},\n       {figures}\nFROM {_WINDOWS} ORDER BY moment DESC"
     cells: Cells = {
         "Window": itemgetter("period"),
+        "From (UTC)": lambda row: row["starts_at"] and f"{row['starts_at']:%Y-%m-%d %H:%M}".removesuffix(" 00:00"),
         "Status": lambda row: _STATUS[row["status"]],
         "Messages": itemgetter("n"),
     }
@@ -99,7 +110,7 @@ def _windows(source: Source, reason: str) -> Block:
 def _groups(source: Source) -> Block:
     texts = ", topic, examples" if source.with_texts else ""
     sql = f"""SELECT watched, period, rank, share, growth, growth_low, growth_high, nearest_intent{texts}
-FROM {_WINDOWS} JOIN monitor_groups USING (run_id, key) ORDER BY rank"""
+FROM {_WINDOWS} JOIN monitor_groups USING (run_id, key) WHERE growth_low > 0 ORDER BY rank"""
     cells: Cells = {
         "Topic": lambda row: row.get("topic") or f"group {row['rank']}",
         "Growth, points": _with_ends("growth"),
@@ -110,7 +121,11 @@ FROM {_WINDOWS} JOIN monitor_groups USING (run_id, key) ORDER BY rank"""
         "Similar messages that were not accepted, the fastest growing first. These are the intents to add next."
     )
     about = About(
-        "groups", "Growing groups of messages", _PER_WINDOW, explanation, "No group was found in this window."
+        "groups",
+        "Growing groups of messages",
+        _PER_WINDOW,
+        explanation,
+        "No group has grown by more than chance in this window.",
     )
     return source.table(about, sql, cells)
 

@@ -19,6 +19,17 @@ from calibrant.dashboards.blocks import (
 )
 
 _RUNS_SHOWN = 60
+# By a set's stored name, or that name's first part.
+_ROWS = {
+    "train": "training rows",
+    "calibration": "in-scope validation rows, or a noisy copy of them",
+    "spare_validation": "more in-scope validation rows, which only certify",
+    "own_source": "your out-of-scope validation rows",
+    "spare_out_of_scope": "more of those, which only certify",
+    "source": "another dataset's rows, as the OOD source",
+    "test": "in-scope test rows",
+    "out_of_scope": "out-of-scope test rows",
+}
 _LATEST = "run_id IN (SELECT run_id FROM latest_runs)"
 
 
@@ -71,7 +82,8 @@ def provenance(source: Source) -> Section:
             "       avg(word_edit_rate) AS words, avg(character_edit_rate) AS characters\n"
             f"FROM row_sets WHERE {_LATEST} GROUP BY ALL ORDER BY words IS NOT NULL, row_set",
             {"Set": itemgetter("row_set"), "Rows": itemgetter("n"), "Words changed %": in_percent("words"),
-             "Characters changed %": in_percent("characters")},
+             "Characters changed %": in_percent("characters"),
+             "What it is": lambda row: _ROWS.get(row["row_set"].partition("/")[0], "noisy or shifted test rows")},
         ),
     ]  # fmt: skip
     return Section("How it was made", blocks)

@@ -48,12 +48,12 @@ def build_report(store: Store, suite: str | None = None, with_texts: bool = True
         if suite is not None and suites and suite not in suites:
             raise unknown_name("suite in this store", suite, suites)
         _prepare(connection, suite)
-        source = Source(partial(query, connection), with_texts)
+        source = Source(partial(query, connection), with_texts, str(store.root))
         pages = [Page("Runs", source.fetch(_CHOICES), [build(source) for build in _SECTIONS])] if suites else []
         pages += [monitoring(source)] if suite is None else []
     if not (pages := [_without_empty_blocks(page) for page in pages if page.choices]):
         raise empty
-    return Report(str(store.root), pages)
+    return Report(source.store, pages)
 
 
 def _prepare(connection: Any, suite: str | None) -> None:

@@ -1,5 +1,6 @@
 """The section on thresholds: what is certified, and an explorer for any other."""
 
+import math
 from collections.abc import Iterator
 
 from calibrant.calibration.wording import described
@@ -34,14 +35,16 @@ _UNCERTIFIED = "This model has no thresholds. The answer on traffic, at the top,
 def thresholds(source: Source) -> Section:
     exploring = (
         "The chosen method, on the rows that its certificate was measured on. Only the diamonds are certified, and "
-        "only at the share out of scope that was stated. Every other point is a measurement, with no promise."
+        "only at the share out of scope that was stated. Every other point is a measurement, with no promise. "
+        "The last three columns divide each decision's own messages."
     )
     explorer = About("explorer", "Try a threshold", PER_MODEL, exploring, _UNCERTIFIED)
     levels = About(
         "certificates",
         "What can be certified",
         PER_MODEL,
-        "With the chosen method. Several lines hold all at once, so pick any.",
+        "With the chosen method. Several lines share the risk, so that you may pick any after looking. That is why "
+        "each has a higher confidence, and may accept less or ask for more labels, than the same error on its own.",
         _UNCERTIFIED,
     )
     cells: Cells = {
@@ -61,9 +64,9 @@ def thresholds(source: Source) -> Section:
 
 def foremost(levels: list[Row]) -> Row:
     """Of a model's certificates, the one with the lowest error, or else the one that is nearest to hand."""
-    certified = (row for row in levels if row["certified"])
-    within_reach = [row for row in levels if row["labels_needed"]]
-    return next(certified, None) or min(within_reach, key=lambda row: row["labels_needed"], default=levels[-1])
+    if certified := [row for row in levels if row["certified"]]:
+        return min(certified, key=lambda row: row["max_error"])
+    return min(levels, key=lambda row: (row["labels_needed"] or math.inf, -(row["max_error"] or 0)))
 
 
 def _promise(levels: list[Row]) -> Iterator[Paragraph]:

@@ -31,7 +31,9 @@ def _record(store: Store, run: SavedRun, cell: str) -> None:
         calibration, certificates = certificates_by_level(run, run.find(BEST))
         counts = list(decision_counts(calibration, certificates))
     except InputError as error:
-        # A suite that only compares methods need not say what a certificate takes.
+        if run.defaults.oos_rate is not None:
+            raise
+        # A suite that only compares methods need not state the share out of scope, which a certificate takes.
         certificates, counts = [Certificate(False, None, 0.0, advice=str(error))], []
     write_for_cell(store, "decisions", cell, counts)
     write_for_cell(store, "certificates", cell, [each.to_json() for each in certificates])

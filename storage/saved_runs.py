@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -97,6 +98,7 @@ class SavedRun(Candidates):
         return stored if stored.standings else Candidates.choice(replace(self, defaults=self.as_run))
 
     def calibrate(self, candidate: Candidate) -> Calibration:
+        """Reuses the stored fit if it was made on the same rows, and its certificate if the same one is asked for."""
         spec, now, then = self.spec_of(candidate), self.defaults, self.as_run
         row = self.cell_rows.get(candidate.series) if candidate in self.cells else None
         same_rows = self.source.sampling.is_divided or now.decides == then.decides
@@ -152,19 +154,22 @@ def _embed(artifacts: Artifacts, checkpoint: Row, outputs: RunOutputs, rows: Sto
 
 def run_named(connection: Any, store: Store, name: str) -> Row:
     """Its row of `runs`, by a name as `SavedRun.named` takes it."""
-    base, _, back = name.rpartition("~") if name.rpartition("~")[2].isdigit() and "~" in name else (name, "", "0")
-    ended = query(connection, _RUNS_NAMED, base)
-    # Passing over it would check or export an older model in the place of the new one.
-    if ended and not ended[0]["has_results"] and not int(back):
-        raise InputError(
-            f"run {ended[0]['run_id']} ({ended[0]['status']}) has no results; "
-            "run its suite again, or give an earlier run's id"
-        )
-    if not (runs := [*ended[:1], *(run for run in ended[1:] if run["has_results"])][int(back) :]):
+    earlier = re.fullmatch(r"(.*)~(\d+)", name, re.DOTALL)
+    base, back = (earlier[1], int(earlier[2])) if earlier else (name, 0)
+    if not (ended := query(connection, _RUNS_NAMED, base)):
         raise InputError(
             f"{name!r} is neither a file nor a run in {store.root}; `calibrant sql 'FROM runs'` lists the runs"
         )
-    return runs[0]
+    last = ended[0]
+    # Passing over it would check or export an older model in the place of the new one.
+    if not back and not last["has_results"]:
+        raise InputError(
+            f"run {last['run_id']} ({last['status']}) has no results; run its suite again, or give an earlier run's id"
+        )
+    runs = [last, *(run for run in ended[1:] if run["has_results"])]
+    if back >= len(runs):
+        raise InputError(f"{base} has only {len(runs)} run(s), so there is no {name}; run its suite again first")
+    return runs[back]
 
 
 def _only_match(every: list[dict[str, Any]], wanted: Mapping[str, object]) -> Row:

@@ -329,7 +329,7 @@ def test_a_run_in_a_store_serves_as_outputs(cli, finished):
     )
     assert (rows[0]["dataset"], rows[0]["metric"], rows[0]["value"]) == ("travel", "accuracy", pytest.approx(accuracy))
     cli("check", "tiny", "latest", *store)
-    assert "neither a file nor a run" in cli("check", "tiny~1", "tiny", *store, expect=2)
+    assert "has only 1 run(s)" in cli("check", "tiny~1", "tiny", *store, expect=2)
     assert "--dataset travel" in cli("compare", "tiny", "--dataset", "other", *store, expect=2)
 
 

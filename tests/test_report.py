@@ -31,9 +31,9 @@ def test_the_next_step_exports_the_certificate_that_is_shown(cli, busy_store, tm
     monkeypatch.chdir(tmp_path)
     (block,) = (block for block in build_report(Store(busy_store), HOSTILE).blocks() if block.about.name == "next")
     (command,) = (row["text"] for row in block.rows if row["style"] == "command")
-    cli(*shlex.split(command.splitlines()[0])[1:], "--store", busy_store)
+    cli(*shlex.split(command)[1:])
     shown = sql(busy_store, "FROM certificates WHERE suite = ? AND certified ORDER BY max_error", HOSTILE)[0]
-    assert calibrant.load(tmp_path / "bot").manifest.thresholds.accept_at == shown["accept_at"]
+    assert calibrant.load(next(tmp_path.glob("bot-*"))).manifest.thresholds.accept_at == shown["accept_at"]
 
 
 def test_accepting_all_of_the_traffic_risks_its_wrong_and_its_out_of_scope_rows(busy_store):

@@ -183,6 +183,10 @@ def test_the_monitoring_page(opened, busy_store):
         assert sum(each.get("status") == "alarm" for each in shown) == 2 * 4
         choose(page, "period", "2026-W10")
         assert "OK: 2026-W10" in page.inner_text("#status")
+        page.get_by_role("link", name="Runs", exact=True).click()
+        page.wait_for_selector("#choice")
+        page.go_back()
+        assert "OK: 2026-W10" in page.inner_text("#status")
 
 
 def test_section_links_scroll_inside_a_frame_like_mlflows(browser, report_file):

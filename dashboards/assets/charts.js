@@ -14,7 +14,7 @@ async function drawChart(holder, given, values) {
   if (room < 420) spec.config.legend.layout = { bottom: { direction: "vertical" } };
   const picture = element("div");
   const frame = element("div", { className: "plot", tabIndex: 0, role: "group" }, picture);
-  frame.ariaLabel = "Chart. The arrow keys read its points.";
+  frame.ariaLabel = `Chart: ${holder.closest("article").id}. The arrow keys read its points.`;
   holder.replaceChildren(frame);
   // Vega warns of a layer without rows, such as that of the certified points when there are none.
   const options = { actions: false, renderer: "svg", tooltip: () => {}, logLevel: ERRORS_ONLY };

@@ -17,7 +17,9 @@ function table(columns, rows, marksLeaders = false) {
   const shown = columns.filter((column) => rows.some((row) => row[column]));
   const cell = (text, heading) => {
     const isFigure = /^[-–\d., ()→±]*( best| tie)?$/.test(text);
-    const made = element("td", { className: isFigure || text.length < 21 ? "short" : "long" }, text);
+    // A long intent's name breaks after an underscore.
+    const pieces = text.split(/(?<=_)/).flatMap((piece, i) => (i && text.length > 20 ? [element("wbr"), piece] : [piece]));
+    const made = element("td", { className: isFigure || text.length < 21 ? "short" : "long" }, ...pieces);
     made.classList.toggle("leading", marksLeaders && isFigure && / (best|tie)$/.test(text));
     made.dataset.heading = heading;
     return made;

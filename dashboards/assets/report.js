@@ -26,9 +26,9 @@ for (const page of report.pages) {
   });
 }
 
-function keepInAddress() {
+function keepInAddress(method = "replaceState") {
   try {
-    history.replaceState(null, "", location.href.split("#")[0] + addressOf({}));
+    history[method](null, "", location.href.split("#")[0] + addressOf({}));
   } catch {
     // A sandboxed frame, such as MLflow's, has no address of its own.
   }
@@ -40,6 +40,7 @@ function link(text, changes, follow) {
     if (event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
     Object.assign(chosen, changes);
+    keepInAddress("pushState");
     follow();
   };
   return element("a", { href: addressOf(changes), onclick }, text);

@@ -39,6 +39,8 @@ def monitor(arguments: Namespace) -> int:
         name, sizes = group["topic"] or f"group {group['rank']}", f"{group['share']:.1%}, up {group['growth']:.1%}"
         note(f"  {name} ({sizes}; nearest {group['nearest_intent']})", *(f"    {text}" for text in group["examples"]))
     note(*frame.attrs["notes"])
+    if not arguments.time:
+        note("The logs were one window, which can hide a recent change; --time COLUMN --every week divides them.")
     return int((frame["status"] == "alarm").any())
 
 

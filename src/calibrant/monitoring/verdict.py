@@ -68,7 +68,7 @@ def _changes(estimate: Estimate) -> Iterator[Verdict]:
     if (rate := estimate.oos_rate) and rate.value > _MOST_OUT_OF_SCOPE:
         status = ALARM if rate.low > _MOST_OUT_OF_SCOPE else WARNING
         yield Verdict(status, f"about {rate.value:.0%} of messages look out of scope, {doubt}")
-    reason = f"{misspelt.value:.0%} more of the messages have typos or foreign words than expected, {doubt}"
+    reason = f"{misspelt.value:.0%} more of the messages have typos, foreign or rare words than expected, {doubt}"
     yield from _past(misspelt, _MISSPELT, reason)
     reason = f"{borderline.value:.0%} more of the messages are borderline than expected, {doubt}"
     yield from _past(borderline, _BORDERLINE, reason)
