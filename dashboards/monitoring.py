@@ -95,7 +95,7 @@ FROM {_WINDOWS}) WHERE value IS NOT NULL AND started IS NOT NULL ORDER BY figure
 
 def _windows(source: Source, reason: str) -> Block:
     figures = ", ".join(f"{name}, {name}_low, {name}_high" for name in _FIGURES)
-    sql = f"SELECT watched, period, starts_at, n, status, {reason},\n       {figures}\nFROM {_WINDOWS} ORDER BY moment DESC"
+    sql = f"SELECT watched, period, starts_at, n, status, {reason},\n  {figures}\nFROM {_WINDOWS} ORDER BY moment DESC"
     cells: Cells = {
         "Window": itemgetter("period"),
         "From (UTC)": lambda row: row["starts_at"] and f"{row['starts_at']:%Y-%m-%d %H:%M}".removesuffix(" 00:00"),

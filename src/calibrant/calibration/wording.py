@@ -50,7 +50,7 @@ def described(certificate: Certificate) -> Iterator[str]:
         yield (
             f"The options offered to an in-scope message hold the right label {c.options_rate:.0%} of the time."
             if c.options_rate
-            else "Too few in-scope certifying rows were clarified to promise how often the options hold the right label."
+            else "Too few in-scope certifying rows were clarified to promise that the options hold the right label."
         )
     yield from _effect(c)
 
