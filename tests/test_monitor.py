@@ -271,7 +271,8 @@ def test_the_command_reaches_prefect_and_mlflow(bot, prefect_env, tmp_path):
     assert [row["n"] for row in csv.DictReader(out.splitlines())] == ["601", "600", "600", "600"] and "cruise" in err
 
     def alarms():
-        named = {"filter": {"event": {"name": ["calibrant.alarm"]}}}
+        # Other tests raise alarms on this server too.
+        named = {"filter": {"event": {"name": ["calibrant.alarm"]}, "resource": {"id": ["calibrant.export.bot"]}}}
         return httpx.post(f"{prefect_env['PREFECT_API_URL']}/events/filter", json=named, timeout=60).json()["events"]
 
     assert sorted(event["payload"]["window"] for event in wait_until(alarms, pause=1)) == ["2026-W12", "2026-W13"]
