@@ -10,6 +10,7 @@ from filelock import FileLock
 from prefect.client.schemas.objects import TaskRunResult
 from prefect.task_runners import ThreadPoolTaskRunner
 
+from calibrant._environment import end_openmp_team
 from calibrant.models.recipe import Precision
 from calibrant.storage.store import Store
 from calibrant.tasks.devices import describe_device, local_devices
@@ -51,6 +52,7 @@ class Runner:
 
     def start(self) -> None:
         """Called inside the flow."""
+        end_openmp_team()
         self._stack.callback(stop_side_processes)
         threads = len(local_devices()) + _MOST_CPU_THREADS
         self._threads: Any = self._stack.enter_context(ThreadPoolTaskRunner(max_workers=threads))

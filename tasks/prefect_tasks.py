@@ -10,7 +10,7 @@ from typing import Any
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 
-from calibrant._environment import keep_libraries_quiet
+from calibrant._environment import end_openmp_team, keep_libraries_quiet
 from calibrant.storage.live import LiveRun
 from calibrant.storage.store import Store
 from calibrant.tasks.devices import claimed_device
@@ -31,7 +31,10 @@ def run_step(step: Step, store: str, run_id: str, aside: bool = False) -> dict[s
         if aside:
             process = run_aside(step, opened)
         else:
-            step.run(Workplace(opened, device, report))
+            try:
+                step.run(Workplace(opened, device, report))
+            finally:
+                end_openmp_team()
             process = os.getpid()
     return {"worker": f"{socket.gethostname()}:{process}", "device": device, "seconds": time.monotonic() - started}
 

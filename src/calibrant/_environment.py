@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -56,6 +57,19 @@ def keep_libraries_quiet() -> None:
 def let_idle_threads_sleep() -> None:
     """OpenBLAS's threads otherwise spin for a tenth of a second after each product, on cores that other work needs."""
     set_defaults({"OPENBLAS_THREAD_TIMEOUT": "16"})
+
+
+def end_openmp_team() -> None:
+    """Ends the OpenMP threads that torch keeps for the calling thread. Its next product starts new ones.
+
+    Each thread that has used torch keeps a team. Once all teams together outnumber the cores, GNU OpenMP puts the
+    working team to sleep after every operation, and waking it takes a third of a CPU's time.
+    """
+    if "torch" in sys.modules and sys.modules["torch"].get_num_threads() > 1:
+        # Another OpenMP, or one from before 5.0, has no such library or function.
+        with suppress(OSError, AttributeError):
+            soft_pause = 1
+            ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(soft_pause)
 
 
 def data_mirror(given: str | Path | None) -> Path | None:
