@@ -62,7 +62,9 @@ def inference(setting: Setting) -> Iterator[Line]:
     shuffled = [ordered[i] for i in shuffle]
     loop = partial(batched_loop, stock, ours.tokenizer)
     width = stock.config.hidden_size
-    left, right = torch.randn(1024, width), torch.randn(4 * width, width)
+    # Laid out as our own layers are, so that the bare product takes this CPU's faster library too.
+    left, product = torch.randn(1024, width), torch.nn.Linear(width, 4 * width, bias=False)
+    lay_out_weights(product, "float32")
     lay_out_weights(ours.model.base_model, "float32")
     loop(ordered[:BATCH])
     seconds, answers = alternate(
@@ -70,7 +72,7 @@ def inference(setting: Setting) -> Iterator[Line]:
         lambda: _outputs(ours, shuffled),
         lambda: loop(shuffled),
         lambda: loop(ordered)[shuffle],
-        lambda: [(left @ right.T).shape for _ in range(60)],
+        torch.inference_mode()(lambda: [product(left).shape for _ in range(60)]),
     )
     stage = "Logits and embeddings in float32, sst2"
     for position, peer in ((1, "A batched transformers loop"), (2, "The same, sorted by length")):
@@ -78,7 +80,7 @@ def inference(setting: Setting) -> Iterator[Line]:
         yield Line.ratio(stage, peer, seconds[0], seconds[position])
     weights = sum(p.numel() for p in stock.base_model.encoder.parameters() if p.ndim > 1)
     reached = 2 * weights * lengths[order].sum() / seconds[0] / 1e9
-    possible = 60 * 2 * 1024 * right.numel() / seconds[3] / 1e9
+    possible = 60 * 2 * 1024 * product.weight.numel() / seconds[3] / 1e9
     yield Line(stage, "Bare matrix products", f"{reached / possible:.0%}", f"{reached:.0f} of {possible:.0f} GFLOP/s")
     yield _against_onnx(ordered)
     yield _in_bfloat16(setting.model, ordered)

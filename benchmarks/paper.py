@@ -57,7 +57,7 @@ def tables_of(suite: str, cells: Sequence[Cell]) -> dict[str, str]:
             f"{suite}-sources": _sources([cell for cell in cells if cell.ablation and cell.distance == "knn"]),
             f"{suite}-distances": _distances(cells),
         }
-    columns = {"paper-snli": _CONTENT_SHIFT, "paper-article": _ARTICLE}.get(suite, _DETECTION)
+    columns = _ARTICLE if suite.startswith("paper-article") else _CONTENT_SHIFT if suite == "paper-snli" else _DETECTION
     return {suite: _beside_published(main_cells, columns) + checkpoints}
 
 

@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,13 @@ def race_trainer(
         marks.append((handed_over, _now()))
 
     train = _trainer if transformers.utils.is_accelerate_available() else _trainers_loop
+    # A model keeps the precision of the first Trainer that it met.
+    stock, computed_in = deepcopy(stock), set()
+    layer = next(module for module in stock.modules() if isinstance(module, torch.nn.Linear))
+    layer.register_forward_hook(lambda _layer, _inputs, output: computed_in.add(output.dtype))
     train(stock, ours.tokenizer, texts, labels, precisions[1], take_turn)
+    if computed_in != {getattr(torch, precisions[1])}:
+        raise AssertionError(f"Trainer was asked for {precisions[1]}, and computed in {computed_in}")
     begun, ended = np.array(marks).T
     return float((ended - begun)[1:].mean()), float((begun[1:] - ended[:-1]).mean())
 
