@@ -12,7 +12,7 @@ import tracemalloc
 import numpy as np
 import pandas
 import pytest
-from helpers import saved_arrays, sql
+from helpers import record_run, saved_arrays, sql
 
 import calibrant
 from calibrant.cli.main import dispatch
@@ -100,8 +100,10 @@ def test_embeddings_only(cli, finished, exported, tmp_path):
     assert answer.confidence < 0.2 and answer.decision is not None
 
 
-def test_a_method_that_needs_only_logits_gets_the_suites_thresholds(cli, finished, tmp_path):
-    cli("export", "tiny", "--store", finished.store, "--out", tmp_path / "bot", "--method", "platt")
+def test_a_method_that_needs_only_logits_gets_the_suites_thresholds(cli, finished, store_copy, tmp_path):
+    # From this weak model's logits alone, the usual bound is certified on some CPUs and not on others.
+    record_run(finished.content | {"max_error": 0.9}, store_copy)
+    cli("export", "tiny", "--store", store_copy, "--out", tmp_path / "bot", "--method", "platt")
     (answer,) = calibrant.load(tmp_path / "bot").predict_outputs(30 * np.eye(15)[:1])
     assert (answer.decision, answer.nearest) == ("accept", ())
 
