@@ -1,3 +1,3 @@
 """The release, apart from the package's front, which imports the API."""
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"

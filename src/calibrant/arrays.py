@@ -10,6 +10,8 @@ Integers = NDArray[np.integer[Any]]
 Booleans = NDArray[np.bool_]
 
 OUT_OF_SCOPE = -1
+# In a sample of traffic, a row whose label was left blank among rows that have one.
+UNLABELLED = -2
 
 
 def untensored(values: Any) -> Any:

@@ -149,6 +149,7 @@ def _add_store_care(parser: argparse.ArgumentParser) -> None:
     _command(actions, "mirror", "store:mirror", "rebuild the MLflow mirror from the results", _store)
     export = _command(actions, "export", "store:export", "write a self-contained DuckDB file", _store)
     export.add_argument("file", type=_path, help="the DuckDB file to write")
+    export.add_argument("--texts", action="store_true", help="also write the messages")
 
 
 def _command(commands: Any, name: str, handler: str, purpose: str, *options: Any) -> argparse.ArgumentParser:
