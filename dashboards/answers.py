@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from calibrant.calibration.candidates import SELECTORS
-from calibrant.calibration.wording import no_threshold
+from calibrant.calibration.summaries import no_threshold
 from calibrant.certificate import Certificate
 from calibrant.dashboards.blocks import KEYS, PER_MODEL, About, Paragraph, Row, Section, Source, percent
 from calibrant.dashboards.thresholds import CERTIFICATES, foremost
@@ -16,7 +16,7 @@ _MODELS = f"(SELECT DISTINCT run_id, {KEYS} FROM featured_cells)"
 _BASELINE = f"""SELECT {KEYS}, run_id, training, baseline_run_id, outcome, detail,
        run_id IN (SELECT run_id FROM baselines) AS is_baseline,
        list(DISTINCT dataset || ', ' || model) FILTER (outcome = 'worse') OVER (PARTITION BY suite) AS worse_models
-FROM {_MODELS} LEFT JOIN baseline_checks USING (run_id, {KEYS}) ORDER BY outcome <> 'worse', training"""
+FROM {_MODELS} LEFT JOIN baseline_checks USING (run_id, {KEYS}) ORDER BY outcome <> 'worse', outcome NOT IN ('unsettled', 'not_compared'), training"""
 _NEXT = f"""SELECT *,
        (SELECT count(*) FROM failures
         WHERE run_id = (SELECT arg_max(run_id, started_at) FROM runs WHERE suite = m.suite)) AS failures,
@@ -26,6 +26,7 @@ _NEXT = f"""SELECT *,
 FROM {_MODELS} m LEFT JOIN ({CERTIFICATES}) USING (run_id, {KEYS})"""
 _OUTCOMES = {
     "worse": "Yes. It is worse than the baseline.",
+    "unsettled": "Perhaps. It lost more than the tolerance, on too few rows to be sure.",
     "not_worse": "No.",
     "unchanged": "No. Nothing has changed.",
     "not_compared": "Unknown. It could not be compared.",
@@ -61,7 +62,7 @@ def _share(levels: list[Row]) -> Iterator[Paragraph]:
     found = Certificate.from_json(row)
     if not found.certified:
         yield Paragraph("None with a promise, yet.", "trouble")
-        yield Paragraph(no_threshold(found) if found.max_error else f"No threshold is certified: {found.advice}.")
+        yield Paragraph(no_threshold(found))
         return
     share = "Some" if found.test_accepted is None else f"{percent(found.test_accepted)}%"
     yield Paragraph(f"{share}, with at most {percent(found.max_error)}% errors.", "headline")
@@ -73,7 +74,7 @@ def _share(levels: list[Row]) -> Iterator[Paragraph]:
             f"{round(1000 * (found.test_clarified or 0))} and rejects {rejected}."
         )
     if found.held_on_test is False:
-        yield Paragraph(f"On test rows the bound did not hold: {percent(found.test_error)}% errors.", "trouble")
+        yield Paragraph(f"The test rows had {percent(found.test_error)}% errors, which chance could explain.", "trouble")
     if len(levels) > 1:
         yield Paragraph(
             f"The suite states no error, so {len(levels)} were tried at once, and this is the lowest that passed. "
@@ -84,7 +85,7 @@ def _share(levels: list[Row]) -> Iterator[Paragraph]:
 
 def _since_baseline(checks: list[Row]) -> Iterator[Paragraph]:
     first = checks[0]
-    is_trouble = first["outcome"] in ("worse", "not_compared") and not first["is_baseline"]
+    is_trouble = first["outcome"] in ("worse", "unsettled", "not_compared") and not first["is_baseline"]
     yield Paragraph(
         _OUTCOMES.get(first["outcome"], "No earlier run to compare."), "trouble" if is_trouble else "headline"
     )

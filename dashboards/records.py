@@ -26,6 +26,7 @@ _ROWS = {
     "spare_validation": "more in-scope validation rows, which only certify",
     "own_source": "your out-of-scope validation rows",
     "spare_out_of_scope": "more of those, which only certify",
+    "unlabelled": "traffic whose label is blank, which only certifies, and counts as wrong",
     "source": "another dataset's rows, as the OOD source",
     "test": "in-scope test rows",
     "out_of_scope": "out-of-scope test rows",

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from calibrant.calibration.wording import described
+from calibrant.calibration.summaries import described
 from calibrant.certificate import Certificate
 from calibrant.dashboards import decision_charts
 from calibrant.dashboards.blocks import (
@@ -19,12 +19,7 @@ from calibrant.dashboards.blocks import (
     in_percent,
 )
 
-# A run of the first release has no `certificates`, so its stated bound for the default method stands in.
-CERTIFICATES = f"""FROM certificates UNION ALL BY NAME
-(SELECT t.* EXCLUDE (distance, ood_source, ood_size, cell) FROM thresholds t
- SEMI JOIN featured_cells USING (run_id, cell) ANTI JOIN certificates USING ({KEYS})
- QUALIFY row_number() OVER (PARTITION BY {KEYS} ORDER BY method <> 'dac_plus', series) = 1)
-ORDER BY max_error"""
+CERTIFICATES = "FROM certificates ORDER BY max_error"
 _EXPLORER = f"""SELECT {KEYS}, d.accept_at, decision, n_right, n_wrong, n_out_of_scope, oos_rate,
        min(max_error) FILTER (certified AND c.accept_at = d.accept_at) AS certified_error
 FROM decision_counts d JOIN certificates c USING ({KEYS})

@@ -12,9 +12,8 @@ from calibrant._environment import keep_libraries_quiet
 from calibrant.errors import InputError, RunError, describe_failure
 from calibrant.flows.cancelling import CancelledError
 from calibrant.flows.execution import execute
-from calibrant.flows.planning.plan import make_plan
+from calibrant.flows.planning.plan import check_suite_name, make_plan
 from calibrant.flows.runners import open_runner
-from calibrant.flows.suite_identity import refuse_namesake
 from calibrant.flows.summary import Summary
 from calibrant.flows.watcher import Watcher
 from calibrant.storage.store import Store
@@ -39,7 +38,7 @@ def benchmark(suite: str, store: str | None = None, data_dir: str | None = None,
         loaded = load_suite(suite)
         with open_runner(lasting_store(store).create(), dask or None) as runner, runner.turn_on_gpus():
             plan = make_plan(loaded, Path(mirror) if mirror else None, *runner.describe(), runner.store.artifacts)
-            refuse_namesake(runner.store, plan)
+            check_suite_name(runner.store, loaded)
             return final_state(execute(plan, runner, Watcher()))
     except CancelledError:
         return Cancelled(message="Cancelled in Prefect")

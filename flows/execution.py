@@ -13,11 +13,11 @@ from prefect.events import emit_event
 
 from calibrant.dashboards.page import render_page
 from calibrant.dashboards.report import build_report
-from calibrant.errors import describe_failure, one_line
+from calibrant.errors import Problem, describe_failure, one_line
 from calibrant.flows.cancelling import CancelledError, cancellation_check
-from calibrant.flows.certifying import certify_choices
+from calibrant.storage.saved_runs import certify_run
 from calibrant.flows.gate import apply_gate
-from calibrant.flows.planning.plan import Plan, Problem
+from calibrant.flows.planning.plan import Plan
 from calibrant.flows.recording import Recorder
 from calibrant.flows.repair import clear_damage
 from calibrant.flows.runners import Runner
@@ -43,14 +43,15 @@ def execute(plan: Plan, runner: Runner, watcher: Watcher) -> Summary:
     store, flow_run = runner.store, str(runtime.flow_run.id)
     live = LiveRun(store, runs.new_run_id())
     plan = replace(plan, problems=[*plan.problems, *clear_damage(store, plan)])
-    recorder = Recorder(store, plan, live.run_id)
     recover(store)
     views_are_current = refresh_database(store)
     runner.start()
+    recorder = Recorder(store, plan, live.run_id)
     with _recorded(store, live, plan, flow_run, recorder):
         scheduler = _run_steps(plan, runner, live, recorder, watcher)
     gated = _gate(store, plan, live.run_id)
-    uncertified = certify_choices(store, live.run_id)
+    uncertified = certify_run(store, live.run_id)
+    append(store, "problems", live.run_id, list(map(asdict, uncertified)))
     compact_if_due(store)
     # The report's time is DuckDB's and the mirror's is Python's, so they overlap well.
     with ThreadPoolExecutor(1) as beside:
@@ -71,9 +72,8 @@ def execute(plan: Plan, runner: Runner, watcher: Watcher) -> Summary:
 @contextmanager
 def _recorded(store: Store, live: LiveRun, plan: Plan, flow_run: str, recorder: Recorder) -> Iterator[None]:
     with live.held():
-        suite, origin = plan.suite, str(plan.suite.origin.path) if plan.suite.origin else None
+        suite, origin = plan.suite, str(plan.suite.file.path) if plan.suite.file else None
         runs.record_start(store, live.run_id, suite.name, suite.model_dump_json(), plan.device, flow_run, origin)
-        append(store, "artifacts", live.run_id, [ref._asdict() for step in plan.steps for ref in step.outputs])
         mark_pending(store, live.run_id)
         try:
             yield

@@ -38,15 +38,14 @@ def run_suite(
         from calibrant.flows.benchmark import FLOW_NAME, final_state
         from calibrant.flows.execution import execute
         from calibrant.flows.inline import run_as_flow
-        from calibrant.flows.planning.plan import make_plan
+        from calibrant.flows.planning.plan import check_suite_name, make_plan
         from calibrant.flows.runners import open_runner
-        from calibrant.flows.suite_identity import refuse_namesake
         from calibrant.storage.mlflow_mirror import prepare_mirror
 
         # Planned outside the flow, so that bad input never becomes a run.
         with open_runner(store, dask) as runner:
             plan = make_plan(suite, mirror, *runner.describe(), store.artifacts)
-            refuse_namesake(store, plan)
+            check_suite_name(store, suite)
             prepare_mirror(store)
             server.wait()
             watcher.launched(plan, server.url)

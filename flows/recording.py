@@ -12,13 +12,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from calibrant.calibration.choice import choose
-from calibrant.flows.planning.cells import Cell, Subject
-from calibrant.flows.planning.plan import Plan, Problem
-from calibrant.outputs.health import Health
+from calibrant.flows.planning.cells import Cell, PlannedCheckpoint
+from calibrant.flows.planning.plan import Plan
+from calibrant.errors import Problem
 from calibrant.storage import tables
 from calibrant.storage.store import Store
 from calibrant.storage.texts import TEXTS_FILE, TextSet
-from calibrant.tasks.tabulate import Table
 
 if TYPE_CHECKING:
     from calibrant.flows.scheduling import Outcome
@@ -31,8 +30,10 @@ class Recorder:
     def __init__(self, store: Store, plan: Plan, run_id: str) -> None:
         self._store = store
         self._artifacts = store.artifacts
-        self._run_id = run_id
-        self._unrecorded = list(plan.subjects)
+        self._run_id, self._suite = run_id, plan.suite.name
+        # First, so that `store clean` spares what a run that is killed has made.
+        tables.append(store, "artifacts", run_id, [ref._asdict() for step in plan.steps for ref in step.outputs])
+        self._unrecorded = list(plan.checkpoints)
         self._recorded_cells: set[str] = set()
         self._rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
         self._written_at = time.monotonic()
@@ -54,11 +55,11 @@ class Recorder:
             self.write(only_whole=True)
 
     def write(self, only_whole: bool = False) -> None:
-        for subject in list(self._unrecorded):
-            scored = [cell for cell in subject.cells if self._artifacts.has(cell.step.ref)]
-            if scored and (len(scored) == len(subject.cells) or not only_whole):
-                self._add_subject(subject, scored)
-                self._unrecorded.remove(subject)
+        for planned in list(self._unrecorded):
+            scored = [cell for cell in planned.cells if self._artifacts.has(cell.step.ref)]
+            if scored and (len(scored) == len(planned.cells) or not only_whole):
+                self._add_checkpoint(planned, scored)
+                self._unrecorded.remove(planned)
                 self._written_at = time.monotonic()
         if not only_whole or "cells" in self._rows:
             # Cells last: they are what makes the rest visible in the views.
@@ -71,22 +72,28 @@ class Recorder:
             self.problems.append(problem)
             self._rows["problems"].append(asdict(problem))
 
-    def _add_subject(self, subject: Subject, cells: list[Cell]) -> None:
-        self._rows["checkpoints"].append(subject.dimensions | self._checkpoint(subject))
-        self._rows["row_sets"] += [subject.dimensions | row for row in self._row_sets(subject)]
-        self._note_uncertified(subject, cells)
+    def _add_checkpoint(self, planned: PlannedCheckpoint, cells: list[Cell]) -> None:
+        about, checkpoint, reference = planned.dimensions, planned.checkpoint, planned.reference
+        described = checkpoint.described(self._artifacts)
+        encoder = {"reference_encoder": {"location": reference.source.location, **reference.settings}} if reference else {}
+        described |= {"settings": json.dumps(described["settings"] | encoder), "model_id": planned.classifier.location}
+        self._rows["checkpoints"].append(about | described | {"classes": json.dumps(asdict(checkpoint.classes))})
+        self._rows["records"].append(about | {"suite": self._suite, "record": planned.record.to_json()})
+        self._rows["row_sets"] += [about | row for row in self._row_sets(planned)]
+        for warning in checkpoint.warnings_after(self._artifacts):
+            self._note(Problem("warning", planned.name, warning))
         scores = (self._artifacts.facts(cell.step.ref)["held_out_brier"] for cell in cells)
         standings = choose({place: np.array(score) for place, score in enumerate(scores) if score}).standings
         for place, cell in enumerate(cells):
             step, facts = cell.step, self._artifacts.facts(cell.step.ref)
             self._rows["cells"].append({
-                **subject.dimensions,
+                **about,
                 "cell": step.ref.key,
                 "method": cell.method,
                 "distance": cell.distance,
                 "ood_source": cell.ood_source,
                 "ood_size": step.spec.ood_size,
-                "ablation": cell.ablation,
+                "ablation": step.is_ablation,
                 "settings": json.dumps(step.unfitted().get_params()),
                 "parameters": json.dumps(facts["parameters"]),
                 **(asdict(standings[place]) if place in standings else {}),
@@ -97,13 +104,6 @@ class Recorder:
             if step.ref.key not in self._recorded_cells:
                 self._recorded_cells.add(step.ref.key)
                 self._add_figures(cell, facts["figures"])
-                self._rows["thresholds"] += [{"cell": step.ref.key, **row} for row in [facts["thresholds"]] if row]
-
-    def _note_uncertified(self, subject: Subject, cells: list[Cell]) -> None:
-        found = {cell.method: self._artifacts.facts(cell.step.ref)["thresholds"] for cell in cells}
-        rows = [row for row in (found.get("dac_plus"), *found.values()) if row]
-        if rows and not any(row["certified"] for row in rows):
-            self._note(Problem("warning", subject.name, f"no threshold is certified: {rows[0]['advice']}"))
 
     def _add_figures(self, cell: Cell, figures: list[dict[str, Any]]) -> None:
         ref = cell.step.ref
@@ -112,40 +112,9 @@ class Recorder:
         for path in (path for path in self._artifacts.files(ref) if path.suffix == ".parquet"):
             tables.publish(self._store, path.stem, ref.key, path)
 
-    def _checkpoint(self, subject: Subject) -> dict[str, Any]:
-        checkpoint, finetune, reference = subject.checkpoint, subject.finetune, subject.reference
-        settings = (finetune.settings if finetune else {}) | checkpoint.settings
-        if finetune:
-            settings["training_precision"] = finetune.recipe.precision
-        if reference:
-            record = reference.record(self._artifacts).to_json()
-            settings["reference_encoder"] = {"location": reference.model.location, **record}
-        described = {"classes": json.dumps(asdict(subject.classes)), "settings": json.dumps(settings)}
-        if isinstance(checkpoint, Table):
-            return described | {"model_id": checkpoint.location, "model_fingerprint": checkpoint.fingerprint}
-        calibration = subject.data.calibration
-        labels = subject.classes.columns(calibration.labels(self._artifacts))
-        health = Health.of(checkpoint.read(self._artifacts, calibration, "logits"), labels)
-        softened = (finetune.recipe.label_smoothing, finetune.recipe.sngp is not None) if finetune else (0.0, False)
-        if warning := health.warning(*softened):
-            self._note(Problem("warning", subject.name, warning))
-        for warning in checkpoint.warnings(self._artifacts, subject.data.rows):
-            self._note(Problem("warning", subject.name, warning))
-        trained = self._artifacts.facts(checkpoint.trained) if checkpoint.trained else {}
-        return described | {
-            "checkpoint": checkpoint.trained.key if checkpoint.trained else None,
-            "model_id": checkpoint.model.location,
-            "model_fingerprint": checkpoint.model.fingerprint,
-            "device": trained.get("device"),
-            "train_seconds": trained.get("seconds"),
-            "validation_accuracy": health.accuracy,
-            "validation_confidence": health.confidence,
-            "validation_loss": health.loss,
-        }
-
-    def _row_sets(self, subject: Subject) -> Iterator[dict[str, Any]]:
-        data = subject.data
-        for each in subject.sets:
+    def _row_sets(self, planned: PlannedCheckpoint) -> Iterator[dict[str, Any]]:
+        data = planned.data
+        for each in planned.sets:
             self._publish_texts(each.texts)
             rates = self._artifacts.facts(each.texts.ref) if each.noise else {}
             if rates and not rates["texts_changed"]:

@@ -1,14 +1,22 @@
 """Before a run: takes damaged files out of the way, so that the run makes them again."""
 
-from calibrant.flows.planning.plan import Plan, Problem
+from calibrant.flows.planning.plan import Plan
+from calibrant.errors import Problem
 from calibrant.storage.artifacts import Ref
 from calibrant.storage.store import Store
-from calibrant.storage.verification import set_aside
+from calibrant.storage.result_files import check_table, remembered_checks, set_aside
+from calibrant.storage.tables import SHARED_TABLES, TABLES
 
 
 def clear_damage(store: Store, plan: Plan) -> list[Problem]:
     """Returns a warning for each damaged file among the results and the plan's artifacts."""
-    problems = [Problem("warning", damage.path, damage.remedy) for damage in set_aside(store)]
+    problems = []
+    for table in TABLES:
+        files = check_table(store, table, known=remembered_checks(store) if table in SHARED_TABLES else None)
+        for path in [*files.damaged, *files.stray]:
+            set_aside(store, path)
+        remedy = "it was damaged, and is now in set-aside/; only a backup brings back its rows for earlier runs"
+        problems += [Problem("warning", path.relative_to(store.root).as_posix(), remedy) for path in files.damaged]
     artifacts = store.artifacts
     stale: set[Ref] = set()
     for step in plan.steps:

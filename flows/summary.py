@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from calibrant.dashboards.blocks import HEADINGS, HOW_TO_READ, percent
 from calibrant.dashboards.markup import markdown_table, markdown_text
-from calibrant.flows.planning.plan import Plan, Problem
+from calibrant.flows.planning.plan import Plan
+from calibrant.errors import FAILED, UNSETTLED, Problem
 from calibrant.storage.database import connect, query
 from calibrant.storage.store import Store
 
@@ -32,8 +33,15 @@ class Summary:
 
     @property
     def failed(self) -> bool:
-        """Whether a step failed, or the suite asks for the gate and a model is worse than the baseline's."""
-        return any(problem.kind == "failed" for problem in self.problems) or (self.is_gated and bool(self.regressions))
+        """Whether a step failed, or the suite asks for the gate and a model did not pass it."""
+        return bool(self.exit_code)
+
+    @property
+    def exit_code(self) -> int:
+        kinds = {problem.kind for problem in self.problems}
+        if "failed" in kinds or (self.is_gated and "regression" in kinds):
+            return FAILED
+        return UNSETTLED if self.is_gated and "unsettled" in kinds else 0
 
     @property
     def regressions(self) -> list[Problem]:
@@ -73,9 +81,9 @@ class Summary:
 
 def summarise(store: Store, plan: Plan, run_id: str, problems: list[Problem]) -> Summary:
     planned = [
-        (subject.data.spec.name, subject.model, subject.training, cell.method, cell.distance, cell.ood_source)
-        for subject in plan.subjects
-        for cell in subject.cells
+        (each.data.spec.name, each.classifier.label, each.checkpoint.training, cell.method, cell.distance, cell.ood_source)
+        for each in plan.checkpoints
+        for cell in each.cells
     ]
     keys = ("dataset", "model", "training", "method", "distance", "ood_source")
     with connect(store, only_current=True) as connection:

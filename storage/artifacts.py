@@ -3,8 +3,8 @@
 import hashlib
 import json
 import shutil
+import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,11 +13,10 @@ from filelock import FileLock
 
 from calibrant.errors import InputError, RunError
 from calibrant.hashing import file_digest
-from calibrant.storage.checksums import version_of
 from calibrant.storage.files import flush_to_disk, write_whole
 
-_MANIFEST = "artifact.json"
-_BEFORE_CHECKSUMS = {"facts", "sizes"}
+MANIFEST = "artifact.json"
+_CLOCK_TICK_NS = 2 * 10**9
 
 
 class Ref(NamedTuple):
@@ -54,23 +53,17 @@ class Artifacts:
         return self.path(ref)
 
     def damage(self, ref: Ref) -> Path | None:
-        """The first file that is missing or not as it was written. An artifact without checksums gets them here."""
-        path = self.path(ref) / _MANIFEST
+        """The first file that is missing or not as it was written."""
+        path = self.path(ref) / MANIFEST
         try:
             manifest = self._manifest(ref)
-            is_old = manifest.keys() == _BEFORE_CHECKSUMS
-            if not is_old and manifest.pop("checksum") != _checksum_of(manifest):
+            if manifest.pop("checksum") != _checksum_of(manifest):
                 return path
-            for name, size in manifest["sizes"].items():
-                path = self.path(ref) / str(name)
-                if path.stat().st_size != size or not (is_old or _digest(path) == manifest["checksums"][name]):
+            for name, checksum in manifest["checksums"].items():
+                if _digest(path := self.path(ref) / str(name)) != checksum:
                     return path
-        except (OSError, ValueError, KeyError, AttributeError):
+        except (OSError, ValueError, KeyError, AttributeError, TypeError):
             return path
-        if is_old:
-            # A store that is read-only can still be used.
-            with suppress(OSError):
-                _write_manifest(self.path(ref), list(manifest["sizes"]), manifest["facts"])
         return None
 
     def facts(self, ref: Ref) -> dict[str, Any]:
@@ -97,7 +90,7 @@ class Artifacts:
                 written = [path for path in draft.rglob("*") if path.is_file()]
                 for path in written:
                     flush_to_disk(path)
-                _write_manifest(draft, [path.relative_to(draft).as_posix() for path in written], facts)
+                write_manifest(draft, [path.relative_to(draft).as_posix() for path in written], facts)
                 self.remove(ref)
                 self.path(ref).parent.mkdir(parents=True, exist_ok=True)
                 draft.rename(self.path(ref))
@@ -109,16 +102,27 @@ class Artifacts:
         shutil.rmtree(self.path(ref), ignore_errors=True)
 
     def _manifest(self, ref: Ref) -> Any:
-        return json.loads((self.path(ref) / _MANIFEST).read_text("utf-8"))
+        return json.loads((self.path(ref) / MANIFEST).read_text("utf-8"))
 
 
-def _write_manifest(folder: Path, names: list[str], facts: dict[str, Any]) -> None:
+def write_manifest(folder: Path, names: list[str], facts: dict[str, Any]) -> None:
     manifest = {
         "facts": facts,
         "sizes": {name: (folder / name).stat().st_size for name in names},
         "checksums": {name: _digest(folder / name) for name in names},
     }
-    write_whole(folder / _MANIFEST, json.dumps(manifest | {"checksum": _checksum_of(manifest)}).encode())
+    write_whole(folder / MANIFEST, json.dumps(manifest | {"checksum": _checksum_of(manifest)}).encode())
+
+
+def version_of(path: Path) -> str | None:
+    """Changes with every write to the file, so a check of it may be remembered under this name.
+
+    None just after a write, when a second one could still leave the file's times as they are.
+    """
+    status = path.stat()
+    if time.time_ns() - status.st_ctime_ns < _CLOCK_TICK_NS:
+        return None
+    return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
 def _checksum_of(manifest: object) -> str:

@@ -9,7 +9,6 @@ from typing import Any
 
 import duckdb
 
-from calibrant.errors import RunError
 from calibrant.storage.result_files import check_table, remember_checks, remembered_checks
 from calibrant.storage.store import Store
 from calibrant.storage.tables import RUN_TABLES, SHARED_TABLES, TABLES, sql_types
@@ -56,13 +55,6 @@ def connect(store: Store, as_of: str | None = None, only_current: bool = False) 
             [path.relative_to(store.root).as_posix(), f"it {_LEFT_OUT}"],
         )
     return connection
-
-
-def require_sound_records(store: Store) -> None:
-    """Raises RunError if a run's record is damaged, for callers that must not go on with an earlier run instead."""
-    for name in RUN_TABLES:
-        for path in check_table(store, name).damaged:
-            raise RunError(f"{path} is damaged; restore it from a backup, or run its suite again")
 
 
 def query(connection: duckdb.DuckDBPyConnection, sql: str, *parameters: object) -> list[dict[str, Any]]:

@@ -1,15 +1,18 @@
-"""What takes a store's space, and freeing what no run needs."""
+"""Looking after a store: checking its files, showing what takes its space, and freeing what nothing needs."""
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
 from calibrant.errors import InputError
-from calibrant.storage import database
+from calibrant.storage import database, database_file, runs
+from calibrant.storage.result_files import check_table, remember_checks
+from calibrant.storage.tables import TABLES
 from calibrant.storage.artifacts import Ref
 from calibrant.storage.live import LiveRun, care_lock
 from calibrant.storage.store import Store
@@ -25,6 +28,39 @@ SELECT DISTINCT kind, key FROM stored.artifacts WHERE run_id IN (
 """
 
 
+@dataclass(frozen=True)
+class Damage:
+    """A file that is not as it was written, by its path in the store."""
+
+    path: str
+    remedy: str
+
+
+def verify(store: Store) -> list[Damage]:
+    """Reads every artifact and result. It removes nothing."""
+    damaged = [path for ref in store.artifacts if (path := store.artifacts.damage(ref))]
+    damaged += [path for name in TABLES for path in check_table(store, name).damaged]
+    found = [(path, "run its suite again, or restore it from a backup") for path in damaged]
+    if database_file.is_damaged(store):
+        found.append((store.database, "remove it, and any `calibrant sql` writes its views again"))
+    if found:
+        # Queries would go on trusting a file that decayed without being written.
+        remember_checks(store, set())
+    for run_id, table in runs.lost_runs(store):
+        if not any(path.parent.name == table for path in damaged):
+            found.append((store.results / table, f"it has lost a file of run {run_id}, so {runs.LOST_REMEDY}"))
+    return [Damage(path.relative_to(store.root).as_posix(), remedy) for path, remedy in found]
+
+
+def keep_checkpoint(store: Store, key: str, export: Path) -> None:
+    """Keeps weights from `clean` for as long as their note in `kept/` is there."""
+    # Nobody can clean a store that is read-only.
+    with suppress(OSError):
+        (store.root / "kept").mkdir(exist_ok=True)
+        with (store.root / "kept" / key).open("a", encoding="utf-8") as note:
+            note.write(f"The export {export} has no other copy of artifacts/checkpoint/{key}\n")
+
+
 def sizes(store: Store) -> list[dict[str, Any]]:
     """The bytes in each part of the store."""
     folders = [
@@ -37,11 +73,12 @@ def sizes(store: Store) -> list[dict[str, Any]]:
 
 
 def clean(store: Store, dry_run: bool) -> list[dict[str, Any]]:
-    """Removes what no suite's baseline, latest or previous run uses, and leftovers of killed runs. Results all stay."""
+    """Removes what no export and no suite's baseline, latest or previous run uses, and leftovers of killed runs."""
     # A lost record would make needed artifacts look unused.
-    database.require_sound_records(store)
+    runs.require_whole_runs(store)
     with _no_runs(store), database.connect(store) as connection:
         referenced = {Ref(*row) for row in connection.execute(_REFERENCED).fetchall()}
+        referenced |= {Ref("checkpoint", path.name) for path in store.root.glob("kept/*")}
         doomed = [store.artifacts.path(ref) for ref in store.artifacts if ref not in referenced]
         doomed += [path for path in store.work.glob("drafts/*") if path.is_dir()]
         doomed += [path for path in store.work.glob("snapshots/*") if Ref("checkpoint", path.stem) not in referenced]

@@ -1,6 +1,5 @@
 """The report that a store keeps for each run."""
 
-from calibrant.storage.checksums import with_checksum
 from calibrant.storage.database import connect, query
 from calibrant.storage.files import write_whole
 from calibrant.storage.store import Store
@@ -23,9 +22,9 @@ _POINTER = """<!doctype html>
 def keep_report(store: Store, run_id: str, page: str) -> None:
     """A report is a megabyte, so that of an unchanged rerun takes the place of the one before."""
     store.report_of(run_id).parent.mkdir(exist_ok=True)
-    write_whole(store.report_of(run_id), with_checksum(page.encode()))
+    write_whole(store.report_of(run_id), page.encode())
     with connect(store, only_current=True) as connection:
         for previous in query(connection, _PREVIOUS_IF_THE_SAME, run_id):
             if previous["is_same"] and store.report_of(previous["run_id"]).exists():
                 pointer = _POINTER.format(old=previous["run_id"], new=run_id)
-                write_whole(store.report_of(previous["run_id"]), with_checksum(pointer.encode()))
+                write_whole(store.report_of(previous["run_id"]), pointer.encode())

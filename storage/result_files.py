@@ -6,13 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from calibrant.storage.checksums import matches_checksum, version_of
+from calibrant.storage.artifacts import version_of
 from calibrant.storage.files import write_whole
 from calibrant.storage.store import Store
-from calibrant.storage.tables import SHARED_TABLES, TABLES
+from calibrant.storage.tables import SHARED_TABLES, matches_checksum
 
 _OF_A_RUN = re.compile(r"schema-\d+|.+-[0-9a-f]{8}")
 _SHARED = re.compile(r"schema-\d+|[0-9a-f]{24}")
@@ -67,32 +64,27 @@ def _check_files(paths: list[Path], table: str, known: set[str] | None) -> Table
         may_count = is_ours or table not in SHARED_TABLES
         if path.is_dir() or (path.is_symlink() and not path.exists()):
             found.stray.append(path)
-        elif may_count and _is_sound(path, table, known):
+        elif may_count and _is_sound(path, known):
             found.sound.append(path)
         else:
             (found.damaged if is_ours else found.stray).append(path)
     return found
 
 
-def _is_sound(path: Path, table: str, known: set[str] | None) -> bool:
+def _is_sound(path: Path, known: set[str] | None) -> bool:
     version = version_of(path)
     if known is not None and version in known:
         return True
-    content = path.read_bytes()
-    matches = matches_checksum(content)
-    is_sound = _reads_as(content, table) if matches is None else matches
+    is_sound = bool(matches_checksum(path.read_bytes()))
     if is_sound and version and known is not None:
         known.add(version)
     return is_sound
 
 
-def _reads_as(content: bytes, table: str) -> bool:
-    """All that can be asked of a file without a checksum."""
-    try:
-        rows = pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
-        rows.validate(full=True)
-    except (pa.ArrowException, OSError, ValueError):
-        return False
-    # Columns are only ever added, so an older or a newer file's are a subset or a superset.
-    theirs, ours = set(rows.column_names), set(TABLES[table].names)
-    return theirs <= ours or ours <= theirs
+def set_aside(store: Store, path: Path) -> None:
+    """Moves a file out of `results/`, where a plain DuckDB shell would read it."""
+    target = store.root / "set-aside" / path.parent.name / path.name
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # Another run may have been quicker.
+    with suppress(FileNotFoundError):
+        path.replace(target)

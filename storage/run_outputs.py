@@ -1,6 +1,8 @@
 """One model's outputs in a store, as the source that tasks and commands alike calibrate from."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
@@ -12,10 +14,12 @@ from calibrant.classes import Classes
 from calibrant.data.rows import stratified_order
 from calibrant.hashing import key_of
 from calibrant.outputs.meters import Measured, Meter
-from calibrant.outputs.source import OutputSource, Role, RowSet, Sampling
+from calibrant.outputs.source import UNLABELLED_SET, OutputSource, Role, RowSet, Sampling
 from calibrant.signals import REFERENCE, Signal
 from calibrant.storage.artifacts import Artifacts, Ref
-from calibrant.storage.texts import TextSet, read_column
+from calibrant.storage.texts import TextSet
+from calibrant.arrays import Floats
+from calibrant.models.kinds import FLAGS
 
 INDEX_FILE = "index.npz"
 TRAIN, CALIBRATION, OWN_SOURCE = "train", "calibration", "own_source"
@@ -27,6 +31,7 @@ _ROLES = {
     SPARE_VALIDATION: Role.CERTIFY,
     OWN_SOURCE: Role.FIT,
     SPARE_OUT_OF_SCOPE: Role.CERTIFY,
+    UNLABELLED_SET: Role.CERTIFY,
     f"{CALIBRATION}/": Role.COPY,
     "source/": Role.SOURCE,
 }
@@ -59,7 +64,8 @@ class StoredRows:
         return self.reference if column == REFERENCE and self.reference else self.outputs
 
 
-Embedder = Callable[[StoredRows, str], None]
+# Stores a column that the run did not, and returns the artifact that has it.
+Compute = Callable[[StoredRows, str], Ref]
 
 
 @dataclass(frozen=True)
@@ -69,18 +75,13 @@ class RunOutputs:
     classes: Classes
     sets: tuple[StoredRows, ...]
     columns: frozenset[str]
+    train_columns: frozenset[str]
     sampling: Sampling
     split_seed: int
 
     @property
     def train(self) -> StoredRows | None:
         return next((rows for rows in self.sets if rows.role is Role.TRAIN), None)
-
-    @property
-    def train_columns(self) -> frozenset[str]:
-        # A table of predictions has no answers for the training rows.
-        columns = self.columns & {"texts", REFERENCE} if "score" in self.columns else self.columns
-        return columns if self.train else frozenset()
 
     def index_of(self, signal: Signal) -> Ref:
         """The signal's estimator, fitted on the training rows."""
@@ -100,34 +101,22 @@ class RunOutputs:
             else rows.holding(signal.on)
         )
 
-    def open(self, artifacts: Artifacts, device: str = "cpu", embed: Embedder | None = None) -> OutputSource:
-        """A signal that the store lacks is computed when it is asked for. Damage raises RunError when it is read.
-
-        `embed` stores a column that is read of an `ON_DEMAND` set, if the run did not.
-        """
+    def open(self, artifacts: Artifacts, device: str = "cpu", compute: Compute | None = None) -> OutputSource:
+        """A signal that the store lacks is measured when it is asked for. Damage raises RunError when it is read."""
         places = {name: place for place, name in enumerate(_ROLES)}
         in_order = sorted(self.sets, key=lambda rows: places.get(rows.kind, len(places)))
-        stored = {self._row_set(artifacts, rows, embed): rows for rows in in_order}
-        columns = self.columns, self.train_columns
-        return _StoredSource(
-            self.classes,
-            list(stored),
-            *columns,
-            self.sampling,
-            run=self,
-            stored=stored,
-            artifacts=artifacts,
-            device=device,
-        )
+        stored = {self._row_set(artifacts, rows, compute): rows for rows in in_order}
+        about = self.classes, list(stored), self.columns, self.train_columns, self.sampling
+        return _StoredSource(*about, run=self, stored=stored, artifacts=artifacts, device=device)
 
-    def _row_set(self, artifacts: Artifacts, rows: StoredRows, embed: Embedder | None) -> RowSet:
+    def _row_set(self, artifacts: Artifacts, rows: StoredRows, compute: Compute | None) -> RowSet:
         artifacts.require(rows.texts.ref)
         labels = self.classes.columns(rows.texts.labels(artifacts))
         # The order in which planning draws the rows that fit, so stating a bound later gives the same partition.
         order = stratified_order(labels, self.split_seed, "limit") if rows.name == CALIBRATION else None
-        return RowSet(
-            rows.name, rows.role, labels, cache(partial(_read, artifacts, rows, embed)), rows.noise, rows.level, order
-        )
+        has_texts = "texts" in (self.train_columns if rows.role is Role.TRAIN else self.columns)
+        read = cache(partial(_read, artifacts, rows, compute))
+        return RowSet(rows.name, rows.role, labels, read, rows.noise, rows.level, order, has_texts)
 
 
 @dataclass
@@ -152,22 +141,33 @@ class _StoredSource(OutputSource):
         return Measured(np.load(values), np.load(nearest) if nearest.exists() else None)
 
 
-def sampling_of(settings: Mapping[str, Any], dataset: str, is_traffic: bool) -> Sampling:
-    """From a suite's settings, as the view `runs` keeps them."""
-    datasets: Sequence[Mapping[str, Any]] = settings["datasets"]
-    given = {key for each in datasets if each["name"] == dataset for key, value in each.items() if value}
-    if is_traffic or {"validation", "test"} <= given or not given & {"file", "train", "hub"}:
-        inside = outside = 1.0
-    else:
-        # One table is split 60 / 20 / 20, and its out-of-scope training rows calibrate too. Otherwise one is halved.
-        inside, outside = (0.5, 0.5) if given & {"validation", "test"} else (0.2, 0.8)
-    outside = 0.5 if "out_of_scope_file" in given and not is_traffic else outside
-    return Sampling(settings["max_error"] is not None and not is_traffic, is_traffic, (inside, outside))
+def write_outputs(chunks: Iterator[dict[str, Floats]], rows: int, device: str, folder: Path) -> dict[str, str | int]:
+    """Appends to .npy files, and counts the rows with each flag. A memory map would turn a full disk into a crash."""
+    flagged = dict.fromkeys(FLAGS, 0)
+    with ExitStack() as stack:
+        files = {}
+        for chunk in chunks:
+            for name in chunk.keys() & FLAGS:
+                flagged[name] += int(chunk[name].sum())
+            for name, values in chunk.items():
+                if not np.isfinite(values).all():
+                    raise FloatingPointError(f"the model's {name} hold NaN or infinity; try precision: float32")
+                if name not in files:
+                    files[name] = stack.enter_context((folder / f"{name}.npy").open("wb"))
+                    header = {"descr": "<f4", "fortran_order": False, "shape": (rows, *values.shape[1:])}
+                    np.lib.format.write_array_header_1_0(files[name], header)
+                files[name].write(values.astype("<f4").tobytes())
+    return {"device": device, **flagged}
 
 
-def _read(artifacts: Artifacts, rows: StoredRows, embed: Embedder | None, column: str) -> Any:
-    if column != "texts":
-        if embed and rows.role in ON_DEMAND and not artifacts.path(rows.holding(column)).exists():
-            embed(rows, column)
-        artifacts.require(rows.holding(column))
-    return read_column(artifacts, rows.texts, rows.holding(column), "embeddings" if column == REFERENCE else column)
+def _read(artifacts: Artifacts, rows: StoredRows, compute: Compute | None, column: str) -> Any:
+    if column == "texts":
+        return [" ".join(example) for example in rows.texts.read(artifacts).examples]
+    ref, file = rows.holding(column), f"{'embeddings' if column == REFERENCE else column}.npy"
+    if rows.role not in ON_DEMAND:
+        artifacts.require(ref)
+    if compute and not (artifacts.path(ref) / file).exists():
+        if column in FLAGS and artifacts.facts(ref).get(column) == 0:
+            return np.zeros(rows.texts.size)
+        ref = compute(rows, column)
+    return np.load(artifacts.require(ref) / file, mmap_mode="r")

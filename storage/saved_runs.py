@@ -1,55 +1,45 @@
-"""One checkpoint of a stored run, as the candidates that commands calibrate."""
+"""One checkpoint of a stored run, as commands calibrate it, and the certificates that the views show of it."""
 
-import json
 import logging
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from calibrant.calibration.calibrate import Calibration, calibrate
-from calibrant.calibration.candidates import SELECTORS, Candidate, Candidates
+import pyarrow.parquet as pq
+
+from calibrant.calibration.calibrate import Calibration
+from calibrant.calibration.candidates import SELECTORS, Candidate, ModelOutputs
 from calibrant.calibration.choice import Choice, Standing
-from calibrant.calibration.figures import Scoring
 from calibrant.calibration.partition import Partition
-from calibrant.calibration.spec import OWN, Spec
-from calibrant.certificate import Certificate
-from calibrant.classes import Classes
-from calibrant.deploy.manifest import TableColumns
-from calibrant.deploy.methods import load_method
-from calibrant.deploy.writer import Origin, SavedModel
-from calibrant.errors import InputError
-from calibrant.models.kinds import TABLE, ModelRecord, kind_named, open_model
-from calibrant.outputs.source import TEST, RowSet
+from calibrant.calibrators import TopLabelCalibrator
+from calibrant.catalogue import load_method
+from calibrant.deploy.manifest import Origin, SavedModel
+from calibrant.errors import InputError, Problem, RunError, describe_failure
+from calibrant.models.kinds import Model, kind_named
+from calibrant.outputs.source import RowSet
 from calibrant.signals import REFERENCE, Signal
 from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.storage.cell_files import CALIBRATOR_FILE
-from calibrant.storage.database import connect, query, require_sound_records
-from calibrant.storage.output_files import write_outputs
-from calibrant.storage.run_outputs import CALIBRATION, RunOutputs, StoredRows, sampling_of
+from calibrant.storage.database import connect, query
+from calibrant.storage.records import CheckpointRecord, RecordedCell
+from calibrant.storage.run_outputs import StoredRows, write_outputs
+from calibrant.storage.runs import require_whole_runs, run_named
 from calibrant.storage.store import Store
-from calibrant.storage.texts import TextSet
-from calibrant.suites.parts import DistanceSpec
+from calibrant.storage.tables import shared_path, write_for_cell
 
 Row = Mapping[str, Any]
 
-_RUNS_NAMED = """SELECT *, run_id IN (SELECT run_id FROM stored.cells) AS has_results FROM runs
-                 WHERE ? IN (run_id, suite, 'latest') AND status <> 'running' ORDER BY started_at DESC"""
-_OF_CHECKPOINT = "run_id = ? AND dataset = ? AND model = ? AND training = ? AND seed = ?"
-
 
 @dataclass(kw_only=True)
-class SavedRun(Candidates):
-    """It gives the run's own calibrators, certificates and choice wherever what is asked is what the run asked."""
+class SavedRun(ModelOutputs):
+    """It gives the run's own calibrators and choice wherever what is asked is what the run asked."""
 
     store: Store
-    outputs: RunOutputs
-    # The rows of the views `checkpoints` and, by series, `cell_history`.
-    checkpoint: Row
-    cell_rows: Mapping[str, Row]
-    as_run: Spec = field(default_factory=Spec)
+    record: CheckpointRecord
+    # By series.
+    recorded: Mapping[str, RecordedCell]
 
     @classmethod
     def named(cls, store: Store, name: str, wanted: Mapping[str, object]) -> "SavedRun":
@@ -57,119 +47,148 @@ class SavedRun(Candidates):
 
         `wanted` has a value or None for any of `SELECTORS`. Raises InputError unless just one checkpoint matches.
         """
-        require_sound_records(store)
+        require_whole_runs(store)
         with connect(store, only_current=True) as connection:
-            run = run_named(connection, store, name)
-            checkpoint = _only_match(query(connection, "FROM checkpoints WHERE run_id = ?", run["run_id"]), wanted)
-            keys = [checkpoint[key] for key in ("run_id", *SELECTORS)]
-            sets = query(connection, f"FROM row_sets WHERE {_OF_CHECKPOINT} ORDER BY length(row_set), row_set", *keys)
-            cells = query(connection, f"FROM cell_history WHERE {_OF_CHECKPOINT} AND NOT ablation", *keys)
-        suite = json.loads(run["settings"])
-        labels = [method["label"] for method in suite["methods"]]
-        cells.sort(key=lambda row: ([*labels, row["method"]].index(row["method"]), row["series"]))
-        outputs = _outputs(checkpoint, sets, suite)
-        as_run = Spec(**{key: suite[key] for key in ("oos_rate", "max_error", "confidence", "max_reject")})
+            run_id = run_named(connection, store, name)["run_id"]
+            return cls.of(store, connection, _only_match(checkpoints_of(connection, run_id), wanted))
+
+    @classmethod
+    def of(cls, store: Store, connection: Any, row: Row) -> "SavedRun":
+        """From one of `checkpoints_of`."""
+        record, keys = CheckpointRecord.from_json(row["record"]), ("run_id", *SELECTORS)
+        its_own = " AND ".join(f"{key} = ?" for key in keys)
+        results = query(connection, f"FROM cell_history WHERE {its_own} AND NOT ablation", *(row[key] for key in keys))
+        result_of = {(each["method"], each["distance"], each["cell"]): each for each in results}
+        cells = [(cell, result) for cell in record.cells if (result := result_of.get((cell.method, cell.distance, cell.key)))]
+        standings = {
+            result["series"]: Standing(result["validation_brier"], result["chosen"], result["clearly_behind"])
+            for _, result in cells
+            if result["validation_brier"] is not None
+        }
         return cls(
-            name=f"{run['run_id']} ({', '.join(str(checkpoint[key]) for key in SELECTORS)})",
-            source=outputs.open(store.artifacts, embed=partial(_embed, store.artifacts, checkpoint, outputs)),
-            defaults=as_run,
-            scoring=Scoring(suite["oos_rate"], suite["ece_bins"], suite["resamples"]),
-            cells=[_candidate(row, suite) for row in cells],
+            name=f"{row['run_id']} ({', '.join(str(row[key]) for key in SELECTORS)})",
+            source=record.outputs.open(store.artifacts, compute=_Computer(store.artifacts, record.origin)),
+            defaults=record.asked,
+            scoring=record.scoring,
+            cells=[Candidate(result["series"], cell.method, cell.spec, cell.distance) for cell, result in cells],
+            dimensions={key: row[key] for key in ("run_id", "suite", *SELECTORS)},
+            stored_choice=Choice(standings),
             store=store,
-            outputs=outputs,
-            checkpoint=checkpoint,
-            cell_rows={row["series"]: row for row in cells},
-            as_run=as_run,
+            record=record,
+            recorded={result["series"]: cell for cell, result in cells},
         )
 
-    @property
-    def dimensions(self) -> dict[str, object]:
-        return {key: self.checkpoint[key] for key in super().dimensions}
-
-    def stored_choice(self) -> Choice[str]:
-        judged = {series: row for series, row in self.cell_rows.items() if row["validation_brier"] is not None}
-        return Choice({
-            series: Standing(row["validation_brier"], row["chosen"], row["clearly_behind"])
-            for series, row in judged.items()
-        })  # fmt: skip
-
     def choice(self) -> Choice[str]:
-        stored = self.stored_choice()
-        return stored if stored.standings else Candidates.choice(replace(self, defaults=self.as_run))
+        if self.stored_choice.standings:
+            return self.stored_choice
+        return ModelOutputs.choice(replace(self, defaults=self.record.asked))
 
     def calibrate(self, candidate: Candidate) -> Calibration:
-        """Reuses the stored fit if it was made on the same rows, and its certificate if the same one is asked for."""
-        spec, now, then = self.spec_of(candidate), self.defaults, self.as_run
-        row = self.cell_rows.get(candidate.series) if candidate in self.cells else None
+        """Reuses the stored fit if it was made on the same rows."""
+        now, then, artifacts = self.defaults, self.record.asked, self.store.artifacts
+        cell = self.recorded[candidate.series] if candidate in self.cells else None
         same_rows = self.source.sampling.is_divided or now.decides == then.decides
-        same_fit = same_rows and now.oos_rate == then.oos_rate and self.source.columns == self.outputs.columns
-        if row is None or not same_fit or not self.store.artifacts.path(ref := Ref("cell", row["cell"])).exists():
-            return calibrate(self.source, spec)
-        folder, facts = self.store.artifacts.require(ref), self.store.artifacts.facts(ref)
-        fitted = load_method(facts["method"], folder / CALIBRATOR_FILE), tuple(map(Signal.from_json, facts["signals"]))
-        if now != then or (now.decides and not facts["thresholds"]):
-            return calibrate(self.source, spec, fitted)
-        certificate = Certificate.from_json(facts["thresholds"]) if facts["thresholds"] else None
-        return Calibration(spec, Partition.of(self.source), *fitted, certificate)
+        same_fit = same_rows and now.oos_rate == then.oos_rate and self.source.columns == self.record.outputs.columns
+        if not (cell and cell.can_reuse_fit and same_fit and artifacts.path(ref := Ref("cell", cell.key)).exists()):
+            return super().calibrate(candidate)
+        method = load_method(cell.spec.method, artifacts.require(ref) / CALIBRATOR_FILE)
+        signals = tuple(map(Signal.from_json, artifacts.facts(ref)["signals"]))
+        return Calibration(self.spec_of(candidate), Partition.of(self.source), method, signals)
 
     def examples(self, rows: RowSet) -> Sequence[tuple[str, ...]]:
-        stored = next(each for each in self.outputs.sets if each.name == rows.name)
+        if not rows.has_texts:
+            return super().examples(rows)
+        stored = next(each for each in self.record.outputs.sets if each.name == rows.name)
         return stored.texts.read(self.store.artifacts).examples
 
     def origin(self) -> Origin:
         """What an export needs besides a calibration."""
-        return _origin(self.store.artifacts, self.checkpoint, self.outputs)
+        origin = self.record.origin
+        return replace(origin, model=origin.model and _located(self.store.artifacts, origin.model))
 
 
-def _origin(artifacts: Artifacts, checkpoint: Row, outputs: RunOutputs) -> Origin:
-    settings = json.loads(checkpoint["settings"])
-    test = next(rows for rows in outputs.sets if rows.name == TEST)
-    encoder = settings.get("reference_encoder")
-    reference = encoder and SavedModel(encoder["location"], ModelRecord.from_json(encoder))
-    takes_pairs = test.texts.read(artifacts).paired
-    if (kind := kind_named(settings.get("kind", ModelRecord.kind))) is TABLE:
-        return Origin(None, reference, TableColumns.from_json(settings), takes_pairs)
-    location, fingerprint = checkpoint["model_id"], checkpoint["model_fingerprint"]
-    if checkpoint["checkpoint"]:
-        trained = artifacts.require(Ref("checkpoint", checkpoint["checkpoint"]))
-        location, fingerprint = str(trained), kind.fingerprint(trained)
-    model = SavedModel(location, ModelRecord.from_json(settings | {"fingerprint": fingerprint}))
-    return Origin(model, reference, None, takes_pairs)
+def checkpoints_of(connection: Any, run_id: str) -> list[dict[str, Any]]:
+    """The records of a run's checkpoints that have results."""
+    keys = ", ".join(("run_id", *SELECTORS))
+    return query(connection, f"FROM stored.records SEMI JOIN stored.cells USING ({keys}) WHERE run_id = ? ORDER BY ALL", run_id)
 
 
-def _embed(artifacts: Artifacts, checkpoint: Row, outputs: RunOutputs, rows: StoredRows, column: str) -> None:
-    origin = _origin(artifacts, checkpoint, outputs)
-    if (saved := origin.reference if column == REFERENCE else origin.model) is None:
-        return
+def certify_run(store: Store, run_id: str) -> list[Problem]:
+    """Stores the certificates that a run's cells lack, and returns a warning for each checkpoint that gets none.
 
-    def build(folder: Path) -> dict[str, Any]:
-        model, examples = open_model(saved.folder(), saved.record), rows.texts.read(artifacts).examples
+    With `max_error`, every method has one. Without, each model's chosen method has one for each level of error.
+    """
+    problems = []
+    with connect(store, as_of=run_id, only_current=True) as connection:
+        advised = {row["cell"] for row in query(connection, "SELECT cell FROM stored.advised WHERE run_id = ?", run_id)}
+        for row in checkpoints_of(connection, run_id):
+            subject = "/".join([row["dataset"], row["model"], f"seed-{row['seed']}"])
+            try:
+                lines = dict(_stated_lines(SavedRun.of(store, connection, row), advised))
+            except (InputError, RunError) as error:
+                problems.append(Problem("warning", subject, f"has no thresholds: {describe_failure(error)}"))
+                continue
+            if lines and not any(line["certified"] for line in lines.values()):
+                advice = lines.get("dac_plus", next(iter(lines.values())))["advice"]
+                problems.append(Problem("warning", subject, f"no threshold is certified: {advice}"))
+    return problems
+
+
+def _stated_lines(run: SavedRun, advised: set[str]) -> Iterator[tuple[str, Row]]:
+    """Certifies a checkpoint's cells, and yields each method's certificate for the stated bound, if there is one."""
+    is_stated, source = run.defaults.max_error is not None, run.source
+    for candidate in run.cells:
+        cell = run.recorded[candidate.series].key
+        gives_confidence = isinstance(candidate.spec.unfitted(source.columns, False), TopLabelCalibrator)
+        if not gives_confidence or not (is_stated or cell in advised):
+            continue
+        tables = ["certificates", *(["decisions"] if cell in advised else [])]
+        if not all(shared_path(run.store, table, cell).exists() for table in tables):
+            calibration, certificates = run.certificates(candidate)
+            if cell in advised:
+                write_for_cell(run.store, "decisions", cell, list(calibration.certifier.decision_counts(certificates)))
+            write_for_cell(run.store, "certificates", cell, [c.to_json() | {"is_stated": is_stated} for c in certificates])
+        if is_stated:
+            yield candidate.method, pq.read_table(shared_path(run.store, "certificates", cell)).to_pylist()[0]
+
+
+class _Computer:
+    """Runs a checkpoint's model, or its reference encoder, for a column that the run did not store."""
+
+    def __init__(self, artifacts: Artifacts, origin: Origin) -> None:
+        self._artifacts, self._origin = artifacts, origin
+        self._model = cache(self._open)
+
+    def __call__(self, rows: StoredRows, column: str) -> Ref:
+        ref = rows.holding(column)
+        if self._artifacts.path(ref).exists():
+            ref = Ref(ref.kind, f"{ref.key}-{column}")
+        self._artifacts.ensure(ref, partial(self._write, rows, column))
+        return ref
+
+    def _open(self, is_reference: bool) -> Model:
+        saved = self._origin.reference if is_reference else self._origin.model
+        if saved is None:
+            raise InputError("the store no longer has the run's outputs; run its suite again")
+        return _located(self._artifacts, saved).open()
+
+    def _write(self, rows: StoredRows, column: str, folder: Path) -> dict[str, Any]:
+        model, examples = self._model(column == REFERENCE), rows.texts.read(self._artifacts).examples
+        if column == "unreadable":
+            return write_outputs(iter([model.describe(examples)]), len(examples), "cpu", folder)
         logging.getLogger("calibrant").warning(
             "Embedding %d rows (%s) that the run's own methods did not need", len(examples), rows.name
         )
         return write_outputs(model.chunks(examples, lambda _: None), len(examples), "cpu", folder)
 
-    artifacts.ensure(rows.holding(column), build)
 
-
-def run_named(connection: Any, store: Store, name: str) -> Row:
-    """Its row of `runs`, by a name as `SavedRun.named` takes it."""
-    earlier = re.fullmatch(r"(.*)~(\d+)", name, re.DOTALL)
-    base, back = (earlier[1], int(earlier[2])) if earlier else (name, 0)
-    if not (ended := query(connection, _RUNS_NAMED, base)):
-        raise InputError(
-            f"{name!r} is neither a file nor a run in {store.root}; `calibrant sql 'FROM runs'` lists the runs"
-        )
-    last = ended[0]
-    # Passing over it would check or export an older model in the place of the new one.
-    if not back and not last["has_results"]:
-        raise InputError(
-            f"run {last['run_id']} ({last['status']}) has no results; run its suite again, or give an earlier run's id"
-        )
-    runs = [last, *(run for run in ended[1:] if run["has_results"])]
-    if back >= len(runs):
-        raise InputError(f"{base} has only {len(runs)} run(s), so there is no {name}; run its suite again first")
-    return runs[back]
+def _located(artifacts: Artifacts, model: SavedModel) -> SavedModel:
+    """A model that the store made is recorded by its artifact, since the store may move."""
+    if model.artifact is None:
+        return model
+    folder = artifacts.require(Ref("checkpoint", model.artifact))
+    record = replace(model.record, fingerprint=kind_named(model.record.kind).fingerprint(folder))
+    return replace(model, location=str(folder), record=record)
 
 
 def _only_match(every: list[dict[str, Any]], wanted: Mapping[str, object]) -> Row:
@@ -179,40 +198,3 @@ def _only_match(every: list[dict[str, Any]], wanted: Mapping[str, object]) -> Ro
     options = {key: sorted({str(row[key]) for row in matching or every}) for key in SELECTORS}
     listed = " ".join(f"--{key} {'|'.join(values)}" for key, values in options.items() if values[1:] or not matching)
     raise InputError(f"{len(matching)} checkpoints of run {every[0]['run_id']} match; choose one with {listed}")
-
-
-def _outputs(checkpoint: Row, sets: list[dict[str, Any]], suite: Row) -> RunOutputs:
-    stored = tuple(
-        StoredRows(
-            name=row["row_set"],
-            texts=TextSet(row["fingerprint"], "", row["n"]),
-            outputs=Ref("outputs", row["outputs"]),
-            reference=row["reference_outputs"] and Ref("outputs", row["reference_outputs"]),
-            noise=row["noise"],
-            level=row["noise_level"],
-        )
-        for row in sets
-    )
-    settings, texts = json.loads(checkpoint["settings"]), {rows.name: rows.texts for rows in stored}
-    columns = {"texts", *(settings.get("columns") or kind_named(settings.get("kind", ModelRecord.kind)).columns)}
-    return RunOutputs(
-        classes=Classes(**{name: tuple(values) for name, values in json.loads(checkpoint["classes"]).items()}),
-        sets=stored,
-        columns=frozenset(columns | ({REFERENCE} if settings.get("reference_encoder") else set())),
-        sampling=sampling_of(suite, checkpoint["dataset"], is_traffic=texts[CALIBRATION] == texts[TEST]),
-        split_seed=suite["split_seed"],
-    )
-
-
-def _candidate(row: Row, suite: Row) -> Candidate:
-    # A table's default methods are not among the suite's.
-    method = next((m for m in suite["methods"] if m["label"] == row["method"]), {"name": row["method"], "options": {}})
-    implied = {key: value for key, value in json.loads(row["settings"]).items() if key == "detect_by"}
-    spec = Spec(
-        method["name"], implied | method["options"], ood_source=row["ood_source"] or OWN, ood_size=row["ood_size"]
-    )
-    for distance in (each for each in suite["distances"] if each["label"] == row["distance"]):
-        spec = replace(
-            spec, distance=DistanceSpec.model_validate({"name": distance["name"], **distance["options"]}).signal
-        )
-    return Candidate(row["series"], row["method"], spec, row["distance"])

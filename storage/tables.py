@@ -3,16 +3,15 @@
 A later format may add columns, but never renames or retypes one.
 """
 
+import hashlib
 import uuid
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from calibrant.storage.checksums import with_checksum
 from calibrant.storage.files import write_whole
 from calibrant.storage.store import Store
 
@@ -46,7 +45,9 @@ _CERTIFICATE = (
     "certified:bool accept_at:real reject_below:real advice max_error:real oos_rate:real "
     "confidence:real max_reject:real test_error:real test_accepted:real test_clarified:real test_rejected:real "
     "test_rejected_in_scope:real held_on_test:bool observed_oos_rate:real observed_error:real labels_needed:int "
-    "reject_bound:real on_traffic:bool checks_scope:bool option_at:real options_rate:real"
+    "reject_bound:real on_traffic:bool checks_scope:bool option_at:real options_rate:real "
+    "out_of_scope_below:real rejects_refusals:bool checks_reading:bool vouched:bool n_certifying:int n_accepted:int "
+    "n_wrong:int n_unreadable:int"
 )
 
 # Each run adds files to these. Rows that are equal in every column count once.
@@ -70,7 +71,7 @@ RUN_TABLES = {
         "run_id dataset model training seed:int row_set fingerprint outputs n:int noise noise_level:int "
         "texts_changed:real word_edit_rate:real character_edit_rate:real reference_outputs"
     ),
-    "thresholds": _schema(f"run_id cell {_CERTIFICATE}"),
+    "records": _schema("run_id suite dataset model training seed:int record"),
     "steps": _schema("run_id step stage role status worker device seconds:real"),
     "monitor_windows": _schema(
         f"window n:int status reason {_with_intervals(*ESTIMATED)} max_error:real labelled:int "
@@ -95,12 +96,15 @@ SHARED_TABLES = {
     "bins": _schema("cell eval_set bin_low:real bin_high:real n:int share:real confidence:real accuracy:real"),
     "curves": _schema("cell phi:real ece:real prauc:real on_front:bool chosen:bool"),
     "draws": _schema("cell eval_set metric draws:reals"),
-    "certificates": _schema(f"cell {_CERTIFICATE}"),
+    "certificates": _schema(f"cell {_CERTIFICATE} is_stated:bool"),
     "decisions": _schema("cell accept_at:real decision n_right:int n_wrong:int n_out_of_scope:int"),
     "texts": _schema("fingerprint row:int text text_pair"),
 }
 
 TABLES = RUN_TABLES | SHARED_TABLES
+# Each file carries its own checksum between these marks, so a copy or a backup can never part the two.
+_OPENING, _CLOSING = b"<!--calibrant-sha256:", b":end-of-checksum-->"
+_CHECKSUM_LENGTH = len(_OPENING) + 64 + len(_CLOSING)
 
 
 def sql_types(schema: pa.Schema) -> dict[str, str]:
@@ -116,6 +120,25 @@ def write_table(path: Path, table: pa.Table) -> None:
     write_whole(path, with_checksum(content.getvalue().to_pybytes()))
 
 
+def with_checksum(parquet: bytes) -> bytes:
+    """The checksum goes just before the footer, where nothing in the file points."""
+    at = _start_of_footer(parquet)
+    return parquet[:at] + _OPENING + hashlib.sha256(parquet).hexdigest().encode() + _CLOSING + parquet[at:]
+
+
+def matches_checksum(content: bytes) -> bool | None:
+    """None for a file that has none, such as one that was cut short."""
+    end = _start_of_footer(content)
+    start = max(end - _CHECKSUM_LENGTH, 0)
+    if not (content.startswith(_OPENING, start) or content.endswith(_CLOSING, 0, end)):
+        return None
+    return content == with_checksum(content[:start] + content[end:])
+
+
+def _start_of_footer(parquet: bytes) -> int:
+    return max(len(parquet) - 8 - int.from_bytes(parquet[-8:-4], "little"), 0)
+
+
 def create_tables(store: Store) -> None:
     """A file without rows in each folder, so that every view works on an empty store."""
     for name, schema in TABLES.items():
@@ -123,10 +146,6 @@ def create_tables(store: Store) -> None:
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             write_table(path, schema.empty_table())
-    # What a killed compaction of release 0.1 left. Some of its parts may be gone already.
-    for pending in store.results.glob("*/compact-*.pending"):
-        with suppress(FileNotFoundError):
-            pending.rename(pending.with_suffix(".parquet"))
 
 
 def append(store: Store, table: str, run_id: str, rows: Sequence[dict[str, Any]]) -> None:
@@ -149,6 +168,6 @@ def write_for_cell(store: Store, table: str, cell: str, rows: Sequence[Mapping[s
 
 def publish(store: Store, table: str, key: str, source: Path) -> None:
     """A copy of an artifact's file, so that results outlive the artifact. It replaces a copy that differs."""
-    path, content = shared_path(store, table, key), with_checksum(source.read_bytes())
+    path, content = shared_path(store, table, key), source.read_bytes()
     if not path.exists() or path.read_bytes() != content:
         write_whole(path, content)

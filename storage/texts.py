@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -38,13 +37,6 @@ class TextSet:
 
     def labels(self, artifacts: Artifacts) -> Integers:
         return np.array(pq.read_table(artifacts.path(self.ref) / TEXTS_FILE, columns=["label"])["label"])
-
-
-def read_column(artifacts: Artifacts, texts: TextSet, outputs: Ref, column: str) -> Any:
-    """The `texts` themselves, or one of a model's `outputs` for them."""
-    if column == "texts":
-        return [" ".join(example) for example in texts.read(artifacts).examples]
-    return np.load(artifacts.path(outputs) / f"{column}.npy", mmap_mode="r")
 
 
 def write_rows(rows: Rows, folder: Path) -> None:

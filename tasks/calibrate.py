@@ -1,9 +1,11 @@
-"""Stage: fit one method, certify its thresholds, and score it on every evaluation set."""
+"""Stages: measure a signal on a checkpoint's outputs; fit one method, and score it on every evaluation set."""
 
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from calibrant.calibration.calibrate import calibrate, scoring_for
 from calibrant.calibration.choice import held_out_brier
@@ -12,14 +14,66 @@ from calibrant.calibration.spec import Spec
 from calibrant.calibrators import Detector
 from calibrant.catalogue import METHODS
 from calibrant.hashing import key_of
-from calibrant.outputs.source import Role
+from calibrant.outputs.source import Role, RowSet
+from calibrant.outputs.meters import Meter
 from calibrant.signals import Signal
 from calibrant.storage import cell_files
 from calibrant.storage.artifacts import Ref
-from calibrant.storage.run_outputs import RunOutputs, StoredRows
+from calibrant.storage.run_outputs import INDEX_FILE, RunOutputs, StoredRows
+from calibrant.storage.tables import shared_path
 from calibrant.tasks.step import Step, Workplace
 
-_VERSION = 4
+
+@dataclass(frozen=True)
+class Index(Step):
+    """`run_outputs` has the training rows and the sets to measure."""
+
+    stage = "index"
+    role = "GPU"
+    run_outputs: RunOutputs
+    signal: Signal
+
+    @property
+    def measured(self) -> list[StoredRows]:
+        return [rows for rows in self.run_outputs.sets if rows.role is not Role.TRAIN]
+
+    @property
+    def inputs(self) -> list[Ref]:
+        sets = self.run_outputs.sets
+        read = [*(rows.holding(self.signal.on) for rows in sets), *(rows.outputs for rows in self.measured)]
+        return [*(rows.texts.ref for rows in sets), *read]
+
+    @property
+    def outputs(self) -> list[Ref]:
+        values = (self.run_outputs.values_of(self.signal, rows) for rows in self.measured)
+        return list(dict.fromkeys([self.run_outputs.index_of(self.signal), *values]))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        train = self.run_outputs.train
+        parameters = Meter.unfitted(self.signal).estimator.get_params()
+        return {"rows": train and train.texts.size, "on": self.signal.on, **parameters}
+
+    def run(self, place: Workplace) -> None:
+        source = self.run_outputs.open(place.artifacts, place.device)
+
+        def fit(folder: Path) -> None:
+            (train,) = source.having(Role.TRAIN)
+            meter = Meter.unfitted(self.signal).fit(train.read, train.labels, len(source.classes.names))
+            meter.save(folder / INDEX_FILE)
+
+        def measure(rows: RowSet | None, folder: Path) -> None:
+            assert rows is not None
+            values, nearest = source.meter(self.signal).measure(rows.read)
+            np.save(folder / "distances.npy", values)
+            if nearest is not None:
+                np.save(folder / "nearest.npy", nearest)
+
+        place.artifacts.ensure(self.run_outputs.index_of(self.signal), fit)
+        for done, rows in enumerate(self.measured):
+            place.report(done / len(self.measured))
+            values = self.run_outputs.values_of(self.signal, rows)
+            place.artifacts.ensure(values, partial(measure, source.named(rows.name)))
 
 
 @dataclass(frozen=True)
@@ -27,7 +81,7 @@ class Calibrate(Step):
     """An ablation's cell keeps no predictions, and is no candidate in the choice of method."""
 
     stage = "calibrate"
-    role = "CPU"
+    version = 5
     run_outputs: RunOutputs
     spec: Spec
     scoring: Scoring
@@ -55,7 +109,7 @@ class Calibrate(Step):
         method = METHODS.identity(self.spec.method), type(self.unfitted()).__name__, spec
         rows = self.inputs, [each.name for each in outputs.sets], asdict(outputs.sampling), outputs.split_seed
         return Ref(
-            "cell", key_of(_VERSION, method, rows, asdict(outputs.classes), asdict(self.scoring), self.is_ablation)
+            "cell", key_of(self.version, method, rows, asdict(outputs.classes), asdict(self.scoring), self.is_ablation)
         )
 
     @cached_property
@@ -80,6 +134,8 @@ class Calibrate(Step):
         place.artifacts.ensure(self.ref, partial(self._build, place))
 
     def _build(self, place: Workplace, folder: Path) -> dict[str, Any]:
+        # The model may have been trained again, to other weights than those that were certified.
+        shared_path(place.store, "certificates", self.ref.key).unlink(missing_ok=True)
         source = self.run_outputs.open(place.artifacts)
         calibration, scoring = calibrate(source, self.spec), scoring_for(source, self.scoring)
         place.report(0.25)
@@ -88,11 +144,9 @@ class Calibrate(Step):
         figures, bins = calibration.figures(scoring), reliability_bins(calibration.scored, scoring)
         cell_files.write(folder, self.ref.key, calibration, figures, bins, with_predictions=not self.is_ablation)
         return {
-            "method": self.spec.method,
             "signals": [asdict(signal) for signal in calibration.signals],
             "parameters": cell_files.parameters(calibration.method),
             "notes": calibration.method.notes_,
             "figures": [figure.row() for figure in figures],
-            "thresholds": calibration.certificate and calibration.certificate.to_json(),
             "held_out_brier": None if validation is None else validation.tolist(),
         }

@@ -6,25 +6,27 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from calibrant.deploy.manifest import SavedModel
 from calibrant.hashing import key_of
 from calibrant.models.kinds import ENCODER, FINE_TUNED, FLAGS, KINDS, READY, Model, ModelRecord, open_model
 from calibrant.models.recipe import Precision
 from calibrant.models.sentence_files import inspect_encoder
 from calibrant.models.source import ModelSource
 from calibrant.storage.artifacts import Artifacts, Ref
-from calibrant.storage.output_files import write_outputs
-from calibrant.storage.texts import TextSet, read_column
+from calibrant.storage.run_outputs import write_outputs
+from calibrant.storage.texts import TextSet
 from calibrant.tasks.finetune import planned_files
 from calibrant.tasks.step import Step, Workplace
 
-_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class PlannedModel:
     """A model ready for use: one that the store makes (`trained`), or `model` as it is."""
 
-    model: ModelSource
+    source: ModelSource
     trained: Ref | None
     max_length: int
     precision: Precision
@@ -32,32 +34,38 @@ class Checkpoint:
     prefix: str = ""
 
     @classmethod
-    def encoder(cls, location: str, precision: Precision = "float32", prefix: str = "") -> "Checkpoint":
+    def encoder(cls, location: str, precision: Precision = "float32", prefix: str = "") -> "PlannedModel":
         """The frozen sentence encoder at a Hub id or an absolute path. Its one column is `embeddings`."""
         model = inspect_encoder(location)
         return cls(model, None, model.default_length, precision, ENCODER.name, prefix)
 
     @property
     def key(self) -> str:
-        return key_of(self.trained or self.model.fingerprint, *self.settings.values())
+        return key_of(self.trained or self.source.fingerprint, *self.settings.values())
 
     @property
     def settings(self) -> dict[str, str | int]:
         """How it is run. With a fingerprint, these make a `ModelRecord`."""
         kind = READY.name if self.kind == FINE_TUNED.name else self.kind
-        entry = ModelRecord("", self.max_length, self.precision, kind, self.prefix, self.model.embedding).to_json()
+        entry = ModelRecord("", self.max_length, self.precision, kind, self.prefix, self.source.embedding).to_json()
         return {name: value for name, value in entry.items() if name != "fingerprint"}
 
+    @property
+    def saved(self) -> SavedModel:
+        """How a run's record names it."""
+        record = ModelRecord.from_json(self.settings | {"fingerprint": self.source.fingerprint})
+        return SavedModel(self.source.location, record, self.trained.key if self.trained else None)
+
     def folder(self, artifacts: Artifacts) -> Path:
-        return artifacts.path(self.trained) if self.trained else planned_files(self.model)
+        return artifacts.path(self.trained) if self.trained else planned_files(self.source)
 
     def record(self, artifacts: Artifacts) -> ModelRecord:
         """What an export says of it. A trained checkpoint must be in the store."""
-        content = KINDS[self.kind].fingerprint(self.folder(artifacts)) if self.trained else self.model.fingerprint
+        content = KINDS[self.kind].fingerprint(self.folder(artifacts)) if self.trained else self.source.fingerprint
         return ModelRecord.from_json(self.settings | {"fingerprint": content})
 
     def outputs_of(self, texts: TextSet) -> Ref:
-        return Ref("outputs", key_of(_VERSION, self.key, texts.text_key))
+        return Ref("outputs", key_of(Embed.version, self.key, texts.text_key))
 
     def flagged(self, artifacts: Artifacts, texts: TextSet) -> dict[str, int]:
         """How many of the texts have each of `FLAGS`. Empty unless their stored outputs say."""
@@ -78,38 +86,38 @@ class Checkpoint:
                 yield f"{count:,} of {rows:,} texts ({count / rows:.1%}) {message}"
 
     def read(self, artifacts: Artifacts, texts: TextSet, column: str) -> Any:
-        return read_column(artifacts, texts, self.outputs_of(texts), column)
+        return np.load(artifacts.path(self.outputs_of(texts)) / f"{column}.npy", mmap_mode="r")
 
 
 @dataclass(frozen=True)
 class Embed(Step):
     stage = "embed"
     role = "GPU"
-    checkpoint: Checkpoint
+    model: PlannedModel
     sets: tuple[TextSet, ...]
 
     @property
     def inputs(self) -> list[Ref]:
-        trained = [self.checkpoint.trained] if self.checkpoint.trained else []
+        trained = [self.model.trained] if self.model.trained else []
         return trained + [texts.ref for texts in self.sets]
 
     @property
     def outputs(self) -> list[Ref]:
-        return [self.checkpoint.outputs_of(texts) for texts in self.sets]
+        return [self.model.outputs_of(texts) for texts in self.sets]
 
     @property
     def settings(self) -> dict[str, Any]:
         sizes = {"sets": len(self.sets), "rows": sum(texts.size for texts in self.sets)}
-        return sizes | self.checkpoint.settings
+        return sizes | self.model.settings
 
     def run(self, place: Workplace) -> None:
-        checkpoint, artifacts = self.checkpoint, place.artifacts
-        missing = [texts for texts in self.sets if not artifacts.has(checkpoint.outputs_of(texts))]
+        planned, artifacts = self.model, place.artifacts
+        missing = [texts for texts in self.sets if not artifacts.has(planned.outputs_of(texts))]
         done, total = 0, sum(texts.size for texts in missing)
 
         @cache
         def model() -> Model:
-            return open_model(checkpoint.folder(artifacts), checkpoint.record(artifacts), place.device)
+            return open_model(planned.folder(artifacts), planned.record(artifacts), place.device)
 
         def advance(rows: int) -> None:
             nonlocal done
@@ -121,4 +129,4 @@ class Embed(Step):
             return write_outputs(model().chunks(examples, advance), len(examples), place.device, folder)
 
         for texts in missing:
-            artifacts.ensure(checkpoint.outputs_of(texts), partial(build, texts))
+            artifacts.ensure(planned.outputs_of(texts), partial(build, texts))

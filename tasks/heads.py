@@ -11,9 +11,9 @@ from calibrant.hashing import key_of
 from calibrant.models.kinds import HEAD
 from calibrant.models.source import ModelSource
 from calibrant.storage.artifacts import Ref
-from calibrant.storage.output_files import write_outputs
+from calibrant.storage.run_outputs import write_outputs
 from calibrant.storage.texts import TextSet
-from calibrant.tasks.embed import Checkpoint
+from calibrant.tasks.embed import PlannedModel
 from calibrant.tasks.finetune import planned_files
 from calibrant.tasks.step import Step, Workplace
 
@@ -26,7 +26,7 @@ class FitHead(Step):
 
     stage = "finetune"
     role = "GPU"
-    encoder: Checkpoint
+    encoder: PlannedModel
     train: TextSet
     label_names: tuple[str, ...]
 
@@ -35,7 +35,7 @@ class FitHead(Step):
         return Ref("checkpoint", key_of(HEAD.name, _VERSION, self.encoder.key, self.train.key, self.label_names))
 
     @property
-    def checkpoint(self) -> Checkpoint:
+    def checkpoint(self) -> PlannedModel:
         return replace(self.encoder, trained=self.ref, kind=HEAD.name)
 
     @property
@@ -58,7 +58,7 @@ class FitHead(Step):
         from calibrant.models.linear import fit_head
         from calibrant.models.sentences import SentenceEncoder
 
-        source, rows = planned_files(self.encoder.model), self.train.read(place.artifacts)
+        source, rows = planned_files(self.encoder.source), self.train.read(place.artifacts)
         encoder = SentenceEncoder.load(source, self.encoder.record(place.artifacts), place.device)
         started, done = time.monotonic(), 0
 

@@ -1,11 +1,14 @@
-"""Stage: put a dataset's splits, and noisy copies of them, into the store."""
+"""Stage: put a dataset's splits, noisy copies of them, and outputs that a file already has into the store."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from calibrant.arrays import Floats
 from calibrant.data.rows import Rows
 from calibrant.hashing import key_of
 from calibrant.noise import NOISES
@@ -14,34 +17,47 @@ from calibrant.storage.artifacts import Ref
 from calibrant.storage.texts import TextSet, write_rows
 from calibrant.tasks.step import Step, Workplace
 
-_NOISE_VERSION = 1
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Prepare(Step):
-    """Planning has already read the rows, so this runs in the flow's process and workers need only the store."""
-
     stage = "prepare"
-    role = "CPU"
     stays_with_flow = True
-    sets: tuple[TextSet, ...]
-    rows_of: Callable[[TextSet], Rows]
-
-    @property
-    def inputs(self) -> list[Ref]:
-        return []
+    rows: Mapping[TextSet, Rows]
 
     @property
     def outputs(self) -> list[Ref]:
-        return [texts.ref for texts in self.sets]
+        return [texts.ref for texts in self.rows]
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"sets": len(self.sets), "rows": sum(texts.size for texts in self.sets)}
+        return {"sets": len(self.rows), "rows": sum(texts.size for texts in self.rows)}
 
     def run(self, place: Workplace) -> None:
-        for texts in self.sets:
-            place.artifacts.ensure(texts.ref, partial(write_rows, self.rows_of(texts)))
+        for texts, rows in self.rows.items():
+            place.artifacts.ensure(texts.ref, partial(write_rows, rows))
+
+
+@dataclass(frozen=True, eq=False)
+class StoreOutputs(Step):
+    stage = "prepare"
+    stays_with_flow = True
+    columns: Mapping[Ref, Mapping[str, Floats]]
+
+    @property
+    def outputs(self) -> list[Ref]:
+        return list(self.columns)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"sets": len(self.columns)}
+
+    def run(self, place: Workplace) -> None:
+        for ref in self.columns:
+            place.artifacts.ensure(ref, partial(self._save, ref))
+
+    def _save(self, ref: Ref, folder: Path) -> None:
+        for name, values in self.columns[ref].items():
+            np.save(folder / f"{name}.npy", values)
 
 
 @dataclass(frozen=True)
@@ -49,7 +65,6 @@ class Corrupt(Step):
     """The copy keeps its rows' order and labels, so clean and noisy rows pair up."""
 
     stage = "corrupt"
-    role = "CPU"
     clean: TextSet
     noise: str
     level: int
@@ -58,7 +73,7 @@ class Corrupt(Step):
 
     @property
     def noisy(self) -> TextSet:
-        how = _NOISE_VERSION, NOISES.identity(self.noise), self.level, self.seed, self.max_words
+        how = self.version, NOISES.identity(self.noise), self.level, self.seed, self.max_words
         return TextSet(key_of(how, self.clean.key), key_of(how, self.clean.text_key), self.clean.size)
 
     @property

@@ -28,12 +28,14 @@ class Workplace:
 class Step(ABC):
     """A unit of work. It makes those of its outputs that are missing, so it may safely run twice.
 
-    An output's key covers what determines it and nothing else. Each stage's `_VERSION` is part of
-    it: raise that when a change to the code changes the stage's results.
+    An output's key covers what determines it and nothing else. The stage's `version` is part of it:
+    raise that when a change to the code changes the stage's results.
     """
 
     stage: ClassVar[str]
-    role: ClassVar[Role]
+    role: ClassVar[Role] = "CPU"
+    version: ClassVar[int] = 1
+    # It holds what planning read, and so runs in the flow's own process.
     stays_with_flow: ClassVar[bool] = False
     subject: str
 
@@ -46,8 +48,8 @@ class Step(ABC):
         return key_of(self.name, self.outputs)
 
     @property
-    @abstractmethod
-    def inputs(self) -> list[Ref]: ...
+    def inputs(self) -> list[Ref]:
+        return []
 
     @property
     @abstractmethod

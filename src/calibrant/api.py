@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
     from calibrant.certificate import Certificate
-    from calibrant.deploy.gains import Conversion
+    from calibrant.deploy.conversion import Conversion
     from calibrant.flows.summary import Summary
     from calibrant.flows.watcher import Watcher
 
@@ -96,8 +96,8 @@ def compare(
     """
     require_full_package("calibrant.compare")
     from calibrant.calibration import comparison
-    from calibrant.calibration.wording import comparison_notes
-    from calibrant.storage.opening import open_outputs
+    from calibrant.calibration.summaries import comparison_notes
+    from calibrant.storage.resolve import open_outputs
 
     candidates = open_outputs(outputs, store, which, oos_rate=oos_rate)
     result, choice = comparison.compare(candidates), candidates.choice()
@@ -116,6 +116,7 @@ def thresholds(
     max_error: float | None = None,
     confidence: float | None = None,
     max_reject: float | None = None,
+    vouch: bool = False,
     store: Location | None = None,
     **which: str | int | None,
 ) -> "DataFrame":
@@ -127,19 +128,19 @@ def thresholds(
         max_error: The share of accepted messages that may be wrong or out of scope. By default the run's. With
             neither, there is a row for each of several error levels, and all of their bounds hold at once.
         confidence: That the bounds hold. By default the run's, else 0.95.
-        max_reject: The share of in-scope messages that may fall below `reject_below`. By default the run's, else 0.02.
+        max_reject: The share of in-scope messages that may be rejected. By default the run's, else 0.02.
+        vouch: Your word that the rows are a whole sample and new to the model, where calibrant cannot tell.
 
     Nothing is raised when no threshold is found: `certified` is then false, and `advice` says what would help.
     """
     require_full_package("calibrant.thresholds")
-    from calibrant.calibration.levels import certificates_by_level
-    from calibrant.calibration.wording import method_notes
-    from calibrant.storage.opening import open_outputs
+    from calibrant.calibration.summaries import method_notes
+    from calibrant.storage.resolve import open_outputs
 
     asked = {"oos_rate": oos_rate, "max_error": max_error, "confidence": confidence, "max_reject": max_reject}
-    candidates = open_outputs(outputs, store, which, **asked)
+    candidates = open_outputs(outputs, store, which, vouch, **asked)
     candidate = candidates.find(method)
-    calibration, certificates = certificates_by_level(candidates, candidate)
+    calibration, certificates = candidates.certificates(candidate)
     rows = [{"method": candidate.method, **each.to_json()} for each in certificates]
     return _frame(rows, method_notes(candidates, candidate, calibration))
 
@@ -153,7 +154,9 @@ def export(
     max_error: float | None = None,
     confidence: float | None = None,
     max_reject: float | None = None,
+    vouch: bool = False,
     accept_at: float | None = None,
+    texts: bool = False,
     no_texts: bool = False,
     no_model: bool = False,
     embeddings_only: bool = False,
@@ -166,10 +169,10 @@ def export(
     """Writes a calibrator and its thresholds to the new folder `out`, which `calibrant.load` opens.
 
     Args:
-        outputs: As for `thresholds`, and so are `method` to `max_reject`, `store` and `which`. For an .npz, `model`
+        outputs: As for `thresholds`, and so are `method` to `vouch`, `store` and `which`. For an .npz, `model`
             is the folder or Hub id of the model that made it. `oos_rate` alone gives confidences without a decision.
         accept_at: A threshold of your own in the place of `max_error`. It is marked as uncertified.
-        no_texts: Leaves out the training texts.
+        texts: Puts the training texts into the export, and so into every answer. `no_texts` overrules it.
         no_model: Keeps the model's fingerprint but not its files.
         embeddings_only: Fits on logits and embeddings alone, for a service that computes those itself.
         max_length: For an .npz with a `model`, the tokens that the model was given.
@@ -180,40 +183,42 @@ def export(
     Raises RunError, and writes nothing, if an error bound was asked for and no threshold is certified.
     """
     require_full_package("calibrant.export")
-    from calibrant.calibration.wording import method_notes, no_threshold
-    from calibrant.deploy.conversion import calibrated_for, runtime_named
-    from calibrant.deploy.writer import write_export
-    from calibrant.storage.opening import open_for_export
+    from calibrant.calibration.summaries import method_notes, no_threshold
+    from calibrant.deploy.conversion import converted, runtime_named
+    from calibrant.deploy.writer import scratch_beside, write_export
+    from calibrant.storage.housekeeping import keep_checkpoint
+    from calibrant.storage.resolve import open_for_export
+    from calibrant.storage.store import Store
 
-    if (folder := Path(out).expanduser().resolve()).exists():
-        raise InputError(f"{folder} already exists; remove it, or give --out a new name")
+    folder, conversion = Path(out).expanduser().resolve(), None
     if (runtime := runtime_named(runtime)) != "torch" and no_model:
         raise InputError(f"--runtime {runtime} makes a model that exists only in the export; drop --no-model")
     asked = {"oos_rate": oos_rate, "max_error": max_error, "confidence": confidence, "max_reject": max_reject}
-    candidates, origin = open_for_export(
-        outputs, store, which, max_length, embeddings_only, accept_at=accept_at, **asked
-    )
-    if mlflow and not origin.table and (no_model or not origin.model):
-        raise InputError(
-            "an MLflow model answers texts, so it needs the model's files; add --model, or drop --no-model"
+    with scratch_beside(folder) as scratch:
+        candidates, origin = open_for_export(
+            outputs, store, which, max_length, embeddings_only, vouch, accept_at=accept_at, **asked
         )
-    candidate = candidates.find(method)
-    with calibrated_for(runtime, candidates, candidate, origin, folder.parent) as (calibration, shipped, conversion):
+        if mlflow and not origin.table and (no_model or not origin.model):
+            raise InputError("an MLflow model answers texts, so it needs the model's files; add --model, or drop --no-model")
+        candidate = candidates.find(method)
+        calibration = candidates.calibrate(candidate)
+        if runtime != "torch":
+            calibration, origin, conversion = converted(runtime, candidates, calibration, origin, scratch)
         if (certificate := calibration.certificate) and certificate.accept_at is None:
             torch_would = conversion is not None and conversion.torch.accepted is not None
-            remedy = (
-                "the torch model has one, so try another --runtime" if torch_would else "see `calibrant thresholds`"
-            )
-            raise RunError(f"{no_threshold(certificate)} Nothing was written; {remedy}, or use --accept-at")
-        write_export(folder, calibration, shipped, with_texts=not no_texts, with_model=not no_model)
+            remedy = "The torch model has one, so try another --runtime. " if torch_would else ""
+            raise RunError(f"{no_threshold(certificate)} {remedy}Nothing was written.")
+        notes = list(method_notes(candidates, candidate, calibration))
+        if no_model and origin.model and origin.model.artifact:
+            keep_checkpoint(Store(store), origin.model.artifact, folder)
+            notes.append(f"Its model is {origin.model.location}, which `store clean` now keeps.")
+        write_export(folder, scratch, calibration, origin, with_texts=texts and not no_texts, with_model=not no_model)
     logged = None
     if mlflow:
         from calibrant.storage.mlflow_model import log_model
-        from calibrant.storage.store import Store
 
         logged = log_model(Store(store).create(), folder)
-    notes = tuple(method_notes(candidates, candidate, calibration))
-    return Export(folder, candidate.method, certificate, notes, logged, conversion)
+    return Export(folder, candidate.method, certificate, tuple(notes), logged, conversion)
 
 
 def check(
@@ -226,7 +231,7 @@ def check(
     store: Location | None = None,
     **which: str | int | Sequence[str | int] | None,
 ) -> "DataFrame":
-    """Whether the `new` model is worse than the `old` one, each under its own calibrator, on the rows that both tested.
+    """Whether the `new` model is worse than the `old` one, each under its own calibrator.
 
     Args:
         old: As `outputs` for `compare`, and so is `new`. One of them may be an export, which then answers the
@@ -235,19 +240,21 @@ def check(
         which: As for `compare`. A pair of values, as in `model=("a", "b")`, gives one for each side.
 
     Returns:
-        A row for each figure. Its `verdict` is "worse" when the whole 95% interval of the loss is past the margin.
+        A row for each figure. Its `verdict` is "worse" when the whole 95% interval of the loss is past the margin, and
+        "unsettled" when only the loss itself is. The rows are `paired` if both were tested on enough of the same ones.
     """
     require_full_package("calibrant.check")
     from calibrant.calibration.calibrate import scoring_for
     from calibrant.calibration.regression import changes
-    from calibrant.storage.opening import open_pair
+    from calibrant.storage.resolve import open_pair
 
     if not 0 <= margin < 1:
         raise InputError(f"margin is {margin}; give a fraction from 0 to below 1")
     before, after = open_pair(old, new, store, which, oos_rate)
     was, now = (side.calibrate(side.find(method)) for side in (before, after))
     found = changes(was, now, scoring_for(after.source, after.scoring), margin)
-    notes = [f"{after.name} against {before.name}, on the {found[0].n:,} in-scope test rows that they share."]
+    rows = f"on the {found[0].n:,} in-scope test rows that they share" if found[0].paired else "each on its own test rows"
+    notes = [f"{after.name} against {before.name}, {rows}."]
     return _frame(list(map(asdict, found)), [*before.warnings, *after.warnings, *notes])
 
 

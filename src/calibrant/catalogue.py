@@ -1,12 +1,28 @@
-"""The calibrators and distances that a suite can name. Each is one file and one line here."""
+"""The classifiers, methods and distances that a suite can name. Each is one file and one line here."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
 
 from calibrant.registry import Registry
+from calibrant.signals import Signal
 
 if TYPE_CHECKING:
     from calibrant.calibrators import Detector
+    from calibrant.classifiers.base import Classifier
     from calibrant.distances import Distance
+
+# By the key that marks an entry of `models` as being of that kind.
+CLASSIFIERS: "Registry[type[Classifier]]" = Registry(
+    "kind of classifier",
+    "calibrant.classifiers",
+    {
+        "predictions": "calibrant.classifiers.predictions:Predictions",
+        "outputs": "calibrant.classifiers.outputs:Outputs",
+        "id": "calibrant.classifiers.network:Network",
+    },
+)
 
 METHODS: "Registry[type[Detector]]" = Registry(
     "method",
@@ -44,3 +60,26 @@ DISTANCES: "Registry[type[Distance]]" = Registry(
         "mahalanobis_relative": "calibrant.distances:RelativeMahalanobis",
     },
 )
+
+# What a method's name means for traffic, for given scores, or beside a reference encoder. `Spec` chooses among them.
+_OTHER_FORMS = {
+    "DacPlusWithReference": "_dac_plus_reference",
+    "TrafficPlatt": "_top_label",
+    **dict.fromkeys(("GivenChance", "GivenScore", "ScorePlatt"), "_given_scores"),
+}
+
+
+def load_method(name: str, path: Path) -> "Detector":
+    """The method that was fitted under `name` and saved to `path`."""
+    from calibrant.estimator import saved_type
+
+    kind, saved = METHODS.get(name), saved_type(path)
+    if saved != kind.__name__ and saved in _OTHER_FORMS:
+        kind = resolve_name(f"calibrant.calibrators.{_OTHER_FORMS[saved]}:{saved}")
+    return kind.load(path)
+
+
+def distance_signal(name: str, options: Mapping[str, Any]) -> Signal:
+    """Options at their defaults are left out, so that spelling one out recomputes nothing."""
+    defaults = DISTANCES.get(name)().get_params()
+    return Signal(name, options=tuple((key, value) for key, value in options.items() if value != defaults[key]))

@@ -1,17 +1,43 @@
-"""The thresholds of a decision, with what is promised of them. Serving needs this, and no fitting code."""
+"""From evidence to a decision, and what is promised of it. The certificate and every answer come through `decide`."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from calibrant.arrays import Booleans, Floats
 
+if TYPE_CHECKING:
+    from calibrant.calibrators import TopLabelCalibrator
+
 # The chance of being in scope from which a message is worth a menu of options.
 PROBABLY_IN_SCOPE = 0.5
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that a decision rests on, a value for each message."""
+
+    # 0 where the classifier itself refused to answer.
+    confidence: Floats
+    # None for a method that does not estimate the chance of being in scope.
+    in_scope: Floats | None
+    # The tokenizer makes nothing of the text, and the model was not trained on it.
+    unreadable: Booleans
+
+    @classmethod
+    def of(cls, method: "TopLabelCalibrator", logits: Floats, signals: Floats, unreadable: Booleans) -> Self:
+        if not len(logits):
+            return cls(np.empty(0), None, unreadable)
+        return cls(method.confidence(logits, signals), method.in_scope(logits, signals), unreadable)
+
+    @property
+    def to_accept(self) -> Floats:
+        """What `accept_at` is compared with. Every threshold is above 0, so nothing with a 0 here is ever accepted."""
+        return np.where(self.unreadable, 0.0, self.confidence)
 
 
 @dataclass(frozen=True)
@@ -19,7 +45,7 @@ class Certificate:
     """When to accept, clarify or reject. docs/deploy.md describes every field.
 
     If `certified`, then with `confidence` at most `max_error` of the accepted messages are wrong or out of scope.
-    Otherwise `accept_at` is None, or a threshold of the user's own about which nothing is promised.
+    Otherwise `accept_at` is None, or a threshold about which nothing is promised.
     """
 
     certified: bool
@@ -44,34 +70,39 @@ class Certificate:
     checks_scope: bool = False
     option_at: float | None = None
     options_rate: float | None = None
+    out_of_scope_below: float = PROBABLY_IN_SCOPE
+    rejects_refusals: bool = True
+    checks_reading: bool = False
+    vouched: bool = False
+    n_certifying: int | None = None
+    n_accepted: int | None = None
+    n_wrong: int | None = None
+    n_unreadable: int | None = None
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> Self:
-        """From an export's entry or a row of the view `thresholds`. Earlier ones lack the later fields."""
+        """From an export's entry, or a row of the views `thresholds` and `certificates`."""
         stated = [field.name for field in fields(cls) if entry.get(field.name) is not None]
         return cls(**{name: entry[name] for name in {"accept_at", *stated}})
 
     def to_json(self) -> dict[str, float | str | None]:
         return asdict(self)
 
-    def decide(self, confidence: Floats, in_scope: Floats | None = None) -> NDArray[np.str_]:
-        """For each row, "accept", "clarify" or "reject". A confidence of 0, as a refusal has, is always rejected."""
-        accepted = (confidence >= (math.inf if self.accept_at is None else self.accept_at)) & (confidence > 0)
-        rejected = (confidence < self.reject_below) | (confidence == 0)
-        if self.checks_scope:
-            rejected |= ~probably_in_scope(in_scope, len(confidence))
-        return np.where(accepted, "accept", np.where(rejected, "reject", "clarify"))
+    def decide(self, evidence: Evidence) -> NDArray[np.str_]:
+        """For each message, "accept", "clarify" or "reject"."""
+        accept_at = math.inf if self.accept_at is None else max(self.accept_at, math.ulp(0))
+        rejected = (evidence.confidence < self.reject_below) | ((evidence.confidence == 0) & self.rejects_refusals)
+        if self.checks_scope and evidence.in_scope is not None:
+            rejected |= evidence.in_scope < self.out_of_scope_below
+        rejected &= evidence.confidence < accept_at
+        return np.where(evidence.to_accept >= accept_at, "accept", np.where(rejected, "reject", "clarify"))
 
-    def gets_options(self, decisions: NDArray[np.str_], in_scope: Floats | None) -> Booleans:
-        """Which rows are offered a menu: those that are clarified, and are probably in scope."""
-        return np.asarray((decisions == "clarify") & probably_in_scope(in_scope, len(decisions)))
+    def gets_options(self, evidence: Evidence) -> Booleans:
+        """Which messages are offered a menu: those that are clarified, and are probably in scope."""
+        clarified = self.decide(evidence) == "clarify"
+        return np.asarray(clarified if evidence.in_scope is None else clarified & (evidence.in_scope >= PROBABLY_IN_SCOPE))
 
     def options(self, chances: Floats) -> list[int]:
-        """The classes to offer for one row, likeliest first. It is never empty."""
+        """The classes to offer for one message, likeliest first. It is never empty."""
         order = np.argsort(-chances, kind="stable")
         return [int(k) for k in order[: max(int((chances >= (self.option_at or math.inf)).sum()), 1)]]
-
-
-def probably_in_scope(in_scope: Floats | None, rows: int) -> Booleans:
-    """Every row passes if the method gives no such chance."""
-    return np.ones(rows, bool) if in_scope is None else in_scope >= PROBABLY_IN_SCOPE

@@ -16,6 +16,11 @@ class Classes:
     # The columns by which the model itself says that a text is out of scope.
     refusals: tuple[int, ...] = ()
 
+    @classmethod
+    def in_order(cls, names: tuple[str, ...]) -> "Classes":
+        """For a model whose columns are the data's labels."""
+        return cls(names, tuple(range(len(names))))
+
     def columns(self, labels: Integers) -> Integers:
         # The extra entry is the one that -1 selects.
         return np.array([*self.column_of, OUT_OF_SCOPE])[labels]

@@ -1,8 +1,13 @@
-"""Errors that reach the user as one line."""
+"""Errors and problems, which reach the user as one line."""
 
 import difflib
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+# The command's exit codes. A comparison that could not be made, or that the rows cannot settle, is UNSETTLED.
+FAILED, BAD_INPUT, UNSETTLED, INTERRUPTED, TERMINATED = 1, 2, 3, 130, 143
 
 
 class InputError(ValueError):
@@ -15,6 +20,15 @@ class UnavailableError(InputError):
 
 class RunError(RuntimeError):
     """The input was fine, but the work could not be done. The command exits 1."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something to know about a run. It is a row of the view `problems`."""
+
+    kind: Literal["failed", "regression", "unsettled", "skipped", "warning", "dropped"]
+    subject: str
+    message: str
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:

@@ -105,5 +105,5 @@ SELECT run_id, suite, dataset, model, training, seed, method, distance, ood_sour
 FROM cells JOIN stored.curves k USING (cell);
 
 CREATE OR REPLACE VIEW thresholds AS
-SELECT run_id, suite, dataset, model, training, seed, method, distance, ood_source, ood_size, t.* EXCLUDE (run_id, cell), series, cell
-FROM cells JOIN stored.thresholds t USING (run_id, cell);
+SELECT run_id, suite, dataset, model, training, seed, method, distance, ood_source, ood_size, t.* EXCLUDE (cell, is_stated), series, cell
+FROM cells JOIN stored.certificates t USING (cell) WHERE is_stated;

@@ -10,7 +10,7 @@ SELECT * FROM featured_cells WHERE chosen
 QUALIFY row_number() OVER (PARTITION BY suite, dataset, model ORDER BY validation_brier, series) = 1;
 
 CREATE OR REPLACE VIEW certificates AS
-SELECT run_id, suite, dataset, model, training, seed, method, series, c.* EXCLUDE (cell)
+SELECT run_id, suite, dataset, model, training, seed, method, series, c.* EXCLUDE (cell, is_stated)
 FROM stored.advised JOIN stored.certificates c USING (cell);
 
 CREATE OR REPLACE VIEW decision_counts AS
@@ -147,7 +147,7 @@ WITH answers AS (
            coalesce(CASE WHEN t.oos_rate = t.observed_oos_rate THEN NULL WHEN p.label IS NULL THEN t.oos_rate ELSE 1 - t.oos_rate END
                     / count(*) OVER (PARTITION BY c.suite, c.dataset, c.model, c.series, p.eval_set), 1) AS weight
     FROM featured_cells c JOIN stored.predictions p USING (cell)
-    LEFT JOIN stored.thresholds t ON (t.run_id, t.cell) = (c.run_id, c.cell)
+    LEFT JOIN stored.certificates t ON t.cell = c.cell AND is_stated
     WHERE p.eval_set IN ('test', 'out_of_scope') AND p.traffic_confidence IS NOT NULL
 )
 SELECT suite, dataset, model, training, method, series, intent, count(*) AS n,

@@ -11,6 +11,7 @@ from calibrant.calibration.bound import Counts, Risk, p_value, passes
 _SHARES = np.linspace(0.01, 1, 199)
 # Where the search starts, relative to the most promising acceptance, and each start's part of the risk.
 _STARTS = ((0.65, 0.3), (0.82, 0.4), (1.0, 0.3))
+_LOG_ODDS_OF_ROUNDING = 1e-3
 _GROWTHS = (1, 1.5, 2, 3, 4, 6, 10, 20)
 
 
@@ -78,4 +79,13 @@ def rows_lacking(fitting: Confidences, certifying: Confidences, risk: Risk) -> t
 
 def _candidates(fitting: Confidences) -> Floats:
     # Above 0, which is a refusal's confidence.
-    return np.maximum(np.quantile(fitting.inside, 1 - _SHARES, method="lower"), math.ulp(0))
+    quantiles = np.quantile(fitting.inside, 1 - _SHARES, method="lower")
+    return np.array([max(just_below(float(each)), math.ulp(0)) for each in quantiles])
+
+
+def just_below(chance: float) -> float:
+    """A threshold that keeps rows of this chance above it, even when another batch or machine rounds otherwise.
+
+    Repeats of a text and equal scores all have one confidence, so a threshold right on it could move them all at once.
+    """
+    return chance * (1 - _LOG_ODDS_OF_ROUNDING * (1 - chance) - 1e-12)

@@ -13,6 +13,7 @@ from scipy import special, stats
 
 # The part of the allowed failure rate that is spent on bounding A.
 _SPENT_ON_ACCEPTANCE = 0.04
+_SPENT_ON_EXCESS = 0.0005
 _BOUNDARY = np.linspace(0, 1, 129)
 
 
@@ -35,6 +36,11 @@ class Counts:
     out_of_scope: int
     leaked: int
 
+    def error(self, oos_rate: float) -> float:
+        """Among the accepted, when the rows are weighted to traffic with that share out of scope."""
+        inside, leaked = (1 - oos_rate) / max(self.in_scope, 1), oos_rate * self.leaked / max(self.out_of_scope, 1)
+        return (inside * self.wrong + leaked) / (inside * self.accepted + leaked)
+
 
 def passes(counts: Counts, risk: Risk, level: float) -> bool:
     """Whether the p-value is at most `level`. A few pieces of the boundary settle most failures."""
@@ -43,6 +49,24 @@ def passes(counts: Counts, risk: Risk, level: float) -> bool:
 
 def p_value(counts: Counts, risk: Risk) -> float:
     return _largest_chance(counts, risk, every=1)
+
+
+def p_value_of_excess(counts: Counts, risk: Risk) -> float:
+    """The opposite test: the largest chance of counts as bad as these, if the error is within the limit."""
+    alpha, rate, accepted, outside = risk.max_error, risk.oos_rate, counts.accepted, counts.out_of_scope
+    if not rate or not outside or not counts.in_scope:
+        return float(stats.binom.sf(counts.wrong - 1, accepted, alpha))
+    # Here A is replaced by an upper bound.
+    is_partial = accepted < counts.in_scope
+    most = special.betaincinv(accepted + 1, counts.in_scope - accepted, 1 - _SPENT_ON_EXCESS) if is_partial else 1.0
+    inside_weight, outside_weight = (1 - rate) * most, rate * (1 - alpha)
+    wrong_per_leak = (outside_weight / outside) / (inside_weight / max(accepted, 1))
+    leaks, errors = np.arange(outside + 1)[:, None], alpha * _BOUNDARY
+    fewest_wrong = np.ceil(counts.wrong + (counts.leaked - leaks) * wrong_per_leak - 1e-9)
+    # The corners above each piece of the boundary.
+    leak_rates = np.minimum(inside_weight * (alpha - errors[:-1]) / outside_weight, 1)
+    chances = stats.binom.pmf(leaks, outside, leak_rates) * stats.binom.sf(fewest_wrong - 1, accepted, errors[1:])
+    return min(float(chances.sum(0).max()) + _SPENT_ON_EXCESS, 1.0)
 
 
 def _largest_chance(counts: Counts, risk: Risk, every: int) -> float:

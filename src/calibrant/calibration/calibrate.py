@@ -1,21 +1,20 @@
 """From a source and a spec to a fitted method, its certificate and its scores. Flows and commands all call this."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from calibrant.arrays import Booleans
-from calibrant.calibration.certify import certify
-from calibrant.calibration.figures import Figure, Scoring, all_figures
+from calibrant.calibration.certify import Certifier
+from calibrant.calibration.figures import Figure, Scored, Scoring, all_figures
 from calibrant.calibration.partition import Partition
-from calibrant.calibration.scored import Scored, apply_method
-from calibrant.calibration.spec import Spec
+from calibrant.calibration.spec import OWN, Spec
 from calibrant.calibrators import Detector, TopLabelCalibrator
 from calibrant.calibrators._base import Sample
 from calibrant.certificate import Certificate
-from calibrant.errors import InputError, RunError
+from calibrant.errors import InputError, RunError, UnavailableError
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, OutputSource, Role, RowSet
 from calibrant.signals import Signal
 
@@ -24,13 +23,12 @@ _TRAFFIC_FOLDS = 10
 
 @dataclass(frozen=True)
 class Calibration:
-    """A fitted method. `certificate` is None unless the spec asked for a decision and the method gives confidences."""
+    """A fitted method, with the signals that it takes. Its certificate and scores are computed when first asked for."""
 
     spec: Spec
     partition: Partition
     method: Detector
     signals: tuple[Signal, ...]
-    certificate: Certificate | None = None
 
     @property
     def source(self) -> OutputSource:
@@ -43,65 +41,66 @@ class Calibration:
         return self.method
 
     @cached_property
+    def certifier(self) -> Certifier:
+        assert self.spec.decides, "the certifying rows fitted this method"
+        return Certifier(self.calibrator, self.signals, self.partition)
+
+    @cached_property
+    def certificate(self) -> Certificate | None:
+        """None unless the spec asks for a decision."""
+        return self.certifier.certificate(self.spec) if self.spec.decides else None
+
+    @cached_property
     def scored(self) -> dict[str, Scored]:
         """Every evaluated set, by a calibrator that saw none of its rows: on a traffic sample, that of another fold."""
-        sets = self.source.having(Role.EVALUATE)
+        sets, partition = self.source.having(Role.EVALUATE), self.partition
         if not any(rows.name == TEST for rows in sets):
             raise InputError("there are no in-scope test rows to score on; save test_logits and test_labels too")
-        folds = list(self._cross_fits()) if self.source.sampling.is_traffic else []
+        folds = []
+        if self.source.sampling.is_traffic:
+            folds = list(out_of_fold(partition, self.spec, ~partition.unlabelled, _TRAFFIC_FOLDS, partition.usable))
         return {rows.name: self._score(rows, folds) for rows in sets}
 
     def figures(self, scoring: Scoring) -> list[Figure]:
         noisy = [rows.name for rows in self.source.having(Role.EVALUATE) if rows.noise]
         return all_figures(self.scored, scoring, noisy)
 
-    def _cross_fits(self) -> Iterator[tuple[Detector, Booleans]]:
-        for fold in self.partition.folds(np.ones_like(self.partition.offered), _TRAFFIC_FOLDS):
-            yield fit(self.partition, self.spec, self.partition.offered & ~fold)[0], fold
-
-    def _score(self, rows: RowSet, folds: list[tuple[Detector, Booleans]]) -> Scored:
+    def _score(self, rows: RowSet, folds: list[tuple["Calibration", Booleans]]) -> Scored:
         sample = self.source.sample(rows, self.signals)
         if not folds or not (rows.name in (TEST, OUT_OF_SCOPE_SET) or rows.noise):
-            return apply_method(self.method, sample)
-        members = (self.partition.labels < 0) == (rows.name == OUT_OF_SCOPE_SET)
-        parts = [(method, fold[members]) for method, fold in folds if fold[members].any()]
-        scored = Scored.joined([apply_method(method, sample.where(part)) for method, part in parts])
+            return Scored.by(self.method, sample)
+        members = ((self.partition.labels < 0) == (rows.name == OUT_OF_SCOPE_SET)) & ~self.partition.unlabelled
+        parts = [(other.method, fold[members]) for other, fold in folds if fold[members].any()]
+        scored = Scored.joined([Scored.by(method, sample.where(part)) for method, part in parts])
         return scored.take(np.argsort(np.concatenate([np.flatnonzero(part) for _, part in parts])))
 
 
-def calibrate(
-    source: OutputSource, spec: Spec, fitted: tuple[Detector, tuple[Signal, ...]] | None = None
-) -> Calibration:
-    """Fits the spec's method on the source's validation rows, and certifies thresholds if the spec asks.
+def calibrate(source: OutputSource, spec: Spec) -> Calibration:
+    """Fits the spec's method on the source's validation rows, keeping the certifying rows out if it asks to decide.
 
-    `fitted` is the stored result of that very fit, if there is one. Raises InputError if the source lacks what the
-    method needs, and RunError if its solver fails.
+    Raises InputError if the source lacks what the method needs, and RunError if its solver fails.
     """
     partition = Partition.of(source)
-    method, signals = fitted or fit(partition, spec, partition.fitting if spec.decides else partition.offered)
-    certifies = spec.decides and isinstance(method, TopLabelCalibrator)
-    return Calibration(
-        spec, partition, method, signals, certify(method, signals, partition, spec) if certifies else None
-    )
+    return fit(partition, spec, partition.fitting if spec.decides else partition.usable)
 
 
-def fit(partition: Partition, spec: Spec, rows: Booleans) -> tuple[Detector, tuple[Signal, ...]]:
-    """The spec's method, fitted on `rows` of the validation rows, with the signals that it takes."""
+def out_of_fold(
+    partition: Partition, spec: Spec, rows: Booleans, count: int, may_fit: Booleans | None = None
+) -> Iterator[tuple[Calibration, Booleans]]:
+    """Each of `count` folds of `rows`, with the method fitted on the other folds, or on their rows that `may_fit`."""
+    for fold in partition.folds(rows, count):
+        yield fit(partition, spec, (rows if may_fit is None else may_fit) & ~fold), fold
+
+
+def fit(partition: Partition, spec: Spec, rows: Booleans) -> Calibration:
+    """The spec's method, fitted on `rows` of the validation rows."""
     source, outside = partition.source, partition.labels < 0
     own_share = float(outside[rows].mean()) if source.sampling.is_traffic else None
     method = spec.unfitted(source.columns, source.sampling.is_traffic, own_share)
     signals = spec.signals(method, source.columns, source.train_columns)
     parts = [partition.sample(rows & ~outside, signals)]
     if method.ood_rows != "unused":
-        blocks = [each for each in source.having(Role.SOURCE) if each.name.startswith(f"source/{spec.ood_source}/")]
-        # Stores of release 0.1 do not list another dataset's rows, so there the dataset's own stand in.
-        if blocks:
-            ood = Sample.of(*(source.sample(block, signals) for block in blocks))
-        else:
-            ood = partition.sample(rows & outside, signals)
-        # A traffic sample's rows all count, so that they keep their shares.
-        takes_all = spec.ood_size is None or (source.sampling.is_traffic and not blocks)
-        parts.append(ood if takes_all else ood.where(np.arange(len(ood)) < (spec.ood_size or 0)))
+        parts.append(_out_of_scope_rows(partition, spec, rows & outside, signals))
     originals = sum(map(len, parts))
     for copy in source.having(Role.COPY):
         if (copy.noise, copy.level) in method.fit_noise:
@@ -116,7 +115,21 @@ def fit(partition: Partition, spec: Spec, rows: Booleans) -> tuple[Detector, tup
         raise InputError(f"{spec.method}: {error}") from error
     except RuntimeError as error:
         raise RunError(f"{spec.method}: {error}; use another method") from error
-    return method, signals
+    return Calibration(spec, partition, method, signals)
+
+
+def _out_of_scope_rows(partition: Partition, spec: Spec, own: Booleans, signals: tuple[Signal, ...]) -> Sample:
+    source = partition.source
+    if spec.ood_source == OWN:
+        rows = partition.sample(own, signals)
+    elif blocks := [each for each in source.having(Role.SOURCE) if each.name.startswith(f"source/{spec.ood_source}/")]:
+        rows = Sample.of(*(source.sample(block, signals) for block in blocks))
+    else:
+        raise UnavailableError(f"{spec.method}: the run kept no rows of {spec.ood_source}; run its suite again")
+    # A traffic sample's rows all count, so that they keep their shares.
+    if spec.ood_size is None or (source.sampling.is_traffic and spec.ood_source == OWN):
+        return rows
+    return rows.where(np.arange(len(rows)) < spec.ood_size)
 
 
 def scoring_for(source: OutputSource, scoring: Scoring) -> Scoring:
@@ -124,4 +137,4 @@ def scoring_for(source: OutputSource, scoring: Scoring) -> Scoring:
     if not source.sampling.is_traffic or scoring.oos_rate is not None:
         return scoring
     labels = np.concatenate([rows.labels for rows in source.having(Role.FIT)])
-    return Scoring(float((labels < 0).mean()), scoring.ece_bins, scoring.resamples)
+    return replace(scoring, oos_rate=float((labels < 0).mean()))

@@ -11,9 +11,12 @@ from calibrant.calibration.choice import Choice, choose, held_out_brier
 from calibrant.calibration.figures import Scoring
 from calibrant.calibration.partition import Partition
 from calibrant.calibration.spec import Spec
+from calibrant.calibration.certify import ERROR_LEVELS, for_any_level
+from calibrant.calibration.objections import objection
+from calibrant.certificate import Certificate
 from calibrant.catalogue import METHODS
 from calibrant.errors import InputError, unknown_name
-from calibrant.outputs.source import OutputSource, Role, RowSet
+from calibrant.outputs.source import OutputSource, RowSet
 from calibrant.text import clean_text
 
 BEST = "best"
@@ -38,8 +41,8 @@ class Candidate:
 
 
 @dataclass
-class Candidates:
-    """For outputs from a file, where every method is a candidate. A stored run has its own cells."""
+class ModelOutputs:
+    """One model's outputs. For those from a file every method is a candidate, and a stored run has its own cells."""
 
     name: str
     source: OutputSource
@@ -48,11 +51,9 @@ class Candidates:
     scoring: Scoring = field(default_factory=Scoring)
     cells: list[Candidate] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-
-    @property
-    def dimensions(self) -> dict[str, object]:
-        """Which run and checkpoint these outputs are from."""
-        return dict.fromkeys(("run_id", "suite", *SELECTORS))
+    # Which run and checkpoint they are from, and the choice that it made.
+    dimensions: dict[str, object] = field(default_factory=lambda: dict.fromkeys(("run_id", "suite", *SELECTORS)))
+    stored_choice: Choice[str] = field(default_factory=lambda: Choice({}))
 
     def everything(self) -> list[Candidate]:
         """The run's own cells, then each other method that there is."""
@@ -82,21 +83,33 @@ class Candidates:
         specs = {each.series: self.spec_of(each) for each in self.cells or self.everything()}
         return choose({series: held_out_brier(partition, spec) for series, spec in specs.items()})
 
-    def stored_choice(self) -> Choice[str]:
-        """The choice if it has been made already, and otherwise an empty one."""
-        return Choice({})
-
     def spec_of(self, candidate: Candidate) -> Spec:
         """The candidate's method, with the share out of scope and the decision that are asked for now."""
-        asked = ("oos_rate", "max_error", "confidence", "max_reject", "accept_at")
-        return replace(candidate.spec, **{name: getattr(self.defaults, name) for name in asked})
+        return replace(candidate.spec, **{name: getattr(self.defaults, name) for name in Spec.ASKED})
+
+    def certificates(self, candidate: Candidate) -> tuple[Calibration, list[Certificate]]:
+        """The certificate for the stated error, or else one for each level, which all hold at once.
+
+        Each of those is what its own `max_error` and `confidence` give when they are asked for alone.
+        """
+        asked = self.defaults
+        # On a traffic sample, every certificate already allows for the other levels.
+        shares_risk = asked.max_error is None and not self.source.sampling.is_traffic
+        confidence = for_any_level(asked.confidence) if shares_risk else asked.confidence
+        levels = ERROR_LEVELS if asked.max_error is None else [asked.max_error]
+        specs = [replace(asked, max_error=level, confidence=confidence) for level in levels]
+        calibration = replace(self, defaults=specs[0]).calibrate(candidate)
+        certifier = calibration.certifier
+        if asked.max_error is None and objection(calibration.partition, asked):
+            return calibration, [replace(certifier.certificate(specs[0]), max_error=None, confidence=asked.confidence)]
+        return calibration, list(map(certifier.certificate, specs))
 
     def calibrate(self, candidate: Candidate) -> Calibration:
         return calibrate(self.source, self.spec_of(candidate))
 
     def examples(self, rows: RowSet) -> Sequence[tuple[str, ...]]:
         """The rows as a model takes them. Raises InputError if their texts were not saved."""
-        if "texts" not in (self.source.train_columns if rows.role is Role.TRAIN else self.source.columns):
+        if not rows.has_texts:
             raise InputError(f"{self.name} lacks some rows' texts, which the model has to read; save every split's")
         return [(clean_text(text),) for text in rows.read("texts")]
 

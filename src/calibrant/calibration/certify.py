@@ -1,25 +1,29 @@
-"""A calibrator's certificate, from rows that informed neither its fit nor its choice."""
+"""A calibrator's certificates, from rows that informed neither its fit nor its choice."""
 
 import math
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from scipy import special, stats
 
-from calibrant.arrays import Floats
-from calibrant.calibration.accepting import Confidences, accept_threshold, rows_lacking
+from calibrant.arrays import Booleans
+from calibrant.calibration.accepting import Confidences, accept_threshold, just_below, rows_lacking
 from calibrant.calibration.bound import Risk
-from calibrant.calibration.partition import FIT_SHARE, Partition
+from calibrant.calibration.objections import objection
+from calibrant.calibration.partition import FIT_SHARE, TRAFFIC_FIT_SHARE, Partition
 from calibrant.calibration.spec import Spec
 from calibrant.calibrators import TopLabelCalibrator
 from calibrant.calibrators._base import Sample
-from calibrant.certificate import Certificate, probably_in_scope
-from calibrant.errors import InputError
-from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, Sampling
+from calibrant.certificate import PROBABLY_IN_SCOPE, Certificate, Evidence
+from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, UNLABELLED_SET, RowSet
 from calibrant.signals import REFERENCE, Signal
 
 # The lines of the table of what can be certified.
 ERROR_LEVELS = (0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4)
+# The thresholds whose decisions are counted for the report. Confident models crowd just below 1.
+_THRESHOLDS_TRIED = (*(step / 100 for step in range(100)), 0.995, 0.999, 1.0)
 _OPTIONS_RATE = 0.95
 # With too few rows to promise anything, the labels that are at least this likely are offered.
 _UNPROMISED_OPTION_AT = 0.1
@@ -30,60 +34,184 @@ def for_any_level(confidence: float) -> float:
     return round(1 - (1 - confidence) / len(ERROR_LEVELS), 12)
 
 
-def certify(method: TopLabelCalibrator, signals: tuple[Signal, ...], partition: Partition, spec: Spec) -> Certificate:
-    """`method` must have been fitted on the partition's fitting rows alone."""
-    source = partition.source
-    on_traffic, outside = source.sampling.is_traffic, partition.labels < 0
-    if spec.oos_rate is None and spec.max_error and outside.any() and not on_traffic:
-        raise InputError(
-            "a bound such as --max-error needs --oos-rate, the share of your traffic that is out of scope (0 for none)"
+@dataclass(frozen=True)
+class JudgedRows:
+    """Labelled rows with their evidence. A row whose label was left blank is neither `inside` nor `outside`."""
+
+    sample: Sample
+    evidence: Evidence
+    outside: Booleans
+
+    @property
+    def inside(self) -> Booleans:
+        return self.sample.labels >= 0
+
+    @property
+    def confidences(self) -> Confidences:
+        values, outside = self.evidence.to_accept, self.outside
+        return Confidences(values[~outside], values[~outside & ~self.sample.correct], values[outside])
+
+
+@dataclass(frozen=True)
+class Certifier:
+    """Certifies a `method` that was fitted on the partition's fitting rows alone."""
+
+    method: TopLabelCalibrator
+    signals: tuple[Signal, ...]
+    partition: Partition
+
+    def certificate(self, spec: Spec) -> Certificate:
+        """For the spec's `max_error`, or for its own `accept_at`. `advice` says why if none can be given."""
+        source, test = self.partition.source, self.test
+        on_traffic = source.sampling.is_traffic
+        is_observed = test is not None and spec.oos_rate is None and (on_traffic or spec.max_error is None)
+        certificate = Certificate(
+            certified=False,
+            accept_at=spec.accept_at,
+            reject_below=0.0,
+            max_error=spec.max_error,
+            oos_rate=float(test.outside.mean()) if test and is_observed else spec.oos_rate or 0.0,
+            confidence=spec.confidence,
+            max_reject=spec.max_reject,
+            on_traffic=on_traffic,
+            checks_scope=(on_traffic or REFERENCE in source.columns) and self.certifying.evidence.in_scope is not None,
+            checks_reading="unreadable" in source.columns,
+            vouched=spec.vouch,
         )
-    certifying = partition.sample(partition.certifying, signals)
-    if not len(certifying) and on_traffic:
-        raise InputError("every held-out text of the traffic is also a training text; label messages that are new")
-    test = tested_rows(partition, signals)
-    observed = float((test.labels < 0).mean()) if test else 0.0
-    certificate = Certificate(
-        certified=False,
-        accept_at=spec.accept_at,
-        reject_below=0.0,
-        max_error=spec.max_error,
-        oos_rate=observed if spec.oos_rate is None and (on_traffic or not spec.max_error) else spec.oos_rate or 0.0,
-        confidence=spec.confidence,
-        max_reject=spec.max_reject,
-        on_traffic=on_traffic,
-        checks_scope=(on_traffic or REFERENCE in source.columns) and _estimates_scope(method, certifying),
-    )
-    if spec.max_error is not None:
-        fitting = _confidences(method.forgetting_own_rows(), partition.sample(partition.fitting, signals))
-        certificate = _with_accepting(certificate, fitting, _confidences(method, certifying), spec, source.sampling)
-    inside = certifying.where(certifying.labels >= 0)
-    if len(inside):
-        certificate = _with_options(_with_rejecting(certificate, method, inside, source.sampling), method, inside)
-    return with_effect(certificate, method, test) if test else certificate
+        if spec.max_error is not None:
+            if reason := objection(self.partition, spec):
+                return replace(certificate, advice=reason)
+            certificate = self._with_accepting(certificate, spec)
+        if certificate.accept_at is not None and certificate.certified and test and not on_traffic:
+            reason = objection(self.partition, spec, test.confidences.counts(certificate.accept_at))
+            certificate = replace(certificate, certified=False, accept_at=None, advice=reason) if reason else certificate
+        certificate = self._with_counts(self._with_options(self._with_rejecting(certificate)))
+        return with_effect(certificate, test) if test else certificate
+
+    def decision_counts(self, certificates: Sequence[Certificate]) -> Iterator[dict[str, object]]:
+        """What the certified thresholds, and any other, decide for the rows on which a certificate is measured."""
+        # The certificates share one rule for rejecting, except that each stops it at its own `accept_at`.
+        rule, rows = max(certificates, key=lambda each: each.reject_below), self.test
+        if rows is None or rule.reject_bound is None:
+            return
+        right = rows.sample.correct
+        kinds = {"n_right": right, "n_wrong": ~right & ~rows.outside, "n_out_of_scope": rows.outside}
+        certified = (each.accept_at for each in certificates if each.accept_at is not None)
+        for accept_at in sorted({*_THRESHOLDS_TRIED, *certified}):
+            decisions = replace(rule, accept_at=accept_at).decide(rows.evidence)
+            for decision in ("accept", "clarify", "reject"):
+                counts = {name: int(((decisions == decision) & members).sum()) for name, members in kinds.items()}
+                yield {"accept_at": accept_at, "decision": decision, **counts}
+
+    @cached_property
+    def certifying(self) -> JudgedRows:
+        return self._judged(self.method, self.partition.by_set(self.partition.certifying))
+
+    @cached_property
+    def test(self) -> JudgedRows | None:
+        """The rows on which a certificate's effect is measured. A sample of traffic has only its certifying rows."""
+        source = self.partition.source
+        if source.sampling.is_traffic:
+            return self.certifying
+        sets = [rows for rows in map(source.named, (TEST, OUT_OF_SCOPE_SET)) if rows]
+        return self._judged(self.method, [(rows, np.ones(len(rows.labels), bool)) for rows in sets]) if sets else None
+
+    @cached_property
+    def _proposing(self) -> JudgedRows:
+        return self._judged(self.method.forgetting_own_rows(), self.partition.by_set(self.partition.proposing))
+
+    def _judged(self, method: TopLabelCalibrator, parts: Sequence[tuple[RowSet, Booleans]]) -> JudgedRows:
+        source = self.partition.source
+        sample = Sample.of(*(source.sample(rows, self.signals).where(mask) for rows, mask in parts))
+        unreadable = np.concatenate([source.unreadable(rows)[mask] for rows, mask in parts])
+        outside = np.concatenate([(rows.labels[mask] < 0) & (rows.name != UNLABELLED_SET) for rows, mask in parts])
+        return JudgedRows(sample, Evidence.of(method, sample.logits, sample.distances, unreadable), outside)
+
+    def _with_accepting(self, certificate: Certificate, spec: Spec) -> Certificate:
+        sampling = self.partition.source.sampling
+        proposing, certifying = self._proposing.confidences, self.certifying.confidences
+        # The owner of a traffic sample picks an error from the table, so every certificate allows for that.
+        confidence = for_any_level(spec.confidence) if sampling.is_traffic else spec.confidence
+        risk, kind = Risk(spec.max_error or 0.0, spec.oos_rate or 0.0, confidence), "in-scope "
+        if spec.oos_rate is None:
+            proposing, certifying, kind = proposing.as_one_sample(), certifying.as_one_sample(), ""
+        if not len(certifying.inside):
+            return replace(certificate, advice="no in-scope row is left to certify on; label messages that are new")
+        if risk.oos_rate and not len(certifying.outside):
+            return replace(certificate, advice="there are no out-of-scope rows to certify on; label about 200 to 500")
+        if (accept_at := accept_threshold(proposing, certifying, risk)) is not None:
+            return replace(certificate, certified=True, accept_at=accept_at)
+        if (lacking := rows_lacking(proposing, certifying, risk)) is None:
+            advice = "no threshold comes near that error, even with 20 times the rows; allow more errors or "
+            blanks = self.partition.unlabelled.any()
+            remedy = 'label the blank rows, which count as wrong (--out-of-scope "" says that no label fits them)'
+            return replace(certificate, advice=advice + (remedy if blanks else "improve the model"))
+        counts = [_in_tens(rows / share) for rows, share in zip(lacking, sampling.validation_shares, strict=True)]
+        listed = "and ".join(f"{n} more {each}" for n, each in zip(counts, (kind, "out-of-scope "), strict=True) if n)
+        which = "drawn at random" if sampling.is_traffic else "with new texts"
+        advice = f"too few rows to certify; add about {listed}labelled rows, {which}, to your data"
+        return replace(certificate, advice=advice, labels_needed=sum(counts))
+
+    def _with_rejecting(self, certificate: Certificate) -> Certificate:
+        """Rejects as much as keeps `max_reject`: refusals first, then by the chance of scope, then by confidence."""
+        evidence, inside, risk = self.certifying.evidence, self.certifying.inside, 1 - certificate.confidence
+        # One scale in that order: -2, then from -1 to -0.5, then from 0 to 1. An order statistic of it is the limit.
+        rank = evidence.confidence
+        if certificate.checks_scope and evidence.in_scope is not None:
+            rank = np.where(evidence.in_scope < PROBABLY_IN_SCOPE, evidence.in_scope - 1, rank)
+        ranks = np.sort(np.where(evidence.confidence == 0, -2, rank)[inside])
+        rows, sampling = len(ranks), self.partition.source.sampling
+        allowed = int((stats.binom.cdf(np.arange(rows), rows, certificate.max_reject) <= risk).sum())
+        limit, advice = float(ranks[allowed - 1]) if allowed else -2.0, certificate.advice
+        if not allowed and certificate.max_reject and advice is None:
+            share = (1 - (TRAFFIC_FIT_SHARE if sampling.is_traffic else FIT_SHARE)) * sampling.validation_shares[0]
+            lacking = _in_tens((math.log(risk) / math.log1p(-certificate.max_reject) - rows) / share)
+            advice = (
+                f"nothing is rejected, since {rows} in-scope rows cannot promise to reject at most "
+                f"{certificate.max_reject:.1%} of such messages; add about {lacking} labelled in-scope rows to your "
+                "data, or raise --max-reject"
+            )
+        return replace(
+            certificate,
+            advice=advice,
+            rejects_refusals=limit > -2,
+            checks_scope=certificate.checks_scope and limit > -1,
+            out_of_scope_below=PROBABLY_IN_SCOPE if limit >= 0 else just_below(max(limit + 1, 0)),
+            reject_below=min(just_below(max(limit, 0)), certificate.accept_at or 1.0),
+            reject_bound=float(special.betaincinv(allowed, rows - allowed + 1, 1 - risk)) if limit > -2 else 0.0,
+        )
+
+    def _with_options(self, certificate: Certificate) -> Certificate:
+        """Split conformal prediction, on the in-scope rows that would themselves be offered options."""
+        asked = self.certifying.sample.where(self.certifying.inside & certificate.gets_options(self.certifying.evidence))
+        rank = math.ceil(round((len(asked) + 1) * _OPTIONS_RATE, 9))
+        if rank <= len(asked):
+            of_right_label = self.method.label_chances(asked.logits, asked.distances)[np.arange(len(asked)), asked.labels]
+            if option_at := float(np.sort(of_right_label)[-rank]):
+                return replace(certificate, option_at=option_at, options_rate=_OPTIONS_RATE)
+        return replace(certificate, option_at=_UNPROMISED_OPTION_AT)
+
+    def _with_counts(self, certificate: Certificate) -> Certificate:
+        rows = self.certifying
+        accepted = certificate.decide(rows.evidence) == "accept"
+        return replace(
+            certificate,
+            n_certifying=len(accepted),
+            n_accepted=int(accepted.sum()),
+            n_wrong=int((accepted & ~rows.sample.correct).sum()),
+            n_unreadable=int(rows.evidence.unreadable.sum()),
+        )
 
 
-def tested_rows(partition: Partition, signals: tuple[Signal, ...]) -> Sample | None:
-    """The rows on which a certificate's effect is measured."""
-    source = partition.source
-    if source.sampling.is_traffic:
-        # With their repeats, which the bound leaves out and the owner will meet.
-        return partition.sample(partition.held_out, signals)
-    tests = [rows for rows in map(source.named, (TEST, OUT_OF_SCOPE_SET)) if rows]
-    return Sample.of(*(source.sample(rows, signals) for rows in tests)) if tests else None
-
-
-def with_effect(certificate: Certificate, method: TopLabelCalibrator, test: Sample) -> Certificate:
+def with_effect(certificate: Certificate, test: JudgedRows) -> Certificate:
     """Adds what the thresholds do to these rows, at the certificate's share out of scope and at their own."""
-    outside, rate = test.labels < 0, certificate.oos_rate
-    if outside.all() or (rate and not outside.any()):
+    outside, rate = test.outside, certificate.oos_rate
+    if not test.inside.any() or (rate and not outside.any()):
         return certificate
-    decisions = certificate.decide(
-        method.confidence(test.logits, test.distances), method.in_scope(test.logits, test.distances)
-    )
+    decisions = certificate.decide(test.evidence)
     weights = np.where(outside, rate / max(outside.sum(), 1), (1 - rate) / (~outside).sum())
     accepted, clarified, rejected = (float(weights @ (decisions == each)) for each in ("accept", "clarify", "reject"))
-    mistaken = (decisions == "accept") & ~test.correct
+    mistaken = (decisions == "accept") & ~test.sample.correct
     error = float(weights @ mistaken / accepted) if accepted else None
     # On traffic these are the certifying rows themselves, which are no check of the bound.
     can_check = error is not None and certificate.certified and not certificate.on_traffic
@@ -93,83 +221,11 @@ def with_effect(certificate: Certificate, method: TopLabelCalibrator, test: Samp
         test_accepted=accepted,
         test_clarified=clarified,
         test_rejected=rejected,
-        test_rejected_in_scope=float((decisions[~outside] == "reject").mean()),
+        test_rejected_in_scope=float((decisions[test.inside] == "reject").mean()),
         held_on_test=(error or 0) <= (certificate.max_error or 0) if can_check else None,
         observed_oos_rate=float(outside.mean()),
         observed_error=float(mistaken.sum() / (decisions == "accept").sum()) if accepted else None,
     )
-
-
-def _estimates_scope(method: TopLabelCalibrator, rows: Sample) -> bool:
-    return bool(len(rows)) and method.in_scope(rows.logits[:1], rows.distances[:1]) is not None
-
-
-def _confidences(method: TopLabelCalibrator, rows: Sample) -> Confidences:
-    confidence: Floats = method.confidence(rows.logits, rows.distances) if len(rows) else np.empty(0)
-    inside = rows.labels >= 0
-    return Confidences(confidence[inside], confidence[inside & ~rows.correct], confidence[~inside])
-
-
-def _with_accepting(
-    certificate: Certificate, fitting: Confidences, certifying: Confidences, spec: Spec, sampling: Sampling
-) -> Certificate:
-    # The owner of a traffic sample picks an error from the table, so every certificate allows for that.
-    confidence = for_any_level(spec.confidence) if sampling.is_traffic else spec.confidence
-    risk, kind = Risk(spec.max_error or 0.0, spec.oos_rate or 0.0, confidence), "in-scope "
-    if sampling.is_traffic and spec.oos_rate is None:
-        fitting, certifying, kind = fitting.as_one_sample(), certifying.as_one_sample(), ""
-    if risk.oos_rate and not len(certifying.outside):
-        return replace(certificate, advice="there are no out-of-scope rows to certify on; label about 200 to 500")
-    if (accept_at := accept_threshold(fitting, certifying, risk)) is not None:
-        return replace(certificate, certified=True, accept_at=accept_at)
-    if (lacking := rows_lacking(fitting, certifying, risk)) is None:
-        advice = (
-            "no threshold comes near that error, even with 20 times the rows; allow more errors or improve the model"
-        )
-        return replace(certificate, advice=advice)
-    counts = [_in_tens(rows / share) for rows, share in zip(lacking, sampling.validation_shares, strict=True)]
-    listed = [f"{n} more {each}" for n, each in zip(counts, (kind, "out-of-scope "), strict=True) if n]
-    advice = f"too few rows to certify; add about {'and '.join(listed)}labelled rows, with new texts, to your data"
-    return replace(certificate, advice=advice, labels_needed=sum(counts))
-
-
-def _with_rejecting(
-    certificate: Certificate, method: TopLabelCalibrator, inside: Sample, sampling: Sampling
-) -> Certificate:
-    """Rejects below the highest order statistic that has at most `max_reject` below it, or else below the lowest."""
-    confidence, rows, risk = method.confidence(inside.logits, inside.distances), len(inside), 1 - certificate.confidence
-    if certificate.checks_scope:
-        confidence = confidence * probably_in_scope(method.in_scope(inside.logits, inside.distances), rows)
-    safe = int((stats.binom.cdf(np.arange(rows), rows, certificate.max_reject) <= risk).sum())
-    below = max(safe - 1, 0)
-    threshold = float(np.sort(confidence)[below]) if certificate.max_reject else 0.0
-    below = max(below, int((confidence == 0).sum()))
-    bound = float(special.betaincinv(below + 1, rows - below, 1 - risk)) if below < rows else 1.0
-    advice = certificate.advice
-    if not safe and certificate.max_reject and not below and advice is None:
-        lacking = math.log(risk) / math.log1p(-certificate.max_reject) - rows
-        advice = (
-            f"{rows} in-scope rows can only promise to reject at most {bound:.1%} of in-scope messages; for "
-            f"{certificate.max_reject:.1%}, add about "
-            f"{_in_tens(lacking / (1 - FIT_SHARE) / sampling.validation_shares[0])} labelled in-scope rows to your data"
-        )
-    elif below and bound > certificate.max_reject != Certificate.max_reject and advice is None:
-        advice = f"refusals and the check of scope alone may reject {bound:.1%} of in-scope messages, over max_reject"
-    reject_below = min(threshold, certificate.accept_at or 1.0)
-    return replace(certificate, reject_below=reject_below, reject_bound=bound, advice=advice)
-
-
-def _with_options(certificate: Certificate, method: TopLabelCalibrator, inside: Sample) -> Certificate:
-    """Split conformal prediction, on the in-scope rows that would themselves be offered options."""
-    in_scope = method.in_scope(inside.logits, inside.distances)
-    asked = certificate.gets_options(
-        certificate.decide(method.confidence(inside.logits, inside.distances), in_scope), in_scope
-    )
-    chances = method.label_chances(inside.logits, inside.distances)[np.arange(len(inside)), inside.labels][asked]
-    rank = math.ceil(round((len(chances) + 1) * _OPTIONS_RATE, 9))
-    if rank > len(chances) or not (option_at := float(np.sort(chances)[-rank])):
-        return replace(certificate, option_at=_UNPROMISED_OPTION_AT)
-    return replace(certificate, option_at=option_at, options_rate=_OPTIONS_RATE)
 
 
 def _in_tens(rows: float) -> int:

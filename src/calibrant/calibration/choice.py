@@ -7,11 +7,10 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from calibrant.arrays import Floats
-from calibrant.calibration.calibrate import fit
+from calibrant.calibration.calibrate import out_of_fold
 from calibrant.calibration.partition import Partition
 from calibrant.calibration.spec import Spec
-from calibrant.calibrators import TopLabelCalibrator
-from calibrant.errors import InputError, RunError
+from calibrant.errors import InputError, RunError, UnavailableError
 from calibrant.metrics._bootstrap import interval, mean_of, resample
 
 K = TypeVar("K", bound=Hashable)
@@ -48,15 +47,15 @@ def held_out_brier(partition: Partition, spec: Spec) -> Floats | None:
     is_traffic = partition.source.sampling.is_traffic and spec.oos_rate is None
     rate = float(outside[rows].mean()) if is_traffic else (spec.oos_rate or 0.0) * (rows & outside).any()
     scored = rows if rate else rows & ~outside
-    for fold in partition.folds(rows, _FOLDS):
-        try:
-            method, signals = fit(partition, spec, rows & ~fold)
-        except (InputError, RunError):
-            return None
-        if not isinstance(method, TopLabelCalibrator):
-            return None
-        if len(held_out := partition.sample(fold & scored, signals)):
-            errors[fold & scored] = (method.confidence(held_out.logits, held_out.distances) - held_out.correct) ** 2
+    try:
+        for other, fold in out_of_fold(partition, spec, rows, _FOLDS):
+            if len(held_out := partition.sample(fold & scored, other.signals)):
+                confidence = other.calibrator.confidence(held_out.logits, held_out.distances)
+                errors[fold & scored] = (confidence - held_out.correct) ** 2
+    except UnavailableError:
+        raise
+    except (InputError, RunError):
+        return None
     groups = [(errors[scored & side], share) for side, share in ((~outside, 1 - rate), (outside, rate)) if share]
     weights = np.concatenate([np.full(len(values), share / len(values)) for values, share in groups])
     statistic = mean_of(np.concatenate([values for values, _ in groups]))

@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from calibrant.calibration.calibrate import Calibration, scoring_for
-from calibrant.calibration.candidates import Candidate, Candidates
+from calibrant.calibration.candidates import Candidate, ModelOutputs
 from calibrant.calibration.figures import HIGHER_IS_BETTER, Figure, verdict
 from calibrant.calibration.spec import OWN
 from calibrant.errors import InputError, RunError
@@ -47,14 +47,14 @@ class Comparison:
     def _cell(self, series: str) -> dict[str, object]:
         candidate, calibration = self.candidates[series], self.calibrations[series]
         spec, partition = calibration.spec, calibration.partition
-        own = int((partition.offered & (partition.labels < 0)).sum())
+        own = int((partition.usable & (partition.labels < 0)).sum())
         size = min(spec.ood_size or own, own) if spec.ood_source == OWN else spec.ood_size
         uses_ood = size and calibration.method.ood_rows != "unused"
         ood = {"ood_source": spec.ood_source if uses_ood else None, "ood_size": size if uses_ood else None}
         return {"method": candidate.method, "series": series, "distance": candidate.distance, **ood}
 
 
-def compare(candidates: Candidates) -> Comparison:
+def compare(candidates: ModelOutputs) -> Comparison:
     """A method that cannot be fitted is left out, and the others go on."""
     comparison, scoring = Comparison(), scoring_for(candidates.source, candidates.scoring)
     pool, pending = ThreadPoolExecutor(1), dict[str, Future[list[Figure]]]()

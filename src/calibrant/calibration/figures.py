@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calibrant.arrays import Floats
-from calibrant.calibration.scored import Scored
+from calibrant.arrays import Floats, Integers
+from calibrant.calibrators import Calibrator, Detector, TopLabelCalibrator
+from calibrant.calibrators._base import Sample
 from calibrant.calibrators._maths import traffic_weights
 from calibrant.metrics import _calibration
 from calibrant.metrics._bootstrap import Statistic, biased_interval, interval, mean_of, resample
@@ -25,6 +26,53 @@ class Scoring:
     oos_rate: float | None = None
     ece_bins: int = 10
     resamples: int = 1000
+
+
+@dataclass(frozen=True)
+class Scored:
+    """What a fitted method makes of each of a set of rows. What it does not give is None."""
+
+    labels: Integers
+    predicted: Integers
+    score: Floats
+    # The chance of being right for a row known to be in scope, and for one from the traffic.
+    # They differ only for a method that was told the share of out-of-scope traffic.
+    confidence: Floats | None = None
+    traffic_confidence: Floats | None = None
+    log_loss: Floats | None = None
+    brier: Floats | None = None
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @classmethod
+    def by(cls, method: Detector, sample: Sample) -> "Scored":
+        logits, labels, distances = sample.logits, sample.labels, sample.distances
+        predicted, score = method.predict(logits), method.score(logits, distances)
+        if not isinstance(method, TopLabelCalibrator):
+            return cls(labels, predicted, score)
+        confidence = method.confidence(logits, distances)
+        if not isinstance(method, Calibrator):
+            return cls(labels, predicted, score, method.confidence_in_scope(logits, distances), confidence)
+        log_proba, rows = method.predict_log_proba(logits, distances), np.arange(len(labels))
+        proba = np.minimum(np.exp(log_proba), 1)
+        top = np.where(method.refuses(logits), 0.0, proba[rows, predicted])
+        if (labels < 0).any():
+            return cls(labels, predicted, score, top, confidence)
+        brier = np.maximum((proba**2).sum(1) - 2 * proba[rows, labels] + 1, 0)
+        return cls(labels, predicted, score, top, confidence, -log_proba[rows, labels], brier)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Scored"]) -> "Scored":
+        present = [name for name in vars(parts[0]) if all(vars(part)[name] is not None for part in parts)]
+        return cls(**{name: np.concatenate([vars(part)[name] for part in parts]) for name in present})
+
+    def take(self, rows: Integers) -> "Scored":
+        return Scored(**{name: values[rows] for name, values in vars(self).items() if values is not None})
+
+    @property
+    def correct(self) -> Floats:
+        return np.asarray(self.predicted == self.labels, dtype=np.float64)
 
 
 @dataclass(frozen=True)

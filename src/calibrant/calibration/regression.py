@@ -1,23 +1,21 @@
-"""Whether a new model is worse than an old one, on the test rows that they share."""
+"""Whether a new model is worse than an old one: on the test rows that they share, or else each on its own."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from calibrant.calibration.calibrate import Calibration
-from calibrant.calibration.figures import TRAFFIC, Scoring, all_figures, verdict, worsening
-from calibrant.calibration.scored import Scored
-from calibrant.errors import InputError
+from calibrant.calibration.figures import TRAFFIC, Figure, Scored, Scoring, all_figures, verdict, worsening
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, Role
 
-# Of the old model's in-scope test rows.
+# Of the old model's rows, in scope and out of scope alike.
 _LEAST_SHARED = 0.5
 
 
 @dataclass(frozen=True)
 class Change:
-    """One figure of both models. `low` to `high` is the 95% interval of `worse_by`, from paired resamples."""
+    """One figure of both models. `low` to `high` is the 95% interval of `worse_by`."""
 
     metric: str
     n: int
@@ -26,17 +24,19 @@ class Change:
     worse_by: float
     low: float
     high: float
-    # "worse" or "better" when the whole interval is past the margin, and otherwise "tie".
+    # "worse" or "better" when the whole interval is past the margin. Otherwise "unsettled" if the loss itself is past
+    # it, and "tie" if not.
     verdict: str
+    # Whether both were scored on the same rows.
+    paired: bool = True
 
 
 def changes(old: Calibration, new: Calibration, scoring: Scoring, margin: float) -> list[Change]:
-    """Accuracy, Brier score and AUROC, each model under its own calibrator. Raises InputError if rows do not pair."""
+    """Accuracy, Brier score and AUROC, each model under its own calibrator. Raises InputError if one only ranks."""
     _ = old.calibrator, new.calibrator
-    before, after = (
-        {(figure.eval_set, figure.metric): figure for figure in all_figures(sets, scoring)}
-        for sets in _paired(old, new)
-    )
+    paired = _paired(old, new)
+    sides = paired or [{name: each.scored[name] for name in _tested(old, new)} for each in (old, new)]
+    before, after = ({(each.eval_set, each.metric): each for each in all_figures(sets, scoring)} for sets in sides)
     shared = before.keys() & after.keys()
     brier = "brier" if (TEST, "brier") in shared else "brier_top"
     watched = {
@@ -45,29 +45,33 @@ def changes(old: Calibration, new: Calibration, scoring: Scoring, margin: float)
         "auroc": (OUT_OF_SCOPE_SET, "auroc"),
         "traffic_brier": (TRAFFIC, "brier"),
     }
-    pairs = {name: (before[key], after[key]) for name, key in watched.items() if key in shared}
-    return [
-        Change(name, now.n, was.value, now.value, *worsening(now, was), verdict(now, was, margin + 1e-9))
-        for name, (was, now) in pairs.items()
-    ]
+    return [_change(name, before[key], after[key], margin, bool(paired)) for name, key in watched.items() if key in shared]
 
 
-def _paired(old: Calibration, new: Calibration) -> tuple[dict[str, Scored], dict[str, Scored]]:
-    """New data moves some rows between splits. With texts, those that both tested on can still be paired."""
+def _change(name: str, was: Figure, now: Figure, margin: float, paired: bool) -> Change:
+    # Sets of one size share their resamples, which must not be matched up unless the rows are.
+    was = was if paired else replace(was, draws=np.roll(was.draws, 1))
+    (worse_by, low, high), found = worsening(now, was), verdict(now, was, margin + 1e-9)
+    found = "unsettled" if found == "tie" and worse_by > margin + 1e-9 else found
+    return Change(name, now.n, was.value, now.value, worse_by, low, high, found, paired)
+
+
+def _tested(old: Calibration, new: Calibration) -> list[str]:
+    return [name for name in (TEST, OUT_OF_SCOPE_SET) if name in old.scored and name in new.scored]
+
+
+def _paired(old: Calibration, new: Calibration) -> list[dict[str, Scored]] | None:
+    """The rows that both were tested on, or None if those are too few. New data moves some rows between splits."""
     has_texts = all(rows.has_texts for each in (old, new) for rows in each.source.having(Role.EVALUATE))
     before, after = {}, {}
-    for name in (name for name in (TEST, OUT_OF_SCOPE_SET) if name in old.scored and name in new.scored):
+    for name in _tested(old, new):
         was, now = (_positions(each, name, has_texts) for each in (old, new))
         shared = [key for key in was if key in now]
-        if (not has_texts and list(was) != list(now)) or (name == TEST and len(shared) < _LEAST_SHARED * len(was)):
-            raise InputError(
-                "the two models were not scored on the same test rows, so they cannot be paired; "
-                "keep one test set, in one order and with the same label names"
-            )
-        if shared:
-            before[name] = old.scored[name].take(np.array([was[key] for key in shared]))
-            after[name] = new.scored[name].take(np.array([now[key] for key in shared]))
-    return before, after
+        if (not has_texts and list(was) != list(now)) or len(shared) < _LEAST_SHARED * len(was):
+            return None
+        before[name] = old.scored[name].take(np.array([was[key] for key in shared]))
+        after[name] = new.scored[name].take(np.array([now[key] for key in shared]))
+    return [before, after]
 
 
 def _positions(calibration: Calibration, name: str, has_texts: bool) -> dict[object, int]:

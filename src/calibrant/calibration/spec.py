@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from calibrant.calibrators import Detector, _given_scores
 from calibrant.calibrators._dac_plus_reference import DacPlusWithReference
@@ -18,6 +18,9 @@ OWN = "own"
 class Spec:
     """A method with its options, the out-of-scope rows that it may fit on, and the decision that is wanted of it."""
 
+    # The fields that a suite or a command asks of every method alike.
+    ASKED: ClassVar = ("oos_rate", "max_error", "confidence", "max_reject", "accept_at", "vouch")
+
     method: str = "dac_plus"
     options: dict[str, Any] = field(default_factory=dict)
     # For a method that takes one.
@@ -31,6 +34,8 @@ class Spec:
     max_reject: float = 0.02
     # A threshold of the user's own, in the place of `max_error`.
     accept_at: float | None = None
+    # The owner's word that the rows are a whole sample, and new to the model.
+    vouch: bool = False
 
     @property
     def decides(self) -> bool:

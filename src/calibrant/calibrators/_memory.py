@@ -26,7 +26,9 @@ class Memory:
 
     @classmethod
     def of(cls, vectors: Floats, labels: Integers, right: Booleans, classes: int) -> "Memory":
-        distinct = np.flatnonzero(~np.triu(vectors @ vectors.T > _SAME_TEXT, 1).any(0))
+        # Exact repeats go first, since real traffic has too many rows to compare each with each.
+        firsts = np.sort(np.unique(vectors, axis=0, return_index=True)[1])
+        distinct = firsts[~np.triu(vectors[firsts] @ vectors[firsts].T > _SAME_TEXT, 1).any(0)]
         vectors, labels = vectors[distinct].astype(np.float32), labels[distinct]
         targets = np.column_stack([labels[:, None] == np.arange(classes), (labels >= 0) - np.mean(labels >= 0)])
         memory = cls(vectors, labels, right[distinct], np.empty(targets.shape))

@@ -75,13 +75,14 @@ def _add_decisions(commands: Any) -> None:
         commands, "thresholds", "decide:thresholds", "find when to accept, clarify or reject", _run, _method, _table
     )
     export = _command(
-        commands, "export", "decide:export", "write a calibrator as a deployable folder", _run, _method, _no_texts
+        commands, "export", "decide:export", "write a calibrator as a deployable folder", _run, _method
     )
     for parser in (compare, thresholds, export):
         parser.add_argument("outputs", help=_OUTPUTS)
         _oos_rate(parser)
     for parser in (thresholds, export):
         _max_error(parser)
+        _vouch(parser)
         parser.add_argument(
             "--confidence", type=_fraction(0.5), help="that the bound holds (default: the run's, or 0.95)"
         )
@@ -90,6 +91,9 @@ def _add_decisions(commands: Any) -> None:
         )
     export.add_argument("--out", metavar="DIR", type=_path, required=True, help="the new folder to write")
     export.add_argument("--accept-at", metavar="C", type=_fraction(1e-9), help="a threshold of your own, uncertified")
+    export.add_argument(
+        "--texts", action=argparse.BooleanOptionalAction, default=False, help="put the training texts into it and its answers"
+    )
     export.add_argument("--no-model", action="store_true", help="keep the model's fingerprint but not its files")
     export.add_argument("--max-length", type=int, help="tokens that --model was given, for an .npz (default: 256)")
     export.add_argument("--embeddings-only", action="store_true", help="fit on logits and embeddings alone")
@@ -112,7 +116,7 @@ def _add_decisions(commands: Any) -> None:
     _answers(predict)
 
     check = _command(
-        commands, "check", "compare:check", "fail if a new model is worse than the last", _method, _table, _oos_rate
+        commands, "check", "compare:check", "exit 1 if a new model is worse, 3 if it may be", _method, _table, _oos_rate
     )
     _run(check, "append")
     check.add_argument("old", help=f"{_OUTPUTS}; on one side, it may also be an export")
@@ -195,6 +199,7 @@ def _fraction(least: float) -> Callable[[str], float]:
 def _suite(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("suite", nargs="?", help="a YAML file, or demo, clinc, intent, paper or paper-small")
     parser.add_argument("--dask", metavar="ADDRESS", help="use the workers of this Dask scheduler")
+    parser.add_argument("--name", help="what the store calls the suite (default: its file's stem, or its table's)")
     short = parser.add_argument_group("without a suite")
     short.add_argument("--data", metavar="FILE", help="a table of texts and labels")
     short.add_argument("--train", metavar="FILE", help="the table that the classifier learns, or learnt, from")
@@ -211,6 +216,7 @@ def _suite(parser: argparse.ArgumentParser) -> None:
     short.add_argument("--out-of-scope", metavar="LABEL", action="append", help="the label of out-of-scope rows")
     _oos_rate(short)
     _max_error(short)
+    _vouch(short)
     short.add_argument("--reference-encoder", metavar="MODEL", help="a sentence encoder, as a second opinion")
 
 
@@ -227,6 +233,11 @@ def _oos_rate(parser: Any) -> None:
 def _max_error(parser: Any) -> None:
     purpose = "the share of accepted messages that may be wrong"
     parser.add_argument("--max-error", metavar="E", type=_fraction(1e-6), help=purpose)
+
+
+def _vouch(parser: Any) -> None:
+    purpose = "your word that the rows are a whole sample and new to the model, where calibrant cannot tell"
+    parser.add_argument("--vouch", action="store_true", help=purpose)
 
 
 def _method(parser: argparse.ArgumentParser) -> None:

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from calibrant import api
-from calibrant.calibration.wording import HEADLINE_FIGURES
+from calibrant.calibration.summaries import HEADLINE_FIGURES
 from calibrant.cli.arguments import options_of
 from calibrant.cli.output import new_table, note, percent, plain, print_rows, records, say, show
+from calibrant.errors import FAILED, UNSETTLED
 
 Row = Mapping[str, Any]
 
@@ -25,13 +26,14 @@ def check(arguments: Namespace) -> int:
     frame = api.check(**options_of(arguments))
     note(*frame.attrs["notes"])
     print_rows(rows := records(frame), arguments.format, as_percent=("old", "new", "worse_by", "low", "high"))
-    worse = [row for row in rows if row["verdict"] == "worse"]
-    for row in worse:
-        points = [percent(row[key]) for key in ("worse_by", "low", "high")]
-        note("{} is worse by {} points (95% interval {} to {}), beyond the margin.".format(row["metric"], *points))
-    if not worse:
-        note(f"Nothing is significantly worse by more than {percent(arguments.margin)} points.")
-    return int(bool(worse))
+    endings = {"worse": "beyond the margin", "unsettled": "which is past the margin, on too few rows to be sure"}
+    for row in (row for row in rows if row["verdict"] in endings):
+        loss, low, high = (percent(row[key]) for key in ("worse_by", "low", "high"))
+        note(f"{row['metric']} is worse by {loss} points (95% interval {low} to {high}), {endings[row['verdict']]}.")
+    verdicts = {row["verdict"] for row in rows}
+    if verdicts.isdisjoint(endings):
+        note(f"Nothing is worse by more than {percent(arguments.margin)} points.")
+    return FAILED if "worse" in verdicts else UNSETTLED if "unsettled" in verdicts else 0
 
 
 def _print_table(rows: list[dict[str, Any]]) -> None:

@@ -4,10 +4,12 @@ import shlex
 from argparse import Namespace
 
 from calibrant import api
-from calibrant.calibration.wording import described, no_threshold
+from calibrant.calibration.summaries import described, no_threshold
 from calibrant.certificate import Certificate
 from calibrant.cli.arguments import options_of
 from calibrant.cli.output import note, percent, print_rows, records, say
+
+_USUAL = (("method", "dac_plus"),)
 
 
 def thresholds(arguments: Namespace) -> int:
@@ -17,7 +19,7 @@ def thresholds(arguments: Namespace) -> int:
     if arguments.format != "table":
         print_rows(rows, arguments.format)
     elif others:
-        _print_levels(rows[0]["method"], certificates)
+        _print_levels(rows[0]["method"], certificates, arguments)
     elif first.certified:
         say(f"Method: {rows[0]['method']}", *described(first))
     note(*frame.attrs["notes"])
@@ -48,23 +50,25 @@ def _advice(certificate: Certificate) -> list[str]:
     return [f"warning: {certificate.advice}"] if certificate.advice else []
 
 
-def _print_levels(method: str, certificates: list[Certificate]) -> None:
+def _print_levels(method: str, certificates: list[Certificate], arguments: Namespace) -> None:
     def line(each: Certificate) -> dict[str, object]:
         accepted = percent(each.test_accepted) if each.certified and each.test_accepted is not None else None
         lacking = each.labels_needed or (None if each.certified else "out of reach")
-        return {
-            "max_error": each.max_error,
-            "accept_at": each.accept_at,
-            "accepted %": accepted,
-            "more labels": lacking,
-        }
+        return {"max_error": each.max_error, "accept_at": each.accept_at, "accepted %": accepted, "more labels": lacking}
 
     print_rows(list(map(line, certificates)), "table")
-    first = certificates[0]
     if not any(each.certified or each.labels_needed for each in certificates):
         note(no_threshold(certificates[-1]))
-    flags = "--max-error E" if first.on_traffic else f"--max-error E --confidence {first.confidence:g}"
-    say(
-        f"\nWhat {method} can certify. The lines hold all at once, so pick any: `calibrant export ... {flags}`.",
-        "`export --accept-at C` ships a threshold of your own instead, with no promise.",
-    )
+    # A line that failed for a reason of its own has no number of labels to show for it.
+    note(*(no_threshold(each) for each in certificates if "contradict" in (each.advice or "")))
+    commands = [_export_command(arguments, each) for each in certificates if each.certified]
+    if commands:
+        say(f"\nWhat {method} can certify. The lines hold all at once, so pick any. Each ships with its command:", *commands)
+
+
+def _export_command(arguments: Namespace, line: Certificate) -> str:
+    """With the flags that gave this line. Its confidence is higher than was asked, since the lines share the risk."""
+    options = options_of(arguments) | {"max_error": line.max_error, "confidence": line.confidence}
+    words = ["calibrant", "export", options.pop("outputs"), "--out", "bot", *["--vouch"] * options.pop("vouch")]
+    stated = {name: value for name, value in options.items() if value is not None and (name, value) not in _USUAL}
+    return "  " + shlex.join([*words, *(f"--{name.replace('_', '-')}={value}" for name, value in stated.items())])

@@ -10,9 +10,8 @@ from typing import NoReturn
 
 from calibrant._environment import keep_freed_memory, keep_libraries_quiet, let_idle_threads_sleep, require_full_package
 from calibrant.cli.arguments import build_parser
-from calibrant.errors import InputError, RunError, describe_failure
+from calibrant.errors import BAD_INPUT, FAILED, INTERRUPTED, TERMINATED, InputError, RunError, describe_failure
 
-FAILED, BAD_INPUT, INTERRUPTED, TERMINATED = 1, 2, 130, 143
 
 
 class _Terminated(KeyboardInterrupt):

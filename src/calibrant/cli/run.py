@@ -24,7 +24,7 @@ def run(arguments: Namespace) -> int:
         _print_table(summary)
     else:
         print_rows(summary.rows, arguments.format)
-    return int(summary.failed)
+    return summary.exit_code
 
 
 def _print_notes(summary: "Summary", store: Store) -> None:

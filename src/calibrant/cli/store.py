@@ -6,7 +6,7 @@ from typing import Any
 
 from calibrant.cli.output import note, print_rows
 from calibrant.errors import RunError, one_line
-from calibrant.storage import compaction, housekeeping, verification
+from calibrant.storage import compaction, housekeeping
 from calibrant.storage.database import connect
 from calibrant.storage.database_file import export_database, refresh_database
 from calibrant.storage.mlflow_mirror import mark_pending, mirror_pending
@@ -36,7 +36,7 @@ def compact(arguments: Namespace) -> None:
 
 
 def verify(arguments: Namespace) -> int:
-    damage = verification.verify(Store(arguments.store).open())
+    damage = housekeeping.verify(Store(arguments.store).open())
     if arguments.format == "table":
         # Lines, because a table would fold the paths.
         lines = [f"{each.path} is damaged; {each.remedy}" for each in damage]
@@ -47,7 +47,7 @@ def verify(arguments: Namespace) -> int:
 
 
 def baseline(arguments: Namespace) -> None:
-    from calibrant.storage.baselines import accept_baseline
+    from calibrant.storage.runs import accept_baseline
 
     suite, run_id = accept_baseline(_writable(arguments), arguments.run)
     print(f"Run {run_id} is now the baseline of {suite}.")

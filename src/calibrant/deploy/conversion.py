@@ -1,33 +1,52 @@
 """Calibrates for the runtime that an export ships with. A converted model has its own logits and distances."""
 
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, cast, get_args
+from typing import cast, get_args
 
 import numpy as np
 
+from calibrant.arrays import Integers
 from calibrant.calibration.calibrate import Calibration, calibrate
-from calibrant.calibration.candidates import Candidate, Candidates
-from calibrant.deploy.gains import Conversion, side_by_side
-from calibrant.deploy.manifest import MODEL, REFERENCE_MODEL, Runtime
-from calibrant.deploy.rerun import Runner, rerun
-from calibrant.deploy.writer import Origin, SavedModel
+from calibrant.calibration.candidates import ModelOutputs
+from calibrant.deploy.manifest import MODEL, REFERENCE_MODEL, Origin, Runtime, SavedModel
+from calibrant.deploy.rerun import CachedModel, rerun
 from calibrant.errors import InputError, unknown_name
-from calibrant.models.kinds import Example
-from calibrant.outputs.source import Role
+from calibrant.models.kinds import Example, kind_named
+from calibrant.outputs.source import TEST, Role
 from calibrant.signals import REFERENCE
 
 _TYPICAL_ROWS = 64
 
 
-class Shipped(NamedTuple):
-    calibration: Calibration
-    origin: Origin
-    # None for torch.
-    conversion: Conversion | None
+@dataclass(frozen=True)
+class RuntimeFigures:
+    """What a model and its reference encoder come to with one runtime."""
+
+    megabytes: float
+    # On the in-scope test rows; None if there are none.
+    accuracy: float | None
+    # Of test traffic; None without a threshold.
+    accepted: float | None
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """Each side has its own fit and thresholds. `changed_labels` is the share of in-scope test rows that differ."""
+
+    runtime: str
+    torch: RuntimeFigures
+    converted: RuntimeFigures
+    changed_labels: float | None
+
+    def described(self) -> Iterator[str]:
+        was, now = self.torch, self.converted
+        yield f"With {self.runtime}, the weights take {now.megabytes:,.1f} MB against {was.megabytes:,.1f} with torch."
+        if self.changed_labels is not None:
+            yield f"Accuracy: {now.accuracy:.1%} against {was.accuracy:.1%}; {self.changed_labels:.1%} of the labels changed."
+        if now.accepted is not None:
+            yield f"Accepted: {now.accepted:.1%} against {was.accepted or 0:.1%}."
 
 
 def runtime_named(name: str) -> Runtime:
@@ -36,47 +55,51 @@ def runtime_named(name: str) -> Runtime:
     return cast(Runtime, name)
 
 
-@contextmanager
-def calibrated_for(
-    runtime: Runtime, candidates: Candidates, candidate: Candidate, origin: Origin, beside: Path
-) -> Iterator[Shipped]:
-    """Converted models last as long as the block, in a hidden folder within `beside`."""
-    with_torch = candidates.calibrate(candidate)
-    if runtime == "torch":
-        yield Shipped(with_torch, origin, None)
-        return
+def converted(
+    runtime: Runtime, outputs: ModelOutputs, with_torch: Calibration, origin: Origin, scratch: Path
+) -> tuple[Calibration, Origin, Conversion]:
+    """Converts the models into `scratch`, and fits and certifies the method again on what they give."""
     # A method that only ranks is refused before the long work.
     _ = with_torch.calibrator
     uses_reference = any(signal.on == REFERENCE for signal in with_torch.signals)
-    originals = {MODEL: origin.model, REFERENCE_MODEL: origin.reference if uses_reference else None}
-    if not any(originals.values()):
+    named = {MODEL: origin.model, REFERENCE_MODEL: origin.reference if uses_reference else None}
+    if not (originals := {name: saved for name, saved in named.items() if saved}):
         raise InputError(
-            "a table of predictions has no model to convert, and this export needs no torch as it is; drop --runtime"
-            if origin.table
-            else f"--runtime {runtime} converts the model that made {candidates.name}; name it with --model"
+            f"--runtime {runtime} converts a model, and this export would hold none; drop --runtime, or for saved "
+            "outputs name the model with --model"
         )
     from calibrant.models.onnx_convert import convert
 
-    typical = _typical_examples(candidates, with_torch)
-    beside.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=beside, prefix=".calibrant-") as scratch:
-        runners = {}
-        for name, saved in originals.items():
-            if saved:
-                record = convert(saved.folder(), saved.record, Path(scratch, name), typical, runtime == "onnx-int8")
-                runners[name] = Runner(SavedModel(str(Path(scratch, name)), record))
-        model, reference = runners.get(MODEL), runners.get(REFERENCE_MODEL)
-        calibration = calibrate(rerun(candidates, model, reference), with_torch.spec)
-        torch_runners = [Runner(saved) for saved in originals.values() if saved]
-        conversion = side_by_side(runtime, (with_torch, torch_runners), (calibration, [*runners.values()]), typical)
-        converted = replace(
-            origin, model=model.saved if model else None, reference=reference.saved if reference else None
-        )
-        yield Shipped(calibration, replace(converted, runtime=runtime), conversion)
+    typical, is_int8 = _typical_examples(outputs, with_torch), runtime == "onnx-int8"
+    new = {
+        name: SavedModel(str(scratch / name), convert(saved.folder(), saved.record, scratch / name, typical, is_int8))
+        for name, saved in originals.items()
+    }
+    model, reference = (CachedModel(new[name]) if name in new else None for name in named)
+    calibration = calibrate(rerun(outputs, model, reference), with_torch.spec)
+    was, now = _test_answers(with_torch), _test_answers(calibration)
+    changed = None if was is None or now is None else float((was != now).mean())
+    conversion = Conversion(runtime, _figures(with_torch, originals.values()), _figures(calibration, new.values()), changed)
+    return calibration, replace(origin, model=new.get(MODEL), reference=new.get(REFERENCE_MODEL), runtime=runtime), conversion
 
 
-def _typical_examples(candidates: Candidates, calibration: Calibration) -> list[Example]:
+def _typical_examples(outputs: ModelOutputs, calibration: Calibration) -> list[Example]:
     """Some of the fitting rows. They shape the int8 model, so no certifying or test row may be among them."""
-    examples = [each for rows in candidates.source.having(Role.FIT, Role.CERTIFY) for each in candidates.examples(rows)]
+    examples = [each for rows in outputs.source.having(Role.FIT, Role.CERTIFY) for each in outputs.examples(rows)]
     chosen = np.random.default_rng(0).permutation(np.flatnonzero(calibration.partition.fitting))[:_TYPICAL_ROWS]
     return [examples[row] for row in chosen]
+
+
+def _figures(calibration: Calibration, models: Iterable[SavedModel]) -> RuntimeFigures:
+    files = [path for saved in models for path in kind_named(saved.record.kind).files(saved.folder())]
+    test, certificate = calibration.source.named(TEST), calibration.certificate
+    return RuntimeFigures(
+        megabytes=sum(path.stat().st_size for path in files) / 1e6,
+        accuracy=float(np.mean(_test_answers(calibration) == test.labels)) if test else None,
+        accepted=certificate.test_accepted if certificate and certificate.accept_at is not None else None,
+    )
+
+
+def _test_answers(calibration: Calibration) -> Integers | None:
+    test = calibration.source.named(TEST)
+    return calibration.method.predict(test.read("logits")) if test else None

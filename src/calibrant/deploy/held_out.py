@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from calibrant.arrays import Booleans, Floats, Integers
-from calibrant.calibration.calibrate import Calibration, fit
+from calibrant.calibration.calibrate import Calibration, out_of_fold
 from calibrant.calibrators import Detector, TopLabelCalibrator
 from calibrant.calibrators._base import Sample
 from calibrant.deploy.reference_rows import Readings, ReferenceRows, Spelling
@@ -24,11 +24,12 @@ def reference_rows_of(calibration: Calibration) -> ReferenceRows | None:
     None if there are too few rows even for such fits.
     """
     partition, spec = calibration.partition, calibration.spec
-    fitted = partition.fitting if spec.decides else partition.offered
-    parts: list[tuple[Detector, Booleans]] = [(calibration.method, ~fitted)] if not fitted.all() else []
-    if (~fitted).sum() < (1 if spec.decides else _ENOUGH_ROWS):
+    fitted = partition.fitting if spec.decides else partition.usable
+    held_out = ~fitted & ~partition.unlabelled
+    parts: list[tuple[Detector, Booleans]] = [(calibration.method, held_out)] if held_out.any() else []
+    if held_out.sum() < (1 if spec.decides else _ENOUGH_ROWS):
         try:
-            parts += [(fit(partition, spec, fitted & ~fold)[0], fold) for fold in partition.folds(fitted, _FOLDS)]
+            parts += [(other.method, fold) for other, fold in out_of_fold(partition, spec, fitted, _FOLDS)]
         except (InputError, RunError):
             return None
     samples = [partition.sample(mask, calibration.signals) for _, mask in parts]

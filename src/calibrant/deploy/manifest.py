@@ -1,19 +1,19 @@
 """The exported folder and its manifest. docs/deploy.md describes the format; nothing in it is a pickle."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from calibrant.certificate import Certificate
 from calibrant.errors import InputError
 from calibrant.hashing import file_digest
-from calibrant.models.kinds import ModelRecord
+from calibrant.models.kinds import Model, ModelRecord, kind_named, open_model
 from calibrant.signals import Signal
 
-# Format 2 adds ONNX models. Any other export is still written as format 1, which earlier releases open.
-FORMAT = 2
+# Raise it with any new rule, since the readers of formats 1 and 2 ignore fields that they do not know.
+FORMAT = 3
 Runtime = Literal["torch", "onnx", "onnx-int8"]
 MANIFEST, CALIBRATOR, EXAMPLES = "calibrant.json", "calibrator.npz", "examples.json"
 TRAINED_ON = "trained-on.npz"
@@ -41,8 +41,41 @@ class TableColumns:
         lists = (tuple(entry[name]) for name in ("probabilities", "out_of_scope", "score_range"))
         return cls(entry["predicted"], entry["score"], *lists)
 
-    def to_json(self) -> dict[str, object]:
-        return asdict(self)
+
+@dataclass(frozen=True)
+class SavedModel:
+    """A model's folder or Hub id, and how it was run."""
+
+    location: str
+    record: ModelRecord
+    # The key of its folder in the store, if a run made it.
+    artifact: str | None = None
+
+    def folder(self) -> Path:
+        """Raises InputError if its files are no longer those that were run."""
+        kind = kind_named(self.record.kind)
+        folder = kind.fetch(self.location)
+        if kind.fingerprint(folder) != self.record.fingerprint:
+            raise InputError(f"{folder} has changed since the run; run the suite again, or export with --no-model")
+        return folder
+
+    def open(self) -> Model:
+        return open_model(self.folder(), self.record)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What made some outputs, and so what an export of them takes: texts for a `model`, a `table`'s answers, or logits."""
+
+    model: SavedModel | None = None
+    reference: SavedModel | None = None
+    table: TableColumns | None = None
+    takes_pairs: bool | None = None
+    # The columns that the run was told to read its texts from.
+    text_columns: tuple[str, ...] = ()
+    # Set if the outputs were probabilities.
+    probability_floor: float | None = None
+    runtime: Runtime = "torch"
 
 
 @dataclass(frozen=True)
@@ -64,31 +97,33 @@ class Manifest:
     table: TableColumns | None = None
     # What runs its model and its reference encoder.
     runtime: Runtime = "torch"
+    text_columns: tuple[str, ...] = ()
+    probability_floor: float | None = None
+    embeddings_only: bool = False
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """Raises InputError unless the folder is a whole export of a format that this calibrant knows."""
+        """Raises InputError unless the folder is a whole export, all of whose rules this calibrant can apply."""
         try:
             entry = json.loads((folder / MANIFEST).read_text("utf-8"))
-            found = int(entry["format"])
-            manifest = cls._from_json(entry) if found <= FORMAT else None
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(
-                f"{folder} has no readable {MANIFEST}; give a folder that `calibrant export` wrote"
-            ) from error
-        if manifest is None:
-            raise InputError(f"{folder} has format {found}, and this calibrant reads up to {FORMAT}; upgrade calibrant")
+            if (found := int(entry.pop("format"))) > FORMAT:
+                raise InputError(f"{folder} has format {found}, and this calibrant reads up to {FORMAT}; upgrade calibrant")
+            for kind, given in ((cls, entry), (Certificate, entry["thresholds"] or {})):
+                for name in sorted(given.keys() - {field.name for field in fields(kind)}):
+                    raise InputError(f"{folder} has a rule that this calibrant cannot apply, {name!r}; upgrade calibrant")
+            manifest = cls._from_json(entry if found == FORMAT else _from_earlier_format(entry))
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{folder} has no readable {MANIFEST}; give a folder that `calibrant export` wrote") from error
         for name, digest in manifest.sha256.items():
             if not (folder / name).is_file() or file_digest(folder / name) != digest:
                 raise InputError(f"{folder / name} is missing or damaged; copy or export the folder again")
         return manifest
 
     def write(self, folder: Path) -> None:
-        models = {
-            name: each and each.to_json() for name, each in (("model", self.model), ("reference", self.reference))
-        }
-        entry = {"format": 1 if self.runtime == "torch" else FORMAT, **asdict(self), **models}
-        (folder / MANIFEST).write_text(json.dumps(entry, indent=1), "utf-8")
+        models = {name: each and each.to_json() for name, each in (("model", self.model), ("reference", self.reference))}
+        (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, **asdict(self), **models}, indent=1), "utf-8")
 
     def needs_torch(self, folder: Path) -> bool:
         """Whether the export in `folder` holds weights that only the full package can run."""
@@ -96,17 +131,23 @@ class Manifest:
 
     @classmethod
     def _from_json(cls, entry: Mapping[str, Any]) -> Self:
-        return cls(
-            calibrant=entry["calibrant"],
-            method=entry["method"],
-            label_names=tuple(entry["label_names"]),
-            signals=tuple(map(Signal.from_json, entry["signals"])),
-            calibrator_signals=entry["calibrator_signals"],
-            thresholds=entry["thresholds"] and Certificate.from_json(entry["thresholds"]),
-            model=entry["model"] and ModelRecord.from_json(entry["model"]),
-            sha256=dict(entry["sha256"]),
-            takes_pairs=entry.get("takes_pairs"),
-            reference=ModelRecord.from_json(entry["reference"]) if entry.get("reference") else None,
-            table=TableColumns.from_json(entry["table"]) if entry.get("table") else None,
-            runtime=entry.get("runtime", "torch"),
-        )
+        readers: dict[str, Callable[[Any], Any]] = {
+            "label_names": tuple,
+            "text_columns": tuple,
+            "signals": lambda signals: tuple(map(Signal.from_json, signals)),
+            "thresholds": Certificate.from_json,
+            "model": ModelRecord.from_json,
+            "reference": ModelRecord.from_json,
+            "table": TableColumns.from_json,
+        }
+        return cls(**{**entry, **{name: read(entry[name]) for name, read in readers.items() if entry.get(name) is not None}})
+
+
+def _from_earlier_format(entry: dict[str, Any]) -> dict[str, Any]:
+    """Formats 1 and 2 decide as they always did. But on traffic their bound counted distinct texts, and is void."""
+    if (rule := entry["thresholds"]) is not None:
+        rule["checks_reading"] = TRAINED_ON in entry["sha256"]
+        if rule.get("on_traffic") and rule["certified"]:
+            rule["certified"] = False
+            rule["advice"] = "its bound counted each distinct text once, and may not hold for messages; export it again"
+    return entry | {"embeddings_only": all(signal["on"] == "embeddings" for signal in entry["signals"])}

@@ -1,90 +1,102 @@
 """Writes a calibration as an exported folder, whole or not at all."""
 
+import fcntl
 import json
+import os
+import shutil
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from calibrant._version import __version__
 from calibrant.calibration.calibrate import Calibration
 from calibrant.deploy import manifest as layout
 from calibrant.deploy.held_out import reference_rows_of
-from calibrant.deploy.manifest import Manifest, Runtime, TableColumns
-from calibrant.deploy.unreadable import save_digests
+from calibrant.deploy.manifest import Manifest, Origin, SavedModel
 from calibrant.errors import InputError
 from calibrant.hashing import file_digest
-from calibrant.models.kinds import ModelRecord, kind_named
+from calibrant.models.kinds import kind_named
 from calibrant.outputs.source import OutputSource, Role
 from calibrant.signals import REFERENCE, Signal
 
-
-@dataclass(frozen=True)
-class SavedModel:
-    """A model's folder or Hub id, and how it was run."""
-
-    location: str
-    record: ModelRecord
-
-    def folder(self) -> Path:
-        """Raises InputError if its files are no longer those that were run."""
-        kind = kind_named(self.record.kind)
-        folder = kind.fetch(self.location)
-        if kind.fingerprint(folder) != self.record.fingerprint:
-            raise InputError(f"{folder} has changed since the run; run the suite again, or export with --no-model")
-        return folder
+_SCRATCH = ".calibrant-unfinished-export-"
 
 
-@dataclass(frozen=True)
-class Origin:
-    """What made the outputs that were calibrated: a model or a table, and maybe a reference encoder."""
-
-    model: SavedModel | None = None
-    reference: SavedModel | None = None
-    table: TableColumns | None = None
-    takes_pairs: bool | None = None
-    runtime: Runtime = "torch"
+@contextmanager
+def scratch_beside(folder: Path) -> Iterator[Path]:
+    """A private folder in which to draft the new export `folder`. Those that killed exports left there are removed."""
+    if folder.exists():
+        raise _taken(folder)
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            with _locked(folder.parent):
+                for left in folder.parent.glob(f"{_SCRATCH}*"):
+                    with suppress(OSError), _locked(left, fcntl.LOCK_NB):
+                        shutil.rmtree(left)
+                scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder.parent, prefix=_SCRATCH)))
+                stack.enter_context(_locked(scratch))
+            yield scratch
+    except (PermissionError, NotADirectoryError, FileExistsError) as error:
+        raise InputError(f"cannot write {folder} ({error.strerror}); give --out another place") from error
 
 
 def write_export(
-    folder: Path, calibration: Calibration, origin: Origin, *, with_texts: bool, with_model: bool
-) -> Manifest:
-    """`folder` must not exist. Without the model's files, the export still has its fingerprint."""
-    source, signals = calibration.source, _with_neighbours(calibration)
+    folder: Path, scratch: Path, calibration: Calibration, origin: Origin, *, with_texts: bool, with_model: bool
+) -> None:
+    """Drafts it in `scratch`. Without the model's files, the export still has its fingerprint."""
+    source, signals, draft = calibration.source, _with_neighbours(calibration), scratch / "export"
     reference = origin.reference if any(signal.on == REFERENCE for signal in signals) else None
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".calibrant-") as scratch:
-        draft = Path(scratch) / "export"
-        draft.mkdir()
-        calibration.calibrator.save(draft / layout.CALIBRATOR)
-        for position, signal in enumerate(signals):
-            source.meter(signal).save(draft / layout.signal_file(position))
-        _write_examples(source, draft / layout.EXAMPLES, with_texts)
-        if origin.model:
-            trained = source.having(Role.TRAIN) if "texts" in source.train_columns else []
-            save_digests((text for rows in trained for text in rows.read("texts")), draft / layout.TRAINED_ON)
-        if held_out := reference_rows_of(calibration):
-            held_out.save(draft / layout.REFERENCE_ROWS)
-        manifest = Manifest(
-            calibrant=__version__,
-            method=calibration.spec.method,
-            label_names=source.classes.names,
-            signals=signals,
-            calibrator_signals=len(calibration.signals),
-            thresholds=calibration.certificate,
-            model=origin.model.record if origin.model else None,
-            sha256={path.name: file_digest(path) for path in sorted(draft.iterdir())},
-            takes_pairs=origin.takes_pairs,
-            reference=reference.record if reference else None,
-            table=origin.table,
-            runtime=origin.runtime,
-        )
-        manifest.write(draft)
-        if origin.model and with_model:
-            _copy_model(origin.model, draft / layout.MODEL)
-        if reference:
-            _copy_model(reference, draft / layout.REFERENCE_MODEL)
+    draft.mkdir(0o700 if with_texts else 0o777)
+    calibration.calibrator.save(draft / layout.CALIBRATOR)
+    for position, signal in enumerate(signals):
+        source.meter(signal).save(draft / layout.signal_file(position))
+    _write_examples(source, draft / layout.EXAMPLES, with_texts)
+    if origin.model:
+        source.training_texts.save(draft / layout.TRAINED_ON)
+    if held_out := reference_rows_of(calibration):
+        held_out.save(draft / layout.REFERENCE_ROWS)
+    Manifest(
+        calibrant=__version__,
+        method=calibration.spec.method,
+        label_names=source.classes.names,
+        signals=signals,
+        calibrator_signals=len(calibration.signals),
+        thresholds=calibration.certificate,
+        model=origin.model.record if origin.model else None,
+        sha256={path.name: file_digest(path) for path in sorted(draft.iterdir())},
+        takes_pairs=origin.takes_pairs,
+        reference=reference.record if reference else None,
+        table=origin.table,
+        runtime=origin.runtime,
+        text_columns=origin.text_columns,
+        probability_floor=origin.probability_floor,
+        embeddings_only=source.columns <= {"logits", "embeddings"},
+    ).write(draft)
+    if origin.model and with_model:
+        _copy_model(origin.model, draft / layout.MODEL)
+    if reference:
+        _copy_model(reference, draft / layout.REFERENCE_MODEL)
+    try:
         draft.rename(folder)
-    return manifest
+    except OSError as error:
+        raise _taken(folder) if folder.exists() else error from None
+
+
+def _taken(folder: Path) -> InputError:
+    return InputError(f"{folder} already exists; remove it, or give --out a new name")
+
+
+@contextmanager
+def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
+    """The system frees the lock when its process dies, which tells a killed export from a slow one."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _with_neighbours(calibration: Calibration) -> tuple[Signal, ...]:
@@ -98,7 +110,7 @@ def _with_neighbours(calibration: Calibration) -> tuple[Signal, ...]:
 def _write_examples(source: OutputSource, path: Path, with_texts: bool) -> None:
     for train in source.having(Role.TRAIN):
         inside = (train.labels >= 0).nonzero()[0]
-        texts = train.read("texts") if with_texts and "texts" in source.train_columns else None
+        texts = train.read("texts") if with_texts and train.has_texts else None
         kept = None if texts is None else [texts[row] for row in inside]
         path.write_text(json.dumps({"labels": train.labels[inside].tolist(), "texts": kept}), "utf-8")
 

@@ -1,11 +1,11 @@
-"""The columns that a model's outputs may have, and logits as people hand them over."""
+"""The columns that a model's outputs may have, and logits from what people hand over."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from calibrant.arrays import Floats, as_array
+from calibrant.arrays import Floats, Integers, as_array
 
 # The columns of a model that runs, each with its number of dimensions.
 DIMENSIONS = {"logits": 2, "embeddings": 2, "mean_embeddings": 2, "tokens_per_word": 1, "texts": 1}
@@ -16,16 +16,38 @@ ReadColumn = Callable[[str], Any]
 # Attention masks use -1e9 or the least float. No model's own logits come near it.
 _MASKED = -1e8
 _MASKED_GAP = 50.0
+_ROUNDED_SUM = 0.2
+_LEAST_PROBABILITY = 1e-6
 
 
-def as_logits(values: Any, name: str) -> Floats:
+def floor_if_probabilities(values: Any) -> float | None:
+    """For saved outputs that are probabilities, what their zeros stand for: half of their least other value.
+
+    None for logits. Rounding loses some of a row's sum, the more so with many classes.
+    """
+    array = as_array(values, "the outputs")
+    if not array.size or not (array.min() >= 0 and 0 < array.max() <= 1 + 1e-6):
+        return None
+    is_one_column = array.ndim == 1 or array.shape[1:] == (1,)
+    if not is_one_column and abs(np.median(array.sum(-1)) - 1) > _ROUNDED_SUM:
+        return None
+    positive = np.r_[array.ravel(), 1 - array.ravel()] if is_one_column else array
+    return float(positive[positive > 0].min() / 2)
+
+
+def as_logits(values: Any, name: str, probability_floor: float | None = None) -> Floats:
     """Finite float64 logits with a column for each class. Raises ValueError for anything else.
 
     One logit z stands for (0, z). A masked class, or the logarithm of 0, is put far below its row's other classes.
+    With a `probability_floor` the values are probabilities, and one column p stands for (1 - p, p).
     """
     logits = as_array(values, name)
     if logits.ndim == 1 or logits.shape[1:] == (1,):
-        logits = np.column_stack([np.zeros(len(logits)), logits])
+        logits = np.column_stack([1 - logits if probability_floor else np.zeros(len(logits)), logits])
+    if probability_floor:
+        if (np.abs(logits - 0.5) > 0.5 + 1e-6).any():
+            raise ValueError(f"{name} must be probabilities from 0 to 1, as the validation rows' are")
+        logits = np.log(logits.clip(probability_floor))
     if logits.ndim != 2 or not logits.shape[1]:
         raise ValueError(f"{name} must have a column for each class, but its shape is {logits.shape}")
     masked = logits <= _MASKED
@@ -37,3 +59,18 @@ def as_logits(values: Any, name: str) -> Floats:
         lowest = np.where(masked, np.inf, logits).min(1, keepdims=True)
         logits = np.where(masked, lowest - _MASKED_GAP, logits)
     return logits
+
+
+def answers_as_columns(
+    predicted: Integers, scores: Floats | None, probabilities: Floats | None, classes: int
+) -> dict[str, Floats]:
+    """`logits` and `score`. The logits have one more column than there are `classes`: a refusal, which -1 selects.
+
+    Without `probabilities`, the logits only mark the answer. Without `scores`, every answer is taken to be certain.
+    """
+    rows, logits = np.arange(len(predicted)), np.zeros((len(predicted), classes + 1))
+    if probabilities is not None:
+        logits = np.log(np.column_stack([probabilities, np.zeros(len(rows))]).clip(_LEAST_PROBABILITY))
+    # The vendor's answer stands, even where a rule of its own overrode its probabilities.
+    logits[rows, predicted] = logits.max(1) + (1.0 if probabilities is None else 1e-9)
+    return {"logits": logits, "score": np.ones(len(rows)) if scores is None else np.asarray(scores, np.float64)}

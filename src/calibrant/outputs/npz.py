@@ -3,15 +3,17 @@
 import math
 import zipfile
 import zlib
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from calibrant.arrays import OUT_OF_SCOPE, Integers, class_labels
+from calibrant.arrays import OUT_OF_SCOPE, Integers, as_array, class_labels
 from calibrant.classes import Classes
 from calibrant.errors import InputError, one_line
-from calibrant.outputs.columns import DIMENSIONS, as_logits
+from calibrant.outputs.columns import DIMENSIONS, as_logits, floor_if_probabilities
+from calibrant.text import same_text
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, OutputSource, Role, RowSet
 
 Arrays = dict[str, Any]
@@ -20,52 +22,79 @@ _MOST_BYTES = 16 * 2**30
 # Real outputs hardly compress. Texts do, being padded to the longest.
 _MOST_COMPRESSION, _ALWAYS_ALLOWED_BYTES = 500, 2**28
 _LEAST_ROWS = 4
+_LOGITS = ("train_logits", "validation_logits", "test_logits")
+# Public datasets repeat a few training texts in their test split, and published figures include them.
+_PUBLIC_OVERLAP = 0.01
 
 
-def read_npz(path: Path) -> tuple[OutputSource, list[str]]:
-    """The outputs in a file, and warnings about them. Raises InputError for a file that breaks the format."""
-    arrays = _load(path)
-    try:
-        source = source_of(arrays)
-    except ValueError as error:
-        raise InputError(f"{path}: {error}; see docs/compare.md for the format") from error
-    logits = np.asarray(arrays["validation_logits"])
-    if not (logits.min() >= 0 and logits.max() <= 1):
-        return source, []
-    return source, [
-        f"every logit of {path} lies between 0 and 1, like a sigmoid's or a cosine; they are read as logits, "
-        "so if they are probabilities, save their logarithms"
-    ]
+@dataclass(frozen=True)
+class NpzFile:
+    """A file's checked arrays. Each of its `splits` has `labels` and its columns, or is empty if the file lacks it."""
 
+    classes: Classes
+    splits: dict[str, Arrays]
+    # Set if the file holds probabilities, which `splits` has as logits.
+    probability_floor: float | None
+    warnings: list[str]
 
-def source_of(arrays: Arrays) -> OutputSource:
-    """From the arrays of such a file. Raises ValueError."""
-    if "validation_logits" not in arrays:
-        raise ValueError("validation_logits is missing")
-    classes = as_logits(arrays["validation_logits"], "validation_logits").shape[1]
-    names = tuple(map(_text, np.ravel(arrays.get("label_names", range(classes)))))
-    if len(names) != classes:
-        raise ValueError(f"label_names has {len(names)} names but the logits have {classes} columns")
-    validation = _split(arrays, "validation", names, {})
-    train, test = (_split(arrays, split, names, validation) for split in ("train", "test"))
-    labels = validation["labels"]
-    if (labels >= 0).sum() < _LEAST_ROWS:
-        raise ValueError(f"there are fewer than {_LEAST_ROWS} in-scope validation rows")
-    generator = np.random.default_rng(0)
-    order = np.concatenate([generator.permutation(np.flatnonzero(members)) for members in (labels >= 0, labels < 0)])
-    sets = [
-        RowSet(
-            "validation", Role.FIT, labels, validation.__getitem__, draw_order=order, has_texts="texts" in validation
-        )
-    ]
-    if train:
-        sets.append(RowSet("train", Role.TRAIN, train["labels"], train.__getitem__))
-    for name, members in ((TEST, test["labels"] >= 0), (OUT_OF_SCOPE_SET, test["labels"] < 0)) if test else ():
-        if members.any():
-            part = {key: values[members] for key, values in test.items()}
-            sets.append(RowSet(name, Role.EVALUATE, part["labels"], part.__getitem__, has_texts="texts" in test))
-    columns = frozenset(validation.keys() & (test or validation).keys())
-    return OutputSource(Classes(names, tuple(range(classes))), sets, columns, frozenset(train))
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Raises InputError for a file that breaks the format."""
+        arrays = _load(path)
+        try:
+            return cls.of(arrays)
+        except ValueError as error:
+            raise InputError(f"{path}: {error}; see docs/compare.md for the format") from error
+
+    @classmethod
+    def of(cls, arrays: Arrays) -> Self:
+        """Raises ValueError."""
+        if "validation_logits" not in arrays:
+            raise ValueError("validation_logits is missing")
+        given, warnings = as_array(arrays["validation_logits"], "validation_logits"), []
+        floor = floor_if_probabilities(given)
+        arrays = {name: as_logits(v, name, floor) if name in _LOGITS else v for name, v in arrays.items()}
+        classes = arrays["validation_logits"].shape[1]
+        names = tuple(map(_text, np.ravel(arrays.get("label_names", range(classes)))))
+        if len(names) != classes:
+            raise ValueError(f"label_names has {len(names)} names but the logits have {classes} columns")
+        validation = _split(arrays, "validation", names, {})
+        train, test = (_split(arrays, split, names, validation) for split in ("train", "test"))
+        if (validation["labels"] >= 0).sum() < _LEAST_ROWS:
+            raise ValueError(f"there are fewer than {_LEAST_ROWS} in-scope validation rows")
+        if floor is None and given.min() >= 0 and given.max() <= 1:
+            warnings.append(
+                "every saved logit lies between 0 and 1, like a sigmoid's or a cosine; they are read as logits, so "
+                "`uncalibrated` says nothing of the model's own scores"
+            )
+        if "texts" in train.keys() & test.keys():
+            taught = set(map(same_text, train["texts"]))
+            if (seen := np.array([same_text(text) in taught for text in test["texts"]])).mean() > _PUBLIC_OVERLAP:
+                test = {name: values[~seen] for name, values in test.items()}
+                warnings.append(f"{seen.sum():,} test row(s) are training texts, and were left out")
+        return cls(Classes.in_order(names), {"train": train, "validation": validation, "test": test}, floor, warnings)
+
+    @property
+    def columns(self) -> frozenset[str]:
+        validation, test = self.splits["validation"], self.splits["test"]
+        return frozenset(validation.keys() & (test or validation).keys()) - {"labels"}
+
+    @property
+    def train_columns(self) -> frozenset[str]:
+        return frozenset(self.splits["train"]) - {"labels"}
+
+    def source(self) -> OutputSource:
+        def rows(name: str, role: Role, arrays: Arrays, order: Integers | None = None) -> RowSet:
+            return RowSet(name, role, arrays["labels"], arrays.__getitem__, draw_order=order, has_texts="texts" in arrays)
+
+        train, validation, test = self.splits.values()
+        generator, labels = np.random.default_rng(0), validation["labels"]
+        order = np.concatenate([generator.permutation(np.flatnonzero(side)) for side in (labels >= 0, labels < 0)])
+        sets = [rows("validation", Role.FIT, validation, order), *([rows("train", Role.TRAIN, train)] if train else [])]
+        for name, members in ((TEST, test["labels"] >= 0), (OUT_OF_SCOPE_SET, test["labels"] < 0)) if test else ():
+            if members.any():
+                sets.append(rows(name, Role.EVALUATE, {key: values[members] for key, values in test.items()}))
+        return OutputSource(self.classes, sets, self.columns, self.train_columns)
 
 
 def _load(path: Path) -> Arrays:
@@ -105,8 +134,6 @@ def _split(arrays: Arrays, split: str, names: tuple[str, ...], like: Arrays) -> 
     for needed in ("labels",) if split == "train" else ("labels", "logits"):
         if f"{split}_{needed}" not in arrays:
             raise ValueError(f"{split}_{needed} is missing")
-    if "logits" in columns:
-        columns["logits"] = as_logits(columns["logits"], f"{split}_logits")
     rows = arrays[f"{split}_labels"].size
     for name, values in columns.items():
         widths = like.get(name, values).shape[1:]

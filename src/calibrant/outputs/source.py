@@ -3,19 +3,21 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from calibrant.arrays import Integers
+from calibrant.arrays import Booleans, Integers
 from calibrant.calibrators._base import Sample
 from calibrant.classes import Classes
 from calibrant.errors import InputError
 from calibrant.outputs.columns import ReadColumn
 from calibrant.outputs.meters import Measured, Meter
+from calibrant.outputs.training_texts import TrainingTexts
 from calibrant.signals import Signal
 
-TEST, OUT_OF_SCOPE_SET = "test", "out_of_scope"
+TEST, OUT_OF_SCOPE_SET, UNLABELLED_SET = "test", "out_of_scope", "unlabelled"
 
 
 class Role(Enum):
@@ -60,6 +62,12 @@ class Sampling:
     is_traffic: bool = False
     # Of the in-scope and the out-of-scope rows that a user adds to their files, the shares that become validation rows.
     validation_shares: tuple[float, float] = (1.0, 1.0)
+    # They were cut from a table that the model, which was trained elsewhere, may have learnt from.
+    may_have_trained: bool = False
+    # Their table had the classifier's answers in it, so whoever wrote it could pick rows by outcome.
+    came_with_answers: bool = False
+    # The traffic had rows with a blank label, which the run did not keep.
+    lost_its_blanks: bool = False
 
 
 @dataclass
@@ -104,6 +112,16 @@ class OutputSource:
         values = [self.measure(signal, rows).values for signal in signals]
         distances = np.column_stack([np.empty((len(rows.labels), 0)), *values])
         return Sample(np.asarray(rows.read("logits"), np.float64), rows.labels, distances)
+
+    @cached_property
+    def training_texts(self) -> TrainingTexts:
+        return TrainingTexts.of([text for rows in self.having(Role.TRAIN) if rows.has_texts for text in rows.read("texts")])
+
+    def unreadable(self, rows: RowSet) -> Booleans:
+        """The rows that the model cannot read, as a predictor finds them."""
+        if "unreadable" not in self.columns or not np.any(flagged := rows.read("unreadable")):
+            return np.zeros(len(rows.labels), bool)
+        return self.training_texts.unreadable(flagged, rows.read("texts"))
 
     def _fit_meter(self, signal: Signal) -> Meter:
         meter = Meter.unfitted(signal)

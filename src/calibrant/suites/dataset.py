@@ -15,7 +15,7 @@ from calibrant.data import DATASETS
 from calibrant.data.own import TABLE_SHIFTS, OwnData
 from calibrant.noise import NOISES
 from calibrant.suites.parts import Name, Section
-from calibrant.suites.values import Count, Location, Noises, Several, TablePath, from_suite_folder
+from calibrant.suites.parts import Count, Location, Noises, Several, TablePath, from_suite_folder
 
 _OUR_SETS = {"train", "calibration", "test", "traffic", "out_of_scope", "noise_mean", "own_source", *TABLE_SHIFTS}
 

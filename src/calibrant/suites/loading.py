@@ -8,7 +8,7 @@ from ruamel.yaml.constructor import SafeConstructor
 
 from calibrant.errors import InputError, one_line, unknown_name
 from calibrant.files.yaml_text import parse_yaml
-from calibrant.suites.schema import Origin, Suite
+from calibrant.suites.schema import Suite
 
 _BUILT_IN = Path(__file__).parent
 _MOST_BYTES = 2**20
@@ -45,7 +45,7 @@ def built_in_suites() -> list[str]:
     return sorted(path.stem for path in _BUILT_IN.glob("*.yaml"))
 
 
-def load_suite(name: str) -> Suite:
+def load_suite(name: str, rename: str | None = None) -> Suite:
     path = Path(name).expanduser()
     if not path.is_file():
         if name in built_in_suites():
@@ -57,9 +57,9 @@ def load_suite(name: str) -> Suite:
     content = _read_yaml(path)
     if not isinstance(content, dict):
         raise InputError(f"{path} is not a suite; it needs at least `datasets: [...]` and `models: [...]`")
+    content |= {"name": rename} if rename else {}
     suite = parse_suite({"name": path.stem, **content}, path.resolve().parent, str(path))
-    is_named = "name" in content or path.parent == _BUILT_IN
-    return suite.coming_from(Origin(path.resolve(), "named suite" if is_named else "unnamed suite"))
+    return suite.coming_from(path, states_name="name" in content or path.parent == _BUILT_IN)
 
 
 def parse_suite(content: dict[str, Any], folder: Path, origin: str) -> Suite:

@@ -1,18 +1,44 @@
-"""The named parts of a suite, each written as `name` or as `{name: ..., option: ...}`."""
+"""What a suite is made of: kinds of value, sections with keys, and parts written as `name` or `{name, options}`."""
 
 import inspect
 from collections.abc import Callable
 from dataclasses import fields
-from typing import Annotated, Any, ClassVar, Self, get_type_hints
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self, TypeVar, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, ValidationInfo, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
-from calibrant.catalogue import DISTANCES, METHODS
+from calibrant.catalogue import DISTANCES, METHODS, distance_signal
 from calibrant.errors import unknown_name
 from calibrant.models.recipe import SngpSettings
+from calibrant.noise import NOISES
 from calibrant.signals import Signal
 
+T = TypeVar("T")
+
 Name = Annotated[str, Field(min_length=1, max_length=200)]
+Count = Annotated[int, Field(ge=1)]
+Location = Annotated[str, Field(min_length=1)]
+Share = Annotated[float, Field(gt=0, lt=1)]
+# A list of at least one, which may be written as a bare value.
+Several = Annotated[list[T], BeforeValidator(lambda v: v if isinstance(v, list) else [v]), Field(min_length=1)]
+
+
+def _known_levels(noise: dict[str, list[int]]) -> dict[str, list[int]]:
+    for name, levels in noise.items():
+        known = sorted(NOISES.get(name).levels)
+        if wrong := [level for level in levels if level not in known]:
+            raise ValueError(f"{name} has no level {wrong[0]}; use {', '.join(map(str, known))}")
+    return {name: sorted(set(levels)) for name, levels in noise.items()}
+
+
+def from_suite_folder(given: str, info: ValidationInfo) -> str:
+    """The absolute form of a path in a suite."""
+    return str(((info.context or Path.cwd()) / Path(given).expanduser()).resolve())
+
+
+Noises = Annotated[dict[str, Several[int]], AfterValidator(_known_levels)]
+TablePath = Annotated[Location, AfterValidator(from_suite_folder)]
 
 
 class Section(BaseModel):
@@ -95,9 +121,7 @@ class DistanceSpec(Part):
 
     @property
     def signal(self) -> Signal:
-        """Options at their defaults are left out, so that spelling one out recomputes nothing."""
-        defaults = DISTANCES.get(self.name)().get_params()
-        return Signal(self.name, options=tuple((k, v) for k, v in self.options.items() if v != defaults[k]))
+        return distance_signal(self.name, self.options)
 
 
 class TrainingSpec(Part):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from calibrant.calibration.calibrate import Calibration
-from calibrant.calibration.candidates import Candidate, Candidates
+from calibrant.calibration.candidates import Candidate, ModelOutputs
 from calibrant.calibration.choice import Choice
 from calibrant.calibration.comparison import Comparison
 from calibrant.certificate import Certificate
@@ -23,29 +23,37 @@ _DIFFERENT_SHARE = 0.05
 
 
 def no_threshold(certificate: Certificate) -> str:
-    return f"No threshold is certified for {certificate.max_error or 0:.1%} errors: {certificate.advice}."
+    bound = f" for {certificate.max_error:.1%} errors" if certificate.max_error else ""
+    return f"No threshold is certified{bound}: {certificate.advice}."
 
 
 def described(certificate: Certificate) -> Iterator[str]:
     """The rule, what is promised of it, and what it did, a sentence each. `accept_at` must be set."""
     c, sure = certificate, f"{certificate.confidence * 100:g}% confidence"
-    reasons = [f"below {c.reject_below:.6f}"] * bool(c.reject_below) + [
-        "if it is probably out of scope"
-    ] * c.checks_scope
-    rejecting = f", reject a message {' or '.join(reasons)}" if reasons else ""
+    reasons = {
+        f"below {c.reject_below:.6f}": c.reject_below > 0,
+        f"if its chance of being in scope is under {c.out_of_scope_below:.3g}": c.checks_scope,
+        "if the classifier refused it": c.rejects_refusals and not c.reject_below,
+    }
+    rejecting = " or ".join(reason for reason, applies in reasons.items() if applies)
+    rejecting = rejecting and f", reject a message {rejecting}"
     yield f"Accept at a confidence of {c.accept_at:.6f} or more{rejecting}, and clarify otherwise."
     if c.certified:
-        traffic = "for traffic like the sample" if c.on_traffic and c.oos_rate == c.observed_oos_rate else (
-            f"if {c.oos_rate:.1%} of the traffic is out of scope"
-        )  # fmt: skip
+        is_as_sampled = c.on_traffic and c.oos_rate == c.observed_oos_rate
+        traffic = "for traffic like the sample" if is_as_sampled else f"if {c.oos_rate:.1%} of the traffic is out of scope"
+        what = "accepted messages" if c.on_traffic else "the accepted distinct texts"
+        yield f"With {sure}, at most {c.max_error or 0:.1%} of {what} are wrong or out of scope, {traffic}."
         yield (
-            f"With {sure}, at most {c.max_error or 0:.1%} of accepted messages are "
-            f"wrong or out of scope, {traffic}. The bound counts each distinct text once."
+            "The bound counts every message, with its repeats."
+            if c.on_traffic
+            else "The bound counts each text once, however often it is sent. A sample of traffic certifies messages."
         )
+        yield from ["The rows' owner vouched for them."] * c.vouched
     else:
         yield "This threshold is your own and is uncertified: no error bound is promised."
-    if c.reject_bound is not None:
-        yield f"With {sure}, at most {c.reject_bound:.1%} of in-scope messages are rejected."
+    if c.reject_bound:
+        together = f" Both bounds hold together with {(2 * c.confidence - 1) * 100:g}%." * c.certified
+        yield f"With {sure}, at most {c.reject_bound:.1%} of in-scope messages are rejected.{together}"
     if c.option_at is not None:
         yield (
             f"The options offered to an in-scope message hold the right label {c.options_rate:.0%} of the time."
@@ -64,10 +72,8 @@ def _effect(c: Certificate) -> Iterator[str]:
         f"({c.test_rejected_in_scope or 0:.1%} of in-scope messages)."
     )
     if c.test_error is not None:
-        held = {True: ", so the bound held", False: ", so the bound did NOT hold", None: ""}[c.held_on_test]
+        held = {True: ", so the bound held", False: ", which is over the bound, but by no more than chance", None: ""}[c.held_on_test]
         yield f"Errors among the accepted: {c.test_error:.1%}{held}."
-    if c.on_traffic and c.certified and (c.test_error or 0) > (c.max_error or 1):
-        yield "That is over the bound, because texts that are wrongly accepted are sent many times; look at those."
     if c.observed_error is not None and abs((c.observed_oos_rate or 0) - c.oos_rate) > _DIFFERENT_SHARE:
         yield (
             f"Those figures are weighted to the stated {c.oos_rate:.1%} out of scope. Of the rows themselves, "
@@ -75,16 +81,16 @@ def _effect(c: Certificate) -> Iterator[str]:
         )
 
 
-def method_notes(candidates: Candidates, candidate: Candidate, calibration: Calibration) -> Iterator[str]:
+def method_notes(candidates: ModelOutputs, candidate: Candidate, calibration: Calibration) -> Iterator[str]:
     """Warnings about a fit, and a line if the run found another method clearly better."""
     yield from candidates.warnings
     yield from (f"warning: {note}" for note in calibration.method.notes_)
-    choice = candidates.stored_choice()
+    choice = candidates.stored_choice
     if (standing := choice.standings.get(candidate.series)) and standing.clearly_behind:
         yield f"{choice.best} was clearly better than {candidate.series} on validation rows; --method best takes it."
 
 
-def comparison_notes(candidates: Candidates, comparison: Comparison, choice: Choice[str]) -> Iterator[str]:
+def comparison_notes(candidates: ModelOutputs, comparison: Comparison, choice: Choice[str]) -> Iterator[str]:
     yield from candidates.warnings
     by_reason: dict[str, list[str]] = {}
     for method, _, reason in (each.partition(": ") for each in comparison.left_out):
@@ -95,7 +101,7 @@ def comparison_notes(candidates: Candidates, comparison: Comparison, choice: Cho
     ]
     remarks += [f"{series}: {note}" for series, each in comparison.calibrations.items() for note in each.method.notes_]
     for partition in [each.partition for each in comparison.calibrations.values()][:1]:
-        remarks.insert(0, calibration_warning(int((partition.offered & (partition.labels >= 0)).sum())) or "")
+        remarks.insert(0, calibration_warning(int((partition.usable & (partition.labels >= 0)).sum())) or "")
     yield from (f"warning: {remark}" for remark in remarks if remark)
     worse: dict[object, list[str]] = {}
     for row in comparison.rows():

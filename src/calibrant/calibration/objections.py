@@ -1,0 +1,61 @@
+"""Whether rows can carry a certificate. A run, `thresholds` and `export` all come through `objection`."""
+
+import numpy as np
+
+from calibrant.calibration.bound import Counts, Risk, p_value_of_excess
+from calibrant.calibration.partition import Partition
+from calibrant.calibration.spec import Spec
+
+_CLEAR_CONTRADICTION = 0.01
+# A training phrase that customers really send is sent often, so few are among the texts that a sample has once.
+_MOST_COPIED_SHARE, _FEWEST_TO_TELL = 0.5, 20
+_VOUCH = "add --vouch (`vouch: true` in a suite)"
+
+
+def objection(partition: Partition, spec: Spec, on_test: Counts | None = None) -> str | None:
+    """Why nothing may be certified, with the remedy. `on_test` is what a threshold that passed did to the test rows."""
+    if spec.oos_rate is None and not partition.source.sampling.is_traffic:
+        return (
+            "the share of your traffic that is out of scope is not stated; give --oos-rate (`oos_rate` in a suite, "
+            "and 0 if there is none), or a labelled sample of traffic"
+        )
+    if partition.source.sampling.lost_its_blanks:
+        return "the sample's rows with a blank label were dropped, and may be its errors; run the suite again"
+    if not spec.vouch and (doubt := _doubt(partition)):
+        return doubt
+    risk = Risk(spec.max_error or 0.0, spec.oos_rate or 0.0)
+    if on_test and p_value_of_excess(on_test, risk) <= _CLEAR_CONTRADICTION:
+        return (
+            f"the test rows clearly contradict the bound, with {on_test.error(risk.oos_rate):.1%} errors among the "
+            "accepted; draw the validation and the test rows alike, from what the model will meet"
+        )
+    return None
+
+
+def _doubt(partition: Partition) -> str | None:
+    """What looks wrong with the rows, but only their owner can know."""
+    source, sampling = partition.source, partition.source.sampling
+    if sampling.may_have_trained:
+        return (
+            "the model was trained elsewhere, perhaps on these very rows; give its training rows as `train` and new "
+            f"ones as `test` or --traffic, or if it has seen none of these, {_VOUCH}"
+        )
+    if not sampling.is_traffic:
+        return None
+    if sampling.came_with_answers:
+        rows = partition.sample(np.ones_like(partition.usable), ())
+        right = rows.correct[~np.isin(rows.logits.argmax(1), source.classes.refusals)]
+        if right.all() or not right.any():
+            return (
+                f"the table has no {'wrong' if right.all() else 'right'} answer, so it looks like half of a sample; "
+                f"give the successes and the errors together, as a folder, or if it is whole, {_VOUCH}"
+            )
+    inside = partition.labels >= 0
+    turns = partition.turn[inside]
+    copied = partition.trained_on[inside][np.bincount(turns)[turns] == 1]
+    if len(copied) >= _FEWEST_TO_TELL and copied.mean() > _MOST_COPIED_SHARE:
+        return (
+            f"{copied.mean():.0%} of the texts that the sample has once are training texts, as if the model had been "
+            f"trained on the sample; label new messages, or if it was not, {_VOUCH}"
+        )
+    return None

@@ -1,0 +1,157 @@
+"""What every kind of classifier provides. Once its outputs are in the store, nothing asks which kind made them.
+
+A `Classifier` is an entry of a suite's `models`, and its fields are that entry's keys. On a dataset it gives one
+`Checkpoint` for each seed and way of training. A checkpoint says which columns it gives, which steps make them, and
+what an export holds of it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+from calibrant.arrays import Floats
+from calibrant.classes import Classes
+from calibrant.deploy.manifest import Origin
+from calibrant.hashing import key_of
+from calibrant.models.recipe import Precision
+from calibrant.outputs.source import Sampling
+from calibrant.storage.artifacts import Artifacts, Ref
+from calibrant.storage.texts import TextSet
+from calibrant.suites.parts import Name, Section, Several
+from calibrant.tasks.prepare import StoreOutputs
+from calibrant.tasks.step import Step
+
+if TYPE_CHECKING:
+    from calibrant.suites.dataset import DatasetSpec
+    from calibrant.suites.planned_data import Corpora, PlannedData
+    from calibrant.suites.schema import Suite
+
+T = TypeVar("T")
+
+AS_IS = "as_is"
+
+
+@dataclass(frozen=True)
+class Planning:
+    """What a classifier may consult while a run is planned."""
+
+    suite: "Suite"
+    corpora: "Corpora"
+    # The kinds of device that may get the work, and the fastest precision that suits them all.
+    device: str
+    precision: Precision
+    # What the store already has, if there is one.
+    artifacts: Artifacts | None
+    _known: dict[object, Any] = field(default_factory=dict)
+
+    def once(self, read: Callable[..., T], *arguments: object) -> T:
+        """`read(*arguments)`, which is called once for the whole plan."""
+        if (read, arguments) not in self._known:
+            self._known[read, arguments] = read(*arguments)
+        found: T = self._known[read, arguments]
+        return found
+
+
+class Classifier(Section, ABC):
+    """Anything that gives outputs for texts. The key under which it is registered tells it from the other kinds."""
+
+    # Whether its own file has the rows to score, so that its dataset needs only a name.
+    brings_rows: ClassVar[bool] = False
+
+    name: Name | None = None
+    """What the results call it. By default the last part of `id`, or the stem of its file."""
+    datasets: Several[Name] | None = None
+    """The names of the datasets that it runs on. By default all."""
+
+    @property
+    @abstractmethod
+    def location(self) -> str:
+        """Its file, folder or Hub id."""
+
+    @abstractmethod
+    def checkpoints(self, dataset: "DatasetSpec", planning: Planning) -> Iterator["Checkpoint"]:
+        """One for each seed and way of training. Raises InputError for whatever can be refused before the run."""
+
+    @property
+    def label(self) -> str:
+        return self.name or Path(self.location).stem
+
+    def is_for(self, dataset: str) -> bool:
+        return self.datasets is None or dataset in self.datasets
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Checkpoint(ABC):
+    """One classifier on one dataset, before any of its outputs exist."""
+
+    # Without this it has no noisy copies, and no other dataset as its OOD source.
+    answers_new_texts: ClassVar[bool] = True
+    # In place of the suite's defaults, where the suite states none.
+    default_methods: ClassVar[tuple[str, ...] | None] = None
+    default_reference_encoder: ClassVar[str | None] = None
+
+    data: "PlannedData"
+    classes: Classes
+    seed: int
+    training: str = AS_IS
+    # What its outputs have for validation and test rows, and for training rows.
+    columns: frozenset[str]
+    train_columns: frozenset[str]
+    # How it answers new texts, which is what an export holds of it.
+    origin: Origin
+
+    @abstractmethod
+    def outputs_of(self, texts: TextSet) -> Ref:
+        """The artifact for its outputs on these texts. Its key covers all that determines them."""
+
+    @abstractmethod
+    def steps(self, name: str, sets: Sequence[TextSet]) -> list[Step]:
+        """The steps that make its outputs for `sets`, each after those that it needs. Their subject is `name`."""
+
+    @abstractmethod
+    def described(self, artifacts: Artifacts) -> dict[str, Any]:
+        """After its steps have run, its columns of the view `checkpoints`: at least `model_fingerprint` and `settings`."""
+
+    @property
+    def sampling(self) -> Sampling:
+        """How its validation rows came about, which decides whether they can carry a certificate."""
+        return self.data.sampling
+
+    def method_options(self, method: str) -> dict[str, Any]:
+        """Options that suit it better than the method's own defaults."""
+        return {}
+
+    def warnings_before(self, planning: Planning) -> Iterator[str]:
+        """What the user should know before the run. Raises InputError if it cannot run."""
+        yield from ()
+
+    def warnings_after(self, artifacts: Artifacts) -> Iterator[str]:
+        """What the user should know of its outputs."""
+        yield from ()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SavedCheckpoint(Checkpoint):
+    """A classifier that is known only by outputs that were saved in a file."""
+
+    answers_new_texts = False
+
+    # Names the content of that file.
+    fingerprint: str
+    saved: Mapping[TextSet, Mapping[str, Floats]]
+
+    def outputs_of(self, texts: TextSet) -> Ref:
+        return Ref("outputs", key_of(StoreOutputs.version, self.fingerprint, texts.key))
+
+    def steps(self, name: str, sets: Sequence[TextSet]) -> list[Step]:
+        return [StoreOutputs(name, {self.outputs_of(texts): columns for texts, columns in self.saved.items()})]
+
+    def described(self, artifacts: Artifacts) -> dict[str, Any]:
+        return {"model_fingerprint": self.fingerprint, "settings": {"columns": sorted(self.columns)}}
+
+
+def checkpoint_name(dataset: str, model: str, training: str, seed: int) -> str:
+    variant = [] if training in ("standard", AS_IS) else [training]
+    return "/".join([dataset, model, *variant, f"seed-{seed}"])

@@ -1,0 +1,184 @@
+"""A model that calibrant runs itself, from a folder or the Hub: fine-tuned, as it is, or frozen under a new head."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from calibrant.classes import Classes
+from calibrant.classifiers.base import AS_IS, Checkpoint, Classifier, Planning, checkpoint_name
+from calibrant.classifiers.class_names import head_classes
+from calibrant.classifiers.running import RunningCheckpoint
+from calibrant.errors import InputError
+from calibrant.models.folders import SETFIT_HEAD, SETFIT_SETTINGS, fetch, locate
+from calibrant.models.kinds import FINE_TUNED, HEAD, SETFIT
+from calibrant.models.recipe import (
+    DEFAULT_HEAD_SPEEDUP,
+    Precision,
+    Recipe,
+    Schedule,
+    default_epochs,
+    default_learning_rate,
+)
+from calibrant.models.sentence_files import inspect_encoder
+from calibrant.models.source import ModelSource, inspect_model
+from calibrant.models.weights import matching
+from calibrant.suites.dataset import DatasetSpec
+from calibrant.suites.parts import Count, Location, Name, Several, Share, TrainingSpec
+from calibrant.suites.planned_data import PlannedData
+from calibrant.tasks.embed import PlannedModel
+from calibrant.tasks.finetune import Finetune
+from calibrant.tasks.heads import FitHead, UnpickleHead
+
+_RECIPE_KEYS = ("learning_rate", "epochs", "batch_size", "weight_decay", "schedule", "warmup", "max_grad_norm")
+
+
+class Network(Classifier):
+    """A model to run. A bare value is its `id`."""
+
+    shorthand = "id"
+    id: Location
+    """A folder or a Hub id. `org/name@revision` pins a revision."""
+    revision: Name | None = None
+    """The Hub commit, tag or branch. By default `main`."""
+    finetune: bool | Literal["head"] | None = None
+    """`true` trains all of it, `head` only a linear head, and `false` nothing. By default a model is fine-tuned unless
+    it already has a classification head."""
+    prefix: Annotated[str, Field(max_length=1000)] = ""
+    """Goes before each text, for a model that wants one, such as `"query: "`."""
+    trust_pickle: bool = False
+    """Consent to open a SetFit head, which is a pickle and can run any code."""
+    labels: Several[Name] | None = None
+    """The names of a ready model's outputs, in order. By default its `id2label`. They are matched to the data by
+    name."""
+    learning_rate: Share | None = None
+    """AdamW's rate for the whole model. By default 5e-5 × (768 / width)², kept within 1e-5 and 5e-4, and ten times that
+    for the last layer."""
+    epochs: Annotated[Count, Field(le=10_000)] | None = None
+    """By default 3, or up to 20 if that is needed to reach 300 steps."""
+    batch_size: Annotated[Count, Field(le=10_000_000)] = 32
+    """Rows in a training step."""
+    weight_decay: Annotated[float, Field(ge=0)] = 0.01
+    """AdamW's decay, of matrices only."""
+    schedule: Schedule = "linear"
+    """After the warm-up, the rate falls to zero (`linear`) or stays (`constant`)."""
+    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.06
+    """The share of the steps over which the rate rises."""
+    max_grad_norm: Annotated[float, Field(gt=0)] = 1.0
+    """The length to which the gradient is clipped."""
+    max_length: Annotated[int, Field(ge=8, le=1_000_000)] | None = None
+    """The tokens at which a text is cut. By default 256, or a sentence encoder's own limit."""
+    precision: Precision | Literal["auto"] = "auto"
+    """`float32`, `bfloat16` or `float16`. `auto` is the device's fastest, which a CPU uses for training only."""
+
+    @field_validator("id")
+    @classmethod
+    def _folder_or_hub_id(cls, given: str, info: ValidationInfo) -> str:
+        return locate(given, info.context or Path.cwd())
+
+    @model_validator(mode="after")
+    def _revision_is_on_the_hub(self) -> Self:
+        if self.revision and Path(self.id).is_absolute():
+            raise ValueError(f"revision pins a model on the Hub, and {self.id} is a folder; remove it")
+        return self
+
+    @property
+    def location(self) -> str:
+        return f"{self.id}@{self.revision}" if self.revision else self.id
+
+    @property
+    def label(self) -> str:
+        return self.name or Path(self.id).name
+
+    def checkpoints(self, dataset: DatasetSpec, planning: Planning) -> Iterator[Checkpoint]:
+        source = planning.once(_inspect, self.location, self.finetune, self.trust_pickle)
+        as_is, longest = self._is_used_as_is(source), source.longest_input
+        if self.max_length and longest and self.max_length > longest:
+            raise InputError(f"{self.id} takes at most {longest} tokens, not {self.max_length}; lower max_length")
+        data, precision = planning.corpora.planned(dataset, train_is_seen=as_is), self._precisions(planning)[0]
+        model = PlannedModel(source, None, self.max_length or source.default_length, precision, source.kind, self.prefix)
+        plan = self._as_is if as_is else self._with_head if self.finetune == "head" else self._fine_tuned
+        return plan(model, data, planning)
+
+    def _as_is(self, model: PlannedModel, data: PlannedData, planning: Planning) -> Iterator[Checkpoint]:
+        assert model.source.head is not None
+        classes = head_classes(self.id, model.source.head, self.labels, data.corpus)
+        step = UnpickleHead(self.label, model.source) if model.source.kind == SETFIT.name else None
+        for seed in planning.suite.seeds:
+            yield RunningCheckpoint.of(replace(model, trained=step.ref if step else None), step, data, classes, seed, AS_IS)
+
+    def _with_head(self, encoder: PlannedModel, data: PlannedData, planning: Planning) -> Iterator[Checkpoint]:
+        """Nothing in the fit is left to chance, so the seeds share one head."""
+        names = data.corpus.label_names
+        step = FitHead(f"{data.spec.name}/{self.label}/{HEAD.name}", encoder, data.train, names)
+        for seed in planning.suite.seeds:
+            yield RunningCheckpoint.of(step.checkpoint, step, data, Classes.in_order(names), seed, HEAD.name)
+
+    def _fine_tuned(self, model: PlannedModel, data: PlannedData, planning: Planning) -> Iterator[Checkpoint]:
+        names, artifacts = data.corpus.label_names, planning.artifacts
+        for training, seed in product(planning.suite.training, planning.suite.seeds):
+            name = checkpoint_name(data.spec.name, self.label, training.label, seed)
+            recipes = (self._recipe(model, data, training, seed, each) for each in self._precisions(planning)[1])
+            steps = [Finetune(name, model.source, data.train, names, recipe, self.prefix) for recipe in recipes]
+            # A move to another CPU must neither train again nor change results.
+            stored = [each for each in steps if artifacts is not None and artifacts.has(each.ref)]
+            step = min(stored, key=lambda each: each.recipe.precision != "float32", default=steps[0])
+            trained = replace(model, trained=step.ref, kind=FINE_TUNED.name)
+            yield RunningCheckpoint.of(trained, step, data, Classes.in_order(names), seed, training.label)
+
+    def _precisions(self, planning: Planning) -> tuple[Precision, Sequence[Precision]]:
+        """That of the scored outputs, and those that will do for training, the preferred one first."""
+        if self.precision != "auto":
+            return self.precision, [self.precision]
+        if "cpu" not in planning.device.split(", "):
+            return planning.precision, [planning.precision]
+        # Outputs stay in float32, so that an export gives what was certified on any CPU.
+        return "float32", [planning.precision, "float32", "bfloat16"]
+
+    def _recipe(
+        self, model: PlannedModel, data: PlannedData, training: TrainingSpec, seed: int, precision: Precision
+    ) -> Recipe:
+        settings: dict[str, Any] = {key: getattr(self, key) for key in _RECIPE_KEYS} | training.recipe_settings
+        settings["learning_rate"] = self.learning_rate or default_learning_rate(model.source.hidden_size)
+        settings["epochs"] = self.epochs or default_epochs(data.train.size, self.batch_size)
+        # A stated rate is the whole model's, and SNGP's head is scaled to suit the encoder's rate.
+        settings["head_speedup"] = 1.0 if self.learning_rate or training.name == "sngp" else DEFAULT_HEAD_SPEEDUP
+        return Recipe(max_length=model.max_length, seed=seed, precision=precision, **settings)
+
+    def _is_used_as_is(self, source: ModelSource) -> bool:
+        stated = [key for key in _RECIPE_KEYS if getattr(self, key) != Network.model_fields[key].default]
+        if self.finetune == "head" and stated:
+            raise InputError(f"{self.id} stays frozen, so {stated[0]} would do nothing; remove it, or set finetune: true")
+        if self.finetune is False and source.labels is None:
+            raise InputError(f"{self.id} has no classification head, so it cannot be used as it is; set finetune: true")
+        if self.finetune or source.head is None:
+            return False
+        if source.head.other_task:
+            raise InputError(
+                f"{self.id} was trained for {source.head.other_task}, so its outputs are not chances of one label; "
+                "set finetune: true"
+            )
+        if self.finetune is None and (given := sorted(self.model_fields_set & {"learning_rate", "epochs"})):
+            raise InputError(
+                f"{self.id} is already fine-tuned, so {given[0]} would do nothing; remove it, or set finetune: true"
+            )
+        return True
+
+
+def _inspect(location: str, finetune: bool | str | None, trust_pickle: bool) -> ModelSource:
+    """The model at `location`, read in the format that its files and `finetune` make it."""
+    if finetune == "head":
+        return inspect_encoder(location)
+    if finetune or not matching(fetch(location), [SETFIT_HEAD, SETFIT_SETTINGS]):
+        return inspect_model(location)
+    if not trust_pickle:
+        raise InputError(
+            f"{location} is a SetFit model, whose head is a pickle that can run any code; if you trust it, set "
+            "trust_pickle: true (--trust-pickle), or else train a new head with finetune: head (--head)"
+        )
+    from calibrant.models.setfit import inspect_setfit
+
+    return inspect_setfit(location)

@@ -1,0 +1,50 @@
+"""Tells a model's training texts from other texts, without keeping them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from calibrant.arrays import Booleans, Floats, Integers
+from calibrant.hashing import seed_of
+
+# One other text in so many passes for a training text. Whole hashes would let anyone recover a message by guessing.
+_TEXTS_PER_FALSE_MATCH = 1024
+_WHOLE_HASH = 2**60
+
+
+@dataclass(frozen=True)
+class TrainingTexts:
+    """The hash of each training text, cut down to its remainder by `modulus`."""
+
+    digests: Integers
+    modulus: int
+
+    @classmethod
+    def of(cls, texts: Sequence[str]) -> Self:
+        modulus = _TEXTS_PER_FALSE_MATCH * (len(texts) + 1)
+        return cls(np.unique(_hashes(texts) % modulus), modulus)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        with np.load(path) as saved:
+            return cls(saved["digests"], int(saved.get("modulus", _WHOLE_HASH)))
+
+    def save(self, path: Path) -> None:
+        np.savez(path, digests=self.digests, modulus=self.modulus)
+
+    def include(self, texts: Iterable[str]) -> Booleans:
+        """For each text, whether the model was trained on it."""
+        return np.isin(_hashes(texts) % self.modulus, self.digests)
+
+    def unreadable(self, flagged: Floats, texts: Sequence[str]) -> Booleans:
+        """The texts that the tokenizer `flagged`, but for training texts: to a model, 👎 is the 👍 that it learnt."""
+        unreadable = np.asarray(flagged) != 0
+        unreadable[unreadable] = ~self.include(texts[row] for row in np.flatnonzero(unreadable).tolist())
+        return unreadable
+
+
+def _hashes(texts: Iterable[str]) -> Integers:
+    return np.fromiter(map(seed_of, texts), np.int64)
