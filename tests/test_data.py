@@ -18,7 +18,6 @@ from calibrant.data.pairs import QQP, SNLI, TWITTER_PPDB
 from calibrant.data.rows import NO_ROWS
 from calibrant.errors import InputError
 from calibrant.outputs.source import Role
-from calibrant.retrying import with_retries
 from calibrant.storage.store import Store
 
 
@@ -107,21 +106,6 @@ def test_twitter_ppdb_is_optional_but_must_be_right(pairs_mirror, tiny_model):
 def test_a_pair_given_to_a_single_text_model_is_joined(pairs_mirror, tiny_model):
     data = plan_of(tiny_suite(tiny_model, ood_sources=["snli"]), pairs_mirror).subjects[0].data
     assert ("premise train 0 hypothesis train 0",) in data.source_rows("snli").examples
-
-
-def test_only_passing_faults_are_retried(monkeypatch):
-    monkeypatch.setattr("time.sleep", lambda _: None)
-    faults = [ConnectionResetError(), TimeoutError()]
-
-    def download():
-        if faults:
-            raise faults.pop()
-        return "done"
-
-    assert with_retries(download) == "done"
-    faults += [ValueError("second"), ValueError("refused")]
-    with pytest.raises(ValueError, match="refused"):
-        with_retries(download)
 
 
 def hub_serving(files, busy_for):

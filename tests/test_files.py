@@ -169,7 +169,7 @@ def test_pairs_from_any_hub_dataset(tmp_path):
 
 def test_doubtful_data_draws_warnings(tmp_path, tiny_model):
     train = [(f"train {i}", ["Refund", "refund ", "rare"][i % 3]) for i in range(30)]
-    for name, rows in (("train", train), ("validation", [("v", "Refund")]), ("test", train[:3])):
+    for name, rows in (("train", train), ("validation", [("v", "Refund")]), ("test", [*train[:3], ("t", "rare")])):
         (tmp_path / f"{name}.csv").write_text(delimited(rows))
     dataset = {"name": "t"} | {name: str(tmp_path / f"{name}.csv") for name in ("train", "validation", "test")}
     said = " ".join(
@@ -177,8 +177,8 @@ def test_doubtful_data_draws_warnings(tmp_path, tiny_model):
         for problem in plan_of({"name": "t", "datasets": [dataset], "models": [str(tiny_model)]}).problems
     )
     for warning in (
-        "differ only in case",
-        "3 test text(s) are also in train",
+        "read as one class for 'Refund'",
+        "3 row(s) left out: test text also in train",
         "validation has no rows of 'rare'",
         "only 1 rows",
         "needs out-of-scope rows",

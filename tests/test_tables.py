@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import openpyxl
@@ -18,7 +19,7 @@ from calibrant.data.own import OwnData
 from calibrant.errors import InputError
 from calibrant.files.columns import label_column, text_columns
 from calibrant.files.table import read_table
-from calibrant.text import clean_text
+from calibrant.text import clean_text, same_text
 
 TABLES = Path(__file__).with_name("tables")
 
@@ -87,9 +88,13 @@ def test_a_given_encoding_overrules():
         load("cp1251.csv", encoding="russian")
 
 
-def test_a_file_in_two_encodings_draws_a_warning(tmp_path):
+def test_a_file_in_two_encodings_is_refused_and_garbled_texts_are_cited(tmp_path):
     mixed = "text,label\nmon café est très bon,a\n".encode() + "mon café est très froid,b\n".encode("cp1252")
-    assert "may mix UTF-8 with another" in " ".join(load(written(tmp_path / "t.csv", mixed)).notes)
+    with pytest.raises(InputError, match="line 2 is UTF-8, and other lines are not"):
+        load(written(tmp_path / "t.csv", mixed))
+    assert (
+        "garbled, such as that at t.csv, line 2" in load(written(tmp_path / "t.csv", mixed.decode("cp1252"))).notes[0]
+    )
 
 
 def test_a_row_is_not_taken_for_the_header(tmp_path):
@@ -197,8 +202,8 @@ def test_spellings_of_one_label_are_one_class():
     assert load("mixed_floats.csv").label_names == ("0", "1", "2")
     assert load("floats.csv", test=str(TABLES / "ints.csv")).label_names == ("0", "1", "2")
     assert load("floats.csv", out_of_scope=["2"]).label_names == ("0.0", "1.0")
-    assert load("label_forms.csv").label_names == ("livré", "login", "refund", "refund.")
-    apart = ["01", "1", "1.1", "1.10", "10"]
+    assert load("label_forms.csv").label_names == ("livré", "login", "refund")
+    apart = ["-1", "01", "1", "1.1", "1.10", "10", "12", "1_2", "?", "A", "A+", "A-", "C", "C#", "_"]
     assert sorted(set(class_names([*apart, "1.00", "10.0"]).values())) == apart
 
 
@@ -212,17 +217,93 @@ def test_a_models_labels_are_matched_by_the_same_rules(label, position):
 @pytest.mark.parametrize(
     ("name", "out_of_scope", "warning"),
     [
-        ("label_forms.csv", [], "'refund', 'refund.' differ only in"),
-        ("oos_case.csv", ["other"], "'Other', 'other' differ only in"),
-        ("minus_one.csv", [], "'-1' is taken for a class"),
-        ("conflicts.csv", [], "15 text(s) have two labels, such as 'tracking arrive today' ('delivery' and 'refund')"),
-        ("case_twins.csv", [], "12 test text(s) are in train but for their case"),
+        ("label_forms.csv", [], "read as one class for 'livré', 'refund'"),
+        ("conflicts.csv", [], "15 text(s) have two labels, such as that at conflicts.csv, line 2 and at conflicts.csv"),
         ("side_note.csv", [], "1 note(s) in a column with no name"),
     ],
 )
 def test_doubtful_labels_draw_a_warning_with_an_example(name, out_of_scope, warning):
     (said,) = warnings_for(load(name, out_of_scope=out_of_scope))
     assert warning in said
+
+
+@pytest.mark.parametrize("twin", ["Order Status", "order  status ", "ORDER_STATUS", "order-status.", "orderStatus"])
+def test_a_label_is_one_class_in_every_table_and_is_spelt_as_in_train(twin, tmp_path):
+    train = written(tmp_path / "train.csv", "text,label\na,order status\nb,refund\nc,other\n")
+    rows = written(tmp_path / "rows.csv", f"text,label\nd,{twin}\ne,{twin}\nf,Other\ng,OTHER \nh,Refund\n")
+    corpus = load(train, traffic=str(rows), shifts={"s": str(rows)}, out_of_scope=["oTher"])
+    assert (corpus.label_names, corpus.out_of_scope_labels) == (("order status", "refund"), ("other",))
+    assert corpus.traffic.labels.tolist() == [0, 0, -1, -1, 1] and corpus.shifts["s"]().labels.tolist() == [0, 0, 1]
+    assert match_label(twin, ["refund", "order status"]) == 1
+
+
+def test_minus_one_is_a_class_only_on_a_scale_with_a_sign(tmp_path):
+    with pytest.raises(InputError, match="has the label -1; name it with `out_of_scope`"):
+        load("minus_one.csv")
+    assert load("minus_one.csv", out_of_scope=["-1"]).label_names == ("0", "1", "2")
+    corpus = load(written(tmp_path / "t.csv", "text,label\na,-1\nb,0\nc,1\n"))
+    assert corpus.label_names == ("-1", "0", "1") and "'-1' is taken for a class" in corpus.notes[0]
+
+
+def spread(corpus):
+    parts = (corpus.train, corpus.validation, corpus.test, corpus.out_of_scope_own, corpus.out_of_scope_test)
+    return [[same_text(*example) for example in rows.examples] for rows in parts]
+
+
+def test_twins_stay_on_one_side_of_our_splits(tmp_path):
+    strays = written(tmp_path / "s.csv", "text\n" + "".join(f"stray {i}\nSTRAY  {i}\n" for i in range(20)))
+    corpus = load("case_twins.csv", out_of_scope_file=str(strays))
+    parts = spread(corpus)
+    assert sum(len(set(part)) for part in parts) == len(set().union(*parts))
+    assert len(parts[1]) == len(set(parts[1])) and (len(parts[3]), len(parts[4])) == (10, 10)
+    assert set(+Counter(corpus.dropped)) == {"a repeat of a validation text", "a repeat of an out-of-scope text"}
+
+
+def test_a_split_without_twins_keeps_the_keys_of_stored_models(tmp_path):
+    rows = "".join(f"text {i % 90},{['b', 'A', 'other'][i % 3]}\n" for i in range(120))
+    corpus = load(written(tmp_path / "t.csv", f"text,label\n{rows}"), out_of_scope=["other"])
+    parts = (corpus.train, corpus.validation, corpus.test, corpus.out_of_scope_own, corpus.out_of_scope_test)
+    assert [rows.key[:8] for rows in parts] == ["c81d9fec", "805c7755", "571bfe2e", "73f78c86", "aff4e50c"]
+
+
+def test_training_texts_neither_calibrate_nor_test(tmp_path):
+    def table(name, rows):
+        return str(written(tmp_path / f"{name}.csv", "text,label\n" + rows.replace(";", "\n")))
+
+    seen = "A,x;b  B,y;sing,x;SING,other;a,other;"
+    corpus = load(
+        table("train", "a,x;b b,y;sing,other;Sing,other"),
+        validation=table("validation", f"{seen}v,x;V,x;T,y;hum,other;Hum,other;DANCE,other"),
+        test=table("test", f"{seen}t,y;t,y;dance,other"),
+        shifts={"s": table("shift", "A,x;s,y")},
+        out_of_scope=["other"],
+    )
+    assert spread(corpus) == [["a", "b b"], ["v"], ["t", "t"], ["sing", "hum"], ["dance"]]
+    assert corpus.shifts["s"]().examples == [("s",)] and corpus.dropped["also in train, in the shift s"] == 1
+    assert corpus.dropped["test text also in train"] == 5
+
+
+MESSAGE = "my card 4111 was stolen"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options"),
+    [
+        ("t.csv", f"{MESSAGE},fraud\nhello,greeting\n", {}),
+        ("t.csv", "stolen,fraud\nlost,fraud\n", {}),
+        ("t.json", json.dumps({MESSAGE: "fraud"}), {}),
+        ("t.yml", f"nlu:\n- intent: a\n  examples: {MESSAGE}\n  examples: {MESSAGE}\n", {}),
+        ("t.csv", f"text,label\nfraud,{MESSAGE}\nfraud,{MESSAGE}\ngreeting,hello\n", {}),
+        ("t.csv", f"text,label\nfraud,{MESSAGE}\ngreeting,hello\n", {"out_of_scope": ["other"]}),
+        ("t.csv", f"text,label\n{MESSAGE} cafÃ©,a\n{MESSAGE} cafÃ©,b\n", {}),
+    ],
+)
+def test_no_warning_or_error_quotes_a_message(name, content, options, tmp_path):
+    try:
+        said = " ".join(warnings_for(load(written(tmp_path / name, content), **options)))
+    except InputError as error:
+        said = str(error)
+    assert name in said and "stolen" not in said
 
 
 def test_a_hub_dataset_has_its_own_default_config(tmp_path, monkeypatch):

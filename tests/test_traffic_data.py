@@ -12,7 +12,9 @@ from calibrant.cli.arguments import build_parser
 from calibrant.cli.suite import suite_of
 from calibrant.data import DATASETS, Reader
 from calibrant.data.advice import warnings_for
-from calibrant.data.answers import AnswerTable, load_answers, read_answers
+from calibrant.data.answer_rows import read_answers
+from calibrant.data.answer_table import AnswerTable
+from calibrant.data.answers import load_answers
 from calibrant.data.own import OwnData
 from calibrant.errors import InputError
 from calibrant.suites.loading import parse_suite
@@ -20,7 +22,7 @@ from calibrant.suites.options import suite_from_options
 
 FILES = {
     "train.csv": "text,label\nwhere is it,late\nnot here,late\nmoney back,refund\nsing,other\n",
-    "traffic.csv": "text,label\nhi,other\nstill waiting,late\nhi,other\nlet me in,login\n,late\n",
+    "traffic.csv": "text,label\nhi,other\nstill waiting,late\nhi,other\nlet me in,login\n",
     "speech.csv": "text,label\nwear is it,late\nthing,other\nhuh,new\nmoney bag,refund\n",
     "strays.csv": "text\ndance\n",
 }
@@ -130,19 +132,57 @@ def test_a_table_may_have_no_score_and_its_labels_follow_the_rules():
 
 
 def test_a_log_with_no_true_labels_is_joined_to_traffic_by_text():
-    said = [("still waiting", "late", 0.9), ("hi", "refund", 0.2), ("hi", "late", 0.3), ("unlabelled", "late", 1)]
+    said = [("Still  waiting", "late", 0.9), ("hi", "refund", 0.2), ("hi", "late", 0.3), ("unlabelled", "late", 1)]
     log = "\n".join(json.dumps({"text": t, "intent": {"name": name, "confidence": c}}) for t, name, c in said)
     corpus, answers = answered(log, name="log.jsonl", train="train.csv", traffic="traffic.csv", out_of_scope="other")
-    assert corpus.traffic.examples == [("hi",), ("still waiting",), ("hi",)] and len(corpus.train) == 3
-    assert [corpus.label_names[i] for i in answers.predicted] == ["refund", "late", "late"]
-    assert answers.scores.tolist() == [0.2, 0.9, 0.3]
-    assert corpus.dropped["traffic with no answer in log.jsonl"] == 1
+    assert corpus.traffic.examples == [("hi",), ("still waiting",), ("hi",), ("let me in",)] and len(corpus.train) == 3
+    assert [corpus.label_names[i] for i in answers.predicted] == ["refund", "late", "late", "late"]
+    # The message that the log lacks is met as its most confident answer, and wrong.
+    assert answers.scores.tolist() == [0.2, 0.9, 0.3, 1] and corpus.traffic.labels.tolist() == [-1, 0, -1, -2]
+    assert "1 row(s) of traffic have no answer, such as traffic.csv, line 5" in corpus.notes[0]
+
+
+BLANKS = "text,label,predicted,score\na,,x,0.1\nb,x,x,0.2\n,y,x,0.3\nc, ,y,0.4\nd,y,y,0.5\ne,,x,0.6\nf,,x,0.7\n"
+
+
+@pytest.mark.parametrize(("declared", "labels"), [({}, [-2, 0, -2, -2, 1]), ({"out_of_scope": ""}, [-1, 0, -2, -1, 1])])
+def test_blanks_among_labels_stay_and_an_unlabelled_tail_goes(declared, labels):
+    corpus, answers = answered(BLANKS, **declared)
+    assert answers.scores.tolist() == [0.1, 0.2, 0.3, 0.4, 0.5]
+    Path("train.csv").write_text("text,label\ng,x\nh,y\n")
+    for each in (corpus, load(train="train.csv", traffic="answers.csv", **declared)):
+        assert (each.traffic.labels.tolist(), each.label_names, each.out_of_scope_labels) == (labels, ("x", "y"), ())
+        assert each.dropped["no label in answers.csv"] == 2
+        said = " ".join(warnings_for(each))
+        assert "1 row(s) of traffic have no text, such as answers.csv, line 4; they count as wrong" in said
+        assert ("2 row(s) of traffic have no label" in said) == ('--out-of-scope ""' in said) == (not declared)
+
+
+def test_each_file_has_its_own_tail_and_a_turned_down_label_is_blank():
+    Path("days").mkdir()
+    for day in "12":
+        Path(f"days/{day}.csv").write_text("text,label,answer\na,late,reject\nb,late,accept\nc,,\n")
+    assert load(train="train.csv", traffic="days").traffic.labels.tolist() == [-2, 0, -2, 0]
+
+
+def test_declared_blanks_are_out_of_scope_in_a_sorted_table_and_in_train():
+    Path("sorted.csv").write_text("text,label\na,x\nb,y\nc,\n")
+    flags = ["plan", "--train", "sorted.csv", "--traffic", "sorted.csv", "--model", "a/b", "--out-of-scope", ""]
+    corpus = suite_of(build_parser().parse_args(flags)).datasets[0].own.load(Reader(None))
+    assert corpus.traffic.labels.tolist() == [0, 1, -1] and corpus.out_of_scope_own.examples == [("c",)]
+
+
+def test_a_vendors_spellings_of_a_label_are_one():
+    content = "text,label,p_late,p_Late,p_refund,p_other\na,late,.3,.3,.4,0\nb,Refund,0,0,.1,.9\nc,Other,0,0,1,0\n"
+    corpus, answers = answered(content, out_of_scope="OTHER")
+    assert (corpus.label_names, corpus.traffic.labels.tolist()) == (("Refund", "late"), [1, 0, -1])
+    assert answers.predicted.tolist() == [1, -1, 0] and answers.probabilities[0].tolist() == [0.4, 0.6]
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("text,label,predicted,score\na,x,x,1\nb,y,y,high\n", "line 3: the score 'high' is not a finite number"),
+        ("text,label,predicted,score\na,x,x,1\nb,y,y,high\n", "line 3: the score in 'score' is not a finite number"),
         ("text,label,predicted,score\na,x,x,inf\n", "not a finite number"),
         ("text,label,predicted,score,confidence\na,x,x,1,1\n", "both 'score' and 'confidence' could be `score`"),
         ("text,label,guess\na,x,x\n", "name yours with `predicted`"),

@@ -1,48 +1,26 @@
-"""What a user should know about a dataset before trusting its figures."""
+"""What a user should know about a dataset before trusting its figures. These lines reach logs, so none has a text."""
 
-import re
-import unicodedata
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
 
 from calibrant.data.corpus import Corpus
-from calibrant.data.rows import Example, Rows
+from calibrant.data.labelled import Labelled
+from calibrant.data.labels import label_key
+from calibrant.data.numbering import Numbering, cite
+from calibrant.files.source import GARBLED
+from calibrant.text import same_text
 
 _ENOUGH_TO_CALIBRATE = 200
-# UTF-8's accented letters and curly quotes, as they look in Windows-1252 or 1250.
-_GARBLED = re.compile("[ÃĂ][\xa1-\xbf]|â€")
+_REMEDIES = {
+    "label": 'label them, or if no class fits them say so with --out-of-scope "" (in a suite, out_of_scope: "")',
+    "text": "fill it in, or remove those that are not messages",
+    "answer": "add their answers to the table of predictions",
+}
 
 
 def warnings_for(corpus: Corpus) -> Iterator[str]:
     """For a user's own dataset, a line each."""
-    yield from corpus.notes
-    yield from _about_labels(corpus)
-    yield from _about_overlap(corpus)
-    if len(corpus.traffic):
-        # A sample of traffic is expected to miss the rarer classes.
-        if len(corpus.train) and (missing := _absent(corpus, corpus.train)):
-            yield f"train has no rows of {_some(missing)}; add some, or name it with `out_of_scope`"
-        return
-    for split in ("train", "validation", "test"):
-        if missing := _absent(corpus, getattr(corpus, split)):
-            yield f"{split} has no rows of {_some(missing)}; add some, or remove the class"
-
-
-def doubts_about(rows: Rows, names: Sequence[str]) -> Iterator[str]:
-    """What shows only before repeats are dropped and rows are divided."""
-    first: dict[Example, int] = {}
-    labelled = zip(rows.examples, rows.labels.tolist(), strict=True)
-    if other := {example: label for example, label in labelled if first.setdefault(example, label) != label}:
-        example, label = next(iter(other.items()))
-        yield (
-            f"{len(other)} text(s) have two labels, such as {example[0][:60]!r} ({names[first[example]]!r} and "
-            f"{names[label]!r}); keep the right one"
-        )
-    if garbled := [text for example in first for text in example if _GARBLED.search(text)]:
-        yield (
-            f"{len(garbled)} text(s) look garbled, such as {garbled[0][:60]!r}; a file may mix UTF-8 with another "
-            "encoding, so save all of it as UTF-8"
-        )
+    return iter(corpus.notes)
 
 
 def calibration_warning(rows: int) -> str | None:
@@ -52,45 +30,54 @@ def calibration_warning(rows: int) -> str | None:
     return f"only {rows} rows calibrate, too few to trust the fit; give it at least {_ENOUGH_TO_CALIBRATE}"
 
 
-def _about_labels(corpus: Corpus) -> Iterator[str]:
-    spellings = defaultdict(list)
-    for name in (*corpus.label_names, *corpus.out_of_scope_labels):
-        # A hyphen at the start is a minus sign.
-        spellings[re.sub(r"[\s_\u200b\ufeff]|(?<=\D)-", "", _folded(name)).strip(".,;:!?'\"")].append(name)
-    for alike in (names for names in spellings.values() if len(names) > 1):
+def about_sample(traffic: list[Labelled]) -> Iterator[str]:
+    """The rows that cannot be judged."""
+    for lacks, remedy in _REMEDIES.items():
+        if places := [row.place for row in traffic if row.lacks == lacks]:
+            yield (
+                f"{len(places)} row(s) of traffic have no {lacks}, such as {places[0]}; they count as wrong in the "
+                f"certificate and are left out of the figures, so {remedy}"
+            )
+
+
+def about_rows(rows: list[Labelled], numbering: Numbering) -> Iterator[str]:
+    """What shows only before repeats are dropped and rows are divided."""
+    first: dict[str, Labelled] = {}
+    conflicts: dict[str, str] = {}
+    for row in rows:
+        earlier = first.setdefault(text := same_text(*row.example), row)
+        if numbering.number_of[earlier.label] != numbering.number_of[row.label]:
+            conflicts.setdefault(text, f"{earlier.place} and at {row.place}")
+    if conflicts:
+        where = next(iter(conflicts.values()))
+        yield f"{len(conflicts)} text(s) have two labels, such as that at {where}; keep the right one"
+    if garbled := [row.place for row in first.values() if any(map(GARBLED.search, row.example))]:
         yield (
-            f"the labels {_some(alike)} differ only in case, spaces or punctuation; "
-            "spell them alike if they are one class"
+            f"{len(garbled)} text(s) look garbled, such as that at {garbled[0]}; "
+            "they are used as they are, so export them again as UTF-8"
         )
-    if {"-1", "-1.0"} & set(corpus.label_names):
+    spellings = Counter(numbering.number_of[label] for label in {row.label for row in rows})
+    merged = sorted(numbering.names[number] for number, count in spellings.items() if count > 1)
+    # That 1.0 is 1 needs no saying.
+    if merged := [name for name in merged if any(map(str.isalpha, name))]:
+        yield f"several spellings were read as one class for {cite(merged, rows)}; rename any that is another class"
+
+
+def about_splits(corpus: Corpus, rows: list[Labelled]) -> Iterator[str]:
+    """What shows once they are divided."""
+    if set(map(label_key, corpus.label_names)) == {"-1", "0", "1"}:
         yield "the label '-1' is taken for a class; name it with `out_of_scope`, or empty it if it means no label"
-
-
-def _about_overlap(corpus: Corpus) -> Iterator[str]:
-    trained = set(corpus.train.examples)
-    if shared := sum(example in trained for example in corpus.test.examples):
-        yield f"{shared} test text(s) are also in train, which flatters the figures; remove them from one"
-    alike = {_folded(*example) for example in trained}
-    if twins := [e for e in corpus.test.examples if e not in trained and _folded(*e) in alike]:
+    trained = {same_text(*example) for example in corpus.train.examples}
+    if seen := sum(same_text(*example) in trained for example in corpus.traffic.examples):
         yield (
-            f"{len(twins)} test text(s) are in train but for their case or spaces, such as {twins[0][0][:60]!r}, "
-            "which flatters the figures; keep one spelling of each"
+            f"{seen} of {len(corpus.traffic)} traffic texts are also in train; if they were copied there from this "
+            "sample they flatter the figures, so remove them from train"
         )
-    if seen := sum(_folded(*example) in alike for example in corpus.traffic.examples):
-        yield (
-            f"{seen} of {len(corpus.traffic)} traffic texts are also in train; they certify nothing, and if they were "
-            "copied there they flatter the figures, so remove them from train"
-        )
-
-
-def _absent(corpus: Corpus, rows: Rows) -> list[str]:
-    present = set(rows.labels.tolist())
-    return [name for label, name in enumerate(corpus.label_names) if label not in present]
-
-
-def _folded(*texts: str) -> str:
-    return "\t".join(" ".join(unicodedata.normalize("NFKC", text).casefold().split()) for text in texts)
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+    splits, remedy = {"train": corpus.train, "validation": corpus.validation, "test": corpus.test}, "remove the class"
+    if len(corpus.traffic):
+        # A sample of traffic is expected to miss the rarer classes.
+        splits, remedy = {"train": corpus.train} if trained else {}, "name it with `out_of_scope`"
+    for name, split in splits.items():
+        present = set(split.labels.tolist())
+        if missing := [label for number, label in enumerate(corpus.label_names) if number not in present]:
+            yield f"{name} has no rows of {cite(missing, rows)}; add some, or {remedy}"

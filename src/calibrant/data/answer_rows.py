@@ -2,13 +2,14 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from calibrant.data.answer_table import AnswerColumns, AnswerTable
-from calibrant.data.labels import match_label
+from calibrant.data.labels import class_names, match_label
 from calibrant.data.rows import Example
 from calibrant.errors import InputError
 from calibrant.files.columns import Column, matches, text_columns
@@ -41,6 +42,7 @@ class AnswerParser:
     def __init__(self, path: str, columns: AnswerColumns, labels: Sequence[str], out_of_scope: Sequence[str]) -> None:
         self._path, self._columns = path, columns
         self._known, self._out_of_scope = list(dict.fromkeys([*labels, *out_of_scope])), out_of_scope
+        self._classes = class_names(columns.probabilities.values())
         self.label_of = lru_cache(maxsize=2**15)(self._label_of)
         names = (columns.predicted, columns.score, *columns.probabilities)
         # To come last in a record.
@@ -50,18 +52,20 @@ class AnswerParser:
         """The record's first `texts` cells are its text."""
         columns, own = self._columns, len(self.wanted)
         said, scored, *cells = record.cells[-own:]
-        chances = [self._probability(cell, record) for cell in cells]
-        labels = list(map(self.label_of, columns.probabilities.values()))
+        # Two columns may spell one class.
+        chances: dict[str, float] = defaultdict(float)
+        for (column, name), cell in zip(columns.probabilities.items(), cells, strict=True):
+            chances[self._classes[name]] += self._probability(cell, column, record)
         if columns.predicted:
             predicted = self.label_of(said)
         else:
-            predicted = labels[chances.index(max(chances))] if any(chances) else None
-        probabilities = {label: chance for label, chance in zip(labels, chances, strict=True) if label is not None}
+            predicted = self.label_of(max(chances, key=chances.__getitem__)) if any(chances.values()) else None
+        probabilities = {label: min(chance, 1.0) for name, chance in chances.items() if (label := self.label_of(name))}
         score = None
         if predicted is None:
             score = 0.0 if columns.score or cells else None
         elif columns.score:
-            score = self._number(scored, record)
+            score = self._number(scored, columns.score, record)
         elif cells:
             score = probabilities.get(predicted, 0.0)
         return Answer(record.cells[:texts], predicted, score, probabilities, record.cells[texts:-own])
@@ -71,20 +75,20 @@ class AnswerParser:
         label = cell.strip() if found is None else self._known[found]
         # LUIS's name for no intent is None, and so is Python's.
         means_nothing = not label or (found is None and label.lower() in ("none", "null", "nan"))
-        is_outside = match_label(label, self._out_of_scope, loosely=False) is not None
+        is_outside = match_label(label, self._out_of_scope) is not None
         return None if means_nothing or is_outside or is_fallback(label) else label
 
-    def _probability(self, cell: str, record: Record) -> float:
+    def _probability(self, cell: str, column: str, record: Record) -> float:
         # Vendors list only their top few classes.
-        chance = self._number(cell, record) if cell.strip() else 0.0
+        chance = self._number(cell, column, record) if cell.strip() else 0.0
         if not 0 <= chance <= 1 + 1e-6:
             raise InputError(
-                f"{self._path}, {record.place}: {cell[:30]!r} is not a probability from 0 to 1; give the predicted "
+                f"{self._path}, {record.place}: {column!r} is not a probability from 0 to 1; give the predicted "
                 "label and one `score`, in columns that are not named after classes"
             )
-        return min(chance, 1.0)
+        return chance
 
-    def _number(self, cell: str, record: Record) -> float:
+    def _number(self, cell: str, column: str, record: Record) -> float:
         text = re.sub(r"[\s']", "", cell).replace("\N{MINUS SIGN}", "-")
         # Of a point and a comma, the earlier groups thousands.
         text = text.replace(".", "").replace(",", ".") if text.rfind(",") > text.rfind(".") else text.replace(",", "")
@@ -94,7 +98,7 @@ class AnswerParser:
             number = math.nan
         if not math.isfinite(number):
             raise InputError(
-                f"{self._path}, {record.place}: the score {cell[:30]!r} is not a finite number; correct it, "
+                f"{self._path}, {record.place}: the score in {column!r} is not a finite number; correct it, "
                 "or name the right column with `score`"
             )
         return number

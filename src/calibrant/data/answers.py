@@ -9,18 +9,18 @@ from pathlib import Path
 import numpy as np
 
 from calibrant.arrays import OUT_OF_SCOPE, Floats, Integers
-from calibrant.data.answer_rows import Answer, AnswerParser, is_fallback, read_answers
+from calibrant.data.answer_rows import Answer, AnswerParser, is_fallback
 from calibrant.data.answer_table import LABEL_LIKE, AnswerColumns, AnswerTable
 from calibrant.data.corpus import Corpus
 from calibrant.data.hub import Reader
-from calibrant.data.labelled import Labelled, refuse_picked, table_records
+from calibrant.data.labelled import SAMPLE, Labelled, labelled, refuse_picked, table_records, without_tail
 from calibrant.data.labels import class_names, match_label
+from calibrant.data.numbering import cite
 from calibrant.data.own import OwnData
 from calibrant.data.rows import Example
 from calibrant.errors import InputError
 from calibrant.files.columns import Column, matches, text_columns
-
-__all__ = ["Answer", "AnswerColumns", "AnswerTable", "Answers", "load_answers", "read_answers"]
+from calibrant.text import same_text
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,38 +40,40 @@ def load_answers(own: OwnData, table: AnswerTable, reader: Reader) -> tuple[Corp
     """The corpus has no shifts, since the table answers only its own rows. Its `dropped` is filled in."""
     tables = replace(own, validation=None, test=None, shifts={}).read(reader)
     header, texts = table.header(own.text, own.encoding), text_columns(own.text)
-    known = {row[-1] for row in (*tables.train, *tables.traffic)}
+    known = {row.label for row in (*tables.train, *tables.traffic) if row.label}
     nameable = sorted({*known, *own.out_of_scope, *_labels_in(table, header, own)})
     columns = table.columns(header, nameable, own.label, needs_label=not tables.traffic)
 
     truth = [Column("label", (columns.label,))] if columns.label else []
     blank = AnswerParser(table.path, columns, (), ())
-    records = list(table_records(table.path, [*texts, *truth, *blank.wanted], own.encoding, reader))
-    known |= {record.cells[len(texts)] for record in records if truth}
-    labels = sorted(set(class_names(known).values()))
-    parser = AnswerParser(table.path, columns, labels, own.out_of_scope)
-    answers = [parser.parse(record, len(texts)) for record in records]
+    records = list(table_records(table.path, [*texts, *truth, *blank.wanted], own.encoding, reader, SAMPLE))
     if truth:
         refuse_picked(table.path, own.text, own.encoding)
-        traffic = [(*answer.example, *answer.kept) for answer in answers]
-    else:
-        traffic, answers = _joined(tables.traffic, answers, table.path, reader)
+        records = without_tail(records, len(texts), own.blank_is_outside, reader)
+        traffic = [labelled(record, len(texts), own.blank_is_outside) for record in records]
+        known |= {row.label for row in traffic if row.label}
+    labels = sorted(set(class_names(sorted(known)).values()))
+    parser = AnswerParser(table.path, columns, labels, own.out_of_scope)
+    answers = [parser.parse(record, len(texts)) for record in records]
+    if not truth:
+        traffic, answers = _joined(tables.traffic, answers, table.path)
 
     said = {answer.predicted for answer in answers if answer.predicted} | set(answers[0].probabilities)
     if said.isdisjoint(labels):
+        first = cite(labels[:1], [*tables.train, *traffic])
         raise InputError(
-            f"no predicted label in {table.path} is one of the true labels, such as {labels[0]!r}; "
+            f"no predicted label in {table.path} is one of the true labels, such as {first}; "
             "spell them alike, or name the right column with `predicted`"
         )
     # A label may be out of scope although only the classifier uses it.
     refused = {record.cells[-len(parser.wanted)].strip() for record in records} | set(columns.probabilities.values())
-    only_said = [name for name in own.out_of_scope if match_label(name, [*labels], loosely=False) is None]
+    only_said = [name for name in own.out_of_scope if match_label(name, labels) is None]
     only_said = [name for name in only_said if match_label(name, sorted(refused)) is not None]
     own = replace(own, out_of_scope=[*own.out_of_scope, *filter(is_fallback, labels)])
     tables = replace(tables, validation=[], test=[], traffic=traffic)
-    corpus = own.divide(tables, reader, {*said.difference(labels), *only_said})
+    corpus = own.divide(tables, reader, {*said, *labels, *only_said})
     arrays = _as_arrays(answers, corpus.label_names, columns)
-    notes = (*corpus.notes, *_doubts(arrays, corpus, Path(table.path).name))
+    notes = (*corpus.notes, *_doubts(arrays, corpus, traffic, Path(table.path).name, bool(own.out_of_scope)))
     return replace(corpus, notes=notes).without_leaks(reader.dropped), arrays
 
 
@@ -83,17 +85,20 @@ def _labels_in(table: AnswerTable, header: list[str], own: OwnData) -> set[str]:
     return {cell for record in records for cell in record.cells[len(wanted) - len(names) :] if cell.strip()}
 
 
-def _joined(traffic: Labelled, answers: list[Answer], path: str, reader: Reader) -> tuple[Labelled, list[Answer]]:
-    """By text. The copies of a text take its answers in order, and then the last one again."""
-    by_text: dict[Example, deque[Answer]] = defaultdict(deque)
+def _joined(traffic: list[Labelled], answers: list[Answer], path: str) -> tuple[list[Labelled], list[Answer]]:
+    """By text, as it is spelt if possible. The copies of a text take its answers in order, and then the last again."""
+    by_text: dict[Example | str, deque[Answer]] = defaultdict(deque)
     for answer in answers:
         by_text[answer.example].append(answer)
-    answered = [row for row in traffic if row[:-1] in by_text]
-    if not answered:
+        by_text[same_text(*answer.example)].append(answer)
+    found = [by_text.get(row.example) or by_text.get(same_text(*row.example)) for row in traffic]
+    if not any(found):
         raise InputError(f"{path} has no true labels, and none of its texts is in `traffic`; check both tables")
-    reader.dropped[f"traffic with no answer in {Path(path).name}"] += len(traffic) - len(answered)
-    queues = [by_text[row[:-1]] for row in answered]
-    return answered, [queue.popleft() if len(queue) > 1 else queue[0] for queue in queues]
+    # A missing answer may have been a confident mistake, so the certificate must meet it as one.
+    surest = deque([max(answers, key=lambda answer: (answer.predicted is not None, answer.score or 0))])
+    rows = [row if has else row._replace(label=None, lacks="answer") for row, has in zip(traffic, found, strict=True)]
+    queues = [queue or surest for queue in found]
+    return rows, [queue.popleft() if len(queue) > 1 else queue[0] for queue in queues]
 
 
 def _as_arrays(answers: list[Answer], names: tuple[str, ...], columns: AnswerColumns) -> Answers:
@@ -111,16 +116,17 @@ def _as_arrays(answers: list[Answer], names: tuple[str, ...], columns: AnswerCol
     )
 
 
-def _doubts(answers: Answers, corpus: Corpus, table: str) -> Iterator[str]:
+def _doubts(answers: Answers, corpus: Corpus, traffic: list[Labelled], table: str, has_outside: bool) -> Iterator[str]:
     if answers.scores is None:
         yield f"no column of scores was found in {table}; if it has one, name it with `score`"
-    if answers.probabilities is not None and not corpus.out_of_scope_labels:
+    if answers.probabilities is not None and not has_outside:
         total = answers.probabilities.sum(axis=1).mean()
         if abs(total - 1) > 0.02:
             yield f"the probabilities in {table} sum to {total:.2f}; if a column was missed, list all `probabilities`"
-    commonest = int(np.bincount(corpus.traffic.labels + 1).argmax()) - 1
-    if not corpus.out_of_scope_labels and commonest not in answers.predicted:
+    labels = corpus.traffic.labels
+    commonest = int(np.bincount(labels[labels >= 0], minlength=1).argmax())
+    if not has_outside and commonest not in answers.predicted:
         yield (
-            f"the commonest true label, {corpus.label_names[commonest]!r}, is never predicted; "
+            f"the commonest true label, {cite([corpus.label_names[commonest]], traffic)}, is never predicted; "
             "if it means out of scope, name it with `out_of_scope`"
         )

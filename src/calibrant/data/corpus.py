@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from calibrant.data.rows import NO_ROWS, Rows
 
+LEAKED = "validation text also in train or test"
+
 
 @dataclass(frozen=True)
 class Corpus:
@@ -25,16 +27,16 @@ class Corpus:
     default_ood_source: str = "own"
     # Rows left out, by reason.
     dropped: Mapping[str, int] = field(default_factory=dict)
-    # A labelled sample of real messages: in its file's order, with repeats, and with -1 for out of scope.
+    # Labelled real messages: in their file's order, with repeats, -1 for out of scope and -2 for no label.
     traffic: Rows = NO_ROWS
     out_of_scope_labels: tuple[str, ...] = ()
     # What was assumed, ignored or doubted while reading the user's tables, a line each.
     notes: tuple[str, ...] = ()
 
     def without_leaks(self, already_dropped: Mapping[str, int]) -> "Corpus":
-        """Public splits repeat some texts. None of those may calibrate."""
+        """Public splits repeat some texts. No exact copy may calibrate, and the test rows stay as published."""
         taken = {*self.train.examples, *self.test.examples, *self.out_of_scope_test.examples}
         validation, own = self.validation.without(taken), self.out_of_scope_own.without(taken)
         leaked = len(self.validation) - len(validation) + len(self.out_of_scope_own) - len(own)
-        dropped = {**already_dropped, "validation text also in train or test": leaked}
+        dropped = {**already_dropped, LEAKED: already_dropped.get(LEAKED, 0) + leaked}
         return replace(self, validation=validation, out_of_scope_own=own, dropped=dropped)

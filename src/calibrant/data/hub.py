@@ -10,7 +10,6 @@ import numpy as np
 
 from calibrant.data.rows import Rows
 from calibrant.errors import InputError, UnavailableError, one_line
-from calibrant.retrying import with_retries
 
 
 @dataclass(frozen=True)
@@ -95,7 +94,7 @@ def _from_hub(source: HubDataset, split: str) -> Any:
     import datasets
 
     try:
-        return with_retries(lambda: datasets.load_dataset(source.repository, source.config or None, split=split))
+        return datasets.load_dataset(source.repository, source.config or None, split=split)
     except Exception as error:  # datasets and its HTTP clients share no base class
         hub = os.environ.get("HF_ENDPOINT", "the Hugging Face Hub")
         raise UnavailableError(

@@ -4,14 +4,24 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from calibrant.data.advice import doubts_about
+from calibrant.data.advice import about_rows, about_sample, about_splits
 from calibrant.data.corpus import Corpus
 from calibrant.data.hub import HubDataset, Reader
 from calibrant.data.intents import divide_by_scope
-from calibrant.data.labelled import Labelled, by_split, hub_records, refuse_picked, table_records
-from calibrant.data.numbering import NO_LABEL, Numbering
+from calibrant.data.labelled import (
+    NO_CLASS,
+    SAMPLE,
+    Labelled,
+    by_split,
+    hub_records,
+    labelled,
+    refuse_picked,
+    table_records,
+    without_tail,
+)
+from calibrant.data.numbering import Numbering
 from calibrant.data.rows import NO_ROWS, Rows, concatenate
-from calibrant.data.splitting import once_each, three_splits
+from calibrant.data.splitting import once_each, texts_of, three_splits, unseen, without_overlap
 from calibrant.errors import InputError
 from calibrant.files.columns import label_column, text_columns
 
@@ -23,12 +33,12 @@ TABLE_SHIFTS = ("validation_table", "test_table")
 class Tables:
     """A dataset's rows as they were read. A table that was not given is empty."""
 
-    train: Labelled
-    validation: Labelled
-    test: Labelled
-    out_of_scope: Labelled
-    traffic: Labelled
-    shifts: Mapping[str, Labelled]
+    train: list[Labelled]
+    validation: list[Labelled]
+    test: list[Labelled]
+    out_of_scope: list[Labelled]
+    traffic: list[Labelled]
+    shifts: Mapping[str, list[Labelled]]
 
 
 @dataclass(frozen=True)
@@ -50,6 +60,11 @@ class OwnData:
     shifts: Mapping[str, str] = field(default_factory=dict)
     encoding: str | None = None
 
+    @property
+    def blank_is_outside(self) -> bool:
+        """Whether the user has said that an empty label means out of scope."""
+        return NO_CLASS in map(str.strip, self.out_of_scope)
+
     def load(self, reader: Reader) -> Corpus:
         """Reads the tables and divides their rows."""
         return self.divide(self.read(reader), reader)
@@ -59,14 +74,18 @@ class OwnData:
         texts = text_columns(self.text)
         wanted = [*texts, label_column(self.label)]
 
-        def splits_in(table: str | None, hub: str | None = None) -> dict[str, Labelled]:
+        def splits_in(table: str | None, hub: str | None = None, is_sample: bool = False) -> dict[str, list[Labelled]]:
             if table is None:
                 return {"": []}
+            may_lack = SAMPLE if is_sample else ("label",) if self.blank_is_outside else ()
             if hub:
-                return by_split(hub_records(HubDataset(hub, self.config or "", (), ""), table, wanted, reader), hub)
-            return by_split(table_records(table, wanted, self.encoding, reader), table)
+                records = hub_records(HubDataset(hub, self.config or "", (), ""), table, wanted, reader, may_lack)
+            else:
+                records = table_records(table, wanted, self.encoding, reader, may_lack)
+            splits = by_split(without_tail(records, -1, self.blank_is_outside, reader), hub or table)
+            return {split: [labelled(r, -1, self.blank_is_outside) for r in rows] for split, rows in splits.items()}
 
-        def pick(split: str, table: str | None, splits: dict[str, Labelled]) -> Labelled:
+        def pick(split: str, table: str | None, splits: dict[str, list[Labelled]]) -> list[Labelled]:
             if "" not in splits and split not in splits:
                 raise InputError(f"{table} holds splits, but none for {split}; add it, or give another table")
             return splits.get(split) or splits[""]
@@ -83,8 +102,8 @@ class OwnData:
             train=pick("train", self.train, first),
             validation=validation,
             test=test,
-            out_of_scope=list(dict.fromkeys((*record.cells, NO_LABEL) for record in strays)),
-            traffic=[row for _, rows in sorted(splits_in(self.traffic).items()) for row in rows],
+            out_of_scope=[Labelled(record.cells, NO_CLASS, record.place) for record in strays],
+            traffic=[row for _, rows in sorted(splits_in(self.traffic, is_sample=True).items()) for row in rows],
             shifts={name: pick("test", table, splits_in(table)) for name, table in self.shifts.items()},
         )
 
@@ -92,25 +111,33 @@ class OwnData:
         """Gives each row its purpose. `predicted` labels are classes even if no row has them."""
         shifts = dict(tables.shifts)
         if tables.traffic:
-            given = zip(TABLE_SHIFTS, (tables.validation, tables.test), strict=True)
-            shifts |= {name: rows for name, rows in given if rows}
+            named = zip(TABLE_SHIFTS, (tables.validation, tables.test), strict=True)
+            shifts |= {name: rows for name, rows in named if rows}
             tables = replace(tables, validation=[], test=[])
-        labelled = [*tables.train, *tables.validation, *tables.test, *tables.traffic]
-        numbering = Numbering.of({*(row[-1] for row in labelled), *predicted}, self.out_of_scope, self.name)
+        given = (tables.train, tables.validation, tables.test, tables.traffic)
+        numbering = Numbering.of(given, predicted, self.out_of_scope, self.name)
         train, strays = numbering.rows(tables.train), numbering.rows(tables.out_of_scope)
+        strays = once_each(strays, "an out-of-scope", reader)
         if tables.traffic:
-            corpus = divide_by_scope(numbering.names, numbering.outside, concatenate([train, strays]), NO_ROWS, NO_ROWS)
+            validation, test = strays, NO_ROWS
         else:
             validation, test = numbering.rows(tables.validation), numbering.rows(tables.test)
             train, validation, test = three_splits(train, validation, test, reader.seed)
             calibrating, tested = strays.split(0.5, reader.seed)
-            validation, test = concatenate([once_each(validation, reader), calibrating]), concatenate([test, tested])
-            corpus = divide_by_scope(numbering.names, numbering.outside, train, validation, test)
+            validation = concatenate([once_each(validation, "a validation", reader), calibrating])
+            test = concatenate([test, tested])
+        corpus, trained = divide_by_scope(numbering.names, numbering.outside, train, validation, test), texts_of(train)
+        corpus = replace(without_overlap(corpus, trained, reader), traffic=numbering.by_scope(tables.traffic))
+        shifted = {
+            name: unseen(numbering.shift(name, rows, reader), trained, f"also in train, in the shift {name}", reader)
+            for name, rows in shifts.items()
+        }
+        judged = [row for table in given for row in table if row.label is not None]
+        doubts = (*about_sample(tables.traffic), *about_rows(judged, numbering), *about_splits(corpus, judged))
         return replace(
             corpus,
-            traffic=numbering.by_scope(tables.traffic),
-            shifts={name: _already_read(numbering.shift(name, rows, reader)) for name, rows in shifts.items()},
-            notes=tuple(dict.fromkeys([*reader.notes, *doubts_about(numbering.rows(labelled), numbering.names)])),
+            shifts={name: _already_read(rows) for name, rows in shifted.items()},
+            notes=tuple(dict.fromkeys([*reader.notes, *doubts])),
         )
 
 

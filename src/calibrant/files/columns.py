@@ -70,14 +70,24 @@ def find_header(top: Sequence[Sequence[str]], wanted: Sequence[Column]) -> tuple
     return None
 
 
+def is_name(cell: str) -> bool:
+    """Whether it is one short word of the kind that names a column or a class, and so may be quoted in a log."""
+    return bool(re.fullmatch(r"(?!.*\d{4})[\w.\-]{1,40}", cell.strip(), re.ASCII))
+
+
 def no_such_column(top: Sequence[Sequence[str]], wanted: Sequence[Column], where: object) -> InputError:
-    """The error for a table that starts with these lines, none of which is its header."""
+    """The error for a table that starts with these lines, none of which is its header. It quotes no message."""
     header = max(top, key=lambda row: min(sum(map(bool, row)), 2), default=())
     setting, names, _ = missing(header, wanted) or wanted[0]
-    shown = ", ".join(repr(name[:30]) for name in header[:8]) or "nothing"
-    cause, remedy = f"the header has {shown}", f"name yours with `{setting}`"
-    if any(len(cell.split()) > 2 for cell in header):
+    # A row's label comes again further down, and a column's name does not.
+    is_row = any(a and a == b for row in top if row is not header for a, b in zip(header, row, strict=False))
+    cause, remedy = "the first line is not shown, since it may hold a message", f"name yours with `{setting}`"
+    if not is_row and (named := [name for name in header if is_name(name)]):
+        others = sum(map(bool, header)) - len(named[:8])
+        cause = f"the header has {', '.join(map(repr, named[:8]))}" + (f" and {others} more" if others else "")
+    if is_row or any(len(cell.split()) > 2 for cell in header):
         remedy += ", or if the header is missing, as it seems, give the columns' numbers from 1"
+    cause = cause if any(header) else "the file is empty"
     return InputError(f"{where}: no column is called {' or '.join(map(repr, names))} ({cause}); {remedy}")
 
 

@@ -1,11 +1,12 @@
 """What the reader of each format is given, and what it gives back."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import filterfalse, islice
+from itertools import filterfalse
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import chardet
 
@@ -13,9 +14,11 @@ from calibrant.errors import InputError
 from calibrant.files.columns import Column
 
 # What spreadsheets save. Among all that chardet knows, it is wrong more often on small tables.
-_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _LEGACY = (*(f"cp{page}" for page in (874, 932, 949, 950, *range(1250, 1258))), "gb18030")
-_PIECE = 64
+_SAMPLE = 16 * 2**20
+# UTF-8's accented letters and curly quotes, as they look in Windows-1252 or 1250.
+GARBLED = re.compile("[ÃĂ][\xa1-\xbf]|â€")
 
 
 class Row(NamedTuple):
@@ -42,9 +45,18 @@ class Source:
         if self.given_encoding:
             return self.given_encoding
         with self.path.open("rb") as file:
-            sample = b"".join([file.read(_PIECE), *islice(_beyond_ascii(file), 4000)])
-        name = chardet.detect(sample, include_encodings=_UNICODE + _LEGACY, compat_names=False)["encoding"] or "utf-8"
-        if sample.decode(name, "replace") != sample.decode("utf-8-sig", "replace"):
+            sample = file.read(_SAMPLE)
+        # Plain ASCII would outweigh the few lines that tell encodings apart. UTF-16, which has zeros, stays whole.
+        telling = sample if 0 in sample else b"".join(filterfalse(bytes.isascii, sample.splitlines(keepends=True)))
+        found = chardet.detect(telling, max_bytes=_SAMPLE, include_encodings=_UNICODE + _LEGACY, compat_names=False)
+        name = found["encoding"] or "utf-8"
+        text = sample.decode(name, "replace")
+        if name in _LEGACY and (mixed := GARBLED.search(text)):
+            line = text.count("\n", 0, mixed.start()) + 1
+            raise InputError(
+                f"{self.path}: line {line} is UTF-8, and other lines are not; save it all as UTF-8, or set `encoding`"
+            )
+        if text != sample.decode("utf-8-sig", "replace"):
             self.say(f"{self.path.name} is not UTF-8, and was read as {name}; if that is wrong, set `encoding`")
         return name
 
@@ -79,12 +91,3 @@ def as_text(value: Any) -> str:
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
-
-
-def _beyond_ascii(file: BinaryIO) -> Iterator[bytes]:
-    """The pieces that tell encodings apart, which may come late, or be few among English rows."""
-    for block in filterfalse(bytes.isascii, iter(partial(file.read, 2**20), b"")):
-        for start in range(0, len(block), _PIECE):
-            # From one byte before, since a character's second byte may be ASCII.
-            if not block[max(start - 1, 0) : start + _PIECE].isascii():
-                yield block[start : start + _PIECE]

@@ -5,7 +5,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from calibrant.errors import InputError, one_line
+from calibrant.errors import InputError
 from calibrant.files.binary import read_parquet, read_workbook
 from calibrant.files.columns import Column, missing, no_such_column, positions
 from calibrant.files.delimited import LONGEST_CELL, read_delimited
@@ -25,12 +25,13 @@ TABLE_SUFFIXES = tuple(_READERS)
 
 
 class Record(NamedTuple):
-    """The wanted cells of a row, with the `place`, `header` and `part` of its `Row`."""
+    """The wanted cells of a row, with the `place`, `header` and `part` of its `Row`, and the file that it is in."""
 
     place: str
     cells: tuple[str, ...]
     header: tuple[str, ...]
     part: str
+    file: Path
 
 
 def tables_in(path: Path) -> list[Path]:
@@ -60,9 +61,9 @@ def read_table(
         except PermissionError as error:
             raise InputError(f"cannot read {file}; check its permissions") from error
         except Exception as error:  # on a damaged file, the parsers of zip, XML and Parquet raise errors of any kind
-            raise InputError(
-                f"{file} is not readable as {file.suffix} ({one_line(error, 80)}); save it again"
-            ) from error
+            # Not its message, which may quote a cell.
+            cause = type(error).__name__
+            raise InputError(f"{file} is not readable as {file.suffix} ({cause}); save it again") from error
 
 
 def records_of(rows: Iterator[Row], wanted: tuple[Column, ...], where: str, part: str = "") -> Iterator[Record]:
@@ -75,13 +76,14 @@ def records_of(rows: Iterator[Row], wanted: tuple[Column, ...], where: str, part
     else:
         if first:
             raise no_such_column([max((row.header for row in first), key=len)], wanted, where)
+    file = Path(where)
     header, tidy = None, [clean_text if column.setting == "text" else mend_text for column in wanted]
     for row in chain(first, rows):
         if row.header != header:
             header, picked = row.header, positions(row.header, wanted, where)
         values = ("" if i is None else _single(row.values[i], where, row.place) for i in picked)
         cells = tuple(clean(value) for clean, value in zip(tidy, values, strict=True))
-        yield Record(row.place, cells, row.header, row.part or part)
+        yield Record(row.place, cells, row.header, row.part or part, file)
 
 
 def _single(value: Any, where: str, place: str) -> str:

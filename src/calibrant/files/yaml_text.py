@@ -1,5 +1,6 @@
 """YAML 1.2, in which 2e-4 is a number and `no` is a word, within limits."""
 
+import re
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,9 @@ def parse_yaml(text: str | bytes, path: Path, constructor: type[BaseConstructor]
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         if mark is None:
             raise InputError(f"{path} is not YAML text ({one_line(error, 80)}); correct it, in UTF-8") from error
+        if constructor is BaseConstructor:
+            # The file holds messages, and the parser quotes the words that it stumbles on.
+            problem = re.sub(r""" ["'][^"'<]*\w.*""", "", str(problem), flags=re.DOTALL)
         raise InputError(
             f"{path}, line {mark.line + 1}: {one_line(Exception(problem))}; check its brackets, keys and indentation"
         ) from error

@@ -63,8 +63,8 @@ class DatasetSpec(Section):
     """The column of messages, or two for pairs. By default one called text, message, utterance, sentence or query."""
     label: Name | None = None
     """The column of labels. By default one called label, intent, class or category."""
-    out_of_scope: Several[Name] | None = None
-    """The labels that mean out of scope."""
+    out_of_scope: Several[Annotated[str, Field(max_length=200)]] | None = None
+    """The labels that mean out of scope. `""` says that an empty label does."""
     out_of_scope_file: TablePath | None = None
     """A table of out-of-scope messages. Half are validation rows and half test rows."""
     traffic: TablePath | None = None
