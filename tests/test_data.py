@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from calibrant.data import DATASETS, Reader, Rows
-from calibrant.data.pairs import QQP, SNLI, TWITTER_PPDB
+from calibrant.data.builtin import QQP, SNLI, TWITTER_PPDB
 from calibrant.data.rows import NO_ROWS
 from calibrant.errors import InputError
 from calibrant.outputs.source import Role

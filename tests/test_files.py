@@ -14,7 +14,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from calibrant.data import Reader
-from calibrant.data.own import OwnData
+from calibrant.data.tables.own import OwnData
 from calibrant.errors import InputError
 from calibrant.files.columns import label_column, text_columns
 from calibrant.files.table import read_table

@@ -11,8 +11,8 @@ import pytest
 from rapidfuzz.distance import OSA, Levenshtein
 
 from calibrant.data import Reader
-from calibrant.data.limits import refuse_oversized
-from calibrant.data.own import OwnData
+from calibrant.data.tables.own import OwnData
+from calibrant.data.tables.reading import refuse_oversized
 from calibrant.errors import InputError
 from calibrant.noise import NOISES, rates
 from calibrant.suites.loading import load_suite
@@ -92,7 +92,7 @@ def test_parquet_is_refused_by_its_footer(tmp_path):
 
 
 def test_line_breaks_in_cells_do_not_count_as_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr("calibrant.data.limits.MOST_ROWS", 4)
+    monkeypatch.setattr("calibrant.data.tables.reading.MOST_ROWS", 4)
     rows = b'"a\n\n""b""\nc",x\n"d\n\ne",y\n' * 2
     (tmp_path / "t.csv").write_bytes(b"text,label\n" + rows)
     assert load(tmp_path / "t.csv").label_names == ("x", "y")

@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from calibrant.data import Reader
-from calibrant.data.advice import warnings_for
-from calibrant.data.answer_table import AnswerTable
 from calibrant.data.labels import class_names, match_label
-from calibrant.data.own import OwnData
+from calibrant.data.predictions.table import AnswerTable
+from calibrant.data.tables.advice import warnings_for
+from calibrant.data.tables.own import OwnData
 from calibrant.errors import InputError
 from calibrant.files.columns import label_column, text_columns
 from calibrant.files.table import read_table

@@ -11,11 +11,10 @@ from helpers import SHARED, needs_shared
 from calibrant.cli.arguments import build_parser
 from calibrant.cli.suite import suite_of
 from calibrant.data import DATASETS, Reader
-from calibrant.data.advice import warnings_for
-from calibrant.data.answer_rows import read_answers
-from calibrant.data.answer_table import AnswerTable
-from calibrant.data.answers import load_answers
-from calibrant.data.own import OwnData
+from calibrant.data.predictions.table import AnswerTable, read_answers
+from calibrant.data.predictions.traffic import load_answers
+from calibrant.data.tables.advice import warnings_for
+from calibrant.data.tables.own import OwnData
 from calibrant.errors import InputError
 from calibrant.suites.loading import parse_suite
 from calibrant.suites.options import suite_from_options

@@ -8,7 +8,7 @@ from pathlib import Path
 from calibrant.calibration.partition import FIT_SHARE, OOS_FIT_SHARE
 from calibrant.data import DATASETS, Corpus, Reader, Rows
 from calibrant.data.rows import NO_ROWS, Example
-from calibrant.data.splitting import firsts
+from calibrant.data.tables.splitting import firsts
 from calibrant.errors import InputError, UnavailableError
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST
 from calibrant.storage.run_outputs import CALIBRATION, OWN_SOURCE, SPARE_OUT_OF_SCOPE, SPARE_VALIDATION, TRAIN

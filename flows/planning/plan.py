@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Literal
 
 from calibrant.classes import Classes
-from calibrant.data.advice import calibration_warning, warnings_for
 from calibrant.data.labels import match_label
+from calibrant.data.tables.advice import calibration_warning, warnings_for
 from calibrant.flows.planning import models as plan_models
 from calibrant.flows.planning.cells import Subject, subject_name
 from calibrant.flows.planning.data import Corpora, PlannedData

@@ -9,7 +9,7 @@ from calibrant.arrays import Integers
 from calibrant.calibrators._given_scores import look_like_chances
 from calibrant.classes import Classes
 from calibrant.data import Reader
-from calibrant.data.answers import Answers, load_answers
+from calibrant.data.predictions.traffic import Answers, load_answers
 from calibrant.deploy.manifest import TableColumns
 from calibrant.errors import InputError
 from calibrant.flows.planning.data import Corpora, PlannedData

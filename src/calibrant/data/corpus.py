@@ -1,9 +1,11 @@
 """A dataset, divided for the benchmark."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from calibrant.data.rows import NO_ROWS, Rows
+import numpy as np
+
+from calibrant.data.rows import NO_ROWS, Rows, concatenate
 
 LEAKED = "validation text also in train or test"
 
@@ -40,3 +42,34 @@ class Corpus:
         leaked = len(self.validation) - len(validation) + len(self.out_of_scope_own) - len(own)
         dropped = {**already_dropped, LEAKED: already_dropped.get(LEAKED, 0) + leaked}
         return replace(self, validation=validation, out_of_scope_own=own, dropped=dropped)
+
+
+def divide_by_scope(
+    names: Sequence[str],
+    out_of_scope: Collection[str],
+    train: Rows,
+    validation: Rows,
+    test: Rows,
+    default_ood_source: str = "own",
+) -> Corpus:
+    """Takes the out-of-scope classes out of each split, and numbers the remaining ones from 0."""
+    kept = np.array([name not in out_of_scope for name in names])
+    renumbered = np.cumsum(kept) - 1
+
+    def inside(rows: Rows) -> Rows:
+        rows = rows.where(kept[rows.labels])
+        return Rows(rows.examples, renumbered[rows.labels])
+
+    def outside(rows: Rows) -> Rows:
+        return rows.where(~kept[rows.labels]).out_of_scope()
+
+    return Corpus(
+        tuple(name for name in names if name not in out_of_scope),
+        inside(train),
+        inside(validation),
+        inside(test),
+        out_of_scope_test=outside(test),
+        out_of_scope_own=concatenate([outside(train), outside(validation)]),
+        default_ood_source=default_ood_source,
+        out_of_scope_labels=tuple(name for name in names if name and name in out_of_scope),
+    )

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from calibrant.arrays import OUT_OF_SCOPE, Booleans, Floats, Integers, finite
-from calibrant.data.answer_rows import AnswerParser
-from calibrant.data.answer_table import AnswerColumns, AnswerTable
 from calibrant.data.labels import match_label
+from calibrant.data.predictions.table import AnswerColumns, AnswerParser, AnswerTable
 from calibrant.deploy.manifest import TableColumns
 from calibrant.errors import InputError
 from calibrant.files.columns import USUAL_TEXT, matches

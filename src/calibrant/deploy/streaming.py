@@ -5,8 +5,7 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from calibrant.data.answer_rows import Answer, read_answers
-from calibrant.data.answer_table import AnswerTable
+from calibrant.data.predictions.table import Answer, AnswerTable, read_answers
 from calibrant.deploy.predictor import Prediction, Predictor
 from calibrant.errors import InputError
 from calibrant.files.columns import Column, matches, text_columns

@@ -8,7 +8,7 @@ from typing import Any
 
 from calibrant.errors import InputError
 from calibrant.files.columns import TITLE_LINES, find_header, no_such_column
-from calibrant.files.intents import is_fasttext, read_fasttext
+from calibrant.files.nested import is_fasttext, read_fasttext
 from calibrant.files.source import Row, Source
 
 LONGEST_CELL = 1_000_000

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import filterfalse
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,7 +46,7 @@ class Source:
         with self.path.open("rb") as file:
             sample = file.read(_SAMPLE)
         # Plain ASCII would outweigh the few lines that tell encodings apart. UTF-16, which has zeros, stays whole.
-        telling = sample if 0 in sample else b"".join(filterfalse(bytes.isascii, sample.splitlines(keepends=True)))
+        telling = sample if 0 in sample else b"".join(line for line in sample.splitlines(True) if not line.isascii())
         found = chardet.detect(telling, max_bytes=_SAMPLE, include_encodings=_UNICODE + _LEGACY, compat_names=False)
         name = found["encoding"] or "utf-8"
         text = sample.decode(name, "replace")

@@ -9,8 +9,7 @@ from calibrant.errors import InputError
 from calibrant.files.binary import read_parquet, read_workbook
 from calibrant.files.columns import Column, missing, no_such_column, positions
 from calibrant.files.delimited import LONGEST_CELL, read_delimited
-from calibrant.files.intents import read_rasa
-from calibrant.files.nested import read_json
+from calibrant.files.nested import read_json, read_rasa
 from calibrant.files.source import Row, Source, as_text
 from calibrant.text import clean_text, mend_text
 

@@ -9,9 +9,9 @@ import numpy as np
 from scipy import stats
 
 from calibrant.arrays import Integers
-from calibrant.data.answer_rows import Answer
-from calibrant.data.labelled import PICKED_BECAUSE, is_picked
 from calibrant.data.labels import match_label
+from calibrant.data.predictions.table import Answer
+from calibrant.data.tables.reading import PICKED_BECAUSE, is_picked
 from calibrant.deploy.streaming import predict_file
 from calibrant.errors import InputError
 from calibrant.files.table import tables_in

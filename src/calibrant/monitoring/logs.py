@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from calibrant.arrays import Floats, Integers
-from calibrant.data.answer_rows import Answer
+from calibrant.data.predictions.table import Answer
 from calibrant.deploy.predictor import Predictor
 from calibrant.deploy.reference_rows import Readings, Spelling
 from calibrant.deploy.streaming import predict_file, read_messages

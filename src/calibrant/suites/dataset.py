@@ -12,7 +12,7 @@ from pydantic import (
 )
 
 from calibrant.data import DATASETS
-from calibrant.data.own import TABLE_SHIFTS, OwnData
+from calibrant.data.tables.own import TABLE_SHIFTS, OwnData
 from calibrant.noise import NOISES
 from calibrant.suites.parts import Name, Section
 from calibrant.suites.values import Count, Location, Noises, Several, TablePath, from_suite_folder

@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from calibrant.data import DATASETS
-from calibrant.data.answer_table import AnswerTable
+from calibrant.data.predictions.table import AnswerTable
 from calibrant.errors import unknown_name
 from calibrant.models.recipe import Precision, Schedule
 from calibrant.models.source import locate

@@ -9,15 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from calibrant.arrays import OUT_OF_SCOPE, Floats, Integers
-from calibrant.data.answer_rows import Answer, AnswerParser, is_fallback
-from calibrant.data.answer_table import LABEL_LIKE, AnswerColumns, AnswerTable
 from calibrant.data.corpus import Corpus
 from calibrant.data.hub import Reader
-from calibrant.data.labelled import SAMPLE, Labelled, labelled, refuse_picked, table_records, without_tail
 from calibrant.data.labels import class_names, match_label
-from calibrant.data.numbering import cite
-from calibrant.data.own import OwnData
+from calibrant.data.predictions.table import LABEL_LIKE, Answer, AnswerColumns, AnswerParser, AnswerTable, is_fallback
 from calibrant.data.rows import Example
+from calibrant.data.tables.numbering import cite
+from calibrant.data.tables.own import OwnData
+from calibrant.data.tables.reading import SAMPLE, Labelled, labelled, refuse_picked, table_records, without_tail
 from calibrant.errors import InputError
 from calibrant.files.columns import Column, matches, text_columns
 from calibrant.text import same_text

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from calibrant.data.corpus import Corpus
-from calibrant.data.labelled import Labelled
 from calibrant.data.labels import label_key
-from calibrant.data.numbering import Numbering, cite
+from calibrant.data.tables.numbering import Numbering, cite
+from calibrant.data.tables.reading import Labelled
 from calibrant.files.source import GARBLED
 from calibrant.text import same_text
 

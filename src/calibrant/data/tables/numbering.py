@@ -9,10 +9,9 @@ import numpy as np
 
 from calibrant.arrays import OUT_OF_SCOPE, UNLABELLED
 from calibrant.data.hub import Reader
-from calibrant.data.labelled import NO_CLASS, Labelled
 from calibrant.data.labels import class_names, label_key, match_label
-from calibrant.data.limits import MOST_CLASSES
 from calibrant.data.rows import Rows
+from calibrant.data.tables.reading import MOST_CLASSES, NO_CLASS, Labelled
 from calibrant.errors import InputError
 from calibrant.files.columns import is_name
 

@@ -1,19 +1,18 @@
-"""The usable rows of a user's table. Those left out are counted by reason."""
+"""The usable rows of a user's table, within limits of size. Those left out are counted by reason."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import compress, islice
 from pathlib import Path
 from typing import NamedTuple
 
 from calibrant.data.hub import HubDataset, Reader
-from calibrant.data.limits import MOST_CLASSES, MOST_ROWS, refuse_oversized, too_many_rows
 from calibrant.data.rows import Example
 from calibrant.errors import InputError
 from calibrant.files.binary import read_arrow
 from calibrant.files.columns import Column, matches, text_columns
-from calibrant.files.intents import split_of
+from calibrant.files.nested import split_of
 from calibrant.files.table import Record, read_table, records_of, tables_in
 
 # The label of out-of-scope rows that have none written.
@@ -24,6 +23,10 @@ SAMPLE = ("text", "label")
 _VERDICT = Column("answer", ("answer",), required=False)
 # The column that marks the rows which `calibrant monitor` picked for being hard.
 PICKED_BECAUSE = "picked_because"
+
+MOST_BYTES = 4 * 2**30
+MOST_ROWS = 10_000_000
+MOST_CLASSES = 10_000
 
 
 class Labelled(NamedTuple):
@@ -150,3 +153,43 @@ def _usable(
             yield record._replace(cells=cells[: len(wanted)])
     if not filled:
         raise InputError(f"{where} has no row with every one of its cells filled in; check `text` and `label`")
+
+
+def refuse_oversized(path: Path) -> None:
+    """Takes a file or a folder of them."""
+    tables = tables_in(path)
+    size = sum(table.stat().st_size for table in tables)
+    if size > MOST_BYTES:
+        raise InputError(f"{path} is over {MOST_BYTES >> 30} GiB; give a sample of its rows")
+    if sum(map(_rows_at_least, tables)) > MOST_ROWS:
+        raise too_many_rows(path)
+
+
+def too_many_rows(table: object) -> InputError:
+    """The error for a table that is past the limit on rows."""
+    return InputError(f"{table} has over {MOST_ROWS:,} rows; give a sample of them")
+
+
+def _rows_at_least(table: Path) -> int:
+    """A file that cannot be opened counts for nothing here: its reader says what is wrong with it."""
+    import pyarrow.parquet
+
+    try:
+        if table.suffix.lower() == ".parquet":
+            return int(pyarrow.parquet.read_metadata(table).num_rows)
+        # A .json file may spread a row over many lines, and a workbook has no lines.
+        return 0 if table.suffix.lower() in (".json", ".xlsx") else _unquoted_lines(table) - 1
+    except (OSError, ValueError, pyarrow.ArrowException):
+        return 0
+
+
+def _unquoted_lines(table: Path) -> int:
+    lines, in_quotes = 0, False
+    with table.open("rb") as file:
+        for block in iter(partial(file.read, 2**20), b""):
+            between_quotes = block.replace(b'\\"', b"").split(b'"')
+            lines += b"".join(between_quotes[in_quotes::2]).count(b"\n")
+            in_quotes ^= len(between_quotes) % 2 == 0
+            if lines > MOST_ROWS + 1:
+                break
+    return lines

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from calibrant.data.advice import about_rows, about_sample, about_splits
-from calibrant.data.corpus import Corpus
+from calibrant.data.corpus import Corpus, divide_by_scope
 from calibrant.data.hub import HubDataset, Reader
-from calibrant.data.intents import divide_by_scope
-from calibrant.data.labelled import (
+from calibrant.data.rows import NO_ROWS, Rows, concatenate
+from calibrant.data.tables.advice import about_rows, about_sample, about_splits
+from calibrant.data.tables.numbering import Numbering
+from calibrant.data.tables.reading import (
     NO_CLASS,
     SAMPLE,
     Labelled,
@@ -19,9 +20,7 @@ from calibrant.data.labelled import (
     table_records,
     without_tail,
 )
-from calibrant.data.numbering import Numbering
-from calibrant.data.rows import NO_ROWS, Rows, concatenate
-from calibrant.data.splitting import once_each, texts_of, three_splits, unseen, without_overlap
+from calibrant.data.tables.splitting import once_each, texts_of, three_splits, unseen, without_overlap
 from calibrant.errors import InputError
 from calibrant.files.columns import label_column, text_columns
 

@@ -1,0 +1,1 @@
+"""A user's own labelled tables: read, numbered, split and checked."""
