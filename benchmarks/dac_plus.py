@@ -13,11 +13,11 @@ import calibrant
 from benchmarks.study import EVIDENCE, SUITES, Figures, by_key, run_and_read, write_tables
 from benchmarks.study_tables import brier_gaps, figure_table
 from calibrant.calibration.calibrate import calibrate
-from calibrant.calibration.candidates import Candidates
+from calibrant.calibration.candidates import ModelOutputs
 from calibrant.calibration.comparison import compare
 from calibrant.calibrators import DacPlus
 from calibrant.outputs.source import Role
-from calibrant.storage.opening import open_outputs
+from calibrant.storage.resolve import open_outputs
 
 _BEYOND_EMBEDDINGS = "texts", "mean_embeddings", "tokens_per_word"
 
@@ -42,7 +42,7 @@ def _clinc() -> dict[str, str]:
     return {"clinc": figure_table(methods), "clinc-ablation": figure_table(dict(_ablations(outputs)))}
 
 
-def _ablations(outputs: Candidates) -> Iterator[tuple[str, Figures]]:
+def _ablations(outputs: ModelOutputs) -> Iterator[tuple[str, Figures]]:
     source, spec = outputs.source, outputs.spec_of(outputs.find("dac_plus"))
     uncopied = replace(source, sets=[rows for rows in source.sets if rows.role is not Role.COPY])
     variants = {"dac_plus": (source, spec)}

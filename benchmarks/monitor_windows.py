@@ -14,7 +14,7 @@ from calibrant.monitoring.estimate import Estimate, Estimator
 from calibrant.monitoring.verdict import Promise, Verdict, judge
 from calibrant.monitoring.windows import MOST_GROUPED, topics_of
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, Role, RowSet
-from calibrant.storage.opening import open_outputs
+from calibrant.storage.resolve import open_outputs
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from benchmarks.study_tables import with_interval
 from calibrant.calibration.figures import average
 from calibrant.dashboards.blocks import percent
 from calibrant.dashboards.markup import markdown_table
-from calibrant.storage.opening import open_outputs
+from calibrant.storage.resolve import open_outputs
 from calibrant.storage.store import Store
 
 _ENCODER = "sentence-transformers/all-MiniLM-L6-v2"

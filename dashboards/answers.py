@@ -16,7 +16,8 @@ _MODELS = f"(SELECT DISTINCT run_id, {KEYS} FROM featured_cells)"
 _BASELINE = f"""SELECT {KEYS}, run_id, training, baseline_run_id, outcome, detail,
        run_id IN (SELECT run_id FROM baselines) AS is_baseline,
        list(DISTINCT dataset || ', ' || model) FILTER (outcome = 'worse') OVER (PARTITION BY suite) AS worse_models
-FROM {_MODELS} LEFT JOIN baseline_checks USING (run_id, {KEYS}) ORDER BY outcome <> 'worse', outcome NOT IN ('unsettled', 'not_compared'), training"""
+FROM {_MODELS} LEFT JOIN baseline_checks USING (run_id, {KEYS})
+ORDER BY outcome <> 'worse', outcome NOT IN ('unsettled', 'not_compared'), training"""
 _NEXT = f"""SELECT *,
        (SELECT count(*) FROM failures
         WHERE run_id = (SELECT arg_max(run_id, started_at) FROM runs WHERE suite = m.suite)) AS failures,
@@ -74,7 +75,9 @@ def _share(levels: list[Row]) -> Iterator[Paragraph]:
             f"{round(1000 * (found.test_clarified or 0))} and rejects {rejected}."
         )
     if found.held_on_test is False:
-        yield Paragraph(f"The test rows had {percent(found.test_error)}% errors, which chance could explain.", "trouble")
+        yield Paragraph(
+            f"The test rows had {percent(found.test_error)}% errors, which chance could explain.", "trouble"
+        )
     if len(levels) > 1:
         yield Paragraph(
             f"The suite states no error, so {len(levels)} were tried at once, and this is the lowest that passed. "

@@ -15,7 +15,6 @@ from calibrant.dashboards.page import render_page
 from calibrant.dashboards.report import build_report
 from calibrant.errors import Problem, describe_failure, one_line
 from calibrant.flows.cancelling import CancelledError, cancellation_check
-from calibrant.storage.saved_runs import certify_run
 from calibrant.flows.gate import apply_gate
 from calibrant.flows.planning.plan import Plan
 from calibrant.flows.recording import Recorder
@@ -31,6 +30,7 @@ from calibrant.storage.database_file import refresh_database
 from calibrant.storage.live import LiveRun
 from calibrant.storage.mlflow_mirror import mark_pending, mirror_pending
 from calibrant.storage.reports import keep_report
+from calibrant.storage.saved_runs import certify_run
 from calibrant.storage.store import Store
 from calibrant.storage.tables import append
 from calibrant.tasks.step import Step

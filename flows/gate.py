@@ -3,20 +3,19 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import chain, cycle
 from statistics import mean
 from typing import Any, Literal
-from functools import partial
 
 from calibrant.calibration.calibrate import scoring_for
 from calibrant.calibration.regression import Change, changes
 from calibrant.calibrators import TopLabelCalibrator
 from calibrant.catalogue import METHODS
-from calibrant.errors import InputError, RunError, describe_failure
-from calibrant.errors import Problem
+from calibrant.errors import InputError, Problem, RunError, describe_failure
+from calibrant.storage.database import connect
 from calibrant.storage.records import CheckpointRecord
 from calibrant.storage.runs import baseline_for
-from calibrant.storage.database import connect
 from calibrant.storage.saved_runs import Row, SavedRun, checkpoints_of
 from calibrant.storage.store import Store
 from calibrant.storage.tables import append
@@ -72,7 +71,9 @@ def judge(by_seed: list[list[Change]]) -> tuple[Outcome, str]:
 
 
 def _problem(check: _Check, run_id: str) -> Problem:
-    subject = "/".join(each for each in (check.dataset, check.model, check.training) if each not in ("standard", "as_is"))
+    subject = "/".join(
+        each for each in (check.dataset, check.model, check.training) if each not in ("standard", "as_is")
+    )
     accept, baseline = f"`calibrant baseline {run_id}` makes this run the baseline", f"run {check.baseline_run_id}"
     if check.outcome == "worse":
         return Problem("regression", subject, f"worse than {baseline}: {check.detail}. If that is meant, {accept}")
@@ -106,7 +107,10 @@ def _pairs(old: list[Row], new: list[Row]) -> list[tuple[Row, Row]]:
 
 
 def _compare(open_run: Callable[[Row], SavedRun], old: Row, new: Row, tolerance: float) -> list[Change]:
-    if len({frozenset(cell.key for cell in CheckpointRecord.from_json(row["record"]).cells) for row in (old, new)}) == 1:
+    if (
+        len({frozenset(cell.key for cell in CheckpointRecord.from_json(row["record"]).cells) for row in (old, new)})
+        == 1
+    ):
         return []
     before, after = open_run(old), open_run(new)
     method = _shared_method(before, after)
@@ -126,7 +130,9 @@ def _losses(by_seed: list[list[Change]], verdicts: set[str]) -> Iterator[str]:
     """In words, each figure that has one of these verdicts for more than half of the seeds."""
     for found in _by_metric(change for change in chain(*by_seed) if change.verdict in verdicts).values():
         if len(found) > len(by_seed) / 2:
-            interval = f"by {100 * found[0].low:.1f} to {100 * found[0].high:.1f} points" + ", unpaired" * (not found[0].paired)
+            interval = f"by {100 * found[0].low:.1f} to {100 * found[0].high:.1f} points" + ", unpaired" * (
+                not found[0].paired
+            )
             detail = interval if len(by_seed) == 1 else f"for {len(found)} of {len(by_seed)} seeds"
             yield f"{_move(found)} ({detail})"
 

@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from calibrant.calibration.choice import choose
+from calibrant.errors import Problem
 from calibrant.flows.planning.cells import Cell, PlannedCheckpoint
 from calibrant.flows.planning.plan import Plan
-from calibrant.errors import Problem
 from calibrant.storage import tables
 from calibrant.storage.store import Store
 from calibrant.storage.texts import TEXTS_FILE, TextSet
@@ -75,7 +75,9 @@ class Recorder:
     def _add_checkpoint(self, planned: PlannedCheckpoint, cells: list[Cell]) -> None:
         about, checkpoint, reference = planned.dimensions, planned.checkpoint, planned.reference
         described = checkpoint.described(self._artifacts)
-        encoder = {"reference_encoder": {"location": reference.source.location, **reference.settings}} if reference else {}
+        encoder = (
+            {"reference_encoder": {"location": reference.source.location, **reference.settings}} if reference else {}
+        )
         described |= {"settings": json.dumps(described["settings"] | encoder), "model_id": planned.classifier.location}
         self._rows["checkpoints"].append(about | described | {"classes": json.dumps(asdict(checkpoint.classes))})
         self._rows["records"].append(about | {"suite": self._suite, "record": planned.record.to_json()})

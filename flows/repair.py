@@ -1,10 +1,10 @@
 """Before a run: takes damaged files out of the way, so that the run makes them again."""
 
-from calibrant.flows.planning.plan import Plan
 from calibrant.errors import Problem
+from calibrant.flows.planning.plan import Plan
 from calibrant.storage.artifacts import Ref
-from calibrant.storage.store import Store
 from calibrant.storage.result_files import check_table, remembered_checks, set_aside
+from calibrant.storage.store import Store
 from calibrant.storage.tables import SHARED_TABLES, TABLES
 
 
@@ -23,8 +23,8 @@ def clear_damage(store: Store, plan: Plan) -> list[Problem]:
         if not stale.isdisjoint(step.inputs):
             stale.update(step.outputs)
         for ref in step.outputs:
-            if artifacts.path(ref).is_dir() and (path := artifacts.damage(ref)):
-                subject = path.relative_to(store.root).as_posix()
+            if artifacts.path(ref).is_dir() and (damaged := artifacts.damage(ref)):
+                subject = damaged.relative_to(store.root).as_posix()
                 problems.append(Problem("warning", subject, "it was damaged, so this run made it again"))
                 # Training again may give other weights, which the old outputs and thresholds would not fit.
                 if ref.kind == "checkpoint":

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from calibrant.dashboards.blocks import HEADINGS, HOW_TO_READ, percent
 from calibrant.dashboards.markup import markdown_table, markdown_text
-from calibrant.flows.planning.plan import Plan
 from calibrant.errors import FAILED, UNSETTLED, Problem
+from calibrant.flows.planning.plan import Plan
 from calibrant.storage.database import connect, query
 from calibrant.storage.store import Store
 
@@ -81,7 +81,14 @@ class Summary:
 
 def summarise(store: Store, plan: Plan, run_id: str, problems: list[Problem]) -> Summary:
     planned = [
-        (each.data.spec.name, each.classifier.label, each.checkpoint.training, cell.method, cell.distance, cell.ood_source)
+        (
+            each.data.spec.name,
+            each.classifier.label,
+            each.checkpoint.training,
+            cell.method,
+            cell.distance,
+            cell.ood_source,
+        )
         for each in plan.checkpoints
         for cell in each.cells
     ]

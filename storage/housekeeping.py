@@ -11,11 +11,11 @@ from filelock import FileLock
 
 from calibrant.errors import InputError
 from calibrant.storage import database, database_file, runs
-from calibrant.storage.result_files import check_table, remember_checks
-from calibrant.storage.tables import TABLES
 from calibrant.storage.artifacts import Ref
 from calibrant.storage.live import LiveRun, care_lock
+from calibrant.storage.result_files import check_table, remember_checks
 from calibrant.storage.store import Store
+from calibrant.storage.tables import TABLES
 
 # Of each suite: the baseline, the last run whatever became of it, the last two with results and the last two whole
 # ones, so that a failed run cannot orphan good checkpoints and `NAME~1` still works.

@@ -50,7 +50,8 @@ SELECT *, (SELECT settings FROM runs WHERE run_id = c.run_id) AS suite_settings,
                WHERE s.run_id = c.run_id AND s.dataset = c.dataset AND row_set = 'test' AND "row" = 0
                  AND text_pair IS NOT NULL) AS takes_pairs,
        EXISTS (FROM stored.problems p
-               WHERE p.run_id = c.run_id AND subject = c.dataset AND message LIKE '% left out: no label in %') AS had_blanks
+               WHERE p.run_id = c.run_id AND subject = c.dataset
+                 AND message LIKE '% left out: no label in %') AS had_blanks
 FROM checkpoints c ANTI JOIN stored.records USING ({", ".join(_CHECKPOINT)})"""
 
 
@@ -66,7 +67,9 @@ def migrate(store: Store) -> None:
     with connect(store) as connection:
         unrecorded = [row for row in query(connection, _UNRECORDED) if row["sets"] and row["cells"]]
         shown = [row["run_id"] for row in query(connection, "SELECT DISTINCT run_id FROM cells ORDER BY ALL")]
-    rows = [{key: row[key] for key in ("suite", *_CHECKPOINT)} | {"record": _record(row).to_json()} for row in unrecorded]
+    rows = [
+        {key: row[key] for key in ("suite", *_CHECKPOINT)} | {"record": _record(row).to_json()} for row in unrecorded
+    ]
     append(store, "records", "migrated", rows)
     _choose_again(store, shown)
     for run_id in shown:
@@ -99,7 +102,9 @@ def _set_aside_certificates(store: Store) -> None:
     """They counted distinct texts, and were given for rows that cannot carry one."""
     for path in store.results.glob("thresholds/*"):
         set_aside(store, path)
-    current = {path.name for path in check_table(store, "certificates").sound if "is_stated" in pq.read_schema(path).names}
+    current = {
+        path.name for path in check_table(store, "certificates").sound if "is_stated" in pq.read_schema(path).names
+    }
     for path in [*store.results.glob("certificates/*.parquet"), *store.results.glob("decisions/*.parquet")]:
         if path.name not in current and not path.name.startswith("schema-"):
             set_aside(store, path)
@@ -142,7 +147,7 @@ def _record(row: Row) -> CheckpointRecord:
     own = settings["columns"] if is_table else ["unreadable", *kind_named(settings.get("kind", "ready")).columns]
     model = ModelRecord.from_json(settings | {"fingerprint": row["model_fingerprint"]}) if not is_table else None
     origin = Origin(
-        model=model and SavedModel(row["model_id"], model, row["checkpoint"]),
+        model=SavedModel(row["model_id"], model, row["checkpoint"]) if model else None,
         reference=encoder and SavedModel(encoder["location"], ModelRecord.from_json(encoder)),
         table=TableColumns.from_json(settings) if is_table else None,
         takes_pairs=row["takes_pairs"],
@@ -154,7 +159,9 @@ def _record(row: Row) -> CheckpointRecord:
         sets=tuple(sets.values()),
         columns=frozenset({*shared, *own}),
         train_columns=frozenset({*shared, *(() if is_table else own)} if TRAIN in sets else ()),
-        sampling=replace(sampling, came_with_answers=is_table, lost_its_blanks=sampling.is_traffic and row["had_blanks"]),
+        sampling=replace(
+            sampling, came_with_answers=is_table, lost_its_blanks=sampling.is_traffic and row["had_blanks"]
+        ),
         split_seed=suite["split_seed"],
     )
     asked = Spec(**{key: suite[key] for key in Spec.ASKED if key in suite})
@@ -170,7 +177,7 @@ def _stored_rows(row: Row) -> StoredRows:
 
 
 def _dataset(suite: Row, row: Row) -> Row:
-    return next(each for each in suite["datasets"] if each["name"] == row["dataset"])
+    return dict(next(each for each in suite["datasets"] if each["name"] == row["dataset"]))
 
 
 def _sampling(suite: Row, row: Row, is_traffic: bool) -> Sampling:

@@ -127,7 +127,12 @@ def open_pair(
         raise InputError(f"--{wrong[0]} chooses one checkpoint for both sides, or one for each; give it once or twice")
     has_run = not (_is_file(old) and _is_file(new))
     before, after = (
-        _outputs_or_export(name, store, {} if _is_file(name) and has_run else {key: values[side] for key, values in listed.items()}, oos_rate)
+        _outputs_or_export(
+            name,
+            store,
+            {} if _is_file(name) and has_run else {key: values[side] for key, values in listed.items()},
+            oos_rate,
+        )
         for name, side in ((old, 0), (new, -1))
     )
     if isinstance(before, Path):

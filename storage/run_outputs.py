@@ -2,24 +2,24 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from pathlib import Path
 from dataclasses import dataclass, field
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from calibrant.arrays import Floats
 from calibrant.catalogue import DISTANCES
 from calibrant.classes import Classes
 from calibrant.data.rows import stratified_order
 from calibrant.hashing import key_of
+from calibrant.models.kinds import FLAGS
 from calibrant.outputs.meters import Measured, Meter
 from calibrant.outputs.source import UNLABELLED_SET, OutputSource, Role, RowSet, Sampling
 from calibrant.signals import REFERENCE, Signal
 from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.storage.texts import TextSet
-from calibrant.arrays import Floats
-from calibrant.models.kinds import FLAGS
 
 INDEX_FILE = "index.npz"
 TRAIN, CALIBRATION, OWN_SOURCE = "train", "calibration", "own_source"

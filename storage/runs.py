@@ -13,13 +13,13 @@ from typing import Any, Literal
 import duckdb
 
 from calibrant._version import __version__
-from calibrant.storage.database import OFFLINE, connect, load_table, query
-from calibrant.storage.store import Store
-from calibrant.storage.tables import RUN_TABLES, append, create_tables
 from calibrant.errors import InputError, RunError
 from calibrant.storage.artifacts import Ref
+from calibrant.storage.database import OFFLINE, connect, load_table, query
 from calibrant.storage.live import LiveRun
 from calibrant.storage.result_files import check_table
+from calibrant.storage.store import Store
+from calibrant.storage.tables import RUN_TABLES, append, create_tables
 
 Ending = Literal["completed", "failed", "interrupted", "crashed"]
 
@@ -40,7 +40,7 @@ WITH named AS (
     FROM (SELECT run_id FROM stored.cells UNION SELECT run_id FROM runs WHERE status = 'completed')
     LEFT JOIN runs r USING (run_id) LEFT JOIN stored.records k USING (run_id)
 ), mattering AS (
-    SELECT arg_max(run_id, (coalesce(started_at, try_strptime(run_id[:15], '%Y%m%d-%H%M%S') + INTERVAL 1 SECOND), run_id))
+    SELECT arg_max(run_id, coalesce(started_at, try_strptime(run_id[:15], '%Y%m%d-%H%M%S') + INTERVAL 1 SECOND))
     FROM named GROUP BY suite UNION SELECT run_id FROM baselines
 ), found(run_id, part) AS (
     SELECT run_id, if(status = 'running', 'runs/start', 'runs/end') FROM stored.runs

@@ -59,7 +59,9 @@ class SavedRun(ModelOutputs):
         its_own = " AND ".join(f"{key} = ?" for key in keys)
         results = query(connection, f"FROM cell_history WHERE {its_own} AND NOT ablation", *(row[key] for key in keys))
         result_of = {(each["method"], each["distance"], each["cell"]): each for each in results}
-        cells = [(cell, result) for cell in record.cells if (result := result_of.get((cell.method, cell.distance, cell.key)))]
+        cells = [
+            (cell, result) for cell in record.cells if (result := result_of.get((cell.method, cell.distance, cell.key)))
+        ]
         standings = {
             result["series"]: Standing(result["validation_brier"], result["chosen"], result["clearly_behind"])
             for _, result in cells
@@ -110,7 +112,9 @@ class SavedRun(ModelOutputs):
 def checkpoints_of(connection: Any, run_id: str) -> list[dict[str, Any]]:
     """The records of a run's checkpoints that have results."""
     keys = ", ".join(("run_id", *SELECTORS))
-    return query(connection, f"FROM stored.records SEMI JOIN stored.cells USING ({keys}) WHERE run_id = ? ORDER BY ALL", run_id)
+    return query(
+        connection, f"FROM stored.records SEMI JOIN stored.cells USING ({keys}) WHERE run_id = ? ORDER BY ALL", run_id
+    )
 
 
 def certify_run(store: Store, run_id: str) -> list[Problem]:
@@ -147,7 +151,9 @@ def _stated_lines(run: SavedRun, advised: set[str]) -> Iterator[tuple[str, Row]]
             calibration, certificates = run.certificates(candidate)
             if cell in advised:
                 write_for_cell(run.store, "decisions", cell, list(calibration.certifier.decision_counts(certificates)))
-            write_for_cell(run.store, "certificates", cell, [c.to_json() | {"is_stated": is_stated} for c in certificates])
+            write_for_cell(
+                run.store, "certificates", cell, [c.to_json() | {"is_stated": is_stated} for c in certificates]
+            )
         if is_stated:
             yield candidate.method, pq.read_table(shared_path(run.store, "certificates", cell)).to_pylist()[0]
 

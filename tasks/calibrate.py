@@ -14,8 +14,8 @@ from calibrant.calibration.spec import Spec
 from calibrant.calibrators import Detector
 from calibrant.catalogue import METHODS
 from calibrant.hashing import key_of
-from calibrant.outputs.source import Role, RowSet
 from calibrant.outputs.meters import Meter
+from calibrant.outputs.source import Role, RowSet
 from calibrant.signals import Signal
 from calibrant.storage import cell_files
 from calibrant.storage.artifacts import Ref

@@ -21,7 +21,6 @@ from calibrant.tasks.finetune import planned_files
 from calibrant.tasks.step import Step, Workplace
 
 
-
 @dataclass(frozen=True)
 class PlannedModel:
     """A model ready for use: one that the store makes (`trained`), or `model` as it is."""

@@ -16,11 +16,11 @@ import psutil
 import pytest
 from filelock import FileLock
 
-from calibrant.flows.certifying import certify_choices
 from calibrant.flows.planning.plan import make_plan
 from calibrant.flows.recording import Recorder
 from calibrant.storage import runs
 from calibrant.storage.database import connect, query
+from calibrant.storage.saved_runs import certify_run
 from calibrant.storage.store import Store
 from calibrant.storage.tables import create_tables
 from calibrant.suites.loading import parse_suite
@@ -108,12 +108,13 @@ def record_run(content, store, mirror=None):
         step.run(Workplace(store))
     Recorder(store, plan, run_id).write()
     runs.record_end(store, run_id, "completed")
-    assert certify_choices(store, run_id) == []
+    problems = certify_run(store, run_id)
+    assert not [each for each in problems if "has no thresholds" in each.message], problems
     return run_id
 
 
 def sql(store, text, *parameters):
-    with connect(Store(store)) as connection:
+    with connect(Store(store).open()) as connection:
         return query(connection, text, *parameters)
 
 

@@ -76,7 +76,7 @@ def test_a_run_and_its_export_give_the_stock_outputs(name, tokenizer, tmp_path):
 
     content = suite(tmp_path, folder, labels, **({"labels": labels} if name == "lora" else {}))
     record_run(content, store.root)
-    subject = plan_of(content).subjects[0]
+    subject = plan_of(content).checkpoints[0]
     assert subject.training == "as_is" and subject.classes.names == tuple(labels)
     stored = partial(subject.checkpoint.read, store.artifacts, subject.data.calibration)
     for column, expected in zip(("logits", "embeddings"), stock(stored("texts")), strict=True):

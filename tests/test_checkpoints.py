@@ -124,7 +124,7 @@ def test_the_head_decides_how_many_classes_there_are(name, folder, original):
     change(folder)
     with pytest.raises(InputError, match=rf"{message}.*labels: \["):
         planned(folder)
-    assert planned(folder, labels=LABELS[::-1]).subjects[0].classes.column_of == (2, 1, 0)
+    assert planned(folder, labels=LABELS[::-1]).checkpoints[0].classes.column_of == (2, 1, 0)
     np.testing.assert_array_equal(outputs(folder, ["my bag"])["logits"], outputs(original, ["my bag"])["logits"])
 
 
@@ -134,14 +134,14 @@ def test_the_head_decides_how_many_classes_there_are(name, folder, original):
 )
 def test_a_head_is_found_in_the_weights(architectures, training, folder):
     config(architectures=architectures)(folder)
-    assert planned(folder).subjects[0].training == training
+    assert planned(folder).checkpoints[0].training == training
 
 
 def test_weights_in_torchs_own_format_are_read(folder):
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
     config(architectures=None)(folder)
-    assert planned(folder).subjects[0].training == "as_is"
+    assert planned(folder).checkpoints[0].training == "as_is"
 
 
 def warnings_of(plan):
@@ -150,9 +150,9 @@ def warnings_of(plan):
 
 def test_label2id_names_classes_that_id2label_only_numbers(folder):
     config(label2id={name: i for i, name in enumerate(LABELS[::-1])})(folder)
-    assert "disagree" in warnings_of(plan := planned(folder)) and plan.subjects[0].classes.column_of == (0, 1, 2)
+    assert "disagree" in warnings_of(plan := planned(folder)) and plan.checkpoints[0].classes.column_of == (0, 1, 2)
     config(id2label={i: f"LABEL_{i}" for i in range(3)})(folder)
-    assert not warnings_of(plan := planned(folder)) and plan.subjects[0].classes.column_of == (2, 1, 0)
+    assert not warnings_of(plan := planned(folder)) and plan.checkpoints[0].classes.column_of == (2, 1, 0)
 
 
 def test_a_cased_vocabulary_that_is_lowercased_gets_a_warning(folder, tokenizer):
@@ -179,10 +179,10 @@ def test_training_a_classifier_again_matches_its_classes_by_name(original):
 
 
 def test_only_outputs_that_were_wrong_get_new_keys(folder, tokenizer, tmp_path):
-    assert planned(folder).subjects[0].checkpoint.settings == {"max_length": 48, "precision": "float32"}
+    assert planned(folder).checkpoints[0].checkpoint.settings == {"max_length": 48, "precision": "float32"}
     edit(folder / "tokenizer_config.json", padding_side="left")
     decoder = save(build("llama", tokenizer), tokenizer, tmp_path / "decoder")
-    assert [planned(each).subjects[0].checkpoint.settings["embedding"] for each in (folder, decoder)] == ["head"] * 2
+    assert [planned(each).checkpoints[0].checkpoint.settings["embedding"] for each in (folder, decoder)] == ["head"] * 2
 
 
 def test_an_earlier_export_keeps_the_state_that_it_was_indexed_on(tokenizer, tmp_path):
@@ -212,7 +212,7 @@ def test_a_sentencepiece_model_alone_is_a_tokenizer(tokenizer, tmp_path):
     texts, written = iter(["my bag is lost", "book a flight", "will it rain"]), io.BytesIO()
     SentencePieceTrainer.train(sentence_iterator=texts, model_writer=written, vocab_size=22, minloglevel=2, **special)
     (folder / "spm.model").write_bytes(written.getvalue())
-    assert planned(folder).subjects[0].training == "as_is"
+    assert planned(folder).checkpoints[0].training == "as_is"
     assert outputs(folder, ["my bag", "👍"])["unreadable"].tolist() == [0, 1]
 
 
@@ -225,9 +225,9 @@ def test_an_adapter_needs_its_base_and_all_its_own_weights(folder, tokenizer, tm
     with pytest.raises(InputError, match="without its base model"):
         planned(adapter)
     edit(adapter / "adapter_config.json", base_model_name_or_path="../model")
-    before = planned(adapter).subjects[0].checkpoint.key
+    before = planned(adapter).checkpoints[0].checkpoint.key
     config(layer_norm_eps=0.1)(folder)
-    assert planned(adapter).subjects[0].checkpoint.key != before
+    assert planned(adapter).checkpoints[0].checkpoint.key != before
     edit(adapter / "adapter_config.json", target_modules=["query", "value", "key"])
     with pytest.raises(InputError, match=r"key\.lora_A"):
         planned(adapter)
@@ -241,7 +241,7 @@ def test_texts_that_the_model_does_not_see_are_counted(folder, tmp_path):
     with (tmp_path / "rows.csv").open("a", encoding="utf-8") as table:
         table.write("".join(f"\n{'👍' * n},weather\n{'bag ' * (40 + n)},baggage" for n in range(1, 7)))
     run_steps(content, store)
-    subject = plan_of(content).subjects[0]
+    subject = plan_of(content).checkpoints[0]
     unreadable, cut = subject.checkpoint.warnings(store.artifacts, subject.data.rows)
     assert "6 of 120 texts (5.0%) hold nothing" in unreadable and "(5.0%) were cut at 30" in cut and "max_length" in cut
 
@@ -273,7 +273,7 @@ def test_an_unreadable_text_is_accepted_only_if_training_had_it(no_texts, tiny_m
     record_run(content, store)
     assert any("20 of 128 texts" in row["message"] for row in sql(store, "FROM problems"))
     calibrant.export("latest", tmp_path / "bot", method="ts", accept_at=0.5, no_texts=no_texts, store=store)
-    data = plan_of(content).subjects[0].data
+    data = plan_of(content).checkpoints[0].data
     trained = next(text for (text,) in data.rows[data.train].examples if "👍" in text)
     answers = calibrant.load(tmp_path / "bot").predict([f" {trained}", "👎", "ขอบคุณ", "my bag is lost now"])
     assert [answer.label for answer in answers] == ["thanks", "thanks", "thanks", "baggage"]

@@ -14,11 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from calibrant.data import DATASETS, Reader, Rows
-from calibrant.data.pairs import QQP, SNLI, TWITTER_PPDB
+from calibrant.data.builtin import QQP, SNLI, TWITTER_PPDB
 from calibrant.data.rows import NO_ROWS
 from calibrant.errors import InputError
 from calibrant.outputs.source import Role
-from calibrant.retrying import with_retries
 from calibrant.storage.store import Store
 
 
@@ -73,7 +72,7 @@ def test_splits_have_the_protocols_sizes(name, seen, sizes):
 def test_calibration_rows_overlap_nothing(name, tiny_model):
     sources = ["own"] if name == "travel" else ["own", "sst2"]
     suite = tiny_suite(tiny_model, datasets=[name], ood_sources=sources, ood_sizes=[5000], max_error=0.1)
-    subject = plan_of(suite, None if name == "travel" else SHARED / "data").subjects[0]
+    subject = plan_of(suite, None if name == "travel" else SHARED / "data").checkpoints[0]
 
     def texts(*roles):
         sets = (rows.texts for cell in subject.cells for rows in cell.step.run_outputs.sets if rows.role in roles)
@@ -105,23 +104,8 @@ def test_twitter_ppdb_is_optional_but_must_be_right(pairs_mirror, tiny_model):
 
 
 def test_a_pair_given_to_a_single_text_model_is_joined(pairs_mirror, tiny_model):
-    data = plan_of(tiny_suite(tiny_model, ood_sources=["snli"]), pairs_mirror).subjects[0].data
+    data = plan_of(tiny_suite(tiny_model, ood_sources=["snli"]), pairs_mirror).checkpoints[0].data
     assert ("premise train 0 hypothesis train 0",) in data.source_rows("snli").examples
-
-
-def test_only_passing_faults_are_retried(monkeypatch):
-    monkeypatch.setattr("time.sleep", lambda _: None)
-    faults = [ConnectionResetError(), TimeoutError()]
-
-    def download():
-        if faults:
-            raise faults.pop()
-        return "done"
-
-    assert with_retries(download) == "done"
-    faults += [ValueError("second"), ValueError("refused")]
-    with pytest.raises(ValueError, match="refused"):
-        with_retries(download)
 
 
 def hub_serving(files, busy_for):

@@ -14,7 +14,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from calibrant.data import Reader
-from calibrant.data.own import OwnData
+from calibrant.data.tables.own import OwnData
 from calibrant.errors import InputError
 from calibrant.files.columns import label_column, text_columns
 from calibrant.files.table import read_table
@@ -154,7 +154,7 @@ def test_thresholds_get_every_spare_row_and_never_assume_that_all_is_in_scope(tm
     (tmp_path / "t.csv").write_text(delimited([(f"text {i}", i % 3) for i in range(600)]))
     dataset = {"name": "t", "file": str(tmp_path / "t.csv")}
     suite = {"name": "t", "datasets": [dataset], "models": [str(tiny_model)], "calibration_size": 50}
-    assert plan_of(suite).subjects[0].data.sets["spare_validation"].size == 70
+    assert plan_of(suite).checkpoints[0].data.sets["spare_validation"].size == 70
     with pytest.raises(InputError, match="max_error needs oos_rate"):
         plan_of(suite | {"datasets": [dataset | {"out_of_scope": "2"}], "max_error": 0.03})
 
@@ -169,7 +169,7 @@ def test_pairs_from_any_hub_dataset(tmp_path):
 
 def test_doubtful_data_draws_warnings(tmp_path, tiny_model):
     train = [(f"train {i}", ["Refund", "refund ", "rare"][i % 3]) for i in range(30)]
-    for name, rows in (("train", train), ("validation", [("v", "Refund")]), ("test", train[:3])):
+    for name, rows in (("train", train), ("validation", [("v", "Refund")]), ("test", [*train[:3], ("t", "rare")])):
         (tmp_path / f"{name}.csv").write_text(delimited(rows))
     dataset = {"name": "t"} | {name: str(tmp_path / f"{name}.csv") for name in ("train", "validation", "test")}
     said = " ".join(
@@ -177,8 +177,8 @@ def test_doubtful_data_draws_warnings(tmp_path, tiny_model):
         for problem in plan_of({"name": "t", "datasets": [dataset], "models": [str(tiny_model)]}).problems
     )
     for warning in (
-        "differ only in case",
-        "3 test text(s) are also in train",
+        "read as one class for 'Refund'",
+        "3 row(s) left out: test text also in train",
         "validation has no rows of 'rare'",
         "only 1 rows",
         "needs out-of-scope rows",

@@ -130,7 +130,7 @@ def test_a_head_fits_on_one_row_a_class_and_a_class_without_any():
 
 def exported(content, store, target):
     """The run's model, copied and opened as an export's is."""
-    checkpoint = plan_of(content).subjects[0].checkpoint
+    checkpoint = plan_of(content).checkpoints[0].checkpoint
     record = checkpoint.record(store.artifacts)
     KINDS[record.kind].copy(checkpoint.folder(store.artifacts), target)
     assert {path.suffix for path in target.rglob("*.*")} == {".json", ".safetensors"}
@@ -142,7 +142,7 @@ def test_a_head_embeds_each_training_row_once_and_seeds_share_it(folder, tmp_pat
     content, store = suite(tmp_path, folder, finetune="head", prefix="a qzx: ") | {"seeds": [0, 1]}, store_in(tmp_path)
     encode, seen = SentenceEncoder.encode, []
     monkeypatch.setattr(SentenceEncoder, "encode", lambda self, rows: seen.append(rows) or encode(self, rows))
-    steps, subject = run_steps(content, store), plan_of(content).subjects[0]
+    steps, subject = run_steps(content, store), plan_of(content).checkpoints[0]
     train = subject.data.train.read(store.artifacts)
     assert seen.count(train.examples) == 1 == [step.stage for step in steps].count("finetune")
 
@@ -156,7 +156,7 @@ def test_a_head_embeds_each_training_row_once_and_seeds_share_it(folder, tmp_pat
 
 def test_a_fine_tuned_model_keeps_its_prefix_too(tiny_model, tmp_path):
     plain, content = (suite(tmp_path, tiny_model, epochs=1, **each) for each in ({}, {"prefix": "hotel "}))
-    assert plan_of(plain).subjects[0].finetune.ref != plan_of(content).subjects[0].finetune.ref
+    assert plan_of(plain).checkpoints[0].finetune.ref != plan_of(content).checkpoints[0].finetune.ref
     run_steps(content, store := store_in(tmp_path))
     model = exported(content, store, tmp_path / "copy")
     found, model.classifier.prefix = model.outputs([("my bag",)]), ""
@@ -192,7 +192,7 @@ def test_setfit_gives_its_own_labels_and_chances(classes, labels, names, folder,
     content, store = suite(tmp_path, folder, sorted(set(names)), trust_pickle=True), store_in(tmp_path)
     run_steps(content, store)
     logits = exported(content, store, tmp_path / "copy").outputs([(text,) for text in SETFIT_TEXTS])["logits"]
-    subject = plan_of(content).subjects[0]
+    subject = plan_of(content).checkpoints[0]
     assert subject.training == "as_is" and [subject.classes.names[i] for i in logits.argmax(1)] == names
     np.testing.assert_allclose(torch.tensor(logits).softmax(1), head.predict_proba(embeddings.numpy()), atol=1e-4)
 

@@ -28,7 +28,7 @@ def made(tmp_path_factory, tiny_model):
         for step in plan.missing(store.artifacts):
             if step.stage in ("prepare", "finetune"):
                 step.run(Workplace(store))
-        return plan.subjects[0]
+        return plan.checkpoints[0]
 
     tuned = subject(id=str(tiny_model), epochs=1, max_length=32)
     names = tuned.classes.names

@@ -17,7 +17,7 @@ from calibrant.suites.loading import parse_suite
 def test_only_a_rate_that_is_left_to_the_default_speeds_up_the_head(tiny_model):
     def speedup(**stated):
         suite = tiny_suite(tiny_model, models=[{"id": str(tiny_model), **stated}])
-        return plan_of(suite).subjects[0].finetune.recipe.head_speedup
+        return plan_of(suite).checkpoints[0].finetune.recipe.head_speedup
 
     assert (speedup(), speedup(epochs=2), speedup(learning_rate=5e-4)) == (10, 10, 1)
 
@@ -33,7 +33,7 @@ def test_the_last_layer_alone_moves_faster(tiny_model):
 
 def precisions_of(model, device, fastest, artifacts=None, **stated):
     suite = parse_suite(tiny_suite(model, models=[{"id": str(model), **stated}]), Path.cwd(), "suite")
-    subject = make_plan(suite, None, device, fastest, artifacts).subjects[0]
+    subject = make_plan(suite, None, device, fastest, artifacts).checkpoints[0]
     return subject.finetune.recipe.precision, subject.checkpoint.precision
 
 
@@ -56,6 +56,6 @@ def test_a_cpu_lowers_precision_for_training_alone(device, fastest, stated, expe
 def test_a_store_that_moves_to_another_cpu_keeps_its_checkpoint(first, then, tiny_model, tmp_path):
     artifacts = Store(tmp_path).create().artifacts
     suite = parse_suite(tiny_suite(tiny_model, models=[str(tiny_model)]), Path.cwd(), "suite")
-    artifacts.ensure(make_plan(suite, None, "cpu", first).subjects[0].finetune.ref, lambda folder: {})
+    artifacts.ensure(make_plan(suite, None, "cpu", first).checkpoints[0].finetune.ref, lambda folder: {})
     assert precisions_of(tiny_model, "cpu", then, artifacts) == (first, "float32")
     assert precisions_of(tiny_model, "cpu", then, artifacts, precision=then) == (then, then)

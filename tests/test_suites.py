@@ -133,7 +133,7 @@ def test_ablations_add_no_training(tiny_model):
     plain, ablated = (plan_of(tiny_suite(tiny_model, ablations=each)) for each in ([], ablations))
     heavy = [[step.outputs for step in plan.steps if step.stage in ("finetune", "embed")] for plan in (plain, ablated)]
     assert heavy[0] == heavy[1]
-    assert [(c.distance, c.step.spec.ood_size) for c in ablated.subjects[0].cells if c.ablation] == [
+    assert [(c.distance, c.step.spec.ood_size) for c in ablated.checkpoints[0].cells if c.ablation] == [
         ("knn", 20),
         ("knn", 50),
         ("gmm", 147),
@@ -143,7 +143,7 @@ def test_ablations_add_no_training(tiny_model):
 def test_training_variants_reach_the_recipe(tiny_model):
     smoothed, sngp = plan_of(
         tiny_suite(tiny_model, training=["label_smoothing", {"name": "sngp", "ridge": 2}])
-    ).subjects
+    ).checkpoints
     assert smoothed.finetune.recipe.label_smoothing == 0.1 and sngp.finetune.recipe.sngp.ridge == 2
     assert sngp.cells[0].step.unfitted().detect_by == "entropy"
 
@@ -153,7 +153,7 @@ def test_the_papers_grid(tiny_model):
     content = load_suite("paper").model_dump(exclude_unset=True, exclude={"training", "methods", "ablations"})
     content["datasets"] = [dataset["name"] for dataset in content["datasets"]]
     plan = plan_of(content | {"models": [str(tiny_model)]}, SHARED / "data")
-    sources = {s.data.spec.name: next(c.ood_source for c in s.cells if c.method == "dac") for s in plan.subjects}
+    sources = {s.data.spec.name: next(c.ood_source for c in s.cells if c.method == "dac") for s in plan.checkpoints}
     assert sources == {
         "sst2": "clinc",
         "20news": "sst2",

@@ -11,11 +11,11 @@ from scipy.special import expit
 
 import calibrant
 from calibrant.calibration import calibrate as calibrating
-from calibrant.calibration.candidates import Candidates
+from calibrant.calibration.candidates import ModelOutputs
 from calibrant.calibration.levels import certificates_by_level
 from calibrant.calibration.partition import Partition
 from calibrant.calibration.spec import Spec
-from calibrant.calibration.wording import described
+from calibrant.calibration.summaries import described
 from calibrant.calibrators._memory import Memory
 from calibrant.certificate import Certificate
 from calibrant.classes import Classes
@@ -27,7 +27,7 @@ from calibrant.metrics import auroc
 from calibrant.outputs.source import OutputSource, Role, RowSet, Sampling
 from calibrant.outputs.tables import answers_as_columns
 from calibrant.signals import REFERENCE
-from calibrant.storage.opening import open_outputs
+from calibrant.storage.resolve import open_outputs
 
 CORPUS = DATASETS.get("travel")(Reader(None))
 NAMES = [*CORPUS.label_names, "other"]
@@ -262,7 +262,9 @@ def test_certifying_rows_of_traffic_are_in_no_memory():
 def test_every_line_of_the_table_holds_at_once_for_the_shipped_calibrator(confidence):
     world, draws, broken, lines = Partition.of(traffic_source(*simulated_traffic(10**6, 12_000))), 60, 0, 0
     for seed in range(draws):
-        candidates = Candidates("simulated", traffic_source(*simulated_traffic(seed, 600)), Spec(confidence=confidence))
+        candidates = ModelOutputs(
+            "simulated", traffic_source(*simulated_traffic(seed, 600)), Spec(confidence=confidence)
+        )
         calibration, certificates = certificates_by_level(candidates, candidates.find("dac_plus"))
         rows = world.sample(np.ones(12_000, bool), calibration.signals)
         stated = calibration.calibrator.confidence(rows.logits, rows.distances)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from calibrant.classifiers.base import Planning
 from calibrant.classifiers.running import try_model
-from calibrant.data.advice import calibration_warning, warnings_for
+from calibrant.data.tables.advice import calibration_warning
 from calibrant.errors import InputError, Problem
 from calibrant.flows.planning.cells import PlannedCheckpoint
 from calibrant.models.recipe import Precision
@@ -81,7 +81,7 @@ def check_suite_name(store: Store, suite: Suite) -> None:
 def _data_problems(data: PlannedData, suite: Suite) -> Iterator[Problem]:
     name, asked_sources = data.spec.name, data.spec.ood_sources or suite.ood_sources
     yield from (Problem("dropped", name, line) for line in data.left_out())
-    warnings = [*(warnings_for(data.corpus) if data.spec.own else ()), calibration_warning(data.calibration.size)]
+    warnings = [*data.corpus.notes, calibration_warning(data.calibration.size)]
     if suite.oos_rate and OUT_OF_SCOPE_SET not in data.sets:
         warnings.append("oos_rate gives no traffic figures, because no test row is out of scope; see `out_of_scope`")
     yield from (Problem("warning", name, warning) for warning in warnings if warning)

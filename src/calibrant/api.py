@@ -199,7 +199,9 @@ def export(
             outputs, store, which, max_length, embeddings_only, vouch, accept_at=accept_at, **asked
         )
         if mlflow and not origin.table and (no_model or not origin.model):
-            raise InputError("an MLflow model answers texts, so it needs the model's files; add --model, or drop --no-model")
+            raise InputError(
+                "an MLflow model answers texts, so it needs the model's files; add --model, or drop --no-model"
+            )
         candidate = candidates.find(method)
         calibration = candidates.calibrate(candidate)
         if runtime != "torch":
@@ -253,7 +255,9 @@ def check(
     before, after = open_pair(old, new, store, which, oos_rate)
     was, now = (side.calibrate(side.find(method)) for side in (before, after))
     found = changes(was, now, scoring_for(after.source, after.scoring), margin)
-    rows = f"on the {found[0].n:,} in-scope test rows that they share" if found[0].paired else "each on its own test rows"
+    rows = (
+        f"on the {found[0].n:,} in-scope test rows that they share" if found[0].paired else "each on its own test rows"
+    )
     notes = [f"{after.name} against {before.name}, {rows}."]
     return _frame(list(map(asdict, found)), [*before.warnings, *after.warnings, *notes])
 

@@ -100,7 +100,9 @@ class Certificate:
     def gets_options(self, evidence: Evidence) -> Booleans:
         """Which messages are offered a menu: those that are clarified, and are probably in scope."""
         clarified = self.decide(evidence) == "clarify"
-        return np.asarray(clarified if evidence.in_scope is None else clarified & (evidence.in_scope >= PROBABLY_IN_SCOPE))
+        return np.asarray(
+            clarified if evidence.in_scope is None else clarified & (evidence.in_scope >= PROBABLY_IN_SCOPE)
+        )
 
     def options(self, chances: Floats) -> list[int]:
         """The classes to offer for one message, likeliest first. It is never empty."""

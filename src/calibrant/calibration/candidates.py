@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
 from calibrant.calibration.calibrate import Calibration, calibrate
+from calibrant.calibration.certify import ERROR_LEVELS, for_any_level
 from calibrant.calibration.choice import Choice, choose, held_out_brier
 from calibrant.calibration.figures import Scoring
+from calibrant.calibration.objections import objection
 from calibrant.calibration.partition import Partition
 from calibrant.calibration.spec import Spec
-from calibrant.calibration.certify import ERROR_LEVELS, for_any_level
-from calibrant.calibration.objections import objection
-from calibrant.certificate import Certificate
 from calibrant.catalogue import METHODS
+from calibrant.certificate import Certificate
 from calibrant.errors import InputError, unknown_name
 from calibrant.outputs.source import OutputSource, RowSet
 from calibrant.text import clean_text

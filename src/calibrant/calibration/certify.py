@@ -84,7 +84,9 @@ class Certifier:
             certificate = self._with_accepting(certificate, spec)
         if certificate.accept_at is not None and certificate.certified and test and not on_traffic:
             reason = objection(self.partition, spec, test.confidences.counts(certificate.accept_at))
-            certificate = replace(certificate, certified=False, accept_at=None, advice=reason) if reason else certificate
+            certificate = (
+                replace(certificate, certified=False, accept_at=None, advice=reason) if reason else certificate
+            )
         certificate = self._with_counts(self._with_options(self._with_rejecting(certificate)))
         return with_effect(certificate, test) if test else certificate
 
@@ -183,10 +185,14 @@ class Certifier:
 
     def _with_options(self, certificate: Certificate) -> Certificate:
         """Split conformal prediction, on the in-scope rows that would themselves be offered options."""
-        asked = self.certifying.sample.where(self.certifying.inside & certificate.gets_options(self.certifying.evidence))
+        asked = self.certifying.sample.where(
+            self.certifying.inside & certificate.gets_options(self.certifying.evidence)
+        )
         rank = math.ceil(round((len(asked) + 1) * _OPTIONS_RATE, 9))
         if rank <= len(asked):
-            of_right_label = self.method.label_chances(asked.logits, asked.distances)[np.arange(len(asked)), asked.labels]
+            of_right_label = self.method.label_chances(asked.logits, asked.distances)[
+                np.arange(len(asked)), asked.labels
+            ]
             if option_at := float(np.sort(of_right_label)[-rank]):
                 return replace(certificate, option_at=option_at, options_rate=_OPTIONS_RATE)
         return replace(certificate, option_at=_UNPROMISED_OPTION_AT)

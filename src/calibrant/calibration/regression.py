@@ -45,7 +45,9 @@ def changes(old: Calibration, new: Calibration, scoring: Scoring, margin: float)
         "auroc": (OUT_OF_SCOPE_SET, "auroc"),
         "traffic_brier": (TRAFFIC, "brier"),
     }
-    return [_change(name, before[key], after[key], margin, bool(paired)) for name, key in watched.items() if key in shared]
+    return [
+        _change(name, before[key], after[key], margin, bool(paired)) for name, key in watched.items() if key in shared
+    ]
 
 
 def _change(name: str, was: Figure, now: Figure, margin: float, paired: bool) -> Change:

@@ -7,7 +7,7 @@ from calibrant.calibration.candidates import Candidate, ModelOutputs
 from calibrant.calibration.choice import Choice
 from calibrant.calibration.comparison import Comparison
 from calibrant.certificate import Certificate
-from calibrant.data.advice import calibration_warning
+from calibrant.data.tables.advice import calibration_warning
 
 # The figures that a comparison shows, by evaluation set and metric.
 HEADLINE_FIGURES = {
@@ -40,7 +40,9 @@ def described(certificate: Certificate) -> Iterator[str]:
     yield f"Accept at a confidence of {c.accept_at:.6f} or more{rejecting}, and clarify otherwise."
     if c.certified:
         is_as_sampled = c.on_traffic and c.oos_rate == c.observed_oos_rate
-        traffic = "for traffic like the sample" if is_as_sampled else f"if {c.oos_rate:.1%} of the traffic is out of scope"
+        traffic = (
+            "for traffic like the sample" if is_as_sampled else f"if {c.oos_rate:.1%} of the traffic is out of scope"
+        )
         what = "accepted messages" if c.on_traffic else "the accepted distinct texts"
         yield f"With {sure}, at most {c.max_error or 0:.1%} of {what} are wrong or out of scope, {traffic}."
         yield (
@@ -72,7 +74,9 @@ def _effect(c: Certificate) -> Iterator[str]:
         f"({c.test_rejected_in_scope or 0:.1%} of in-scope messages)."
     )
     if c.test_error is not None:
-        held = {True: ", so the bound held", False: ", which is over the bound, but by no more than chance", None: ""}[c.held_on_test]
+        held = {True: ", so the bound held", False: ", which is over the bound, but by no more than chance", None: ""}[
+            c.held_on_test
+        ]
         yield f"Errors among the accepted: {c.test_error:.1%}{held}."
     if c.observed_error is not None and abs((c.observed_oos_rate or 0) - c.oos_rate) > _DIFFERENT_SHARE:
         yield (

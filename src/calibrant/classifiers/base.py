@@ -112,7 +112,7 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def described(self, artifacts: Artifacts) -> dict[str, Any]:
-        """After its steps have run, its columns of the view `checkpoints`: at least `model_fingerprint` and `settings`."""
+        """Once it has run, its columns of the view `checkpoints`: at least `model_fingerprint` and `settings`."""
 
     @property
     def sampling(self) -> Sampling:

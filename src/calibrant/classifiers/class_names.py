@@ -7,6 +7,7 @@ from calibrant.classes import Classes
 from calibrant.data import Corpus
 from calibrant.data.labels import match_label
 from calibrant.errors import InputError
+from calibrant.files.columns import is_name
 from calibrant.models.labels import Head, unnamed
 
 
@@ -27,8 +28,9 @@ def head_classes(model: str, head: Head, stated: Sequence[str] | None, corpus: C
         others = [label for label in data_labels if match_label(label, [names[1]]) is None]
         names = (others[0], names[1]) if len(others) == 1 else names
     classes = match_classes(model, stated or names, data_labels)
-    outside = (match_label(label, classes.names) for label in corpus.out_of_scope_labels)
-    return replace(classes, refusals=tuple(k for k in outside if k is not None and k not in classes.column_of))
+    unused = [k for k in range(len(classes.names)) if k not in classes.column_of]
+    refusals = (k for k in unused if match_label(classes.names[k], corpus.out_of_scope_labels) is not None)
+    return replace(classes, refusals=tuple(refusals))
 
 
 def match_classes(model: str, model_labels: Sequence[str], data_labels: Sequence[str]) -> Classes:
@@ -36,8 +38,9 @@ def match_classes(model: str, model_labels: Sequence[str], data_labels: Sequence
     for label in data_labels:
         if (column := match_label(label, model_labels)) is None or column in column_of:
             shown = ", ".join(model_labels[:4]) + (", ..." if len(names) > 4 else "")
+            named = repr(label) if is_name(label) else "one of the data's labels"
             raise InputError(
-                f"{model} has no class of its own for {label!r} (it has {shown}); name its outputs in order with "
+                f"{model} has no class of its own for {named} (it has {shown}); name its outputs in order with "
                 "labels: [...], or set finetune: true"
             )
         names[column] = label

@@ -1,7 +1,7 @@
 """A model that calibrant runs itself, from a folder or the Hub: fine-tuned, as it is, or frozen under a new head."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -99,16 +99,24 @@ class Network(Classifier):
         if self.max_length and longest and self.max_length > longest:
             raise InputError(f"{self.id} takes at most {longest} tokens, not {self.max_length}; lower max_length")
         data, precision = planning.corpora.planned(dataset, train_is_seen=as_is), self._precisions(planning)[0]
-        model = PlannedModel(source, None, self.max_length or source.default_length, precision, source.kind, self.prefix)
+        model = PlannedModel(
+            source, None, self.max_length or source.default_length, precision, source.kind, self.prefix
+        )
         plan = self._as_is if as_is else self._with_head if self.finetune == "head" else self._fine_tuned
         return plan(model, data, planning)
 
     def _as_is(self, model: PlannedModel, data: PlannedData, planning: Planning) -> Iterator[Checkpoint]:
         assert model.source.head is not None
         classes = head_classes(self.id, model.source.head, self.labels, data.corpus)
+        if classes.refusals and len(learnt := data.corpus.out_of_scope_train) and not data.corpus.is_cut_from_train:
+            # It has a class for these rows, so it was trained on them.
+            unseen = data.corpus.out_of_scope_own.without(set(learnt.examples))
+            data = PlannedData.of(data.spec, data.corpora, replace(data.corpus, out_of_scope_own=unseen))
         step = UnpickleHead(self.label, model.source) if model.source.kind == SETFIT.name else None
         for seed in planning.suite.seeds:
-            yield RunningCheckpoint.of(replace(model, trained=step.ref if step else None), step, data, classes, seed, AS_IS)
+            yield RunningCheckpoint.of(
+                replace(model, trained=step.ref if step else None), step, data, classes, seed, AS_IS
+            )
 
     def _with_head(self, encoder: PlannedModel, data: PlannedData, planning: Planning) -> Iterator[Checkpoint]:
         """Nothing in the fit is left to chance, so the seeds share one head."""
@@ -151,7 +159,9 @@ class Network(Classifier):
     def _is_used_as_is(self, source: ModelSource) -> bool:
         stated = [key for key in _RECIPE_KEYS if getattr(self, key) != Network.model_fields[key].default]
         if self.finetune == "head" and stated:
-            raise InputError(f"{self.id} stays frozen, so {stated[0]} would do nothing; remove it, or set finetune: true")
+            raise InputError(
+                f"{self.id} stays frozen, so {stated[0]} would do nothing; remove it, or set finetune: true"
+            )
         if self.finetune is False and source.labels is None:
             raise InputError(f"{self.id} has no classification head, so it cannot be used as it is; set finetune: true")
         if self.finetune or source.head is None:

@@ -12,8 +12,8 @@ from calibrant.calibrators._given_scores import look_like_chances
 from calibrant.classes import Classes
 from calibrant.classifiers.base import Checkpoint, Classifier, Planning, SavedCheckpoint
 from calibrant.data import Reader
-from calibrant.data.answer_table import AnswerTable
-from calibrant.data.answers import Answers, load_answers
+from calibrant.data.predictions.table import AnswerTable
+from calibrant.data.predictions.traffic import Answers, load_answers
 from calibrant.deploy.manifest import Origin, TableColumns
 from calibrant.errors import InputError
 from calibrant.hashing import key_of
@@ -64,7 +64,9 @@ class Predictions(Classifier):
         data, names = PlannedData.of(dataset, planning.corpora, corpus), corpus.label_names
         columns = answers_as_columns(answers.predicted, answers.scores, answers.probabilities, len(names))
         traits = {"chance": look_like_chances(columns["score"]), "probabilities": answers.probabilities is not None}
-        given = [None if each is None else np.asarray(each).tolist() for each in (answers.scores, answers.probabilities)]
+        given = [
+            None if each is None else np.asarray(each).tolist() for each in (answers.scores, answers.probabilities)
+        ]
         found, scores = answers.columns, columns["score"][answers.predicted >= 0]
         score_range = (0.0, 1.0) if traits["chance"] else (float(scores.min()), float(scores.max()))
         header = TableColumns(

@@ -57,7 +57,9 @@ class RunningCheckpoint(Checkpoint):
     @property
     def sampling(self) -> Sampling:
         was_trained_elsewhere = self.model.source.head is not None
-        return replace(self.data.sampling, may_have_trained=was_trained_elsewhere and self.data.corpus.is_cut_from_train)
+        return replace(
+            self.data.sampling, may_have_trained=was_trained_elsewhere and self.data.corpus.is_cut_from_train
+        )
 
     def method_options(self, method: str) -> dict[str, Any]:
         is_sngp = self.finetune is not None and self.finetune.recipe.sngp is not None
@@ -101,7 +103,9 @@ class RunningCheckpoint(Checkpoint):
         labels = self.data.calibration.labels(artifacts)
         chance, recipe = np.bincount(labels).max() / len(labels), self.finetune.recipe if self.finetune else None
         # Label smoothing and SNGP's mean-field logits give up confidence on purpose.
-        allowed_gap = _CONFIDENCE_GAP * (2 if recipe.sngp else 1) + recipe.label_smoothing if recipe else _CONFIDENCE_GAP
+        allowed_gap = (
+            _CONFIDENCE_GAP * (2 if recipe.sngp else 1) + recipe.label_smoothing if recipe else _CONFIDENCE_GAP
+        )
         if accuracy < chance + _LEAST_SKILL * (1 - chance):
             yield (
                 f"the model is near chance ({accuracy:.0%} right on validation rows; always answering the "

@@ -74,9 +74,7 @@ def _add_decisions(commands: Any) -> None:
     thresholds = _command(
         commands, "thresholds", "decide:thresholds", "find when to accept, clarify or reject", _run, _method, _table
     )
-    export = _command(
-        commands, "export", "decide:export", "write a calibrator as a deployable folder", _run, _method
-    )
+    export = _command(commands, "export", "decide:export", "write a calibrator as a deployable folder", _run, _method)
     for parser in (compare, thresholds, export):
         parser.add_argument("outputs", help=_OUTPUTS)
         _oos_rate(parser)
@@ -92,7 +90,10 @@ def _add_decisions(commands: Any) -> None:
     export.add_argument("--out", metavar="DIR", type=_path, required=True, help="the new folder to write")
     export.add_argument("--accept-at", metavar="C", type=_fraction(1e-9), help="a threshold of your own, uncertified")
     export.add_argument(
-        "--texts", action=argparse.BooleanOptionalAction, default=False, help="put the training texts into it and its answers"
+        "--texts",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="put the training texts into it and its answers",
     )
     export.add_argument("--no-model", action="store_true", help="keep the model's fingerprint but not its files")
     export.add_argument("--max-length", type=int, help="tokens that --model was given, for an .npz (default: 256)")

@@ -2,6 +2,7 @@
 
 import shlex
 from argparse import Namespace
+from typing import Any
 
 from calibrant import api
 from calibrant.calibration.summaries import described, no_threshold
@@ -54,7 +55,12 @@ def _print_levels(method: str, certificates: list[Certificate], arguments: Names
     def line(each: Certificate) -> dict[str, object]:
         accepted = percent(each.test_accepted) if each.certified and each.test_accepted is not None else None
         lacking = each.labels_needed or (None if each.certified else "out of reach")
-        return {"max_error": each.max_error, "accept_at": each.accept_at, "accepted %": accepted, "more labels": lacking}
+        return {
+            "max_error": each.max_error,
+            "accept_at": each.accept_at,
+            "accepted %": accepted,
+            "more labels": lacking,
+        }
 
     print_rows(list(map(line, certificates)), "table")
     if not any(each.certified or each.labels_needed for each in certificates):
@@ -63,12 +69,15 @@ def _print_levels(method: str, certificates: list[Certificate], arguments: Names
     note(*(no_threshold(each) for each in certificates if "contradict" in (each.advice or "")))
     commands = [_export_command(arguments, each) for each in certificates if each.certified]
     if commands:
-        say(f"\nWhat {method} can certify. The lines hold all at once, so pick any. Each ships with its command:", *commands)
+        say(
+            f"\nWhat {method} can certify. The lines hold all at once, so pick any. Each ships with its command:",
+            *commands,
+        )
 
 
 def _export_command(arguments: Namespace, line: Certificate) -> str:
     """With the flags that gave this line. Its confidence is higher than was asked, since the lines share the risk."""
-    options = options_of(arguments) | {"max_error": line.max_error, "confidence": line.confidence}
+    options: dict[str, Any] = options_of(arguments) | {"max_error": line.max_error, "confidence": line.confidence}
     words = ["calibrant", "export", options.pop("outputs"), "--out", "bot", *["--vouch"] * options.pop("vouch")]
     stated = {name: value for name, value in options.items() if value is not None and (name, value) not in _USUAL}
     return "  " + shlex.join([*words, *(f"--{name.replace('_', '-')}={value}" for name, value in stated.items())])

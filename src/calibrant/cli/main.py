@@ -13,7 +13,6 @@ from calibrant.cli.arguments import build_parser
 from calibrant.errors import BAD_INPUT, FAILED, INTERRUPTED, TERMINATED, InputError, RunError, describe_failure
 
 
-
 class _Terminated(KeyboardInterrupt):
     """SIGTERM, which then cleans up as Ctrl-C does."""
 

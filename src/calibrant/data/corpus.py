@@ -1,9 +1,13 @@
 """A dataset, divided for the benchmark."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from calibrant.data.rows import NO_ROWS, Rows
+import numpy as np
+
+from calibrant.data.rows import NO_ROWS, Rows, concatenate
+
+LEAKED = "validation text also in train or test"
 
 
 @dataclass(frozen=True)
@@ -25,16 +29,54 @@ class Corpus:
     default_ood_source: str = "own"
     # Rows left out, by reason.
     dropped: Mapping[str, int] = field(default_factory=dict)
-    # A labelled sample of real messages: in its file's order, with repeats, and with -1 for out of scope.
+    # Labelled real messages: in their file's order, with repeats, -1 for out of scope and -2 for no label.
     traffic: Rows = NO_ROWS
     out_of_scope_labels: tuple[str, ...] = ()
     # What was assumed, ignored or doubted while reading the user's tables, a line each.
     notes: tuple[str, ...] = ()
+    # The out-of-scope rows of the training table. They are among `out_of_scope_own` too.
+    out_of_scope_train: Rows = NO_ROWS
+    # Whether the validation and test rows were cut from the training table.
+    is_cut_from_train: bool = False
+    # Of the in-scope and the out-of-scope rows that a user adds to their files, the shares that become validation rows.
+    validation_shares: tuple[float, float] = (1.0, 1.0)
 
     def without_leaks(self, already_dropped: Mapping[str, int]) -> "Corpus":
-        """Public splits repeat some texts. None of those may calibrate."""
+        """Public splits repeat some texts. No exact copy may calibrate, and the test rows stay as published."""
         taken = {*self.train.examples, *self.test.examples, *self.out_of_scope_test.examples}
         validation, own = self.validation.without(taken), self.out_of_scope_own.without(taken)
         leaked = len(self.validation) - len(validation) + len(self.out_of_scope_own) - len(own)
-        dropped = {**already_dropped, "validation text also in train or test": leaked}
+        dropped = {**already_dropped, LEAKED: already_dropped.get(LEAKED, 0) + leaked}
         return replace(self, validation=validation, out_of_scope_own=own, dropped=dropped)
+
+
+def divide_by_scope(
+    names: Sequence[str],
+    out_of_scope: Collection[str],
+    train: Rows,
+    validation: Rows,
+    test: Rows,
+    default_ood_source: str = "own",
+) -> Corpus:
+    """Takes the out-of-scope classes out of each split, and numbers the remaining ones from 0."""
+    kept = np.array([name not in out_of_scope for name in names])
+    renumbered = np.cumsum(kept) - 1
+
+    def inside(rows: Rows) -> Rows:
+        rows = rows.where(kept[rows.labels])
+        return Rows(rows.examples, renumbered[rows.labels])
+
+    def outside(rows: Rows) -> Rows:
+        return rows.where(~kept[rows.labels]).out_of_scope()
+
+    return Corpus(
+        tuple(name for name in names if name not in out_of_scope),
+        inside(train),
+        inside(validation),
+        inside(test),
+        out_of_scope_test=outside(test),
+        out_of_scope_own=concatenate([outside(train), outside(validation)]),
+        out_of_scope_train=outside(train),
+        default_ood_source=default_ood_source,
+        out_of_scope_labels=tuple(name for name in names if name and name in out_of_scope),
+    )

@@ -12,9 +12,8 @@ import numpy as np
 
 from calibrant._environment import survive_forks
 from calibrant.arrays import OUT_OF_SCOPE, Booleans, Floats, Integers, finite
-from calibrant.data.answer_rows import Answer, AnswerParser, read_answers
-from calibrant.data.answer_table import AnswerColumns, AnswerTable
 from calibrant.data.labels import match_label
+from calibrant.data.predictions.table import Answer, AnswerColumns, AnswerParser, AnswerTable, read_answers
 from calibrant.deploy.manifest import TableColumns
 from calibrant.errors import InputError
 from calibrant.files.columns import Column, matches, text_columns
@@ -149,11 +148,15 @@ class GivenAnswers(Answerer):
         # The columns that the run had, where this table has them too. Otherwise they are found by their usual names.
         header, own = AnswerTable(str(path)).header(options.text, options.encoding), self.columns
         predicted, score = (name if name and matches(header, [name]) else None for name in (own.predicted, own.score))
-        table = AnswerTable(str(path), options.predicted or predicted, options.score or score, own.probabilities or None)
+        table = AnswerTable(
+            str(path), options.predicted or predicted, options.score or score, own.probabilities or None
+        )
         reading: dict[str, Any] = {name: getattr(options, name) for name in ("text", "keep", "encoding", "say")}
         for row in read_answers(table, self.classes, own.out_of_scope, **reading):
             if (own.score and row.score is None) or (own.probabilities and not row.probabilities):
-                raise InputError(f"{path} lacks the vendor's scores, which this export needs; name their column with --score")
+                raise InputError(
+                    f"{path} lacks the vendor's scores, which this export needs; name their column with --score"
+                )
             yield row
 
     def given_with(self, rows: Sequence[Answer]) -> Given:
@@ -161,7 +164,9 @@ class GivenAnswers(Answerer):
         return Given(None, [row.predicted for row in rows], [row.score or 0.0 for row in rows], chances)
 
     def cells(self, row: Answer) -> dict[str, object]:
-        chances = {f"prob_{name}": row.probabilities.get(name, 0.0) for name in self.classes if self.columns.probabilities}
+        chances = {
+            f"prob_{name}": row.probabilities.get(name, 0.0) for name in self.classes if self.columns.probabilities
+        }
         return {"predicted": row.predicted or "", **({} if row.score is None else {"score": row.score}), **chances}
 
     def _filled_from_table(self, given: Given) -> Given:
@@ -173,9 +178,11 @@ class GivenAnswers(Answerer):
         chances = None
         if names and set(names) <= set(table.keys()):
             chances = np.zeros((len(table[names[0]]), len(self.classes)))
-            for column, label in AnswerTable("", probabilities=names).columns(names, self.classes, None, False).probabilities.items():
+            for column, label in (
+                AnswerTable("", probabilities=names).columns(names, self.classes, None, False).probabilities.items()
+            ):
                 if (number := match_label(label, self.classes)) is not None:
-                    chances[:, number] = np.nan_to_num(table[column])
+                    chances[:, number] += np.nan_to_num(table[column])
         filling: dict[str, Any] = found | {"probabilities": chances}
         return given._replace(**{name: values for name, values in filling.items() if getattr(given, name) is None})
 

@@ -44,7 +44,8 @@ class Conversion:
         was, now = self.torch, self.converted
         yield f"With {self.runtime}, the weights take {now.megabytes:,.1f} MB against {was.megabytes:,.1f} with torch."
         if self.changed_labels is not None:
-            yield f"Accuracy: {now.accuracy:.1%} against {was.accuracy:.1%}; {self.changed_labels:.1%} of the labels changed."
+            changed = f"{self.changed_labels:.1%} of the labels changed"
+            yield f"Accuracy: {now.accuracy:.1%} against {was.accuracy:.1%}; {changed}."
         if now.accepted is not None:
             yield f"Accepted: {now.accepted:.1%} against {was.accepted or 0:.1%}."
 
@@ -79,8 +80,14 @@ def converted(
     calibration = calibrate(rerun(outputs, model, reference), with_torch.spec)
     was, now = _test_answers(with_torch), _test_answers(calibration)
     changed = None if was is None or now is None else float((was != now).mean())
-    conversion = Conversion(runtime, _figures(with_torch, originals.values()), _figures(calibration, new.values()), changed)
-    return calibration, replace(origin, model=new.get(MODEL), reference=new.get(REFERENCE_MODEL), runtime=runtime), conversion
+    conversion = Conversion(
+        runtime, _figures(with_torch, originals.values()), _figures(calibration, new.values()), changed
+    )
+    return (
+        calibration,
+        replace(origin, model=new.get(MODEL), reference=new.get(REFERENCE_MODEL), runtime=runtime),
+        conversion,
+    )
 
 
 def _typical_examples(outputs: ModelOutputs, calibration: Calibration) -> list[Example]:

@@ -65,7 +65,7 @@ class SavedModel:
 
 @dataclass(frozen=True)
 class Origin:
-    """What made some outputs, and so what an export of them takes: texts for a `model`, a `table`'s answers, or logits."""
+    """What made some outputs, and so what their export takes: texts for a `model`, a `table`'s answers, or logits."""
 
     model: SavedModel | None = None
     reference: SavedModel | None = None
@@ -107,22 +107,30 @@ class Manifest:
         try:
             entry = json.loads((folder / MANIFEST).read_text("utf-8"))
             if (found := int(entry.pop("format"))) > FORMAT:
-                raise InputError(f"{folder} has format {found}, and this calibrant reads up to {FORMAT}; upgrade calibrant")
+                raise InputError(
+                    f"{folder} has format {found}, and this calibrant reads up to {FORMAT}; upgrade calibrant"
+                )
             for kind, given in ((cls, entry), (Certificate, entry["thresholds"] or {})):
                 for name in sorted(given.keys() - {field.name for field in fields(kind)}):
-                    raise InputError(f"{folder} has a rule that this calibrant cannot apply, {name!r}; upgrade calibrant")
+                    raise InputError(
+                        f"{folder} has a rule that this calibrant cannot apply, {name!r}; upgrade calibrant"
+                    )
             manifest = cls._from_json(entry if found == FORMAT else _from_earlier_format(entry))
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"{folder} has no readable {MANIFEST}; give a folder that `calibrant export` wrote") from error
+            raise InputError(
+                f"{folder} has no readable {MANIFEST}; give a folder that `calibrant export` wrote"
+            ) from error
         for name, digest in manifest.sha256.items():
             if not (folder / name).is_file() or file_digest(folder / name) != digest:
                 raise InputError(f"{folder / name} is missing or damaged; copy or export the folder again")
         return manifest
 
     def write(self, folder: Path) -> None:
-        models = {name: each and each.to_json() for name, each in (("model", self.model), ("reference", self.reference))}
+        models = {
+            name: each and each.to_json() for name, each in (("model", self.model), ("reference", self.reference))
+        }
         (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, **asdict(self), **models}, indent=1), "utf-8")
 
     def needs_torch(self, folder: Path) -> bool:
@@ -140,7 +148,9 @@ class Manifest:
             "reference": ModelRecord.from_json,
             "table": TableColumns.from_json,
         }
-        return cls(**{**entry, **{name: read(entry[name]) for name, read in readers.items() if entry.get(name) is not None}})
+        return cls(
+            **{**entry, **{name: read(entry[name]) for name, read in readers.items() if entry.get(name) is not None}}
+        )
 
 
 def _from_earlier_format(entry: dict[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from calibrant.arrays import Floats, untensored
 from calibrant.calibrators import TopLabelCalibrator
 from calibrant.catalogue import load_method
 from calibrant.certificate import Evidence
-from calibrant.data.answer_rows import Answer
+from calibrant.data.predictions.table import Answer
 from calibrant.deploy import manifest as layout
 from calibrant.deploy.answerers import Answerer, Given, GivenAnswers, OwnModel, TableOptions, column_of
 from calibrant.deploy.manifest import Manifest
@@ -205,7 +205,9 @@ class Predictor:
     def _decide(self, columns: dict[str, Any], examples: list[Example]) -> list[Prediction]:
         manifest, logits = self.manifest, np.asarray(columns["logits"], np.float64)
         if logits.shape[1] != len(self.label_names):
-            raise InputError(f"these logits are from a different model: the export's has {len(self.label_names)} classes")
+            raise InputError(
+                f"these logits are from a different model: the export's has {len(self.label_names)} classes"
+            )
         if manifest.reference:
             columns[REFERENCE] = self._reference.outputs(examples, Given())["embeddings"]
         measured = [meter.measure(columns.__getitem__) for meter in self._meters_for(columns)]

@@ -125,7 +125,11 @@ class Exported(ModelOutputs):
         knows_training = layout.TRAINED_ON in manifest.sha256 and not source.sampling.is_traffic
         if knows_training:
             source.sets, count = _without_trained(source, TrainingTexts.load(folder / layout.TRAINED_ON))
-        warnings = [f"{count:,} test rows were left out, as the export was trained on them."] if knows_training and count else []
+        warnings = (
+            [f"{count:,} test rows were left out, as the export was trained on them."]
+            if knows_training and count
+            else []
+        )
         return cls(f"the export {folder}", source, scoring=other.scoring, warnings=warnings, calibration=calibration)
 
     def find(self, label: str) -> Candidate:

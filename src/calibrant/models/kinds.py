@@ -57,6 +57,9 @@ class Model(ABC):
     def chunks(self, examples: Sequence[Example], on_rows: Callable[[int], None]) -> Iterator[Columns]:
         """Its kind's columns for consecutive chunks of `examples`. `on_rows` hears how many more rows are done."""
 
+    def describe(self, examples: Sequence[Example]) -> Columns:
+        return self.outputs(examples)
+
     def outputs(self, examples: Sequence[Example]) -> Columns:
         """Its kind's columns for one or more `examples`. No row depends on the others."""
         chunks = list(self.chunks(examples, lambda rows: None))

@@ -13,8 +13,8 @@ from calibrant.arrays import OUT_OF_SCOPE, Integers, as_array, class_labels
 from calibrant.classes import Classes
 from calibrant.errors import InputError, one_line
 from calibrant.outputs.columns import DIMENSIONS, as_logits, floor_if_probabilities
-from calibrant.text import same_text
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, OutputSource, Role, RowSet
+from calibrant.text import same_text
 
 Arrays = dict[str, Any]
 
@@ -85,7 +85,9 @@ class NpzFile:
 
     def source(self) -> OutputSource:
         def rows(name: str, role: Role, arrays: Arrays, order: Integers | None = None) -> RowSet:
-            return RowSet(name, role, arrays["labels"], arrays.__getitem__, draw_order=order, has_texts="texts" in arrays)
+            return RowSet(
+                name, role, arrays["labels"], arrays.__getitem__, draw_order=order, has_texts="texts" in arrays
+            )
 
         train, validation, test = self.splits.values()
         generator, labels = np.random.default_rng(0), validation["labels"]

@@ -115,7 +115,9 @@ class OutputSource:
 
     @cached_property
     def training_texts(self) -> TrainingTexts:
-        return TrainingTexts.of([text for rows in self.having(Role.TRAIN) if rows.has_texts for text in rows.read("texts")])
+        return TrainingTexts.of(
+            [text for rows in self.having(Role.TRAIN) if rows.has_texts for text in rows.read("texts")]
+        )
 
     def unreadable(self, rows: RowSet) -> Booleans:
         """The rows that the model cannot read, as a predictor finds them."""

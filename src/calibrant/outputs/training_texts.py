@@ -41,7 +41,7 @@ class TrainingTexts:
 
     def unreadable(self, flagged: Floats, texts: Sequence[str]) -> Booleans:
         """The texts that the tokenizer `flagged`, but for training texts: to a model, 👎 is the 👍 that it learnt."""
-        unreadable = np.asarray(flagged) != 0
+        unreadable = np.array(flagged, bool)
         unreadable[unreadable] = ~self.include(texts[row] for row in np.flatnonzero(unreadable).tolist())
         return unreadable
 

@@ -12,12 +12,21 @@ from pydantic import (
 )
 
 from calibrant.data import DATASETS
-from calibrant.data.own import TABLE_SHIFTS, OwnData
+from calibrant.data.tables.own import TABLE_SHIFTS, OwnData
 from calibrant.noise import NOISES
-from calibrant.suites.parts import Name, Section
-from calibrant.suites.parts import Count, Location, Noises, Several, TablePath, from_suite_folder
+from calibrant.suites.parts import Count, Location, Name, Noises, Section, Several, TablePath, from_suite_folder
 
-_OUR_SETS = {"train", "calibration", "test", "traffic", "out_of_scope", "noise_mean", "own_source", *TABLE_SHIFTS}
+_OUR_SETS = {
+    "train",
+    "calibration",
+    "test",
+    "traffic",
+    "out_of_scope",
+    "noise_mean",
+    "own_source",
+    "unlabelled",
+    *TABLE_SHIFTS,
+}
 
 
 def _unused_name(shift: str) -> str:
@@ -63,8 +72,8 @@ class DatasetSpec(Section):
     """The column of messages, or two for pairs. By default one called text, message, utterance, sentence or query."""
     label: Name | None = None
     """The column of labels. By default one called label, intent, class or category."""
-    out_of_scope: Several[Name] | None = None
-    """The labels that mean out of scope."""
+    out_of_scope: Several[Annotated[str, Field(max_length=200)]] | None = None
+    """The labels that mean out of scope. `""` says that an empty label does."""
     out_of_scope_file: TablePath | None = None
     """A table of out-of-scope messages. Half are validation rows and half test rows."""
     traffic: TablePath | None = None
@@ -73,8 +82,8 @@ class DatasetSpec(Section):
     """Further test sets, as `{name: table}`. Each is scored under its name."""
     encoding: Name | None = None
     """Of the dataset's text files, such as `cp1251`. By default it is detected."""
-    # Tables of predictions bring their own rows, so a dataset that has no other model needs only a name.
-    _only_predictions: bool = PrivateAttr(default=False)
+    # A dataset whose classifiers all bring their own rows needs only a name.
+    _needs_no_tables: bool = PrivateAttr(default=False)
 
     @field_validator("train", "validation", "test")
     @classmethod
@@ -93,8 +102,8 @@ class DatasetSpec(Section):
         return self
 
     def check_models(self, tables: list[str], others: int) -> None:
-        """Refuses a dataset that lacks the rows which its models need: `tables` of predictions, and `others`."""
-        self._only_predictions = not others
+        """Refuses a dataset that lacks rows which its models need: `tables` bring their own, and `others` do not."""
+        self._needs_no_tables = not others
         if self.own is not None:
             return
         if stray := sorted(self.model_fields_set - {"name", "limit", "noise", "ood_sources"}):
@@ -109,7 +118,7 @@ class DatasetSpec(Section):
     @property
     def own(self) -> OwnData | None:
         """The user's own data, or None for a built-in dataset."""
-        if not (self.file or self.train or self.hub or self._only_predictions):
+        if not (self.file or self.train or self.hub or self._needs_no_tables):
             return None
         return OwnData(
             name=self.name,

@@ -11,7 +11,7 @@ from calibrant.calibration.partition import FIT_SHARE, OOS_FIT_SHARE
 from calibrant.calibration.spec import OWN
 from calibrant.data import DATASETS, Corpus, Reader, Rows
 from calibrant.data.rows import NO_ROWS, Example
-from calibrant.data.splitting import firsts
+from calibrant.data.tables.splitting import firsts
 from calibrant.errors import InputError, UnavailableError
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, UNLABELLED_SET, Sampling
 from calibrant.storage.run_outputs import CALIBRATION, OWN_SOURCE, SPARE_OUT_OF_SCOPE, SPARE_VALIDATION, TRAIN
@@ -120,7 +120,9 @@ class PlannedData:
     def source_rows(self, source: str) -> Rows:
         if source not in self._sources:
             rows = self.corpora.get(source).train
-            self._sources[source] = _as_source(rows if self.corpus.train.paired else rows.joined(), self.seed, self.taken)
+            self._sources[source] = _as_source(
+                rows if self.corpus.train.paired else rows.joined(), self.seed, self.taken
+            )
         return self._sources[source]
 
     def left_out(self) -> Iterator[str]:
@@ -138,7 +140,9 @@ def rows_by_purpose(
     corpus: Corpus, spec: DatasetSpec, suite: "Suite", seed: int, taken: frozenset[Example] = frozenset()
 ) -> dict[str, Rows]:
     """The sets that train, fit, certify and test, by their stored names. An empty one is left out."""
-    named = _from_traffic(corpus.traffic, spec) if len(corpus.traffic) else _from_splits(corpus, spec, suite, seed, taken)
+    named = (
+        _from_traffic(corpus.traffic, spec) if len(corpus.traffic) else _from_splits(corpus, spec, suite, seed, taken)
+    )
     named = {TRAIN: corpus.train.at_most(spec.limit.train, seed), **named}
     return {name: rows for name, rows in named.items() if len(rows)}
 

@@ -14,7 +14,18 @@ from calibrant.data import DATASETS
 from calibrant.errors import unknown_name
 from calibrant.models.folders import locate
 from calibrant.suites.dataset import DatasetSpec
-from calibrant.suites.parts import Count, DistanceSpec, Location, MethodSpec, Name, Noises, Section, Several, Share, TrainingSpec
+from calibrant.suites.parts import (
+    Count,
+    DistanceSpec,
+    Location,
+    MethodSpec,
+    Name,
+    Noises,
+    Section,
+    Several,
+    Share,
+    TrainingSpec,
+)
 
 
 def _of_its_kind(entry: Any, info: ValidationInfo) -> Classifier:
