@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from calibrant.arrays import Booleans, Integers
 from calibrant.calibration.calibrate import Calibration
-from calibrant.deploy.held_out import reference_rows_of, word_hashes
-from calibrant.deploy.reference_rows import Readings, ReferenceRows, Spelling
+from calibrant.deploy.held_out import reference_rows_of
+from calibrant.deploy.reference_rows import Readings, ReferenceRows, Spelling, is_accepted, pooled_words
 from calibrant.monitoring.estimate import Estimate, Estimator
 from calibrant.monitoring.verdict import Promise, Verdict, judge
 from calibrant.monitoring.windows import MOST_GROUPED, topics_of
@@ -77,9 +77,8 @@ class Bot:
     @cached_property
     def reference(self) -> ReferenceRows:
         rows = self.held_out
-        return ReferenceRows(
-            rows.readings, rows.outside, rows.correct, *word_hashes(rows.texts.tolist()), self.spelling
-        )
+        words = pooled_words(rows.texts.tolist(), rows.outside, is_accepted(rows.readings.confidence, self.accept_at))
+        return ReferenceRows(rows.readings, rows.outside, rows.correct, *words, self.spelling)
 
     @cached_property
     def estimator(self) -> Estimator:

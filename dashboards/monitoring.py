@@ -16,6 +16,7 @@ from calibrant.dashboards.blocks import (
     percent,
     with_interval,
 )
+from calibrant.monitoring.verdict import TOPIC_WORDS
 
 _WINDOWS_SHOWN = 120
 _PER_EXPORT = ("watched",)
@@ -41,12 +42,7 @@ def monitoring(source: Source) -> Page:
                                ORDER BY max(recorded_at) OVER (PARTITION BY watched) DESC, watched, moment DESC""")
     if not choices:
         return Page("Monitoring", [], [])
-    # A reason names a topic by the customers' words. A test fails if a new wording lets them through.
-    reason = (
-        "reason"
-        if source.with_texts
-        else r"regexp_replace(reason, 'a topic \(.*?\) has', 'a topic has', 'g') AS reason"
-    )
+    reason = "reason" if source.with_texts else f"regexp_replace(reason, '{TOPIC_WORDS}', 'a topic', 'g') AS reason"
     status = f"SELECT watched, period, n, status, {reason} FROM {_WINDOWS}"
     sections = [
         Section("Status", [source.words(About("status", "", _PER_WINDOW), status, _status)]),

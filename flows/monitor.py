@@ -1,9 +1,12 @@
-"""The monitor as a Prefect flow, for deployments and for the command alike."""
+"""The monitor as a Prefect flow, for deployments and for the command alike. Prefect gets no word of a message."""
 
+import traceback
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from prefect import State, flow, get_run_logger
+from prefect.context import FlowRunContext
 from prefect.events import emit_event
 from prefect.states import Completed, Failed
 
@@ -12,13 +15,23 @@ from calibrant.errors import InputError, RunError, describe_failure
 from calibrant.flows.benchmark import lasting_store
 from calibrant.flows.watching import Findings, Watch, watch
 from calibrant.monitoring.logs import LogFormat
+from calibrant.monitoring.verdict import WARNING, without_words
 from calibrant.monitoring.windows import Watched
-from calibrant.storage.monitor_results import Row
+from calibrant.storage.monitor_results import FAILURE, Row, outside_reason
 from calibrant.storage.store import Store
 
 FLOW_NAME = "calibrant-monitor"
 ALARM_EVENT = "calibrant.alarm"
-_IN_EVENT = ("export", "logs", "window", "n", "reason", "oos_rate", "accuracy", "accepted_error", "max_error")
+_IN_EVENT = ("export", "logs", "window", "n", "oos_rate", "accuracy", "accepted_error", "max_error")
+
+
+class _PrivateInputError(InputError):
+    """Its cause can quote a log, so inside a flow run, where Prefect records it, it only says where the cause is."""
+
+    cause = ""
+
+    def __str__(self) -> str:
+        return super().__str__() if FlowRunContext.get() else self.cause
 
 
 @flow(name=FLOW_NAME, persist_result=False)
@@ -69,8 +82,14 @@ def monitor(
 
 def watch_aloud(watched: Watched, asked: Watch, store: Store) -> Findings:
     """Inside a flow run: one pass, with its windows in the run's log and an event for each new alarm."""
-    findings = watch(watched, asked, store, _announce)
-    for line in [*findings.notes, *map(_in_words, findings.windows)]:
+    try:
+        findings = watch(watched, asked, store, partial(_announce, store))
+    except OSError:  # it names a path at most
+        raise
+    except Exception as error:
+        raise _kept_in_store(error, store) from None
+    lines = (_status_line(window, outside_reason(window, store)) for window in findings.windows)
+    for line in [*findings.notes, *lines]:
         get_run_logger().info("%s", line)
     return findings
 
@@ -79,18 +98,32 @@ def final_state(findings: Findings) -> State[Any]:
     """How a pass shows in Prefect."""
     if alarms := findings.alarms:
         message = f"{len(alarms)} of {len(findings.windows)} window(s), from {alarms[0]['window']}."
-        return Failed(name="Alarm", message=f"{message} {_in_words(alarms[-1])}")
-    return Completed(message=f"No alarm in {len(findings.windows)} window(s)")
+        return Failed(name="Alarm", message=f"{message} {_status_line(alarms[-1], without_words(alarms[-1]['reason']))}")
+    warnings = sum(window["status"] == WARNING for window in findings.windows)
+    return Completed(message=f"No alarm in {len(findings.windows)} window(s), of which {warnings} have a warning")
 
 
-def _announce(window: Row) -> None:
+def _kept_in_store(error: Exception, store: Store) -> Exception:
+    """An error that Prefect may see. Any parser's own can quote what it read."""
+    is_input, path = isinstance(error, InputError), store.work / FAILURE
+    path.touch(0o600)
+    path.write_text(f"{error}\n" if is_input else "".join(traceback.format_exception(error)), "utf-8", "replace")
+    if not is_input:
+        return RunError(f"the pass failed with {type(error).__name__}; the cause is in {path}")
+    private = _PrivateInputError(f"the logs or the labels cannot be used; the cause and the remedy are in {path}")
+    private.cause = str(error)
+    return private
+
+
+def _announce(store: Store, window: Row) -> None:
     name = Path(window["export"]).name
     resource = {"prefect.resource.id": f"calibrant.export.{name}", "prefect.resource.name": name}
-    emit_event(ALARM_EVENT, resource, payload={key: window[key] for key in _IN_EVENT})
+    payload = {key: window[key] for key in _IN_EVENT} | {"reason": outside_reason(window, store)}
+    emit_event(ALARM_EVENT, resource, payload=payload)
 
 
-def _in_words(window: Row) -> str:
-    return ": ".join(filter(None, (window["window"], window["status"], window["reason"])))
+def _status_line(window: Row, reason: str) -> str:
+    return ": ".join(filter(None, (window["window"], window["status"], reason)))
 
 
 def _absolute(name: str, given: str) -> Path:

@@ -15,8 +15,8 @@ from calibrant.hashing import key_of
 from calibrant.monitoring.labelling import AUDIT, WORTH_LABELLING, Sheet, measure, sheets_to_label
 from calibrant.monitoring.logs import LogFormat, Logs
 from calibrant.monitoring.times import NO_TIME, PERIODS, one_reading, spans, zone_named
-from calibrant.monitoring.verdict import ALARM
-from calibrant.monitoring.windows import Watched, Window
+from calibrant.monitoring.verdict import ALARM, FEWEST_MESSAGES
+from calibrant.monitoring.windows import Measured, Watched, Window
 from calibrant.storage import monitor_results
 from calibrant.storage.compaction import compact_if_due
 from calibrant.storage.database_file import refresh_database
@@ -27,6 +27,7 @@ from calibrant.storage.store import Store
 from calibrant.tasks.score_logs import score_logs
 
 _VERSION = 1
+_TIMELESS = "no time"
 
 
 @dataclass(frozen=True)
@@ -79,15 +80,19 @@ def watch(watched: Watched, asked: Watch, store: Store, on_alarm: Callable[[Row]
     refresh_database(store)
     logs = score_logs(store.artifacts, watched, asked.logs, asked.form, notes.append)
     times = one_reading(logs.scores.day_first, logs.scores.month_first, asked.logs) if asked.period else None
-    by_key = {_key(watched, asked, logs, each): each for each in _windows(watched, asked, logs, times, notes.append)}
-    known = {row["key"] for row in monitor_results.current(store, by_key)[0]}
-    fresh = {key: window for key, window in by_key.items() if key not in known}
     about: Row = {"export": str(watched.folder), "export_id": watched.identity, "logs": str(asked.logs)}
     about |= {
         "every": asked.period,
         "timezone": asked.form.timezone,
         "max_error": watched.promise and watched.promise.max_error,
     }
+    given = _windows(asked, logs, times, notes.append)
+    # A measurement stays until new labels replace it.
+    measured = monitor_results.measurements(store, about) | _measure(watched, asked, given, notes.append)
+    given = [replace(window, measured=measured.get(window.name)) for window in given]
+    by_key = {_key(watched, asked, logs, window): window for window in given}
+    known = {row["key"] for row in monitor_results.current(store, by_key)[0]}
+    fresh = {key: window for key, window in by_key.items() if key not in known}
     windows, groups = [], []
     for key, found in zip(fresh, watched.assess(logs, list(fresh.values()), not asked.no_texts), strict=True):
         windows.append(monitor_results.window_row(found) | about | {"key": key})
@@ -97,7 +102,7 @@ def watch(watched: Watched, asked: Watch, store: Store, on_alarm: Callable[[Row]
         on_alarm(row)
     monitor_results.record(store, new_run_id(), windows, groups)
     if asked.to_label:
-        notes += _write_sheets(asked.to_label, sheets_to_label(watched, logs, list(by_key.values()), times))
+        notes += _write_sheets(asked.to_label, sheets_to_label(watched, logs, given, times))
     findings = Findings(*monitor_results.current(store, by_key), notes)
     compact_if_due(store)
     try:
@@ -115,26 +120,34 @@ def _unread(logs: Path) -> list[str]:
     return [f"warning: {len(names)} file(s) were not read, such as {names[0]}; {remedy}"] if names else []
 
 
-def _windows(
-    watched: Watched, asked: Watch, logs: Logs, times: Integers | None, say: Callable[[str], None]
-) -> list[Window]:
-    period, zone = asked.period, zone_named(asked.form.timezone)
-    if times is None or period is None:
-        windows = [Window(asked.logs.name, None, np.arange(len(logs.scores.identity)))]
-    else:
-        windows = [Window(span.name, span.starts_at, span.holds(times)) for span in spans(times, period, zone)]
-        if not windows:
-            raise InputError(f"no message in {asked.logs} has a time; name another column with --time")
-        if timeless := int((times == NO_TIME).sum()):
-            say(f"warning: {timeless:,} message(s) have no time, and were left out.")
+def _windows(asked: Watch, logs: Logs, times: Integers | None, say: Callable[[str], None]) -> list[Window]:
+    if times is None or asked.period is None:
+        return [Window(asked.logs.name, None, np.arange(len(logs.scores.identity)))]
+    found = spans(times, asked.period, zone_named(asked.form.timezone))
+    windows = [Window(span.name, span.starts_at, span.holds(times)) for span in found]
+    if not windows:
+        raise InputError(f"no message in {asked.logs} has a time; name another column with --time")
+    timeless = np.flatnonzero(times == NO_TIME)
+    if len(timeless) >= FEWEST_MESSAGES:
+        windows.append(Window(_TIMELESS, None, timeless))
+    elif len(timeless):
+        say(f"warning: {len(timeless)} message(s) have no time, and were left out.")
+    return windows
+
+
+def _measure(watched: Watched, asked: Watch, windows: list[Window], say: Callable[[str], None]) -> dict[str, Measured]:
     if not asked.labels:
-        return windows
+        return {}
+    zone, pattern = zone_named(asked.form.timezone), PERIODS.get(asked.period or "", "")
 
     def window_at(seconds: int) -> str:
-        return datetime.fromtimestamp(seconds, zone).strftime(PERIODS[period or ""])
+        return _TIMELESS if seconds == NO_TIME else datetime.fromtimestamp(seconds, zone).strftime(pattern)
 
-    measured = measure(watched, asked.labels, window_at if period else asked.logs.name, say)
-    return [replace(window, measured=measured.get(window.name)) for window in windows]
+    measured = measure(watched, asked.labels, window_at if asked.period else asked.logs.name, say)
+    names = {window.name for window in windows}
+    if unused := sum(each.labelled for name, each in measured.items() if name not in names):
+        say(f"warning: {unused:,} labelled row(s) are in no window of these logs; give their logs too.")
+    return measured
 
 
 def _key(watched: Watched, asked: Watch, logs: Logs, window: Window) -> str:
@@ -146,10 +159,13 @@ def _key(watched: Watched, asked: Watch, logs: Logs, window: Window) -> str:
 
 
 def _write_sheets(folder: Path, sheets: dict[str, Sheet]) -> list[str]:
-    folder.mkdir(parents=True, exist_ok=True)
+    """They hold messages, so only their owner can read them."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
     written = {name: rows for name, rows in sheets.items() if rows}
     for name, rows in written.items():
-        # Excel reads UTF-8 only after a byte-order mark.
-        with replacing(folder / name) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
-            write_csv(file, [list(rows[0]), *(list(row.values()) for row in rows)])
+        with replacing(folder / name) as draft:
+            draft.touch(0o600)
+            # Excel reads UTF-8 only after a byte-order mark.
+            with draft.open("w", encoding="utf-8-sig", newline="") as file:
+                write_csv(file, [list(rows[0]), *(list(row.values()) for row in rows)])
     return [f"Wrote {len(rows)} rows to label in {folder / name}" for name, rows in written.items()]

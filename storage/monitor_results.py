@@ -1,23 +1,31 @@
 """The monitor's windows and groups, in the result tables and in MLflow."""
 
 from collections.abc import Collection, Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 from filelock import FileLock
 
 from calibrant.monitoring.curves import Interval
-from calibrant.monitoring.windows import Assessment
+from calibrant.monitoring.verdict import without_words
+from calibrant.monitoring.windows import Assessment, Measured
 from calibrant.storage.database import connect, query
 from calibrant.storage.mlflow_mirror import experiment_for, open_client
+from calibrant.storage.result_files import check_table
 from calibrant.storage.store import Store
-from calibrant.storage.tables import ESTIMATED, MEASURED, append
+from calibrant.storage.tables import ESTIMATED, MEASURED, append, write_table
 
 Row = dict[str, Any]
 
 _KEY_TAG = "calibrant.window"
+_NOTE_TAG = "mlflow.note.content"
 _PENDING = "unmirrored-windows"
+_WORDS_KEPT_FOR = timedelta(days=30)
+# In the store's folder `work`: why the latest pass that failed did so.
+FAILURE = "monitor-failure.txt"
 
 
 def window_row(found: Assessment) -> Row:
@@ -47,8 +55,10 @@ def record(store: Store, run_id: str, windows: Sequence[Row], groups: Sequence[R
     if windows:
         mark_windows_pending(store)
     now = datetime.now(UTC).replace(tzinfo=None)
-    append(store, "monitor_groups", run_id, groups)
-    append(store, "monitor_windows", run_id, [row | {"recorded_at": now} for row in windows])
+    # `forget_old_words` must not meet the groups without their windows.
+    with FileLock(store.work / "compaction.lock"):
+        append(store, "monitor_groups", run_id, groups)
+        append(store, "monitor_windows", run_id, [row | {"recorded_at": now} for row in windows])
 
 
 def current(store: Store, keys: Collection[str]) -> tuple[list[Row], list[Row]]:
@@ -57,6 +67,56 @@ def current(store: Store, keys: Collection[str]) -> tuple[list[Row], list[Row]]:
         among = "WHERE key IN (SELECT unnest(?::VARCHAR[])) ORDER BY starts_at"
         windows = query(connection, f"FROM monitor_windows {among}", list(keys))
         return windows, query(connection, f"FROM monitor_groups {among}, rank", list(keys))
+
+
+def measurements(store: Store, about: Row) -> dict[str, Measured]:
+    """By window, the latest measurement for the `export_id`, `every`, `timezone` and `logs` of `about`."""
+    # Not from the view, since release 0.2 let a pass without labels replace a measured result.
+    latest = """FROM stored.monitor_windows
+        WHERE labelled > 0 AND export_id = ? AND timezone = ? AND coalesce(every, logs) = coalesce(?, ?)
+        QUALIFY row_number() OVER (PARTITION BY "window" ORDER BY recorded_at DESC) = 1"""
+    with connect(store, only_current=True) as connection:
+        rows = query(connection, latest, *(about[name] for name in ("export_id", "timezone", "every", "logs")))
+
+    def figure(row: Row, name: str) -> Any:
+        return None if row[name] is None else Interval(row[name], row[f"{name}_low"], row[f"{name}_high"])
+
+    return {row["window"]: Measured(row["labelled"], *(figure(row, f"measured_{n}") for n in MEASURED)) for row in rows}
+
+
+def forget_old_words(store: Store, dry_run: bool) -> list[Row]:
+    """Removes the examples and topic words of results that were replaced or are over 30 days old. Figures stay.
+
+    Each file is replaced in one step, so this may be killed at any moment. Returns each file's `path` in the store,
+    and the `bytes` of text that it lost.
+    """
+    removed = {}
+    store.work.mkdir(exist_ok=True)
+    with FileLock(store.work / "compaction.lock"), connect(store, only_current=True) as connection:
+        since = datetime.now(UTC).replace(tzinfo=None) - _WORDS_KEPT_FOR
+        kept = set(connection.execute("SELECT run_id, key FROM monitor_windows WHERE recorded_at > ?", [since]).fetchall())
+        for path in (path for name in ("groups", "windows") for path in check_table(store, f"monitor_{name}").sound):
+            table = pq.ParquetFile(path).read()
+            before = table.to_pylist()
+            after = [row if (row["run_id"], row["key"]) in kept else _wordless(row) for row in before]
+            if after != before:
+                removed[path] = _text_bytes(before) - _text_bytes(after)
+                if not dry_run:
+                    write_table(path, pa.Table.from_pylist(after, table.schema))
+    if (failure := store.work / FAILURE).exists():
+        removed[failure] = failure.stat().st_size
+        if not dry_run:
+            failure.unlink()
+    return [{"path": path.relative_to(store.root).as_posix(), "bytes": size} for path, size in removed.items()]
+
+
+def _wordless(row: Row) -> Row:
+    return row | ({"reason": without_words(row["reason"])} if "reason" in row else {"topic": None, "examples": []})
+
+
+def _text_bytes(rows: Sequence[Row]) -> int:
+    texts = (text or "" for row in rows for text in (row.get("reason"), row.get("topic"), *row.get("examples", ())))
+    return sum(len(text.encode()) for text in texts)
 
 
 def mark_windows_pending(store: Store) -> None:
@@ -77,20 +137,29 @@ def mirror_windows(store: Store) -> None:
             experiment = experiment_for(client, store, f"monitor-{name}")
             wanted = {row["key"]: row for row in windows if Path(row["export"]).name == name}
             for run in client.search_runs([experiment], max_results=50_000):
-                key = run.data.tags.get(_KEY_TAG)
+                key, note = run.data.tags.get(_KEY_TAG), run.data.tags.get(_NOTE_TAG, "")
+                # Release 0.2 sent a topic's words.
+                if key in ours and note != without_words(note):
+                    client.set_tag(run.info.run_id, _NOTE_TAG, without_words(note))
                 # A team's server also has the windows of other stores.
                 if key in ours and (run.info.status != "FINISHED" or wanted.pop(key, None) is None):
                     client.delete_run(run.info.run_id)
             for row in wanted.values():
-                _mirror(client, experiment, row)
+                _mirror(client, experiment, row, store)
         (store.work / _PENDING).unlink()
 
 
-def _mirror(client: Any, experiment: str, row: Row) -> None:
+def outside_reason(window: Row, store: Store) -> str:
+    """A window's reason for MLflow and Prefect, which get no word of a message but are told where to look."""
+    reason = without_words(window["reason"])
+    return f"{reason}; see the view monitor_groups in {store.root}" if "a topic" in reason else reason
+
+
+def _mirror(client: Any, experiment: str, row: Row, store: Store) -> None:
     from mlflow.entities import Metric, Param
 
     moment = int((row["starts_at"] or row["recorded_at"]).replace(tzinfo=UTC).timestamp() * 1000)
-    tags = {_KEY_TAG: row["key"], "calibrant.status": row["status"], "mlflow.note.content": row["reason"]}
+    tags = {_KEY_TAG: row["key"], "calibrant.status": row["status"], _NOTE_TAG: outside_reason(row, store)}
     run = client.create_run(experiment, moment, tags, row["window"]).info.run_id
     figures = {name: value for name, value in row.items() if isinstance(value, int | float)}
     metrics = [

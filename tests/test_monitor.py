@@ -3,9 +3,10 @@
 import csv
 import json
 import shutil
+import stat
 import time
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import httpx
@@ -16,16 +17,19 @@ from helpers import ROOT, built_once, command, record_run, saved_arrays, sql, ve
 from scipy.special import expit
 
 import calibrant
-from calibrant.deploy.reference_rows import Readings, ReferenceRows, Spelling
+from calibrant.deploy.reference_rows import Readings, ReferenceRows, Spelling, pooled_words
+from calibrant.distances._words import word_hash
 from calibrant.errors import InputError
-from calibrant.flows.watching import Watch, _unread, watch
+from calibrant.flows.watching import Watch, watch
 from calibrant.monitoring.estimate import Estimator
 from calibrant.monitoring.logs import LogFormat
 from calibrant.monitoring.times import NO_TIME, one_reading, read_time, spans
+from calibrant.monitoring.topics import growing_topics
 from calibrant.monitoring.verdict import Promise, judge
 from calibrant.monitoring.windows import Watched
 from calibrant.noise import NOISES
-from calibrant.storage import monitor_results
+from calibrant.storage import monitor_results, tables
+from calibrant.storage.compaction import compact
 from calibrant.storage.mlflow_mirror import open_client
 from calibrant.storage.store import Store
 
@@ -148,6 +152,37 @@ def test_reference_rows_are_those_that_did_not_fit_or_else_are_cross_fitted(tmp_
     assert len(kept) == rows and (as_shipped.all() if "max_error" in options else as_shipped.mean() < 0.1)
 
 
+def test_an_export_keeps_no_rare_word_and_not_which_words_were_together(tmp_path):
+    arrays, generator = saved_arrays(), np.random.default_rng(0)
+    common = [f"w{a}{b}" for a in "abcde" for b in "abcdef"]
+    for split in ("train", "validation", "test"):
+        names = [str(row).translate(str.maketrans("0123456789", "klmnopqrst")) for row in range(1300)]
+        rows = names[: len(arrays[f"{split}_labels"])]
+        texts = [" ".join([*generator.choice(common, 5), f"mr{name}", "4111222233334444", "de89x"]) for name in rows]
+        arrays[f"{split}_texts"] = np.array([f"{text} {split}" for text in texts])
+    np.savez(tmp_path / "outputs.npz", **arrays)
+    folder = calibrant.export(tmp_path / "outputs.npz", tmp_path / "bot", max_error=0.1, oos_rate=0.2).folder
+    with np.load(folder / "monitor.npz") as saved:
+        assert set(saved["words"].tolist()) == set(map(word_hash, [*common, "validation"]))
+        assert (np.diff(saved["words"]) >= 0).all() and len(set(saved["word_rows"])) == 2
+        assert word_hash("e89") not in saved["trigrams"]
+
+
+@pytest.mark.parametrize("as_in_0_2", [False, True])
+def test_a_frequent_message_is_a_topic_only_once_it_has_grown(as_in_0_2):
+    def texts(greetings):
+        return ["hello"] * greetings + [f"about {'abcdefgh'[row % 8] * 3}" for row in range(400 - greetings)]
+
+    readings, nowhere = traffic(0, 400, 0)[0], np.zeros(400, bool)
+    words = pooled_words(texts(80), nowhere, nowhere)
+    if as_in_0_2:
+        words = np.array([(word_hash(word), row) for row, text in enumerate(texts(80)) for word in text.split()]).T
+    reference = ReferenceRows(readings, nowhere, ~nowhere, *words, Spelling.of([]))
+    same, grown = (growing_topics(texts(n), 1 / 400, reference, np.full(400, 1 / 400)) for n in (80, 160))
+    assert all(topic.growth.low < 0 for topic in same)
+    assert grown[0].words == ("hello",) and grown[0].growth.value == pytest.approx(0.2)
+
+
 @pytest.fixture(scope="session")
 def bot(tmp_path_factory, tiny_model):
     def build(folder):
@@ -217,6 +252,7 @@ def test_typos_are_an_alarm(passing, tmp_path):
 def test_only_the_random_sample_measures_and_certifies(passing, tiny_model, tmp_path):
     logs, folder = EXAMPLES / "logs/2026-03-02.csv", tmp_path / "round"
     passing(logs, to_label=folder)
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir())] == [0o700, 0o600, 0o600]
     truth = pandas.read_csv(EXAMPLES / "answers.csv").set_index("text").label
     audit, picked = (pandas.read_csv(folder / name) for name in ("audit.csv", "worth-labelling.csv"))
     assert len(audit) == 500 and picked.text.is_unique and not set(audit.text) & set(picked.text)
@@ -237,6 +273,72 @@ def test_only_the_random_sample_measures_and_certifies(passing, tiny_model, tmp_
     # Labels that have changed their meaning, which no estimate can see.
     audit.assign(label="check_in").to_csv(folder / "audit.csv", index=False)
     assert "the measured error is" in passing(logs, labels=folder)[0].alarms[0]["reason"]
+
+
+@pytest.mark.parametrize(("form", "rows"), [(TIMED, 600), (LogFormat(), 600), (TIMED, 150)])
+def test_measurements_stay_until_new_labels_replace_them(passing, tmp_path, form, rows):
+    logs, audit = tmp_path / "log.csv", tmp_path / "audit.csv"
+    messages = pandas.read_csv(EXAMPLES / "logs/2026-03-02.csv")[:rows]
+    messages[:-10].to_csv(logs, index=False)
+    messages.assign(label="check_in").to_csv(audit, index=False)
+    (unlabelled,) = passing(logs, form)[0].windows
+    (measured,) = passing(logs, form, labels=audit)[0].alarms
+    again, news = passing(logs, form)
+    assert again.alarms == [measured] and not news
+
+    # Release 0.2 recorded such a pass without the measurement.
+    later = unlabelled | {"recorded_at": measured["recorded_at"] + timedelta(microseconds=1)}
+    tables.append(Store(tmp_path / "store"), "monitor_windows", "old", [later])
+    assert passing(logs, form)[0].alarms[0]["key"] == measured["key"]
+    messages.to_csv(logs, index=False)
+    (grown,) = passing(logs, form)[0].alarms
+    assert grown["n"] == rows and grown["measured_accepted_error"] == measured["measured_accepted_error"]
+
+    messages.assign(label=messages.predicted).to_csv(audit, index=False)
+    assert not passing(logs, form, labels=audit)[0].alarms and not passing(logs, form)[0].alarms
+
+
+def test_messages_without_a_time_are_judged_and_measured_too(passing, tmp_path):
+    timed, timeless = (pandas.read_csv(EXAMPLES / f"logs/2026-03-{day}.csv") for day in ("02", "23"))
+    pandas.concat([timed, timeless.assign(time="")]).to_csv(tmp_path / "log.csv", index=False)
+    assert passing(tmp_path / "log.csv", to_label=tmp_path / "round")[1] == ["no time"]
+    audit = tmp_path / "round/audit.csv"
+    pandas.read_csv(audit).assign(label="unheard of").to_csv(audit, index=False)
+    findings, _ = passing(tmp_path / "log.csv", labels=audit)
+    assert sum(row["labelled"] for row in findings.windows) == 500 and "unheard" not in str(findings.notes)
+    assert "in no window" in str(passing(EXAMPLES / "logs/2026-03-02.csv", labels=audit)[0].notes)
+
+
+def test_words_are_forgotten_once_replaced_or_old_and_figures_stay(passing, tmp_path, monkeypatch):
+    store, logs = Store(tmp_path / "store"), shutil.copy(EXAMPLES / "logs/2026-03-23.csv", tmp_path / "log.csv")
+
+    def stored():
+        return str([pandas.read_parquet(path).to_dict() for path in sorted(store.results.glob("monitor_*/*"))])
+
+    passing(logs)
+    logs.write_text(logs.read_text().replace("cruise", "safari").replace("Cruise", "Safari"))
+    findings, _ = passing(logs)
+    compact(store)
+    planned = monitor_results.forget_old_words(store, dry_run=True)
+    assert len(planned) == 2 and all(row["bytes"] > 0 for row in planned) and "cruise" in stored()
+    assert monitor_results.forget_old_words(store, dry_run=False) == planned and "cruise" not in stored()
+    assert passing(logs)[0].groups == findings.groups and "safari" in stored()
+    assert not monitor_results.forget_old_words(store, dry_run=False)
+
+    class NextMonth(datetime):
+        @classmethod
+        def now(cls, zone):
+            return datetime.now(zone) + timedelta(days=31)
+
+    monkeypatch.setattr(monitor_results, "datetime", NextMonth)
+    (groups,) = store.results.glob("monitor_groups/compact-*")
+    backup = groups.read_bytes()
+    assert monitor_results.forget_old_words(store, dry_run=False) and "safari" not in stored()
+    # As if it had been killed between two files that have the same rows.
+    groups.with_name("backup-00000000.parquet").write_bytes(backup)
+    after, news = passing(logs)
+    assert after.alarms and not news and "safari" not in str(after)
+    assert [row["growth"] for row in after.groups] == [row["growth"] for row in findings.groups]
 
 
 def test_a_model_of_ones_own_without_a_threshold(passing, finished, tmp_path):
@@ -279,6 +381,28 @@ def test_the_command_reaches_prefect_and_mlflow(bot, prefect_env, tmp_path):
     client = open_client(Store(tmp_path / "store"))
     runs = client.search_runs([client.get_experiment_by_name("monitor-bot").experiment_id])
     assert sorted(run.data.metrics["n"] for run in runs) == [600, 600, 600, 601]
+    assert "a topic has grown" in str(runs) and "monitor_groups" in str(runs) and "cruise" not in str(runs)
+
+    # What release 0.2 sent is taken back.
+    client.set_tag(runs[0].info.run_id, "mlflow.note.content", "a topic (cruise, ship) has grown")
+    monitor_results.mark_windows_pending(Store(tmp_path / "store"))
+    monitor_results.mirror_windows(Store(tmp_path / "store"))
+    assert "cruise" not in str(client.get_run(runs[0].info.run_id))
+
+    # An error quotes its cell to the user alone.
+    (logs / "bad.csv").write_text("time,text,predicted,score\n2026-03-03,hello,check_in,my cruise\n")
+    assert "'my cruise' is not a finite number" in command(*arguments, env=prefect_env, expect=2)[1]
+    assert "my cruise" in (tmp_path / "store/work/monitor-failure.txt").read_text()
+
+    def told():
+        def found(kind, **asked):
+            return httpx.post(f"{prefect_env['PREFECT_API_URL']}/{kind}/filter", json=asked, timeout=60).json()
+
+        flow_runs = found("flow_runs", flow_runs={"name": {"any_": ["bot"]}})
+        lines = found("logs", logs={"flow_run_id": {"any_": [run["id"] for run in flow_runs]}})
+        return "monitor-failure.txt" in str(lines) and str([flow_runs, lines, found("events"), alarms()])
+
+    assert "a topic has grown" in (everything := wait_until(told, pause=1)) and "cruise" not in everything
 
 
 def test_refusals_that_the_reference_lacks_cost_only_their_own_share():
@@ -305,7 +429,8 @@ def test_times_as_programs_print_them(cell):
     assert read_time("2026031310", UTC) == (NO_TIME, NO_TIME)
 
 
-def test_a_rotated_log_is_not_skipped_in_silence(tmp_path):
+def test_a_rotated_log_is_not_skipped_in_silence(passing, tmp_path):
+    (logs := tmp_path / "logs").mkdir()
     for name in ("a.csv", "a.csv.1", ".hidden"):
-        (tmp_path / name).touch()
-    assert "1 file(s) were not read, such as a.csv.1" in _unread(tmp_path)[0] and not _unread(tmp_path / "a.csv")
+        shutil.copy(EXAMPLES / "logs/2026-03-02.csv", logs / name)
+    assert "1 file(s) were not read, such as a.csv.1" in str(passing(logs)[0].notes)

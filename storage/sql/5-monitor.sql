@@ -8,4 +8,6 @@ QUALIFY row_number() OVER (
 
 CREATE OR REPLACE VIEW monitor_groups AS
 SELECT w.export, w.export_id, w.every, w."window", w.starts_at, g.*
-FROM stored.monitor_groups g JOIN monitor_windows w USING (run_id, key);
+FROM stored.monitor_groups g JOIN monitor_windows w USING (run_id, key)
+-- A `store clean` that was killed can leave a group both with its words and without.
+QUALIFY row_number() OVER (PARTITION BY g.run_id, g.key, g.rank ORDER BY g.topic NULLS FIRST) = 1;

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from calibrant.arrays import Booleans, Floats, Integers
+from calibrant.arrays import Booleans, Floats
 from calibrant.calibration.calibrate import Calibration, fit
 from calibrant.calibrators import Detector, TopLabelCalibrator
 from calibrant.calibrators._base import Sample
-from calibrant.deploy.reference_rows import Readings, ReferenceRows, Spelling
-from calibrant.distances._words import word_hash, words_in
+from calibrant.deploy.reference_rows import Readings, ReferenceRows, Spelling, is_accepted, pooled_words
 from calibrant.errors import InputError, RunError
 from calibrant.outputs.source import Role
 
@@ -39,7 +38,8 @@ def reference_rows_of(calibration: Calibration) -> ReferenceRows | None:
     others = [texts[row] for row in np.setdiff1d(np.arange(len(texts)), rows)]
     spelling = Spelling.of([*_texts(calibration, Role.TRAIN), *others] if texts else [])
     chances = np.concatenate([_chances(method, sample) for (method, _), sample in zip(parts, samples, strict=True)])
-    hashes, word_rows = word_hashes(own)
+    accept_at = calibration.certificate.accept_at if calibration.certificate else None
+    hashes, word_rows = pooled_words(own, partition.labels[rows] < 0, is_accepted(chances[:, 0], accept_at))
     return ReferenceRows(
         readings=Readings(chances[:, 0], chances[:, 1], np.array([spelling.odd_words(text) for text in own])),
         outside=partition.labels[rows] < 0,
@@ -48,13 +48,6 @@ def reference_rows_of(calibration: Calibration) -> ReferenceRows | None:
         word_rows=word_rows,
         spelling=spelling,
     )
-
-
-def word_hashes(texts: Sequence[str]) -> tuple[Integers, Integers]:
-    """The hash of each word of each text, and the position of the text that has it."""
-    pairs = [(word_hash(word), row) for row, text in enumerate(texts) for word in words_in(text)]
-    hashes, rows = np.array(pairs, np.int64).reshape(-1, 2).T
-    return hashes, rows
 
 
 def _chances(method: Detector, sample: Sample) -> Floats:

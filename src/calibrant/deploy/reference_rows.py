@@ -1,6 +1,7 @@
-"""The labelled rows that an export keeps for `calibrant monitor`. They hold figures and hashes, and no text."""
+"""The labelled rows that an export keeps for `calibrant monitor`: figures and pooled word counts, and no text."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -12,6 +13,8 @@ from calibrant.arrays import Booleans, Floats, Integers
 from calibrant.distances._words import word_hash, words_in
 
 _MOST_ODD_WORDS = 3
+# A word is counted if so many different texts have it, or else so many rows and such a share of them, as "hello" has.
+_SHARED_TEXTS, _COMMON_ROWS, _COMMON_SHARE = 3, 5, 0.01
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Spelling:
     @classmethod
     def of(cls, texts: Iterable[str]) -> Self:
         """The spelling of these texts."""
-        words = {word for text in texts for word in words_in(text)}
+        words = {word for text in texts for word in plain_words(text)}
         return cls(np.unique(np.array([each for word in words for each in _trigrams(word)], np.int64)))
 
     def odd_words(self, text: str) -> int:
@@ -56,10 +59,15 @@ class ReferenceRows:
     readings: Readings
     outside: Booleans
     correct: Booleans
-    # The hash of each word of each row, and the row that has it. Both are empty if the rows had no texts.
+    # As `pooled_words` gives them. An export of release 0.2 has every word, with the very row that had it.
     words: Integers
     word_rows: Integers
     spelling: Spelling
+
+    @property
+    def had_texts(self) -> bool:
+        """False for saved outputs without texts."""
+        return bool(len(self.words) or len(self.spelling.trigrams))
 
     def save(self, path: Path) -> None:
         """As an .npz file."""
@@ -73,6 +81,33 @@ class ReferenceRows:
             readings = Readings(saved["confidence"], saved["in_scope"], saved["odd_words"])
             labelled = saved["outside"], saved["correct"], saved["words"], saved["word_rows"]
             return cls(readings, *labelled, Spelling(saved["trigrams"]))
+
+
+def is_accepted(confidence: Floats, accept_at: float | None) -> Booleans:
+    """Without a threshold, the messages that are more likely right than wrong."""
+    return confidence >= (accept_at or 0.5)
+
+
+def plain_words(text: str) -> list[str]:
+    """A text's distinct words, but for those with a digit, such as the number of a card or of an order."""
+    return [word for word in words_in(text) if not any(map(str.isdigit, word))]
+
+
+def pooled_words(texts: Sequence[str], outside: Booleans, accepted: Booleans) -> tuple[Integers, Integers]:
+    """How often the rows that are not accepted have each common word, in scope and out of it.
+
+    Returns a word's hash once for each row that has it, in the order of the hashes, and beside it the first row of
+    that kind. Hashes can be looked up, so nothing may show which words were in one text.
+    """
+    left = np.flatnonzero(~accepted).tolist()
+    words = {row: frozenset(plain_words(texts[row])) for row in left}
+    in_rows = Counter(word for each in words.values() for word in each)
+    in_texts = Counter(word for each in set(words.values()) for word in each)
+    often, first = max(_COMMON_ROWS, _COMMON_SHARE * len(texts)), {outside[row]: row for row in reversed(left)}
+    kept = {word for word in in_rows if in_texts[word] >= _SHARED_TEXTS or in_rows[word] >= often}
+    pairs = sorted((word_hash(word), first[outside[row]]) for row in left for word in words[row] & kept)
+    hashes, rows = np.array(pairs, np.int64).reshape(-1, 2).T
+    return hashes, rows
 
 
 def _trigrams(word: str) -> list[int]:

@@ -15,7 +15,7 @@ import numpy as np
 from scipy.special import expit, logit
 
 from calibrant.arrays import Booleans, Floats
-from calibrant.deploy.reference_rows import Readings, ReferenceRows
+from calibrant.deploy.reference_rows import Readings, ReferenceRows, is_accepted
 from calibrant.monitoring.curves import DRAWS, Interval, logistic_draws, resampled, shifted_to
 
 # The columns of a cell: messages that are alike in all of these are counted together.
@@ -91,8 +91,8 @@ class Estimator:
         return np.asarray((1 - rate) * self._kinds[0][0] + rate * self._kinds[1][0])
 
     def accepts(self, readings: Readings) -> Booleans:
-        """Without a threshold, the messages that are more likely right than wrong."""
-        return readings.confidence >= (self._accept_at or 0.5)
+        """Which of these messages the export accepts."""
+        return is_accepted(readings.confidence, self._accept_at)
 
     def _oos_rate(self, cells: Floats, shares: Floats) -> Floats:
         best, rate = self._out_of_scope[0], np.array([0.5])

@@ -17,7 +17,7 @@ from calibrant.errors import InputError
 from calibrant.files.table import tables_in
 from calibrant.monitoring.curves import Interval
 from calibrant.monitoring.logs import Logs
-from calibrant.monitoring.times import read_time
+from calibrant.monitoring.times import NO_TIME, read_time
 from calibrant.monitoring.verdict import FEWEST_MESSAGES
 from calibrant.monitoring.windows import Measured, Watched, Window
 
@@ -45,7 +45,7 @@ def sheets_to_label(
     messages = logs.messages(np.array([*audited, *reasons]))
 
     def line(row: int) -> dict[str, object]:
-        when = {} if times is None else {_TIME: datetime.fromtimestamp(int(times[row]), UTC).isoformat()}
+        when = {} if times is None else {_TIME: _iso_time(int(times[row]))}
         return {**when, **_cells(messages[row], watched), _LABEL: ""}
 
     seen, picked = {messages[row].example for row in audited}, []
@@ -62,24 +62,33 @@ def measure(
     """By window, from the labelled rows of audit samples. `window_at` names a time's window, or is the only window."""
     names, outcomes = watched.predictor.label_names, defaultdict(list)
     classes = names[:-1] if watched.predictor.manifest.table else names
-    strangers: set[str] = set()
+    # Where each is first seen. Notes go to Prefect, so they quote no cell.
+    unknown_labels: dict[str, str] = {}
     keep = [_LABEL] if isinstance(window_at, str) else [_LABEL, _TIME]
     for path, text in _random_samples(watched, labels, say):
-        for _, (label, *time), answer in predict_file(watched.predictor, path, text=text, keep=keep, say=say):
+        answers = predict_file(watched.predictor, path, text=text, keep=keep, say=say)
+        for row, (_, (label, *time), answer) in enumerate(answers, 1):
             if not label.strip():
                 continue
-            if not isinstance(window_at, str) and len({*(seconds := read_time(time[0].strip(), UTC))} - {0}) != 1:
-                raise InputError(f"{path}: cannot read the time {time[0][:40]!r}; keep it as {AUDIT} had it")
-            number = match_label(label, classes)
-            strangers |= {label.strip()} if number is None else set()
+            cell = "".join(time).strip()
+            seconds = {*read_time(cell, UTC)} - {NO_TIME} if cell else {NO_TIME}
+            if len(seconds) != 1:
+                raise InputError(f"{path}, row {row}: cannot read the time {cell[:40]!r}; keep it as {AUDIT} had it")
+            if (number := match_label(label, classes)) is None:
+                unknown_labels.setdefault(label.strip(), f"{path.name} row {row}")
             is_right = number is not None and classes[number] == answer.label and answer.confidence > 0
-            window = window_at if isinstance(window_at, str) else window_at(max(seconds))
+            window = window_at if isinstance(window_at, str) else window_at(seconds.pop())
             outcomes[window].append((number is None, is_right, answer.decision == "accept"))
-    if strangers:
-        say(f"Labels that the classifier lacks count as out of scope: {', '.join(sorted(strangers)[:8])}.")
+    if unknown_labels:
+        places = ", ".join(list(unknown_labels.values())[:8])
+        say(f"{len(unknown_labels)} label(s) that the classifier lacks count as out of scope, as in {places}.")
     if not outcomes:
         say(f"{labels} has no labelled row of a random sample, so nothing was measured.")
     return {window: _measured(np.array(rows)) for window, rows in outcomes.items()}
+
+
+def _iso_time(seconds: int) -> str:
+    return "" if seconds == NO_TIME else datetime.fromtimestamp(seconds, UTC).isoformat()
 
 
 def _cells(message: Answer, watched: Watched) -> Mapping[str, object]:

@@ -1,7 +1,8 @@
 """Groups of similar messages that are commoner in a window than the reference rows would have them.
 
 A group starts as the messages that share a word which has grown. It then takes every message whose words are near
-its own by TF-IDF, in the window and among the reference rows alike.
+its own by TF-IDF. The reference has only a count for each word, so a group's growth is read from its words: if it has
+grown by g, a word that a part p of its messages have has grown by g × p. That is fitted by weighted least squares.
 """
 
 from collections.abc import Sequence
@@ -11,12 +12,14 @@ import numpy as np
 from scipy import sparse
 
 from calibrant.arrays import Booleans, Floats, Integers
-from calibrant.deploy.reference_rows import ReferenceRows
-from calibrant.distances._words import word_hash, words_in
+from calibrant.deploy.reference_rows import ReferenceRows, plain_words
+from calibrant.distances._words import word_hash
 from calibrant.monitoring.curves import Interval
 
 _GROUPS, _STARTS, _ROUNDS, _FEWEST_MESSAGES, _NAMING_WORDS = 5, 12, 2, 5, 3
 _NEAR = 0.25
+# A group's growth is read from the words that this part of its messages have.
+_TYPICAL = 0.2
 
 
 @dataclass(frozen=True)
@@ -39,41 +42,43 @@ def growing_topics(texts: Sequence[str], weight: float, reference: ReferenceRows
         reference: The rows to compare with.
         expected: The share of the window that each reference row stands for, and 0 for one that is accepted.
     """
-    names, has_word = _words_by_row(texts, reference, expected > 0)
-    # Positive for the window's messages, and negative for the reference rows.
-    signed = np.r_[np.full(len(texts), weight), -expected[expected > 0]]
-    vectors, free = _tf_idf(has_word), np.ones(len(signed), bool)
+    names, has_word = _words_by_row(texts)
+    usual, variance = (_sum_by_word(names, reference, expected**power) for power in (1, 2))
+    vectors, free = _tf_idf(has_word), np.ones(len(texts), bool)
     topics = []
     for _ in range(_GROUPS):
-        surprise = _surprise(has_word.T @ (signed * free), has_word.T @ (signed**2 * free), weight)
+        seen = weight * (has_word.T @ free)
+        surprise = (seen - usual) / np.sqrt(weight * seen + variance + _FEWEST_MESSAGES * weight**2)
         starts = (has_word[:, [word]].toarray().ravel() > 0 for word in np.argsort(-surprise, kind="stable")[:_STARTS])
-        groups = [_spread(start & free, vectors, free, len(texts)) for start in starts]
-        groups = [group for group in groups if (group[: len(texts)] > 0).sum() >= _FEWEST_MESSAGES]
-        nearness = max(groups, key=lambda group: _growth(signed[group > 0]).low, default=None)
-        if nearness is None or (growth := _growth(signed[nearness > 0])).value <= 0:
+        groups = [_spread(start & free, vectors, free) for start in starts]
+        groups = [group for group in groups if (group > 0).sum() >= _FEWEST_MESSAGES]
+        grown = [(_growth(group > 0, free, has_word, weight, usual, variance), group) for group in groups]
+        best = max(grown, key=lambda each: each[0].low, default=None)
+        if best is None or best[0].value <= 0:
             break
-        inside, free = nearness[: len(texts)], free & (nearness == 0)
-        members = np.argsort(-inside, kind="stable")[: (inside > 0).sum()]
+        growth, nearness = best
+        members, free = np.argsort(-nearness, kind="stable")[: (nearness > 0).sum()], free & (nearness == 0)
         typical = np.asarray(vectors[members].sum(0)).ravel() * np.maximum(surprise, 0)
         words = tuple(names[word] for word in np.argsort(-typical, kind="stable")[:_NAMING_WORDS] if typical[word] > 0)
         topics.append(Topic(words, members, len(members) * weight, growth))
+        # The part of the group that was expected leaves the reference with it.
+        usual = np.maximum(usual - (weight - growth.value / len(members)) * (has_word.T @ (nearness > 0)), 0)
     return sorted(topics, key=lambda topic: -topic.growth.value)
 
 
-def _words_by_row(
-    texts: Sequence[str], reference: ReferenceRows, wanted: Booleans
-) -> tuple[list[str], sparse.csc_array]:
-    """The texts' words, and which rows have each word: the texts, and then the wanted reference rows."""
-    pairs = [(row, word) for row, text in enumerate(texts) for word in words_in(text)]
-    hashes = {word: word_hash(word) for word in {word for _, word in pairs}}
-    kept = wanted[reference.word_rows]
-    rows = np.r_[[row for row, _ in pairs], len(texts) + (np.cumsum(wanted) - 1)[reference.word_rows[kept]]]
-    seen = np.array([hashes[word] for _, word in pairs], np.int64)
-    distinct, columns = np.unique(np.r_[seen, reference.words[kept]], return_inverse=True)
-    shape = len(texts) + int(wanted.sum()), len(distinct)
-    name_of = {number: word for word, number in hashes.items()}
-    names = [name_of.get(number, "") for number in distinct.tolist()]
-    return names, sparse.csc_array((np.ones(len(rows)), (rows.astype(np.int64), columns)), shape)
+def _words_by_row(texts: Sequence[str]) -> tuple[list[str], sparse.csc_array]:
+    """The texts' words, and texts × words of which has which."""
+    pairs = [(row, word) for row, text in enumerate(texts) for word in plain_words(text)]
+    names, columns = np.unique(np.array([word for _, word in pairs], object), return_inverse=True)
+    rows = np.array([row for row, _ in pairs], np.int64)
+    return names.tolist(), sparse.csc_array((np.ones(len(rows)), (rows, columns)), (len(texts), len(names)))
+
+
+def _sum_by_word(names: Sequence[str], reference: ReferenceRows, values: Floats) -> Floats:
+    """For each of these words, the sum of the values of the reference rows that have it."""
+    hashes, places = np.unique(reference.words, return_inverse=True)
+    sums = dict(zip(hashes.tolist(), np.bincount(places, values[reference.word_rows]).tolist(), strict=True))
+    return np.array([sums.get(word_hash(name), 0.0) for name in names])
 
 
 def _tf_idf(has_word: sparse.csc_array) -> sparse.csr_array:
@@ -82,19 +87,27 @@ def _tf_idf(has_word: sparse.csc_array) -> sparse.csr_array:
     return sparse.csr_array(weighted.multiply(1 / np.maximum(lengths, 1e-12)[:, None]))
 
 
-def _surprise(growth: Floats, variance: Floats, weight: float) -> Floats:
-    return np.asarray(growth / np.sqrt(variance + _FEWEST_MESSAGES * weight**2))
-
-
-def _spread(members: Booleans, vectors: sparse.csr_array, free: Booleans, messages: int) -> Floats:
-    """Each row's similarity to the group that grows out of `members`, and 0 for a row that is not in it."""
+def _spread(members: Booleans, vectors: sparse.csr_array, free: Booleans) -> Floats:
+    """Each text's similarity to the group that grows out of `members`, and 0 for a text that is not in it."""
     for _ in range(_ROUNDS):
-        centre = vectors.T @ (members & (np.arange(len(members)) < messages))
+        centre = vectors.T @ members
         nearness = vectors @ (centre / max(float(np.linalg.norm(centre)), 1e-12))
         members = (nearness >= _NEAR) & free
     return np.asarray(nearness * members)
 
 
-def _growth(signed: Floats) -> Interval:
-    growth, margin = float(signed.sum()), 1.96 * float(np.linalg.norm(signed))
-    return Interval(growth, growth - margin, growth + margin)
+def _growth(
+    members: Booleans, free: Booleans, has_word: sparse.csc_array, weight: float, usual: Floats, variance: Floats
+) -> Interval:
+    """`usual` is the share of the window that should have each word, and `variance` is that of this figure."""
+    inside, seen = has_word.T @ members, has_word.T @ free
+    # A word tells more, the fewer messages outside the group have it. With a lower power, common words drown it.
+    telling = (inside / np.maximum(seen, 1)) ** 3 * (inside >= _TYPICAL * members.sum())
+    scores, share = has_word @ telling * free, weight * members.sum()
+    if not (scale := scores[members].mean()):
+        return Interval(0.0, 0.0, 0.0)
+    growth = min((weight * scores.sum() - telling @ usual) / scale, share)
+    # Words are taken to come together in the reference rows as they do in the window, less its growth.
+    old = scores * np.where(members, 1 - max(growth, 0) / share, 1)
+    spread = np.sqrt(weight**2 * scores @ scores + telling @ variance * (old @ scores) / max(old.sum(), 1e-12)) / scale
+    return Interval(float(growth), float(growth - 1.96 * spread), float(growth + 1.96 * spread))

@@ -1,5 +1,6 @@
 """From a window's figures to its status, with the reasons in words. An alarm needs a whole interval past a margin."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,8 @@ from calibrant.monitoring.topics import Topic
 
 OK, WARNING, ALARM = "ok", "warning", "alarm"
 FEWEST_MESSAGES = 200
+# How a reason names a topic, for Python and for SQL.
+TOPIC_WORDS = r"a topic \([^)]*\)"
 _MOST_OUT_OF_SCOPE, _MORE_OUT_OF_SCOPE = 0.8, 0.1
 # For a warning and for an alarm, as shares of the window.
 _BORDERLINE, _MISSPELT, _NEW_TOPIC = (0.05, 0.1), (0.03, 0.06), (0.02, 0.05)
@@ -30,26 +33,32 @@ class Verdict:
     reason: str
 
 
-def too_few(messages: int) -> Verdict:
-    """For a window that is too small to estimate on."""
-    return Verdict(WARNING, f"too few messages to judge: {messages}, where {FEWEST_MESSAGES} are needed")
+def without_words(reason: str) -> str:
+    """A reason that may leave the store: it no longer names a topic by the customers' words."""
+    return re.sub(TOPIC_WORDS, "a topic", reason)
 
 
 def judge(
-    estimate: Estimate, topics: Sequence[Topic], promise: Promise | None, measured_error: Interval | None = None
+    estimate: Estimate | None, topics: Sequence[Topic], promise: Promise | None, measured_error: Interval | None = None
 ) -> Verdict:
-    """`promise` is None for an export that certifies nothing. `measured_error` comes from labelled rows."""
+    """`estimate` is None for a window that is too small, and `promise` for an export that certifies nothing.
+
+    `measured_error` comes from labelled rows.
+    """
     errors = _errors(estimate, measured_error, promise) if promise else ()
-    findings = sorted([*errors, *_topics(topics), *_changes(estimate)], key=lambda finding: finding.status != ALARM)
+    too_few = Verdict(WARNING, f"too few messages to judge, where {FEWEST_MESSAGES} are needed")
+    changes = _changes(estimate) if estimate else [too_few]
+    findings = sorted([*errors, *_topics(topics), *changes], key=lambda finding: finding.status != ALARM)
     return Verdict(findings[0].status if findings else OK, "; ".join(finding.reason for finding in findings))
 
 
-def _errors(estimate: Estimate, measured: Interval | None, promise: Promise) -> Iterator[Verdict]:
-    bound, rate, void = promise.max_error, estimate.oos_rate, ""
+def _errors(estimate: Estimate | None, measured: Interval | None, promise: Promise) -> Iterator[Verdict]:
+    rate, estimated = (estimate.oos_rate, estimate.accepted_error) if estimate else (None, None)
+    bound, void = promise.max_error, ""
     # Few reference rows leave the error vague, but the share that the certificate assumed can still be plainly wrong.
     if rate and rate.low > promise.oos_rate + _MORE_OUT_OF_SCOPE:
         void = f", and {rate.value:.0%} is out of scope where the bound assumes {promise.oos_rate:.0%}"
-    for kind, error, cause in (("measured", measured, ""), ("estimated", estimate.accepted_error, void)):
+    for kind, error, cause in (("measured", measured, ""), ("estimated", estimated, void)):
         if error and error.value > bound:
             status, chance = (ALARM, "is probably") if error.low > bound or cause else (WARNING, "may be")
             figure = f"{error.value:.1%} ({error.low:.1%} to {error.high:.1%}){cause}"

@@ -17,7 +17,7 @@ from calibrant.monitoring.curves import Interval
 from calibrant.monitoring.estimate import Estimate, Estimator
 from calibrant.monitoring.logs import Logs
 from calibrant.monitoring.topics import Topic, growing_topics
-from calibrant.monitoring.verdict import FEWEST_MESSAGES, Promise, Verdict, judge, too_few
+from calibrant.monitoring.verdict import FEWEST_MESSAGES, Promise, Verdict, judge
 
 # Of a window's messages that are not accepted, so many are grouped.
 MOST_GROUPED = 1000
@@ -90,8 +90,8 @@ class Watched:
             yield "This export promises no error bound, so only a change in the traffic can raise an alarm."
         if not self.estimator.knows_scope:
             yield "This export has too few out-of-scope rows to estimate their share; label some, and export again."
-        if not len(self.reference.words):
-            yield "This export was made without texts, so groups are ranked by size and raise no alarm."
+        if not self.reference.had_texts:
+            yield "This export's rows had no texts, so groups are ranked by size and raise no alarm."
 
     def assess(self, logs: Logs, windows: Sequence[Window], with_texts: bool = True) -> Iterator[Assessment]:
         """Without texts, no word of any message is in the results."""
@@ -101,15 +101,15 @@ class Watched:
             samples = [logs.sample(each.rows[~accepted[each.rows]], MOST_GROUPED) for each in batch]
             messages = logs.messages(np.concatenate(samples))
             for window, sample in zip(batch, samples, strict=True):
+                measured = window.measured.accepted_error if window.measured else None
                 if len(window.rows) < FEWEST_MESSAGES:
-                    yield Assessment(window, too_few(len(window.rows)))
+                    yield Assessment(window, judge(None, [], self.promise, measured))
                     continue
                 estimate = self.estimator.estimate(logs.scores.readings.take(window.rows))
                 texts = [" ".join(messages[row].example) for row in sample.tolist()]
                 topics = topics_of(self.reference, self.estimator, estimate, texts, 1 - accepted[window.rows].mean())
                 groups = tuple(_group(topic, logs, sample, texts, with_texts) for topic in topics)
-                compared = [group.topic for group in groups] if len(self.reference.words) else []
-                measured = window.measured.accepted_error if window.measured else None
+                compared = [group.topic for group in groups] if self.reference.had_texts else []
                 yield Assessment(window, judge(estimate, compared, self.promise, measured), estimate, groups)
 
 
