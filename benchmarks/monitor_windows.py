@@ -10,7 +10,7 @@ from calibrant.arrays import Booleans, Integers
 from calibrant.calibration.calibrate import Calibration
 from calibrant.deploy.held_out import reference_rows_of
 from calibrant.deploy.reference_rows import Readings, ReferenceRows, Spelling, is_accepted, pooled_words
-from calibrant.monitoring.estimate import Estimate, Estimator
+from calibrant.monitoring.estimate import Estimate, WindowEstimator
 from calibrant.monitoring.verdict import Promise, Verdict, judge
 from calibrant.monitoring.windows import MOST_GROUPED, topics_of
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, Role, RowSet
@@ -81,8 +81,8 @@ class Bot:
         return ReferenceRows(rows.readings, rows.outside, rows.correct, *words, self.spelling)
 
     @cached_property
-    def estimator(self) -> Estimator:
-        return Estimator(self.reference, self.accept_at)
+    def estimator(self) -> WindowEstimator:
+        return WindowEstimator(self.reference, self.accept_at)
 
     def accepted_error(self, window: Rows) -> float:
         return float(1 - window.correct[self.estimator.accepts(window.readings)].mean())

@@ -10,8 +10,8 @@ from calibrant.suites.schema import Suite
 
 if TYPE_CHECKING:
     from calibrant.flows.summary import Summary
-    from calibrant.flows.watching import Findings, Watch
-    from calibrant.monitoring.windows import Watched
+    from calibrant.flows.watching import Findings, MonitorOptions
+    from calibrant.monitoring.windows import MonitoredExport
 
 
 def run_suite(
@@ -53,7 +53,7 @@ def run_suite(
             return run_as_flow(FLOW_NAME, suite.name, store, lambda: execute(plan, runner, watcher), final_state)
 
 
-def run_monitor(watched: "Watched", asked: "Watch", store: Store) -> "Findings":
+def run_monitor(export: "MonitoredExport", options: "MonitorOptions", store: Store) -> "Findings":
     """One pass of the monitor, as a Prefect flow that is named after the export."""
     with prefect_session(store.create()) as server:
         from calibrant.flows.inline import run_as_flow
@@ -61,5 +61,5 @@ def run_monitor(watched: "Watched", asked: "Watch", store: Store) -> "Findings":
 
         server.wait()
         return run_as_flow(
-            FLOW_NAME, watched.folder.name, store, lambda: watch_aloud(watched, asked, store), final_state
+            FLOW_NAME, export.folder.name, store, lambda: watch_aloud(export, options, store), final_state
         )

@@ -13,10 +13,10 @@ from prefect.states import Completed, Failed
 from calibrant._environment import keep_libraries_quiet
 from calibrant.errors import InputError, RunError, describe_failure
 from calibrant.flows.benchmark import lasting_store
-from calibrant.flows.watching import Findings, Watch, watch
+from calibrant.flows.watching import Findings, MonitorOptions, watch
 from calibrant.monitoring.logs import LogFormat
 from calibrant.monitoring.verdict import WARNING, without_words
-from calibrant.monitoring.windows import Watched
+from calibrant.monitoring.windows import MonitoredExport
 from calibrant.storage.monitor_results import FAILURE, Row, outside_reason
 from calibrant.storage.store import Store
 
@@ -73,17 +73,17 @@ def monitor(
     try:
         form = LogFormat(time or None, timezone, time_format or None, text or None, predicted, score, encoding)
         labelled = _absolute("labels", labels) if labels else None
-        asked = Watch(_absolute("logs", logs), form, every, labels=labelled, no_texts=no_texts)
-        watched = Watched(_absolute("export", export), model)
-        return final_state(watch_aloud(watched, asked, lasting_store(store).create()))
+        options = MonitorOptions(_absolute("logs", logs), form, every, labels=labelled, no_texts=no_texts)
+        monitored = MonitoredExport(_absolute("export", export), model)
+        return final_state(watch_aloud(monitored, options, lasting_store(store).create()))
     except (InputError, RunError) as error:
         return Failed(message=describe_failure(error))
 
 
-def watch_aloud(watched: Watched, asked: Watch, store: Store) -> Findings:
+def watch_aloud(monitored: MonitoredExport, options: MonitorOptions, store: Store) -> Findings:
     """Inside a flow run: one pass, with its windows in the run's log and an event for each new alarm."""
     try:
-        findings = watch(watched, asked, store, partial(_announce, store))
+        findings = watch(monitored, options, store, partial(_announce, store))
     except OSError:  # it names a path at most
         raise
     except Exception as error:
@@ -98,7 +98,9 @@ def final_state(findings: Findings) -> State[Any]:
     """How a pass shows in Prefect."""
     if alarms := findings.alarms:
         message = f"{len(alarms)} of {len(findings.windows)} window(s), from {alarms[0]['window']}."
-        return Failed(name="Alarm", message=f"{message} {_status_line(alarms[-1], without_words(alarms[-1]['reason']))}")
+        return Failed(
+            name="Alarm", message=f"{message} {_status_line(alarms[-1], without_words(alarms[-1]['reason']))}"
+        )
     warnings = sum(window["status"] == WARNING for window in findings.windows)
     return Completed(message=f"No alarm in {len(findings.windows)} window(s), of which {warnings} have a warning")
 

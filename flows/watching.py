@@ -16,7 +16,7 @@ from calibrant.monitoring.labelling import AUDIT, WORTH_LABELLING, Sheet, measur
 from calibrant.monitoring.logs import LogFormat, Logs
 from calibrant.monitoring.times import NO_TIME, PERIODS, one_reading, spans, zone_named
 from calibrant.monitoring.verdict import ALARM, FEWEST_MESSAGES
-from calibrant.monitoring.windows import Measured, Watched, Window
+from calibrant.monitoring.windows import AuditFigures, MonitoredExport, Window
 from calibrant.storage import monitor_results
 from calibrant.storage.compaction import compact_if_due
 from calibrant.storage.database_file import refresh_database
@@ -31,7 +31,7 @@ _TIMELESS = "no time"
 
 
 @dataclass(frozen=True)
-class Watch:
+class MonitorOptions:
     """What to monitor, as `calibrant.monitor` takes it. Making one raises InputError for what is plainly wrong."""
 
     logs: Path
@@ -74,35 +74,37 @@ class Findings:
         return [row for row in self.windows if row["status"] == ALARM]
 
 
-def watch(watched: Watched, asked: Watch, store: Store, on_alarm: Callable[[Row], None] = lambda _: None) -> Findings:
+def watch(
+    export: MonitoredExport, options: MonitorOptions, store: Store, on_alarm: Callable[[Row], None] = lambda _: None
+) -> Findings:
     """`on_alarm` is given each window whose alarm is news, and never one that is as it was last time."""
-    notes = [*watched.limits(), *_unread(asked.logs)]
+    notes = [*export.limits(), *_unread(options.logs)]
     refresh_database(store)
-    logs = score_logs(store.artifacts, watched, asked.logs, asked.form, notes.append)
-    times = one_reading(logs.scores.day_first, logs.scores.month_first, asked.logs) if asked.period else None
-    about: Row = {"export": str(watched.folder), "export_id": watched.identity, "logs": str(asked.logs)}
+    logs = score_logs(store.artifacts, export, options.logs, options.form, notes.append)
+    times = one_reading(logs.scores.day_first, logs.scores.month_first, options.logs) if options.period else None
+    about: Row = {"export": str(export.folder), "export_id": export.identity, "logs": str(options.logs)}
     about |= {
-        "every": asked.period,
-        "timezone": asked.form.timezone,
-        "max_error": watched.promise and watched.promise.max_error,
+        "every": options.period,
+        "timezone": options.form.timezone,
+        "max_error": export.promise and export.promise.max_error,
     }
-    given = _windows(asked, logs, times, notes.append)
+    given = _windows(options, logs, times, notes.append)
     # A measurement stays until new labels replace it.
-    measured = monitor_results.measurements(store, about) | _measure(watched, asked, given, notes.append)
+    measured = monitor_results.measurements(store, about) | _measure(export, options, given, notes.append)
     given = [replace(window, measured=measured.get(window.name)) for window in given]
-    by_key = {_key(watched, asked, logs, window): window for window in given}
+    by_key = {_key(export, options, logs, window): window for window in given}
     known = {row["key"] for row in monitor_results.current(store, by_key)[0]}
     fresh = {key: window for key, window in by_key.items() if key not in known}
     windows, groups = [], []
-    for key, found in zip(fresh, watched.assess(logs, list(fresh.values()), not asked.no_texts), strict=True):
+    for key, found in zip(fresh, export.assess(logs, list(fresh.values()), not options.no_texts), strict=True):
         windows.append(monitor_results.window_row(found) | about | {"key": key})
         groups += [row | {"key": key} for row in monitor_results.group_rows(found)]
     # Before they are recorded, so that a crash can repeat an alarm but not lose one.
     for row in Findings(windows, groups, notes).alarms:
         on_alarm(row)
     monitor_results.record(store, new_run_id(), windows, groups)
-    if asked.to_label:
-        notes += _write_sheets(asked.to_label, sheets_to_label(watched, logs, given, times))
+    if options.to_label:
+        notes += _write_sheets(options.to_label, sheets_to_label(export, logs, given, times))
     findings = Findings(*monitor_results.current(store, by_key), notes)
     compact_if_due(store)
     try:
@@ -120,13 +122,13 @@ def _unread(logs: Path) -> list[str]:
     return [f"warning: {len(names)} file(s) were not read, such as {names[0]}; {remedy}"] if names else []
 
 
-def _windows(asked: Watch, logs: Logs, times: Integers | None, say: Callable[[str], None]) -> list[Window]:
-    if times is None or asked.period is None:
-        return [Window(asked.logs.name, None, np.arange(len(logs.scores.identity)))]
-    found = spans(times, asked.period, zone_named(asked.form.timezone))
+def _windows(options: MonitorOptions, logs: Logs, times: Integers | None, say: Callable[[str], None]) -> list[Window]:
+    if times is None or options.period is None:
+        return [Window(options.logs.name, None, np.arange(len(logs.scores.identity)))]
+    found = spans(times, options.period, zone_named(options.form.timezone))
     windows = [Window(span.name, span.starts_at, span.holds(times)) for span in found]
     if not windows:
-        raise InputError(f"no message in {asked.logs} has a time; name another column with --time")
+        raise InputError(f"no message in {options.logs} has a time; name another column with --time")
     timeless = np.flatnonzero(times == NO_TIME)
     if len(timeless) >= FEWEST_MESSAGES:
         windows.append(Window(_TIMELESS, None, timeless))
@@ -135,27 +137,29 @@ def _windows(asked: Watch, logs: Logs, times: Integers | None, say: Callable[[st
     return windows
 
 
-def _measure(watched: Watched, asked: Watch, windows: list[Window], say: Callable[[str], None]) -> dict[str, Measured]:
-    if not asked.labels:
+def _measure(
+    export: MonitoredExport, options: MonitorOptions, windows: list[Window], say: Callable[[str], None]
+) -> dict[str, AuditFigures]:
+    if not options.labels:
         return {}
-    zone, pattern = zone_named(asked.form.timezone), PERIODS.get(asked.period or "", "")
+    zone, pattern = zone_named(options.form.timezone), PERIODS.get(options.period or "", "")
 
     def window_at(seconds: int) -> str:
         return _TIMELESS if seconds == NO_TIME else datetime.fromtimestamp(seconds, zone).strftime(pattern)
 
-    measured = measure(watched, asked.labels, window_at if asked.period else asked.logs.name, say)
+    measured = measure(export, options.labels, window_at if options.period else options.logs.name, say)
     names = {window.name for window in windows}
     if unused := sum(each.labelled for name, each in measured.items() if name not in names):
         say(f"warning: {unused:,} labelled row(s) are in no window of these logs; give their logs too.")
     return measured
 
 
-def _key(watched: Watched, asked: Watch, logs: Logs, window: Window) -> str:
+def _key(export: MonitoredExport, options: MonitorOptions, logs: Logs, window: Window) -> str:
     """From the window's messages, whatever their order and their files. Rounding allows for a model's batches."""
     messages = int(logs.scores.identity[window.rows].sum()), round(float(logs.scores.confidence[window.rows].mean()), 4)
-    place = window.name, asked.period or str(asked.logs), asked.form.timezone
+    place = window.name, options.period or str(options.logs), options.form.timezone
     measured = asdict(window.measured) if window.measured else None
-    return key_of(_VERSION, watched.identity, place, messages, measured, asked.no_texts)
+    return key_of(_VERSION, export.identity, place, messages, measured, options.no_texts)
 
 
 def _write_sheets(folder: Path, sheets: dict[str, Sheet]) -> list[str]:

@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from calibrant.monitoring.curves import Interval
 from calibrant.monitoring.verdict import without_words
-from calibrant.monitoring.windows import Assessment, Measured
+from calibrant.monitoring.windows import Assessment, AuditFigures
 from calibrant.storage.database import connect, query
 from calibrant.storage.mlflow_mirror import experiment_for, open_client
 from calibrant.storage.result_files import check_table
@@ -69,7 +69,7 @@ def current(store: Store, keys: Collection[str]) -> tuple[list[Row], list[Row]]:
         return windows, query(connection, f"FROM monitor_groups {among}, rank", list(keys))
 
 
-def measurements(store: Store, about: Row) -> dict[str, Measured]:
+def measurements(store: Store, about: Row) -> dict[str, AuditFigures]:
     """By window, the latest measurement for the `export_id`, `every`, `timezone` and `logs` of `about`."""
     # Not from the view, since release 0.2 let a pass without labels replace a measured result.
     latest = """FROM stored.monitor_windows
@@ -81,7 +81,9 @@ def measurements(store: Store, about: Row) -> dict[str, Measured]:
     def figure(row: Row, name: str) -> Any:
         return None if row[name] is None else Interval(row[name], row[f"{name}_low"], row[f"{name}_high"])
 
-    return {row["window"]: Measured(row["labelled"], *(figure(row, f"measured_{n}") for n in MEASURED)) for row in rows}
+    return {
+        row["window"]: AuditFigures(row["labelled"], *(figure(row, f"measured_{n}") for n in MEASURED)) for row in rows
+    }
 
 
 def forget_old_words(store: Store, dry_run: bool) -> list[Row]:
@@ -94,7 +96,9 @@ def forget_old_words(store: Store, dry_run: bool) -> list[Row]:
     store.work.mkdir(exist_ok=True)
     with FileLock(store.work / "compaction.lock"), connect(store, only_current=True) as connection:
         since = datetime.now(UTC).replace(tzinfo=None) - _WORDS_KEPT_FOR
-        kept = set(connection.execute("SELECT run_id, key FROM monitor_windows WHERE recorded_at > ?", [since]).fetchall())
+        kept = set(
+            connection.execute("SELECT run_id, key FROM monitor_windows WHERE recorded_at > ?", [since]).fetchall()
+        )
         for path in (path for name in ("groups", "windows") for path in check_table(store, f"monitor_{name}").sound):
             table = pq.ParquetFile(path).read()
             before = table.to_pylist()

@@ -8,9 +8,9 @@ from helpers import HOSTILE, ROOT, own_suite, record_run, sql, vendor_suite
 
 import calibrant
 from calibrant.flows.gate import apply_gate
-from calibrant.flows.watching import Watch, watch
+from calibrant.flows.watching import MonitorOptions, watch
 from calibrant.monitoring.logs import LogFormat
-from calibrant.monitoring.windows import Watched
+from calibrant.monitoring.windows import MonitoredExport
 from calibrant.storage import monitor_results, tables
 from calibrant.storage.store import Store
 from calibrant.suites.loading import parse_suite
@@ -21,7 +21,12 @@ def fill(root, model):
     record_run(vendor_suite(ROOT / "examples/answers.csv", model), root)
     calibrant.export("bot", folder / "bot", max_error=0.3, store=root)
     with patch.object(monitor_results, "mirror_windows"):
-        watch(Watched(folder / "bot"), Watch(ROOT / "examples/logs", LogFormat(time="time"), "week"), store, print)
+        watch(
+            MonitoredExport(folder / "bot"),
+            MonitorOptions(ROOT / "examples/logs", LogFormat(time="time"), "week"),
+            store,
+            print,
+        )
 
     content = own_suite(folder, model)
     header, *rows = (folder / "test.tsv").read_text().splitlines()

@@ -20,13 +20,13 @@ import calibrant
 from calibrant.deploy.reference_rows import Readings, ReferenceRows, Spelling, pooled_words
 from calibrant.distances._words import word_hash
 from calibrant.errors import InputError
-from calibrant.flows.watching import Watch, watch
-from calibrant.monitoring.estimate import Estimator
+from calibrant.flows.watching import MonitorOptions, watch
+from calibrant.monitoring.estimate import WindowEstimator
 from calibrant.monitoring.logs import LogFormat
 from calibrant.monitoring.times import NO_TIME, one_reading, read_time, spans
 from calibrant.monitoring.topics import growing_topics
 from calibrant.monitoring.verdict import Promise, judge
-from calibrant.monitoring.windows import Watched
+from calibrant.monitoring.windows import MonitoredExport
 from calibrant.noise import NOISES
 from calibrant.storage import monitor_results, tables
 from calibrant.storage.compaction import compact
@@ -49,7 +49,7 @@ def traffic(seed, rows, rate, has_scope=True):
 
 def estimator(seed=0, rows=2000, rate=0.2, has_scope=True):
     nothing = np.empty(0, np.int64)
-    return Estimator(
+    return WindowEstimator(
         ReferenceRows(*traffic(seed, rows, rate, has_scope), nothing, nothing, Spelling(nothing)), ACCEPT_AT
     )
 
@@ -145,7 +145,7 @@ def test_windows_follow_the_stated_zone_and_not_the_machines(monkeypatch):
 def test_reference_rows_are_those_that_did_not_fit_or_else_are_cross_fitted(tmp_path, options, rows):
     arrays = saved_arrays()
     np.savez(tmp_path / "outputs.npz", **arrays)
-    watched = Watched(calibrant.export(tmp_path / "outputs.npz", tmp_path / "bot", **options).folder)
+    watched = MonitoredExport(calibrant.export(tmp_path / "outputs.npz", tmp_path / "bot", **options).folder)
     answers = watched.predictor.predict_outputs(arrays["validation_logits"], arrays["validation_embeddings"])
     own, kept = np.array([each.confidence for each in answers]), watched.reference.readings.confidence
     as_shipped = np.isclose(kept[:, None], own, rtol=1e-10, atol=0).any(1)
@@ -198,8 +198,8 @@ def passing(bot, tmp_path, monkeypatch):
     monkeypatch.setattr(monitor_results, "mirror_windows", lambda _: None)
 
     def call(logs, form=TIMED, export=bot, **options):
-        news, asked = [], Watch(logs, form, "week" if form.time else None, **options)
-        return watch(Watched(export), asked, Store(tmp_path / "store").create(), news.append), [
+        news, asked = [], MonitorOptions(logs, form, "week" if form.time else None, **options)
+        return watch(MonitoredExport(export), asked, Store(tmp_path / "store").create(), news.append), [
             n["window"] for n in news
         ]
 

@@ -289,9 +289,9 @@ def monitor(
     """
     require_full_package("calibrant.monitor")
     from calibrant.flows.launch import run_monitor
-    from calibrant.flows.watching import Watch
+    from calibrant.flows.watching import MonitorOptions
     from calibrant.monitoring.logs import LogFormat
-    from calibrant.monitoring.windows import Watched
+    from calibrant.monitoring.windows import MonitoredExport
     from calibrant.storage.store import Store
 
     def path(given: Location) -> Path:
@@ -299,8 +299,8 @@ def monitor(
 
     form = LogFormat(time, timezone, time_format, [text] if isinstance(text, str) else text, predicted, score, encoding)
     labels, to_label = (path(each) if each else None for each in (labels, to_label))
-    asked = Watch(path(logs), form, every, labels=labels, to_label=to_label, no_texts=no_texts)
-    findings = run_monitor(Watched(path(export), model), asked, Store(store))
+    asked = MonitorOptions(path(logs), form, every, labels=labels, to_label=to_label, no_texts=no_texts)
+    findings = run_monitor(MonitoredExport(path(export), model), asked, Store(store))
     caveat = "The figures are estimates with 95% intervals, unless they say measured. None is certified."
     frame = _frame(findings.windows, [*findings.notes, caveat])
     frame.attrs["groups"] = findings.groups

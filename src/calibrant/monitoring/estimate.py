@@ -38,7 +38,7 @@ class Estimate:
     misspelt: Interval
 
 
-class Estimator:
+class WindowEstimator:
     """Fitted once on an export's reference rows. `accept_at` is the export's threshold, if it has one."""
 
     def __init__(self, reference: ReferenceRows, accept_at: float | None) -> None:

@@ -19,7 +19,7 @@ from calibrant.monitoring.curves import Interval
 from calibrant.monitoring.logs import Logs
 from calibrant.monitoring.times import NO_TIME, read_time
 from calibrant.monitoring.verdict import FEWEST_MESSAGES
-from calibrant.monitoring.windows import Measured, Watched, Window
+from calibrant.monitoring.windows import AuditFigures, MonitoredExport, Window
 
 AUDIT, WORTH_LABELLING = "audit.csv", "worth-labelling.csv"
 _AUDITED, _PICKED, _PICKED_A_GROUP = 500, 200, 25
@@ -29,24 +29,24 @@ Sheet = list[dict[str, object]]
 
 
 def sheets_to_label(
-    watched: Watched, logs: Logs, windows: Sequence[Window], times: Integers | None
+    export: MonitoredExport, logs: Logs, windows: Sequence[Window], times: Integers | None
 ) -> dict[str, Sheet]:
     """By file name: a plain random sample of the windows' messages, and the other rows that would teach most."""
     rows = np.concatenate([window.rows for window in windows])
     audited = logs.sample(rows, _AUDITED).tolist()
     reasons: dict[int, str] = {}
-    for latest in watched.assess(logs, [window for window in windows if len(window.rows) >= FEWEST_MESSAGES][-1:]):
+    for latest in export.assess(logs, [window for window in windows if len(window.rows) >= FEWEST_MESSAGES][-1:]):
         for group in latest.groups:
             reason = f"growing topic: {', '.join(group.topic.words)}"
             reasons |= dict.fromkeys(group.rows[:_PICKED_A_GROUP].tolist(), reason)
-    doubt = np.abs(logs.scores.confidence[rows] - (watched.accept_at or 0.5))
+    doubt = np.abs(logs.scores.confidence[rows] - (export.accept_at or 0.5))
     for row in rows[np.argsort(doubt, kind="stable")[: 10 * _PICKED]].tolist():
         reasons.setdefault(row, "near the threshold")
     messages = logs.messages(np.array([*audited, *reasons]))
 
     def line(row: int) -> dict[str, object]:
         when = {} if times is None else {_TIME: _iso_time(int(times[row]))}
-        return {**when, **_cells(messages[row], watched), _LABEL: ""}
+        return {**when, **_cells(messages[row], export), _LABEL: ""}
 
     seen, picked = {messages[row].example for row in audited}, []
     for row, reason in reasons.items():
@@ -57,16 +57,16 @@ def sheets_to_label(
 
 
 def measure(
-    watched: Watched, labels: Path, window_at: Callable[[int], str] | str, say: Callable[[str], None]
-) -> dict[str, Measured]:
+    export: MonitoredExport, labels: Path, window_at: Callable[[int], str] | str, say: Callable[[str], None]
+) -> dict[str, AuditFigures]:
     """By window, from the labelled rows of audit samples. `window_at` names a time's window, or is the only window."""
-    names, outcomes = watched.predictor.label_names, defaultdict(list)
-    classes = names[:-1] if watched.predictor.manifest.table else names
+    names, outcomes = export.predictor.label_names, defaultdict(list)
+    classes = names[:-1] if export.predictor.manifest.table else names
     # Where each is first seen. Notes go to Prefect, so they quote no cell.
     unknown_labels: dict[str, str] = {}
     keep = [_LABEL] if isinstance(window_at, str) else [_LABEL, _TIME]
-    for path, text in _random_samples(watched, labels, say):
-        answers = predict_file(watched.predictor, path, text=text, keep=keep, say=say)
+    for path, text in _random_samples(export, labels, say):
+        answers = predict_file(export.predictor, path, text=text, keep=keep, say=say)
         for row, (_, (label, *time), answer) in enumerate(answers, 1):
             if not label.strip():
                 continue
@@ -91,28 +91,32 @@ def _iso_time(seconds: int) -> str:
     return "" if seconds == NO_TIME else datetime.fromtimestamp(seconds, UTC).isoformat()
 
 
-def _cells(message: Answer, watched: Watched) -> Mapping[str, object]:
+def _cells(message: Answer, export: MonitoredExport) -> Mapping[str, object]:
     """A message under the names by which `run` and `predict` find its columns."""
     cells: dict[str, object] = dict(zip(("text", "text_pair"), message.example, strict=False))
-    if table := watched.predictor.manifest.table:
+    if table := export.predictor.manifest.table:
         cells["predicted"] = message.predicted or ""
         cells |= {} if message.score is None else {"score": message.score}
-        for name in watched.predictor.label_names[:-1] if table.probabilities else ():
+        for name in export.predictor.label_names[:-1] if table.probabilities else ():
             cells[f"prob_{name}"] = message.probabilities.get(name, 0.0)
     return cells
 
 
-def _random_samples(watched: Watched, labels: Path, say: Callable[[str], None]) -> Iterator[tuple[Path, list[str]]]:
+def _random_samples(
+    export: MonitoredExport, labels: Path, say: Callable[[str], None]
+) -> Iterator[tuple[Path, list[str]]]:
     for path in tables_in(labels):
         if is_picked(path, None, None):
             say(f"{path.name} was not drawn at random, so it measures nothing; add its rows to the training data.")
         else:
-            yield path, ["text", "text_pair"] if watched.predictor.manifest.takes_pairs else ["text"]
+            yield path, ["text", "text_pair"] if export.predictor.manifest.takes_pairs else ["text"]
 
 
-def _measured(outcomes: np.ndarray) -> Measured:
+def _measured(outcomes: np.ndarray) -> AuditFigures:
     outside, right, accepted = outcomes.T
-    return Measured(len(outcomes), _share(outside), _share(right), _share(~right[accepted]) if accepted.any() else None)
+    return AuditFigures(
+        len(outcomes), _share(outside), _share(right), _share(~right[accepted]) if accepted.any() else None
+    )
 
 
 def _share(hits: np.ndarray) -> Interval:

@@ -14,7 +14,7 @@ from calibrant.deploy.reference_rows import ReferenceRows
 from calibrant.errors import InputError
 from calibrant.hashing import file_digest
 from calibrant.monitoring.curves import Interval
-from calibrant.monitoring.estimate import Estimate, Estimator
+from calibrant.monitoring.estimate import Estimate, WindowEstimator
 from calibrant.monitoring.logs import Logs
 from calibrant.monitoring.topics import Topic, growing_topics
 from calibrant.monitoring.verdict import FEWEST_MESSAGES, Promise, Verdict, judge
@@ -27,7 +27,7 @@ _EXAMPLES, _LONGEST_EXAMPLE = 3, 300
 
 
 @dataclass(frozen=True)
-class Measured:
+class AuditFigures:
     """Figures from the labelled rows of a window's random sample."""
 
     labelled: int
@@ -43,7 +43,7 @@ class Window:
     name: str
     starts_at: datetime | None
     rows: Integers
-    measured: Measured | None = None
+    measured: AuditFigures | None = None
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Assessment:
     groups: tuple[Group, ...] = ()
 
 
-class Watched:
+class MonitoredExport:
     """An exported folder, ready to judge windows. Raises InputError if it has no reference rows."""
 
     def __init__(self, folder: Path, model: str | Path | None = None) -> None:
@@ -82,7 +82,7 @@ class Watched:
         self.accept_at = certificate.accept_at if certificate else None
         bound = certificate.max_error if certificate and certificate.certified else None
         self.promise = Promise(bound, certificate.oos_rate) if certificate and bound else None
-        self.estimator = Estimator(self.reference, self.accept_at)
+        self.estimator = WindowEstimator(self.reference, self.accept_at)
 
     def limits(self) -> Iterator[str]:
         """In words, what this export does not let the monitor see."""
@@ -114,7 +114,7 @@ class Watched:
 
 
 def topics_of(
-    reference: ReferenceRows, estimator: Estimator, estimate: Estimate, texts: Sequence[str], share: float
+    reference: ReferenceRows, estimator: WindowEstimator, estimate: Estimate, texts: Sequence[str], share: float
 ) -> list[Topic]:
     """The growing topics among `texts`, a random sample of the `share` of a window that was not accepted."""
     expected = estimator.weights(estimate) * ~estimator.accepts(reference.readings)
