@@ -19,6 +19,7 @@ from benchmarks.study_tables import with_interval
 from calibrant.calibration.figures import average
 from calibrant.dashboards.blocks import percent
 from calibrant.dashboards.markup import markdown_table
+from calibrant.certificate import Evidence
 from calibrant.storage.resolve import open_outputs
 from calibrant.storage.store import Store
 
@@ -85,7 +86,7 @@ def _clinc(_: Path) -> dict[str, str]:
         assert certificate and test
         rows = run.source.sample(test, calibration.signals)
         given = rows.logits, rows.distances
-        decisions = certificate.decide(method.confidence(*given), method.in_scope(*given))
+        decisions = certificate.decide(Evidence.of(method, *given, run.source.unreadable(test)))
         asked = decisions == "clarify"
         menus = list(map(certificate.options, method.label_chances(*given)[asked]))
         held = [

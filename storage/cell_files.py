@@ -65,6 +65,7 @@ def _predictions(calibration: Calibration, rows: RowSet) -> dict[str, Any]:
         "score": scored.score,
         "distance": next((each.values for each in measured if each.values.ndim == 1), None),
         "nearest": next((each.nearest.tolist() for each in measured if each.nearest is not None), None),
+        "unreadable": source.unreadable(rows),
     }
 
 

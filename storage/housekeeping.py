@@ -13,6 +13,7 @@ from calibrant.errors import InputError
 from calibrant.storage import database, database_file, runs
 from calibrant.storage.artifacts import Ref
 from calibrant.storage.live import LiveRun, care_lock
+from calibrant.storage.monitor_results import forget_old_words
 from calibrant.storage.result_files import check_table, remember_checks
 from calibrant.storage.store import Store
 from calibrant.storage.tables import TABLES
@@ -86,7 +87,8 @@ def clean(store: Store, dry_run: bool) -> list[dict[str, Any]]:
         removed = [{"path": path.relative_to(store.root).as_posix(), "bytes": _bytes(path)} for path in doomed]
         for path in [] if dry_run else doomed:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-    return removed
+        # Last, since it needs some free space.
+        return removed + forget_old_words(store, dry_run)
 
 
 @contextmanager

@@ -163,11 +163,12 @@ def _record(row: Row) -> CheckpointRecord:
             sampling, came_with_answers=is_table, lost_its_blanks=sampling.is_traffic and row["had_blanks"]
         ),
         split_seed=suite["split_seed"],
+        origin=origin,
     )
     asked = Spec(**{key: suite[key] for key in Spec.ASKED if key in suite})
     cells = _cells(row, suite, asked, can_reuse_fit=not (sampling.is_traffic and asked.decides))
     scoring = Scoring(suite["oos_rate"], suite["ece_bins"], suite["resamples"])
-    return CheckpointRecord(outputs, origin, asked, scoring, tuple(cells))
+    return CheckpointRecord(outputs, asked, scoring, tuple(cells))
 
 
 def _stored_rows(row: Row) -> StoredRows:

@@ -28,7 +28,6 @@ class CheckpointRecord:
     """It is stored as JSON in the table `records`. A new field needs a default, and none is ever renamed."""
 
     outputs: RunOutputs
-    origin: Origin
     # The share out of scope and the decision that the suite asked for.
     asked: Spec
     scoring: Scoring

@@ -1,8 +1,9 @@
 """One model's outputs in a store, as the source that tasks and commands alike calibrate from."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,9 @@ from calibrant.catalogue import DISTANCES
 from calibrant.classes import Classes
 from calibrant.data.rows import stratified_order
 from calibrant.hashing import key_of
-from calibrant.models.kinds import FLAGS
+from calibrant.models.kinds import FLAGS, Model, kind_named
+from calibrant.deploy.manifest import Origin
+from calibrant.errors import InputError
 from calibrant.outputs.meters import Measured, Meter
 from calibrant.outputs.source import UNLABELLED_SET, OutputSource, Role, RowSet, Sampling
 from calibrant.signals import REFERENCE, Signal
@@ -64,8 +67,6 @@ class StoredRows:
         return self.reference if column == REFERENCE and self.reference else self.outputs
 
 
-# Stores a column that the run did not, and returns the artifact that has it.
-Compute = Callable[[StoredRows, str], Ref]
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ class RunOutputs:
     train_columns: frozenset[str]
     sampling: Sampling
     split_seed: int
+    origin: Origin
 
     @property
     def train(self) -> StoredRows | None:
@@ -101,21 +103,30 @@ class RunOutputs:
             else rows.holding(signal.on)
         )
 
-    def open(self, artifacts: Artifacts, device: str = "cpu", compute: Compute | None = None) -> OutputSource:
-        """A signal that the store lacks is measured when it is asked for. Damage raises RunError when it is read."""
+    def located_origin(self, artifacts: Artifacts) -> Origin:
+        """A model that the store made is recorded by its artifact, since the store may move. This has its folder."""
+        if (model := self.origin.model) is None or model.artifact is None:
+            return self.origin
+        folder = artifacts.require(Ref("checkpoint", model.artifact))
+        record = replace(model.record, fingerprint=kind_named(model.record.kind).fingerprint(folder))
+        return replace(self.origin, model=replace(model, location=str(folder), record=record))
+
+    def open(self, artifacts: Artifacts, device: str = "cpu") -> OutputSource:
+        """A column or a signal that the store lacks is computed when it is asked for. Damage then raises RunError."""
+        reader = _ColumnReader(artifacts, self)
         places = {name: place for place, name in enumerate(_ROLES)}
         in_order = sorted(self.sets, key=lambda rows: places.get(rows.kind, len(places)))
-        stored = {self._row_set(artifacts, rows, compute): rows for rows in in_order}
+        stored = {self._row_set(artifacts, rows, reader): rows for rows in in_order}
         about = self.classes, list(stored), self.columns, self.train_columns, self.sampling
         return _StoredSource(*about, run=self, stored=stored, artifacts=artifacts, device=device)
 
-    def _row_set(self, artifacts: Artifacts, rows: StoredRows, compute: Compute | None) -> RowSet:
+    def _row_set(self, artifacts: Artifacts, rows: StoredRows, reader: "_ColumnReader") -> RowSet:
         artifacts.require(rows.texts.ref)
         labels = self.classes.columns(rows.texts.labels(artifacts))
         # The order in which planning draws the rows that fit, so stating a bound later gives the same partition.
         order = stratified_order(labels, self.split_seed, "limit") if rows.name == CALIBRATION else None
         has_texts = "texts" in (self.train_columns if rows.role is Role.TRAIN else self.columns)
-        read = cache(partial(_read, artifacts, rows, compute))
+        read = cache(partial(reader.read, rows))
         return RowSet(rows.name, rows.role, labels, read, rows.noise, rows.level, order, has_texts)
 
 
@@ -160,14 +171,36 @@ def write_outputs(chunks: Iterator[dict[str, Floats]], rows: int, device: str, f
     return {"device": device, **flagged}
 
 
-def _read(artifacts: Artifacts, rows: StoredRows, compute: Compute | None, column: str) -> Any:
-    if column == "texts":
-        return [" ".join(example) for example in rows.texts.read(artifacts).examples]
-    ref, file = rows.holding(column), f"{'embeddings' if column == REFERENCE else column}.npy"
-    if rows.role not in ON_DEMAND:
-        artifacts.require(ref)
-    if compute and not (artifacts.path(ref) / file).exists():
-        if column in FLAGS and artifacts.facts(ref).get(column) == 0:
+class _ColumnReader:
+    """Reads a set's columns. For one that the run did not store, it runs the model or the reference encoder."""
+
+    def __init__(self, artifacts: Artifacts, run: RunOutputs) -> None:
+        self._artifacts, self._run = artifacts, run
+        self._model = cache(self._open)
+
+    def read(self, rows: StoredRows, column: str) -> Any:
+        artifacts, ref = self._artifacts, rows.holding(column)
+        if column == "texts":
+            return [" ".join(example) for example in rows.texts.read(artifacts).examples]
+        if rows.role in ON_DEMAND and not artifacts.path(ref).exists():
+            artifacts.ensure(ref, partial(self._embed, rows, column))
+        path = artifacts.require(ref) / f"{'embeddings' if column == REFERENCE else column}.npy"
+        if column not in FLAGS or path.exists():
+            return np.load(path, mmap_mode="r")
+        # Outputs keep their keys from one release to the next, and earlier ones have at most the count of a flag.
+        if artifacts.facts(ref).get(column) == 0:
             return np.zeros(rows.texts.size)
-        ref = compute(rows, column)
-    return np.load(artifacts.require(ref) / file, mmap_mode="r")
+        return self._model(False).describe(rows.texts.read(artifacts).examples)[column]
+
+    def _open(self, is_reference: bool) -> Model:
+        saved = self._run.origin.reference if is_reference else self._run.located_origin(self._artifacts).model
+        if saved is None:
+            raise InputError("the store no longer has the run's outputs; run its suite again")
+        return saved.open()
+
+    def _embed(self, rows: StoredRows, column: str, folder: Path) -> dict[str, Any]:
+        model, examples = self._model(column == REFERENCE), rows.texts.read(self._artifacts).examples
+        logging.getLogger("calibrant").warning(
+            "Embedding %d rows (%s) that the run's own methods did not need", len(examples), rows.name
+        )
+        return write_outputs(model.chunks(examples, lambda _: None), len(examples), "cpu", folder)

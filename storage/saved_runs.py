@@ -69,7 +69,7 @@ class SavedRun(ModelOutputs):
         }
         return cls(
             name=f"{row['run_id']} ({', '.join(str(row[key]) for key in SELECTORS)})",
-            source=record.outputs.open(store.artifacts, compute=_Computer(store.artifacts, record.origin)),
+            source=record.outputs.open(store.artifacts),
             defaults=record.asked,
             scoring=record.scoring,
             cells=[Candidate(result["series"], cell.method, cell.spec, cell.distance) for cell, result in cells],
@@ -105,8 +105,7 @@ class SavedRun(ModelOutputs):
 
     def origin(self) -> Origin:
         """What an export needs besides a calibration."""
-        origin = self.record.origin
-        return replace(origin, model=origin.model and _located(self.store.artifacts, origin.model))
+        return self.record.outputs.located_origin(self.store.artifacts)
 
 
 def checkpoints_of(connection: Any, run_id: str) -> list[dict[str, Any]]:
@@ -156,45 +155,6 @@ def _stated_lines(run: SavedRun, advised: set[str]) -> Iterator[tuple[str, Row]]
             )
         if is_stated:
             yield candidate.method, pq.read_table(shared_path(run.store, "certificates", cell)).to_pylist()[0]
-
-
-class _Computer:
-    """Runs a checkpoint's model, or its reference encoder, for a column that the run did not store."""
-
-    def __init__(self, artifacts: Artifacts, origin: Origin) -> None:
-        self._artifacts, self._origin = artifacts, origin
-        self._model = cache(self._open)
-
-    def __call__(self, rows: StoredRows, column: str) -> Ref:
-        ref = rows.holding(column)
-        if self._artifacts.path(ref).exists():
-            ref = Ref(ref.kind, f"{ref.key}-{column}")
-        self._artifacts.ensure(ref, partial(self._write, rows, column))
-        return ref
-
-    def _open(self, is_reference: bool) -> Model:
-        saved = self._origin.reference if is_reference else self._origin.model
-        if saved is None:
-            raise InputError("the store no longer has the run's outputs; run its suite again")
-        return _located(self._artifacts, saved).open()
-
-    def _write(self, rows: StoredRows, column: str, folder: Path) -> dict[str, Any]:
-        model, examples = self._model(column == REFERENCE), rows.texts.read(self._artifacts).examples
-        if column == "unreadable":
-            return write_outputs(iter([model.describe(examples)]), len(examples), "cpu", folder)
-        logging.getLogger("calibrant").warning(
-            "Embedding %d rows (%s) that the run's own methods did not need", len(examples), rows.name
-        )
-        return write_outputs(model.chunks(examples, lambda _: None), len(examples), "cpu", folder)
-
-
-def _located(artifacts: Artifacts, model: SavedModel) -> SavedModel:
-    """A model that the store made is recorded by its artifact, since the store may move."""
-    if model.artifact is None:
-        return model
-    folder = artifacts.require(Ref("checkpoint", model.artifact))
-    record = replace(model.record, fingerprint=kind_named(model.record.kind).fingerprint(folder))
-    return replace(model, location=str(folder), record=record)
 
 
 def _only_match(every: list[dict[str, Any]], wanted: Mapping[str, object]) -> Row:

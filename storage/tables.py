@@ -91,7 +91,7 @@ RUN_TABLES = {
 SHARED_TABLES = {
     "predictions": _schema(
         "cell eval_set row:int label predicted correct:bool confidence:real traffic_confidence:real score:real "
-        "distance:real nearest:ints"
+        "distance:real nearest:ints unreadable:bool"
     ),
     "bins": _schema("cell eval_set bin_low:real bin_high:real n:int share:real confidence:real accuracy:real"),
     "curves": _schema("cell phi:real ece:real prauc:real on_front:bool chosen:bool"),

@@ -63,6 +63,12 @@ class PlannedCheckpoint:
             train_columns=checkpoint.train_columns | added if TRAIN in self.data.sets else frozenset(),
             sampling=checkpoint.sampling,
             split_seed=self.data.seed,
+            origin=replace(
+                checkpoint.origin,
+                reference=self.reference.saved if self.reference else None,
+                takes_pairs=self.data.named[TEST].paired,
+                text_columns=tuple(self.data.spec.text or ()),
+            ),
         )
         cells: dict[tuple[object, ...], Cell] = {}
         for cell in self._cells():
@@ -75,15 +81,9 @@ class PlannedCheckpoint:
     @property
     def record(self) -> CheckpointRecord:
         """All that a later command needs to know of this plan."""
-        origin = replace(
-            self.checkpoint.origin,
-            reference=self.reference.saved if self.reference else None,
-            takes_pairs=self.data.named[TEST].paired,
-            text_columns=tuple(self.data.spec.text or ()),
-        )
         own = (cell for cell in self.cells if not cell.step.is_ablation)
         cells = tuple(RecordedCell(cell.method, cell.distance, cell.step.spec, cell.step.ref.key) for cell in own)
-        return CheckpointRecord(replace(self.outputs, sets=tuple(self.sets)), origin, self._asked, self._scoring, cells)
+        return CheckpointRecord(replace(self.outputs, sets=tuple(self.sets)), self._asked, self._scoring, cells)
 
     def _stored(self, name: str, texts: TextSet, noise: str | None = None, level: int | None = None) -> StoredRows:
         reference = self.reference.outputs_of(texts) if self.reference else None

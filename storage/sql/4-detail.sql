@@ -143,7 +143,7 @@ GROUP BY ALL;
 CREATE OR REPLACE VIEW intent_decisions AS
 WITH answers AS (
     SELECT c.suite, c.dataset, c.model, c.training, c.method, c.series, p.predicted AS intent, p.correct,
-           p.traffic_confidence >= t.accept_at AS is_accepted,
+           p.traffic_confidence >= t.accept_at AND (p.unreadable IS NOT true OR t.accept_at IS NULL) AS is_accepted,
            coalesce(CASE WHEN t.oos_rate = t.observed_oos_rate THEN NULL WHEN p.label IS NULL THEN t.oos_rate ELSE 1 - t.oos_rate END
                     / count(*) OVER (PARTITION BY c.suite, c.dataset, c.model, c.series, p.eval_set), 1) AS weight
     FROM featured_cells c JOIN stored.predictions p USING (cell)

@@ -46,6 +46,9 @@ class Given(NamedTuple):
 class Answerer(ABC):
     """An exported classifier."""
 
+    # The labels that it can answer with.
+    classes: Sequence[str]
+
     @abstractmethod
     def outputs(self, examples: Sequence[Example], given: Given) -> Columns:
         """Its columns for these messages. Raises InputError if `given` lacks something, or has too much."""
@@ -69,8 +72,8 @@ class Answerer(ABC):
 class OwnModel(Answerer):
     """The model in `folder`, which must be the one of `record`. Threads may share it."""
 
-    def __init__(self, folder: Path, record: ModelRecord | None) -> None:
-        self._folder, self._record = folder, record
+    def __init__(self, folder: Path, record: ModelRecord | None, classes: Sequence[str] = ()) -> None:
+        self._folder, self._record, self.classes = folder, record, classes
         self._model: Model | None = None
         # A tokenizer may not be used from two threads at once.
         self._in_use = threading.Lock()
@@ -118,7 +121,7 @@ class OwnModel(Answerer):
         return kind_named(self._record.kind).fingerprint(self._folder) if self._record else ""
 
 
-@dataclass(frozen=True)
+@dataclass
 class GivenAnswers(Answerer):
     """A classifier that runs elsewhere. A label that is none of its `classes` counts as a refusal."""
 

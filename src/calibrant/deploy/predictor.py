@@ -82,8 +82,10 @@ class Predictor:
         checks_reading = manifest.thresholds and manifest.thresholds.checks_reading
         self._training_texts = TrainingTexts.load(folder / layout.TRAINED_ON) if checks_reading else None
         self._given_model = locate(str(model), Path.cwd()) if model else None
-        place = kind_named(manifest.model.kind if manifest.model else "ready").fetch
-        self._model = OwnModel(place(self._given_model) if self._given_model else folder / layout.MODEL, manifest.model)
+        model_folder = folder / layout.MODEL
+        if self._given_model:
+            model_folder = kind_named(manifest.model.kind if manifest.model else "ready").fetch(self._given_model)
+        self._model = OwnModel(model_folder, manifest.model, self.label_names)
         self._reference = OwnModel(folder / layout.REFERENCE_MODEL, manifest.reference)
         # The last of a table's labels stands for a refusal.
         self.answerer: Answerer = GivenAnswers(manifest.table, self.label_names[:-1]) if manifest.table else self._model

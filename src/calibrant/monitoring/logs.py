@@ -14,7 +14,7 @@ from calibrant.arrays import Floats, Integers
 from calibrant.data.predictions.table import Answer
 from calibrant.deploy.predictor import Predictor
 from calibrant.deploy.reference_rows import Readings, Spelling
-from calibrant.deploy.streaming import predict_file, read_messages
+from calibrant.deploy.answerers import TableOptions
 from calibrant.errors import InputError
 from calibrant.monitoring.times import NO_TIME, read_time, zone_named
 
@@ -34,11 +34,8 @@ class LogFormat:
     score: str | None = None
     encoding: str | None = None
 
-    @property
-    def columns(self) -> dict[str, Any]:
-        """As `predict_file` takes them."""
-        named = {name: getattr(self, name) for name in ("text", "predicted", "score", "encoding")}
-        return named | {"keep": [self.time] if self.time else []}
+    def options(self, say: Callable[[str], None] = lambda _: None) -> TableOptions:
+        return TableOptions(self.text, [self.time] if self.time else [], self.encoding, self.predicted, self.score, say)
 
 
 @dataclass(frozen=True)
@@ -82,8 +79,8 @@ def score_log(
     """Streams one file through the export. Raises InputError for a time that cannot be read."""
     zone, columns = zone_named(form.timezone), [array(kind) for kind in _TYPES]
     class_of = {name: number for number, name in enumerate(predictor.label_names)}
-    for row, (example, kept, answer) in enumerate(predict_file(predictor, path, say=say, **form.columns), 1):
-        cell, text = "".join(kept).strip(), " ".join(example)
+    for row, (message, answer) in enumerate(predictor.predict_file(path, form.options(say)), 1):
+        cell, text = "".join(message.kept).strip(), " ".join(message.example)
         cell = "" if cell.lower() in ("null", "none", "nat", "\\n") else cell
         times = read_time(cell, zone, form.time_format) if cell else (NO_TIME, NO_TIME)
         if cell and not any(times):
@@ -126,7 +123,7 @@ class Logs:
         start = 0
         for path, size in self.sizes.items():
             if wanted := set(rows[(rows >= start) & (rows < start + size)].tolist()):
-                read = islice(read_messages(self.predictor, path, **self.form.columns), max(wanted) - start + 1)
+                read = islice(self.predictor.read_messages(path, self.form.options()), max(wanted) - start + 1)
                 found = [(row, message) for row, message in enumerate(read, start) if row in wanted]
                 if len(found) < len(wanted):
                     raise InputError(f"{path} was cut short while it was read; run again")

@@ -14,10 +14,10 @@ from calibrant.deploy.reference_rows import ReferenceRows
 from calibrant.errors import InputError
 from calibrant.hashing import file_digest
 from calibrant.monitoring.curves import Interval
-from calibrant.monitoring.estimate import Estimate, Estimator
+from calibrant.monitoring.estimate import Estimate, WindowEstimator
 from calibrant.monitoring.logs import Logs
 from calibrant.monitoring.topics import Topic, growing_topics
-from calibrant.monitoring.verdict import FEWEST_MESSAGES, Promise, Verdict, judge, too_few
+from calibrant.monitoring.verdict import FEWEST_MESSAGES, Promise, Verdict, judge
 
 # Of a window's messages that are not accepted, so many are grouped.
 MOST_GROUPED = 1000
@@ -27,7 +27,7 @@ _EXAMPLES, _LONGEST_EXAMPLE = 3, 300
 
 
 @dataclass(frozen=True)
-class Measured:
+class AuditFigures:
     """Figures from the labelled rows of a window's random sample."""
 
     labelled: int
@@ -43,7 +43,7 @@ class Window:
     name: str
     starts_at: datetime | None
     rows: Integers
-    measured: Measured | None = None
+    measured: AuditFigures | None = None
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,12 @@ class Assessment:
     groups: tuple[Group, ...] = ()
 
 
-class Watched:
+class MonitoredExport:
     """An exported folder, ready to judge windows. Raises InputError if it has no reference rows."""
 
     def __init__(self, folder: Path, model: str | Path | None = None) -> None:
-        self.predictor = Predictor(folder, model)
+        # A pass that finds nothing new needs no model.
+        self.predictor = Predictor(folder, model, load_models=False)
         if layout.REFERENCE_ROWS not in self.predictor.manifest.sha256:
             raise InputError(
                 f"{folder} has no reference rows, as an earlier calibrant wrote it or its run had too few labels; "
@@ -80,9 +81,9 @@ class Watched:
         self.reference = ReferenceRows.load(folder / layout.REFERENCE_ROWS)
         certificate = self.predictor.manifest.thresholds
         self.accept_at = certificate.accept_at if certificate else None
-        bound = certificate.max_error if certificate and certificate.certified else None
+        bound = certificate.max_error if certificate else None
         self.promise = Promise(bound, certificate.oos_rate) if certificate and bound else None
-        self.estimator = Estimator(self.reference, self.accept_at)
+        self.estimator = WindowEstimator(self.reference, self.accept_at)
 
     def limits(self) -> Iterator[str]:
         """In words, what this export does not let the monitor see."""
@@ -90,8 +91,8 @@ class Watched:
             yield "This export promises no error bound, so only a change in the traffic can raise an alarm."
         if not self.estimator.knows_scope:
             yield "This export has too few out-of-scope rows to estimate their share; label some, and export again."
-        if not len(self.reference.words):
-            yield "This export was made without texts, so groups are ranked by size and raise no alarm."
+        if not self.reference.had_texts:
+            yield "This export's rows had no texts, so groups are ranked by size and raise no alarm."
 
     def assess(self, logs: Logs, windows: Sequence[Window], with_texts: bool = True) -> Iterator[Assessment]:
         """Without texts, no word of any message is in the results."""
@@ -101,20 +102,20 @@ class Watched:
             samples = [logs.sample(each.rows[~accepted[each.rows]], MOST_GROUPED) for each in batch]
             messages = logs.messages(np.concatenate(samples))
             for window, sample in zip(batch, samples, strict=True):
+                measured = window.measured.accepted_error if window.measured else None
                 if len(window.rows) < FEWEST_MESSAGES:
-                    yield Assessment(window, too_few(len(window.rows)))
+                    yield Assessment(window, judge(None, [], self.promise, measured))
                     continue
                 estimate = self.estimator.estimate(logs.scores.readings.take(window.rows))
                 texts = [" ".join(messages[row].example) for row in sample.tolist()]
                 topics = topics_of(self.reference, self.estimator, estimate, texts, 1 - accepted[window.rows].mean())
                 groups = tuple(_group(topic, logs, sample, texts, with_texts) for topic in topics)
-                compared = [group.topic for group in groups] if len(self.reference.words) else []
-                measured = window.measured.accepted_error if window.measured else None
+                compared = [group.topic for group in groups] if self.reference.had_texts else []
                 yield Assessment(window, judge(estimate, compared, self.promise, measured), estimate, groups)
 
 
 def topics_of(
-    reference: ReferenceRows, estimator: Estimator, estimate: Estimate, texts: Sequence[str], share: float
+    reference: ReferenceRows, estimator: WindowEstimator, estimate: Estimate, texts: Sequence[str], share: float
 ) -> list[Topic]:
     """The growing topics among `texts`, a random sample of the `share` of a window that was not accepted."""
     expected = estimator.weights(estimate) * ~estimator.accepts(reference.readings)
