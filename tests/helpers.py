@@ -1,3 +1,4 @@
+import csv
 import json
 import os
 import shutil
@@ -216,3 +217,34 @@ def saved_arrays(seed=0, noise=1.0, sizes=((600, 0), (900, 400), (900, 300))):
         for position, (split, size) in enumerate(splits)
         for name, values in simulate([seed, position], *size, noise=noise).items()
     }
+
+
+INTENTS = ("cancel", "hotel", "refund")
+_FILLERS = ["i", "need", "to", "my", "flight", "please", "the", "a", "can", "you", "for", "is", "it", "on", "me", "now"]
+_STRAYS = ["weather", "dog", "car", "time", "what", "best", "how", "who", "city", "train"]
+
+
+def easy_rows(count, seed=0, outside=0.2, wrong=0.03):
+    """Texts that name their intent, so that any model learns them on any CPU. Some labels are `other`, some wrong."""
+    chance, rows = Random(seed), []
+    for _ in range(count):
+        label = "other" if chance.random() < outside else chance.choice(INTENTS)
+        words = chance.choices(_STRAYS, k=6) if label == "other" else [label, *chance.choices(_FILLERS, k=5)]
+        is_wrong = label != "other" and chance.random() < wrong
+        rows.append((" ".join(chance.sample(words, 6)), chance.choice(INTENTS) if is_wrong else label))
+    return rows
+
+
+def with_answers(rows, seed=0):
+    """The rows with a vendor's label and score. Its scores come in tenths, and it refuses some messages."""
+    chance, answered = Random(seed), []
+    for text, label in rows:
+        said = next((word for word in text.split() if word in INTENTS), chance.choice([*INTENTS, "nlu_fallback"]))
+        answered.append((text, label, said, chance.randint(6, 10) / 10 if said in text else chance.randint(1, 6) / 10))
+    return answered
+
+
+def write_csv(path, rows, header=("text", "label", "predicted", "score")):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([header[: len(rows[0])], *rows])
+    return str(path)
