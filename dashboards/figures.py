@@ -1,5 +1,6 @@
 """A report's charts as PDF and PNG, and its tables as LaTeX and Markdown."""
 
+import hashlib
 import json
 import re
 from pathlib import Path
@@ -7,14 +8,16 @@ from pathlib import Path
 from calibrant.dashboards.blocks import Report
 from calibrant.dashboards.charts import fitted_to
 from calibrant.dashboards.markup import latex_table, markdown_table
+from calibrant.errors import InputError
 from calibrant.hashing import key_of
+from calibrant.storage.files import replacing_privately
 
 # A paper has no room for a diagram of every noise level.
 _SHIFTS_DRAWN = ("test", "traffic")
 
 
-def write_figures(folder: Path, report: Report) -> int:
-    """Returns the number of files."""
+def write_figures(folder: Path, report: Report, *sources: Path) -> int:
+    """Returns the number of files. They replace only unedited ones of ours, and are no more readable than `sources`."""
     import vl_convert
 
     written: dict[str, bytes] = {}
@@ -33,10 +36,24 @@ def write_figures(folder: Path, report: Report) -> int:
                     latex_table(lines).encode(),
                     markdown_table(lines).encode(),
                 )
+    for name, content in written.items():
+        if (path := folder / name).exists() and (old := path.read_bytes()) != content and not _is_signed(old, name):
+            raise InputError(f"{path} is not as calibrant wrote it; remove it, or give --figures another folder")
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in written.items():
-        (folder / name).write_bytes(content)
+        with replacing_privately(folder / name, sources) as draft:
+            draft.write_bytes(content + _signature(content, name))
     return len(written)
+
+
+def _signature(content: bytes, name: str) -> bytes:
+    """A last line that each format's readers pass over, by which a later call knows its own files."""
+    comment = "\n<!-- calibrant {} -->\n" if name.endswith(".md") else "% calibrant {}\n"
+    return comment.format(hashlib.sha256(content).hexdigest()[:16]).encode()
+
+
+def _is_signed(content: bytes, name: str) -> bool:
+    return content.endswith(_signature(content[: -len(_signature(b"", name))], name))
 
 
 def _file_safe(name: str) -> str:

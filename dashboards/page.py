@@ -1,7 +1,6 @@
 """A report as one HTML file that needs no network."""
 
 import json
-import os
 import re
 from contextlib import suppress
 from functools import cache
@@ -12,13 +11,18 @@ from typing import Any
 
 from calibrant.dashboards.blocks import Block, Report
 from calibrant.dashboards.charts import fitted_to
-from calibrant.storage.files import replacing
+from calibrant.errors import InputError
+from calibrant.storage.files import cache_file, replacing_privately, write_whole
 
 _SCRIPTS = ("elements.js", "charts.js", "explorer.js", "blocks.js", "report.js")
+_TITLE = b"<title>calibrant report</title>"
 
 
-def write_page(path: Path, report: Report) -> None:
-    with replacing(path) as draft:
+def write_page(path: Path, report: Report, *sources: Path) -> None:
+    """It replaces only a report, and is no more readable than `sources`."""
+    if path.exists() and path.stat().st_size and not (path.is_file() and _TITLE in path.read_bytes()[:1000]):
+        raise InputError(f"{path} exists, and is not a report of calibrant's; remove it, or give --out another name")
+    with replacing_privately(path, sources) as draft:
         draft.write_text(render_page(report), "utf-8")
 
 
@@ -61,14 +65,9 @@ def _asset(name: str) -> str:
 @cache
 def _vega() -> str:
     """Bundling takes seconds, so the result is kept for later runs."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    # A scheduler's user may have no home, or none that it can write to.
     with suppress(OSError, RuntimeError):
-        kept = home.expanduser() / "calibrant" / f"vega-{version('vl-convert-python')}.js"
-        if not kept.exists():
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(kept) as draft:
-                draft.write_text(_bundled_vega(), "utf-8")
+        if not (kept := cache_file(f"vega-{version('vl-convert-python')}.js")).exists():
+            write_whole(kept, _bundled_vega().encode())
         return kept.read_text("utf-8")
     return _bundled_vega()
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from prefect import flow
 from prefect.client.schemas.objects import State
-from prefect.states import Cancelled, Completed, Failed
+from prefect.states import Completed, Failed
 
 from calibrant._environment import keep_libraries_quiet
-from calibrant.errors import InputError, RunError, describe_failure
-from calibrant.flows.cancelling import CancelledError
+from calibrant.errors import InputError
 from calibrant.flows.execution import execute
+from calibrant.flows.inline import state_after
 from calibrant.flows.planning.plan import make_plan
 from calibrant.flows.runners import open_runner
 from calibrant.flows.suite_identity import refuse_namesake
@@ -35,16 +35,15 @@ def benchmark(suite: str, store: str | None = None, data_dir: str | None = None,
     """
     keep_libraries_quiet()
     mirror = data_dir or os.environ.get("CALIBRANT_DATA_DIR")
+    opened = lasting_store(store).create()
     try:
         loaded = load_suite(suite)
-        with open_runner(lasting_store(store).create(), dask or None) as runner, runner.turn_on_gpus():
+        with open_runner(opened, dask or None) as runner, runner.turn_on_gpus():
             plan = make_plan(loaded, Path(mirror) if mirror else None, *runner.describe(), runner.store.artifacts)
             refuse_namesake(runner.store, plan)
             return final_state(execute(plan, runner, Watcher()))
-    except CancelledError:
-        return Cancelled(message="Cancelled in Prefect")
-    except (InputError, RunError) as error:
-        return Failed(message=describe_failure(error))
+    except Exception as error:  # Prefect would log whatever is raised
+        return state_after(error, opened)
 
 
 def final_state(summary: Summary) -> State[Any]:

@@ -13,6 +13,7 @@ from prefect.states import Cancelled
 from calibrant.errors import RunError, describe_failure, one_line
 from calibrant.flows.cancelling import CancelledError
 from calibrant.storage.store import Store
+from calibrant.tasks.prefect_tasks import failed_state
 
 T = TypeVar("T")
 
@@ -28,21 +29,21 @@ def run_as_flow(
     Call it inside `prefect_session`, after the server's `wait`.
     """
     results: list[T] = []
-    cancellations: list[CancelledError] = []
+    errors: list[Exception] = []
 
     def work_and_keep() -> State[Any]:
         try:
             results.append(work())
-        except CancelledError as error:
-            cancellations.append(error)
-            return Cancelled(message="Cancelled in Prefect")
+        except Exception as error:  # Prefect would log whatever is raised
+            errors.append(error)
+            return state_after(error, store)
         return final_state(results[0])
 
     token = _WORK.set(work_and_keep)
     try:
         state = _inline.with_options(name=flow_name)(run_name, str(store.root), return_state=True)
-        if cancellations:
-            raise cancellations[0]
+        if errors:
+            raise errors[0]
         if not results:
             state.result()
     except (httpx.HTTPError, PrefectException) as error:
@@ -52,6 +53,13 @@ def run_as_flow(
     finally:
         _WORK.reset(token)
     return results[0]
+
+
+def state_after(error: Exception, store: Store) -> State[Any]:
+    """How a flow run that `error` ended shows in Prefect."""
+    if isinstance(error, CancelledError):
+        return Cancelled(message="Cancelled in Prefect")
+    return failed_state(error, store)
 
 
 # Prefect reads braces in a run's name as a template.

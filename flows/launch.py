@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from calibrant.flows.servers.session import prefect_session
+from calibrant.flows.servers.prefect_server import prefect_session
 from calibrant.flows.watcher import Watcher
 from calibrant.storage.store import Store
 from calibrant.suites.schema import Suite

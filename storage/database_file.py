@@ -6,12 +6,16 @@ from pathlib import Path
 import duckdb
 from filelock import FileLock
 
-from calibrant.errors import InputError
+from calibrant.errors import InputError, RunError
 from calibrant.hashing import key_of
 from calibrant.storage.database import OFFLINE, connect, quoted, view_definitions
-from calibrant.storage.files import replacing
+from calibrant.storage.files import replacing, replacing_privately
+from calibrant.storage.result_files import check_table, remember_checks, remembered_checks
 from calibrant.storage.store import Store
-from calibrant.storage.tables import RUN_TABLES, TABLES, create_tables
+from calibrant.storage.tables import RUN_TABLES, SHARED_TABLES, TABLES, create_tables
+
+# Columns, of any table, that can hold words of a message. A problem's `message` may quote one.
+_WITH_WORDS = {"text", "text_pair", "topic", "examples", "reason", "message"}
 
 
 def refresh_database(store: Store) -> bool:
@@ -61,17 +65,30 @@ def is_damaged(store: Store) -> bool:
     return False
 
 
-def export_database(store: Store, path: Path) -> None:
+def require_sound_results(store: Store) -> None:
+    """Raises RunError if any result file is damaged, since a sum without its rows would look like a whole one."""
+    count = len(known := remembered_checks(store))
+    for name in TABLES:
+        for path in check_table(store, name, known=known if name in SHARED_TABLES else None).damaged:
+            raise RunError(f"{path} is damaged; restore it from a backup, or run its suite again")
+    if len(known) > count:
+        remember_checks(store, known)
+
+
+def export_database(store: Store, path: Path, with_texts: bool) -> None:
     """One DuckDB file with every table and view, which needs neither the store nor calibrant."""
     if path.exists():
         raise InputError(f"{path} already exists; remove it, or give another name")
     if not path.parent.is_dir():
         raise InputError(f"there is no folder {path.parent}; create it first")
-    with replacing(path) as draft, connect(store) as connection:
+    require_sound_results(store)
+    with replacing_privately(path, [store.results] if with_texts else []) as draft, connect(store) as connection:
         _attach_new(connection, draft, "exported")
         connection.execute("CREATE SCHEMA exported.stored")
-        for name in TABLES:
-            connection.execute(f"CREATE TABLE exported.stored.{name} AS FROM memory.stored.{name}")
+        for name, schema in TABLES.items():
+            columns = ", ".join(f'"{each}"' for each in schema.names if with_texts or each not in _WITH_WORDS)
+            connection.execute(f"CREATE TABLE exported.stored.{name} AS FROM memory.stored.{name} LIMIT 0")
+            connection.execute(f"INSERT INTO exported.stored.{name} BY NAME SELECT {columns} FROM memory.stored.{name}")
         connection.execute(f"USE exported; {view_definitions()}; USE memory; DETACH exported")
 
 

@@ -1,8 +1,9 @@
 """Writes that a reader sees whole or not at all."""
 
 import os
+import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -22,6 +23,37 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing_privately(path: Path, sources: Iterable[Path]) -> Iterator[Path]:
+    """As `replacing`, for a file that nobody may read who cannot read all of `sources`, even while it is written."""
+    with tempfile.TemporaryDirectory(prefix=".", suffix=".draft", dir=path.parent) as folder:
+        yield (draft := Path(folder) / "draft")
+        flush_to_disk(draft)
+        mode = (path if path.exists() else draft).stat().st_mode & 0o777
+        for source in sources:
+            if not _is_readable(source, None):
+                mode &= 0o770 if _is_readable(source, draft.stat().st_gid) else 0o700
+        draft.chmod(mode)
+        draft.replace(path)
+
+
+def _is_readable(path: Path, group: int | None) -> bool:
+    """By a user of that group, or of none, who must also get through every folder above it."""
+
+    def allows(place: Path, bit: int) -> bool:
+        status = place.stat()
+        return bool(status.st_mode & (bit << 3 if status.st_gid == group else bit))
+
+    return allows(path, os.R_OK) and all(allows(folder, os.X_OK) for folder in path.resolve().parents)
+
+
+def cache_file(name: str) -> Path:
+    """A path in the user's cache. A scheduler's user may have none, and then this raises OSError or RuntimeError."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "calibrant"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / name
 
 
 def write_whole(path: Path, content: bytes) -> None:

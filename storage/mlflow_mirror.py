@@ -48,8 +48,9 @@ def mirror_pending(store: Store, wait_for_report: Callable[[], object] = lambda:
             for run in query(connection, "FROM runs WHERE run_id = ?", marker.name):
                 parent = _mirror(client, experiment_for(client, store, run["suite"]), connection, run)
                 wait_for_report()
-                if store.report_of(marker.name).exists():
-                    client.log_artifact(parent, str(store.report_of(marker.name)), "report")
+                # Only a link, because the report quotes messages.
+                if (report := store.report_of(marker.name)).exists():
+                    client.set_tag(parent, "calibrant.report", report.as_uri())
                 mirrored += 1
             marker.unlink()
         return mirrored

@@ -10,7 +10,7 @@ import pyarrow
 
 from calibrant.errors import InputError, one_line, unknown_name
 from calibrant.storage.database import connect
-from calibrant.storage.database_file import refresh_database
+from calibrant.storage.database_file import refresh_database, require_sound_results
 from calibrant.storage.store import Store
 
 
@@ -25,12 +25,15 @@ def named_queries() -> dict[str, NamedQuery]:
 
 
 def answer(store: Store, text: str) -> Any:
-    """The result of SQL, or of a named query, as an Arrow table. Raises InputError if DuckDB refuses it."""
+    """The result of SQL, or of a named query, as an Arrow table.
+
+    Raises InputError if DuckDB refuses it, and RunError if a result file is damaged.
+    """
     if re.fullmatch(r"[\w-]+", text):
         if text not in (named := named_queries()):
             raise unknown_name("named query", text, named)
         text = named[text].sql
-    store.open()
+    require_sound_results(store.open())
     # A store that is read-only can still be queried.
     with suppress(OSError):
         refresh_database(store)

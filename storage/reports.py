@@ -1,6 +1,5 @@
 """The report that a store keeps for each run."""
 
-from calibrant.storage.checksums import with_checksum
 from calibrant.storage.database import connect, query
 from calibrant.storage.files import write_whole
 from calibrant.storage.store import Store
@@ -12,20 +11,13 @@ WITH made AS (
 ), own AS (FROM made WHERE run_id = ?)
 SELECT made.run_id, made.cells = own.cells AS is_same FROM made, own
 WHERE made.suite = own.suite AND made.finished_at < own.started_at ORDER BY made.started_at DESC LIMIT 1"""
-_POINTER = """<!doctype html>
-<html lang="en"><meta charset="utf-8"><title>Run {old}</title>
-<p>Run {old} gave the same results as the next run, <a href="{new}.html">{new}</a>, so only one report is kept.
-<code>calibrant report</code> writes that of the latest run.</p>
-</html>
-"""
 
 
 def keep_report(store: Store, run_id: str, page: str) -> None:
     """A report is a megabyte, so that of an unchanged rerun takes the place of the one before."""
     store.report_of(run_id).parent.mkdir(exist_ok=True)
-    write_whole(store.report_of(run_id), with_checksum(page.encode()))
+    write_whole(store.report_of(run_id), page.encode())
     with connect(store, only_current=True) as connection:
         for previous in query(connection, _PREVIOUS_IF_THE_SAME, run_id):
-            if previous["is_same"] and store.report_of(previous["run_id"]).exists():
-                pointer = _POINTER.format(old=previous["run_id"], new=run_id)
-                write_whole(store.report_of(previous["run_id"]), with_checksum(pointer.encode()))
+            if previous["is_same"]:
+                store.report_of(previous["run_id"]).unlink(missing_ok=True)

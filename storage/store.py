@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from calibrant.errors import InputError
@@ -51,7 +52,8 @@ class Store:
         if os.name == "nt":
             raise InputError("a store needs Linux or macOS; on Windows, run calibrant under WSL")
         try:
-            self.root.mkdir(parents=True, exist_ok=True)
+            # A folder that exists keeps its mode, which is how a team shares a store.
+            self.root.mkdir(0o700, parents=True, exist_ok=True)
             if not self.exists:
                 self._claim_folder()
             self.open()
@@ -65,10 +67,13 @@ class Store:
 
     def _claim_folder(self) -> None:
         # The store's own housekeeping deletes files, so it must never share folders with the user's.
-        taken = [name for name in ("artifacts", "results", "work") if (self.root / name).exists()]
-        if taken and not self.exists:
-            raise InputError(
-                f"{self.root} is not a store but already has a {taken[0]}/; pass --store with a new folder"
-            )
+        own = ("artifacts", "results", "work", "reports", "mlflow", "prefect", "set-aside", self.database.name)
+        found = {path.name for path in self.root.iterdir()}
+        if (taken := sorted(found.intersection(own))) and not self.exists:
+            raise InputError(f"{self.root} is not a store but already has a {taken[0]}; pass --store with a new folder")
+        # Beside the user's files, git is told to ignore only ours.
+        ignored = [f"/{name}" for name in (*own, _MARKER, "report.html") if name not in found] if found else ["*"]
+        with suppress(FileExistsError), (self.root / ".gitignore").open("x") as file:
+            print(*ignored, sep="\n", file=file)
         with replacing(self.root / _MARKER) as draft:
             draft.write_text(json.dumps({"format": FORMAT}), "utf-8")

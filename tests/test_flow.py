@@ -82,7 +82,9 @@ def test_mlflow_has_a_parent_and_a_child_for_each_cell(finished):
     assert {method: data.metrics["test/ece"] for method, data in children.items()} == expected
     assert {data.tags["mlflow.parentRunId"] for data in children.values()} == {parent.info.run_id}
     assert children["dac"].params["learning_rate"] == "0.01" and "fitted/phi" in children["dac"].metrics
-    assert len(client.list_artifacts(parent.info.run_id, "report")) == 1
+    (report,) = finished.store.glob("reports/*.html")
+    assert parent.data.tags["calibrant.report"] == report.as_uri()
+    assert not any(client.list_artifacts(run.info.run_id) for run in runs)
 
 
 def test_a_rerun_on_a_moved_store_loads_no_model_and_counts_nothing_twice(finished, store_copy):
@@ -94,4 +96,5 @@ def test_a_rerun_on_a_moved_store_loads_no_model_and_counts_nothing_twice(finish
     assert len(json.loads(out)) == 4 and sql(store_copy, FIGURES) == finished.figures
     assert len(sql(store_copy, "FROM history")) == 2 * len(finished.figures)
     assert [row["change"] for row in sql(store_copy, "FROM changes")] == [0] * len(finished.figures)
-    assert len(list(store_copy.glob("mlflow/artifacts/**/*.html"))) == 2
+    (report,) = store_copy.glob("reports/*")
+    assert f"Report: {report}" in err

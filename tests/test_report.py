@@ -11,9 +11,11 @@ from helpers import HOSTILE, sql
 
 import calibrant
 from calibrant.dashboards.charts import COLOURS
+from calibrant.dashboards.figures import write_figures
 from calibrant.dashboards.markup import latex_table, markdown_table
 from calibrant.dashboards.report import build_report
 from calibrant.dashboards.server import serving_report
+from calibrant.errors import InputError
 from calibrant.flows.servers.services import HOST, free_port
 from calibrant.storage.store import Store
 
@@ -55,10 +57,37 @@ def test_no_texts(cli, busy_store, tmp_path):
         assert [word in page for word in ("secret \\u003c", "cruise")] == [not flags] * 2
 
 
-def test_it_is_served_whatever_follows_the_address(finished):
+def test_it_is_served_only_at_the_printed_address(finished):
     with serving_report(Store(finished.store), HOST, free_port(0)) as url:
-        assert "Which method?" in httpx.get(f"{url}/?x=1", timeout=60).text
-        assert httpx.get(f"{url}/other").status_code == 404
+        assert "Which method?" in httpx.get(f"{url}&x=1", timeout=60).text
+        assert httpx.get(url.replace("/?", "/other?")).status_code == 404
+        for wrong in (url.partition("?")[0], url[:-1], f"{url}é"):
+            assert httpx.get(wrong).status_code == 403
+        for header in ({"Host": "other.test:8050"}, {"Origin": "http://other.test"}):
+            assert httpx.get(url, headers=header).status_code == 403
+
+
+def test_a_report_replaces_only_a_report(cli, finished, tmp_path):
+    (page := tmp_path / "index.html").write_text("<title>mine</title>")
+    flags = "report", "--store", finished.store, "--out", page
+    assert "not a report" in cli(*flags, expect=2) and page.read_text() == "<title>mine</title>"
+    page.unlink()
+    cli(*flags)
+    page.chmod(0o644)
+    cli(*flags)
+    assert page.stat().st_mode & 0o777 == 0o600
+
+
+def test_figures_replace_only_unedited_figures(finished, tmp_path):
+    report = build_report(Store(finished.store))
+    for section in report.pages[0].sections:
+        section.blocks[:] = [block for block in section.blocks if block.kind == "table"]
+    assert write_figures(tmp_path, report) == write_figures(tmp_path, report)
+    table = min(tmp_path.glob("*.tex"))
+    table.write_text(edited := table.read_text().replace("toprule", "hline"))
+    with pytest.raises(InputError, match=table.name):
+        write_figures(tmp_path, report)
+    assert table.read_text() == edited
 
 
 def test_a_place_that_cannot_be_written_gets_one_line(cli, finished, tmp_path, monkeypatch):
@@ -110,6 +139,7 @@ def test_figure_files_stay_in_their_folder(cli, busy_store, tmp_path):
     files = list((tmp_path / "figures").iterdir())
     assert {path.suffix for path in files} == {".pdf", ".png", ".tex", ".md"}
     assert all(path.read_bytes()[:4] in (b"%PDF", b"\x89PNG") for path in files if path.suffix in (".pdf", ".png"))
+    assert not any(path.stat().st_mode & 0o077 for path in files)
     assert not any("<script>" in path.read_text() for path in files if path.suffix in (".tex", ".md"))
 
 

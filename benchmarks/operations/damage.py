@@ -44,7 +44,7 @@ def _files_by_kind(store: Store) -> list[list[Path]]:
     kinds: dict[object, list[Path]] = defaultdict(list)
     for path in sorted(path for path in store.root.rglob("*") if path.is_file()):
         parts = path.relative_to(store.root).parts
-        if parts[0] not in ("mlflow", "prefect", "work") and not path.name.startswith("schema-"):
+        if parts[0] not in ("mlflow", "prefect", "reports", "work") and not path.name.startswith(("schema-", ".")):
             kinds[(parts[1], path.name) if parts[0] == "artifacts" else parts[:-1] or path.name].append(path)
     return list(kinds.values())
 

@@ -13,6 +13,7 @@ from random import Random
 import httpx
 
 from benchmarks.timing import Line
+from calibrant.flows.servers.prefect_server import password_file
 from calibrant.storage.store import Store
 
 _SECONDS_FOR_A_RUN = 900
@@ -53,7 +54,8 @@ def _serving(store: Store, suite: Path) -> Iterator[tuple["subprocess.Popen[str]
         try:
             assert process.stdout
             url = process.stdout.readline().split()[-1]
-            with httpx.Client(base_url=f"{url}/api", timeout=120, trust_env=False) as api:
+            auth = httpx.BasicAuth(*password_file(store).read_text().split(":"))
+            with httpx.Client(base_url=f"{url}/api", auth=auth, timeout=120, trust_env=False) as api:
                 yield process, api
         finally:
             process.terminate()

@@ -1,15 +1,19 @@
-"""The deployments of `calibrant serve`. Those that exist stay as people have set them in Prefect."""
+"""The deployments and the worker of `calibrant serve`. What people have set in Prefect stays as it is."""
 
 import re
+import socket
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import httpx
 from ruamel.yaml import YAML
 
 from calibrant.errors import InputError, RunError
-from calibrant.flows.servers.services import python_module
+from calibrant.flows.servers.services import Service, python_module
 from calibrant.hashing import key_of
 from calibrant.storage.store import Store
 
@@ -21,7 +25,6 @@ if TYPE_CHECKING:
 POOL = "calibrant"
 _DEFINITIONS = Path(__file__).parents[1] / "prefect.yaml"
 _BENCHMARK = "calibrant.flows.benchmark.benchmark"
-_WEEKLY_AS_RELEASED = "The paper at full size. It needs a GPU."
 
 
 @dataclass(frozen=True)
@@ -79,20 +82,6 @@ def deployments(client: "SyncPrefectClient") -> "list[DeploymentResponse]":
     return [each for each in found if (each.entrypoint or "").startswith("calibrant.flows.")]
 
 
-def pause_released_weekly(client: "SyncPrefectClient") -> None:
-    """Release 0.1 scheduled the full paper unasked. On a machine without a GPU this pauses it, once."""
-    from prefect.client.schemas.actions import DeploymentUpdate
-
-    from calibrant.tasks.devices import local_devices
-
-    for each in deployments(client):
-        is_untouched = (each.description, each.parameters) == (_WEEKLY_AS_RELEASED, {"suite": "paper"})
-        if is_untouched and local_devices() == ("cpu",):
-            for schedule in each.schedules:
-                client.update_deployment_schedule(each.id, schedule.id, active=False)
-            client.update_deployment(each.id, DeploymentUpdate(description="The paper at full size, for a GPU."))
-
-
 def describe(client: "SyncPrefectClient") -> str:
     """Each deployment with its active schedules, on one line."""
     described = []
@@ -102,6 +91,51 @@ def describe(client: "SyncPrefectClient") -> str:
         when = [f"{given.get('cron', 'scheduled')} {given.get('timezone') or 'UTC'}" for given in settings]
         described.append(f"{client.read_flow(each.flow_id).name}/{each.name} ({'; '.join(when) or 'not scheduled'})")
     return ", ".join(described)
+
+
+@contextmanager
+def working(store: Store, is_only_worker: bool) -> Iterator[Service]:
+    """Runs a worker for the block. On a team's server other workers may have runs under way, which are left alone."""
+    from prefect import get_client
+
+    from calibrant.flows.servers.recovery import recover
+
+    name = f"{socket.gethostname()}-{key_of(str(store.root))[:8]}"
+    options = ["--pool", POOL, "--type", "process", "--name", name, "--install-policy", "never"]
+
+    def close_runs() -> None:
+        recover(store)
+        with get_client(sync_client=True) as client:
+            _free_slots(client, None if is_only_worker else name)
+
+    close_runs()
+    try:
+        with Service(store, "worker", python_module("prefect", "worker", "start", *options)) as worker:
+            yield worker
+    finally:
+        # The server may have gone first. The next start does the same.
+        with suppress(httpx.HTTPError):
+            close_runs()
+
+
+def _free_slots(client: "SyncPrefectClient", worker: str | None) -> None:
+    """However the worker stopped, none of its runs keeps a deployment's slot."""
+    from prefect.client.schemas.actions import GlobalConcurrencyLimitUpdate
+    from prefect.client.schemas.filters import DeploymentFilter, FlowRunFilter
+
+    from calibrant.flows.servers.recovery import close_in_prefect
+
+    unended = FlowRunFilter.model_validate({"state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}})
+    for deployment in deployments(client):
+        of_deployment = DeploymentFilter.model_validate({"id": {"any_": [deployment.id]}})
+        under_way = client.read_flow_runs(deployment_filter=of_deployment, flow_run_filter=unended)
+        orphans = [run for run in under_way if worker in (None, run.labels.get("prefect.worker.name"))]
+        for run in orphans:
+            close_in_prefect(str(run.id), "Its worker stopped before it ended")
+        # A slot whose lease was lost is held by no run, and nothing else would ever free it.
+        limit = deployment.global_concurrency_limit
+        if limit and limit.active_slots and len(orphans) == len(under_way):
+            client.update_global_concurrency_limit(limit.name, GlobalConcurrencyLimitUpdate(active_slots=0))
 
 
 def _apply(client: "SyncPrefectClient", deployment: "DeploymentResponse", suite: Served) -> None:

@@ -1,15 +1,22 @@
 """The Prefect server of a command: a team's, configured as Prefect's own tools are, or else the store's."""
 
+import logging
 import os
+import secrets
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
-from calibrant._environment import set_defaults
+from calibrant._environment import keep_libraries_quiet, set_defaults
 from calibrant.errors import InputError, one_line, without_secrets
-from calibrant.flows.servers.services import HOST, Service, free_port, python_module
+from calibrant.flows.servers.services import HOST, Service, free_port, python_module, web_app
 from calibrant.storage.store import Store
 
 if TYPE_CHECKING:
@@ -22,7 +29,10 @@ _SERVER_SETTINGS = {
     # A deployment's slot is in the database, so a lease in memory would leave it taken for ever after a stop.
     "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+    # So that the UI asks its own origin, also as localhost or through a tunnel.
+    "PREFECT_SERVER_UI_API_URL": "/api",
 }
+_SECONDS_TO_SEND = 10
 
 
 class PrefectServer(Service):
@@ -50,7 +60,7 @@ class PrefectServer(Service):
                 set_defaults({"PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false"})
             else:
                 self._migrated.unlink(missing_ok=True)
-            command = python_module("prefect", "server", "start", "--host", HOST, "--port", str(port))
+            command = web_app("prefect", port)
         else:
             self.url = without_secrets(str(settings.ui_url))
             _hand_down(settings)
@@ -69,6 +79,34 @@ class PrefectServer(Service):
             self._starting.release()
         elif refusal := refusal_by_prefect():
             raise InputError(refusal)
+
+
+@contextmanager
+def prefect_session(store: Store, port: int | None = None) -> Iterator[PrefectServer]:
+    """Points Prefect at the server that the user has configured, or else starts the store's own on `port`.
+
+    The server boots while the block does other work: call its `wait` before the first flow. Import flows inside the
+    block, since importing Prefect takes over the process's logging, which this undoes.
+    """
+    with _environment_restored(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        keep_libraries_quiet()
+        with PrefectServer(store, port) as server, _prefect_kept_off_the_console():
+            from prefect.context import SettingsContext, get_settings_context
+            from prefect.settings import Settings
+
+            _close_connections()
+            # Prefect read its settings when it was imported, before the server had an address.
+            with SettingsContext(profile=get_settings_context().profile, settings=Settings()):
+                try:
+                    yield server
+                finally:
+                    _close_connections()
+
+
+def password_file(store: Store) -> Path:
+    """Every server on the store's database asks for this password, since a worker runs what any of them accepts."""
+    return store.root / "prefect" / "password"
 
 
 def refusal_by_prefect() -> str | None:
@@ -109,9 +147,21 @@ def _users_settings() -> "Settings":
     return Settings() if current is context.GLOBAL_SETTINGS_CONTEXT else current.settings
 
 
+def _password(store: Store) -> str:
+    path = password_file(store)
+    if not path.exists() or not path.read_text().strip():
+        path.parent.mkdir(exist_ok=True)
+        path.unlink(missing_ok=True)
+        # It lets one run code as the worker's user, so only those who may write the store may read it.
+        path.touch(0o600 | (store.root.stat().st_mode & 0o022) << 1)
+        path.write_text(f"calibrant:{secrets.token_hex(24)}")
+    return path.read_text().strip()
+
+
 def _use_own(store: Store, api_url: str) -> None:
     set_defaults(_SERVER_SETTINGS)
     os.environ |= {"PREFECT_HOME": str(store.root / "prefect"), "PREFECT_API_URL": api_url}
+    os.environ["PREFECT_SERVER_API_AUTH_STRING"] = os.environ["PREFECT_API_AUTH_STRING"] = _password(store)
     # The store's home has no profiles.
     os.environ.pop("PREFECT_PROFILE", None)
     unproxied = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
@@ -123,3 +173,51 @@ def _hand_down(settings: "Settings") -> None:
     os.environ |= settings.to_environment_variables(exclude_unset=True)
     if certificate := settings.api.ssl_cert_file:
         os.environ["PREFECT_API_SSL_CERT_FILE"] = str(Path(certificate).expanduser().resolve())
+
+
+@contextmanager
+def _environment_restored() -> Iterator[None]:
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@contextmanager
+def _prefect_kept_off_the_console() -> Iterator[None]:
+    """Its logs still reach its UI."""
+    root = logging.getLogger()
+    handlers, level = root.handlers[:], root.level
+    import_module("prefect.main")
+    root.handlers = handlers
+    root.setLevel(level)
+    with ExitStack() as stack:
+
+        def change(name: str, attribute: str, value: object) -> None:
+            logger = logging.getLogger(name)
+            stack.callback(setattr, logger, attribute, getattr(logger, attribute))
+            setattr(logger, attribute, value)
+
+        if not handlers:
+            # Python prints a record that finds no handler, which only our own warnings should be.
+            change("root", "handlers", [logging.NullHandler()])
+            change("calibrant", "handlers", logging.getLogger("calibrant").handlers or [logging.lastResort])
+        for name in ("prefect", "prefect._internal"):
+            change(name, "handlers", [logging.NullHandler()])
+            change(name, "propagate", False)
+        change("distributed", "disabled", True)
+        yield
+
+
+def _close_connections() -> None:
+    """Sends the logs and events still queued. Their senders would otherwise stay tied to one server's address."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    # In a thread, because under a notebook's event loop `drain_all` returns without waiting.
+    with ThreadPoolExecutor(1) as thread:
+        for sender in (EventsWorker, APILogWorker):
+            thread.submit(sender.drain_all, _SECONDS_TO_SEND, at_exit=False).result()

@@ -91,6 +91,12 @@ def python_module(name: str, *arguments: str) -> list[str]:
     return [sys.executable, "-m", name, *arguments]
 
 
+def web_app(name: str, port: int) -> list[str]:
+    """The command that serves one of `apps.py`."""
+    options = "--host", HOST, "--port", str(port), "--workers", "1", "--no-access-log"
+    return python_module("uvicorn", "--factory", f"calibrant.flows.servers.apps:{name}", *options)
+
+
 def free_port(preferred: int | None = None) -> int:
     """`preferred` if nothing listens there, else any."""
     with socket.socket() as probe:

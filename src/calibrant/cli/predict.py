@@ -1,22 +1,27 @@
 """`calibrant predict`. It holds one batch at a time."""
 
+import csv
 import json
-import shutil
 import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, fields
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any, TextIO
 
 import calibrant
 from calibrant.cli.output import note
+from calibrant.deploy.manifest import EXAMPLES
 from calibrant.deploy.predictor import Prediction
 from calibrant.deploy.streaming import predict_file
 from calibrant.errors import InputError
 from calibrant.files.spreadsheet import write_csv
-from calibrant.storage.files import replacing
+from calibrant.files.table import tables_in
+from calibrant.hashing import file_digest, key_of
+from calibrant.storage.files import cache_file, replacing_privately
 
 _ANSWER = [field.name for field in fields(Prediction) if field.name != "nearest"]
 # In a CSV file, these follow the nearest example.
@@ -25,30 +30,64 @@ _LAST = ["in_scope", "options", "certified"]
 
 def predict(arguments: Namespace) -> None:
     out = arguments.out
-    if out and (out == arguments.file or not out.parent.is_dir() or out.suffix.lower() not in (".csv", ".jsonl")):
+    if out and (not out.parent.is_dir() or out.suffix.lower() not in (".csv", ".jsonl")):
         raise InputError(f"cannot write {out}; give --out a new .csv or .jsonl file in a folder that exists")
     form = arguments.format or ("jsonl" if out and out.suffix.lower() == ".jsonl" else "csv")
     if out is None:
         _write(sys.stdout, _predictions(arguments), form)
         return
-    existed = out.exists()
+    inputs, existed = tables_in(arguments.file), out.exists()
+    if any(map(out.is_relative_to, (arguments.file, arguments.folder))) or (existed and any(map(out.samefile, inputs))):
+        raise InputError(f"cannot write {out}, which is an input or in an input's folder; give --out another place")
+    if existed and (not _has_only_answers(out, _kept(arguments)) or _was_edited(out)):
+        raise InputError(f"{out} is not as this command would have left it; remove it, or give --out another name")
     # Excel reads UTF-8 only after a byte-order mark.
     with (
-        replacing(out) as draft,
+        replacing_privately(out, [*inputs, *arguments.folder.glob(EXAMPLES)]) as draft,
         draft.open("w", encoding="utf-8-sig" if form == "csv" else "utf-8", newline="") as file,
     ):
-        if existed:
-            shutil.copymode(out, draft)
         _write(file, _predictions(arguments), form)
+    with suppress(OSError, RuntimeError):
+        _last_digest(out).write_text(file_digest(out))
     note(f"Replaced {out}" if existed else f"Wrote {out}")
+
+
+def _has_only_answers(path: Path, kept: list[str]) -> bool:
+    """Whether every row has an answer's columns, and none that this command would not write again."""
+    allowed = {*kept, "text", "text_pair", *_ANSWER, "nearest", "nearest_label", "nearest_text"}
+    needed = {"text", "label", "confidence", "distance", "decision"}
+    csv.field_size_limit(2**31 - 1)
+    with suppress(OSError, ValueError, TypeError, csv.Error), path.open(encoding="utf-8-sig", newline="") as file:
+        if not (first := file.readline()):
+            return True
+        lines = chain([first], file)
+        rows = map(json.loads, lines) if first.startswith("{") else csv.DictReader(lines)
+        header = getattr(rows, "fieldnames", needed)
+        return all(needed <= set(row) <= allowed for row in chain([header], rows))
+    return False
+
+
+def _was_edited(path: Path) -> bool:
+    """A label that was corrected in place adds no column, so only the digest of what was written shows it."""
+    with suppress(OSError, RuntimeError):
+        return path.stat().st_size > 0 and _last_digest(path).read_text() != file_digest(path)
+    return False
+
+
+def _last_digest(path: Path) -> Path:
+    return cache_file(f"predicted-{key_of(str(path))}")
+
+
+def _kept(arguments: Namespace) -> list[str]:
+    """The columns of --keep, under another name if the answer has a column of that one."""
+    return [f"given_{name}" if name.startswith((*_ANSWER, "text", "nearest")) else name for name in arguments.keep]
 
 
 def _predictions(arguments: Namespace) -> Iterator[dict[str, Any]]:
     predictor = calibrant.load(arguments.folder, arguments.model)
     if (certificate := predictor.manifest.thresholds) and not certificate.certified:
         note("warning: this export's threshold is uncertified, so no error bound is promised")
-    # Under another name if the answer has a column of that one.
-    kept = [f"given_{name}" if name.startswith((*_ANSWER, "text", "nearest")) else name for name in arguments.keep]
+    kept = _kept(arguments)
     reading = {name: getattr(arguments, name) for name in ("text", "keep", "encoding", "predicted", "score")}
     with warnings.catch_warnings(record=True, action="once", category=UserWarning) as heard:
         for example, cells, prediction in predict_file(predictor, arguments.file, say=note, **reading):

@@ -21,12 +21,13 @@ def report(arguments: Namespace) -> None:
     if (figures := arguments.figures) and figures.exists() and not figures.is_dir():
         raise InputError(f"{figures} is a file; give --figures a folder")
     built = build_report(store, arguments.suite, not arguments.no_texts)
+    sources = [] if arguments.no_texts else [store.results]
     with _writing(path, "--out"):
-        write_page(path, built)
+        write_page(path, built, *sources)
     print(path)
     if figures:
         with _writing(figures, "--figures"):
-            note(f"Wrote {write_figures(figures, built)} files to {figures}")
+            note(f"Wrote {write_figures(figures, built, *sources)} files to {figures}")
 
 
 @contextmanager

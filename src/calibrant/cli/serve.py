@@ -7,13 +7,11 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from calibrant._environment import set_defaults
 from calibrant.dashboards.server import serving_report
 from calibrant.errors import InputError, without_secrets
 from calibrant.flows.servers import deployments
-from calibrant.flows.servers.prefect_server import PrefectServer
-from calibrant.flows.servers.services import HOST, Service, free_port, only_serving, python_module
-from calibrant.flows.servers.session import prefect_session
+from calibrant.flows.servers.prefect_server import PrefectServer, password_file, prefect_session
+from calibrant.flows.servers.services import HOST, Service, free_port, only_serving, web_app
 from calibrant.storage.database_file import refresh_database
 from calibrant.storage.mlflow_mirror import create_local, local_uri
 from calibrant.storage.store import Store
@@ -24,11 +22,11 @@ _PREFECT_PORT, _MLFLOW_PORT, _REPORT_PORT = 4200, 5000, 8050
 def ui(arguments: Namespace) -> None:
     store = Store(arguments.store).open().create()
     with ExitStack() as stack:
-        _, services, addresses = _open_servers(stack, store)
+        server, services, addresses = _open_servers(stack, store)
         from calibrant.flows.servers.recovery import recover
 
         recover(store)
-        _stay(services, addresses)
+        _stay(store, server, services, addresses)
 
 
 def serve(arguments: Namespace) -> None:
@@ -39,8 +37,6 @@ def serve(arguments: Namespace) -> None:
         server, services, addresses = _open_servers(stack, store)
         from prefect import get_client
 
-        from calibrant.flows.servers.worker import working
-
         os.environ["CALIBRANT_STORE"] = str(store.root)
         if arguments.data_dir:
             os.environ["CALIBRANT_DATA_DIR"] = str(arguments.data_dir)
@@ -49,10 +45,8 @@ def serve(arguments: Namespace) -> None:
             suites = [replace(suite, parameters=suite.parameters | {"store": str(store.root)}) for suite in suites]
         with get_client(sync_client=True) as client:
             deployments.deploy(client, store, suites)
-            if server.is_own:
-                deployments.pause_released_weekly(client)
             addresses["Deployments"] = deployments.describe(client)
-        _stay([*services, stack.enter_context(working(store, server.is_own))], addresses)
+        _stay(store, server, [*services, stack.enter_context(deployments.working(store, server.is_own))], addresses)
 
 
 def _suites(arguments: Namespace) -> list[deployments.Served]:
@@ -83,10 +77,9 @@ def _open_servers(stack: ExitStack, store: Store) -> tuple[PrefectServer, list[S
     services: list[Service] = [prefect]
     if not (mlflow := os.environ.get("MLFLOW_TRACKING_URI")):
         runs_page = create_local(store)
-        set_defaults({"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"})
-        port = str(free_port(_MLFLOW_PORT))
-        options = ["--backend-store-uri", local_uri(store), "--host", HOST, "--port", port, "--workers", "1"]
-        services.append(stack.enter_context(Service(store, "mlflow", python_module("mlflow", "server", *options))))
+        os.environ |= {"CALIBRANT_MLFLOW_URI": local_uri(store), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        port = free_port(_MLFLOW_PORT)
+        services.append(stack.enter_context(Service(store, "mlflow", web_app("mlflow", port))))
         services[-1].wait_for(f"http://{HOST}:{port}/health")
         mlflow = f"http://{HOST}:{port}{runs_page}"
     prefect.wait()
@@ -94,7 +87,9 @@ def _open_servers(stack: ExitStack, store: Store) -> tuple[PrefectServer, list[S
     return prefect, services, {"Prefect": prefect.url, "MLflow": without_secrets(mlflow), "Report": report}
 
 
-def _stay(services: list[Service], addresses: dict[str, str]) -> None:
+def _stay(store: Store, prefect: PrefectServer, services: list[Service], addresses: dict[str, str]) -> None:
+    if prefect.is_own:
+        addresses["Prefect's password is in"] = str(password_file(store))
     with suppress(KeyboardInterrupt):
         print(*(f"{name}: {address}" for name, address in addresses.items()), "Ctrl-C stops.", sep="\n", flush=True)
         while True:

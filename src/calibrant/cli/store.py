@@ -40,7 +40,7 @@ def verify(arguments: Namespace) -> int:
     if arguments.format == "table":
         # Lines, because a table would fold the paths.
         lines = [f"{each.path} is damaged; {each.remedy}" for each in damage]
-        print(*lines or ["Every artifact, result and report matches its checksum."], sep="\n")
+        print(*lines or ["Every artifact and result matches its checksum."], sep="\n")
     else:
         print_rows(list(map(asdict, damage)), arguments.format, ["path", "remedy"])
     return int(bool(damage))
@@ -70,8 +70,8 @@ def mirror(arguments: Namespace) -> None:
 
 
 def export(arguments: Namespace) -> None:
-    export_database(Store(arguments.store).open(), arguments.file)
-    note(f"Wrote {arguments.file}")
+    export_database(Store(arguments.store).open(), arguments.file, arguments.texts)
+    note(f"Wrote {arguments.file}" + ("" if arguments.texts else ", without the messages, which --texts adds"))
 
 
 def _writable(arguments: Namespace) -> Store:

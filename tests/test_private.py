@@ -1,0 +1,160 @@
+"""Messages stay in the store, the store is its owner's, and the user's files stay as they are."""
+
+import os
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import duckdb
+import httpx
+import pytest
+from helpers import FIGURES, in_prefect, sql
+
+import calibrant
+from calibrant.errors import RunError
+from calibrant.flows.servers.prefect_server import prefect_session
+from calibrant.storage import tables
+from calibrant.storage.files import replacing_privately
+from calibrant.storage.store import Store
+from calibrant.tasks.step import Step
+
+# In two parts, so that no traceback's source line holds it.
+MARKER = "zebra" + "quartz"
+
+
+def mode(path):
+    return path.stat().st_mode & 0o777
+
+
+def test_a_new_store_is_private_and_git_sees_only_the_users_files(tmp_path):
+    subprocess.run(["git", "init", "-q", tmp_path], check=True)
+    for name in ("team", "project"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name).chmod(0o775)
+    (tmp_path / "project/train.csv").touch()
+    for name, expected in (("new/store", 0o700), ("team", 0o775), ("project", 0o775)):
+        tables.create_tables(store := Store(tmp_path / name).create())
+        assert mode(store.root) == expected
+    seen = subprocess.check_output(["git", "ls-files", "--others", "--exclude-standard"], cwd=tmp_path, text=True)
+    assert seen.split() == ["project/.gitignore", "project/train.csv"]
+
+    (tmp_path / ".gitignore").write_text("mine")
+    Store(tmp_path).create()
+    assert (tmp_path / ".gitignore").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("folder_mode", "file_mode", "expected"),
+    [(0o755, 0o644, 0o644), (0o755, 0o600, 0o600), (0o755, 0o640, 0o640), (0o700, 0o644, 0o600), (0o750, 0o644, 0o640)],
+)
+def test_a_copy_has_no_reader_that_its_source_lacks(folder_mode, file_mode, expected):
+    # Not under pytest's folder, which is private.
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        source, copy = Path(folder, "source"), Path(folder, "copy")
+        for path, wanted in ((source, file_mode), (copy, 0o644), (Path(folder), folder_mode)):
+            path.touch()
+            path.chmod(wanted)
+        with replacing_privately(copy, [source]) as draft:
+            draft.write_text("a message")
+            assert mode(draft.parent) == 0o700
+        assert mode(copy) == expected and set(Path(folder).iterdir()) == {source, copy}
+
+
+def test_store_export_holds_words_only_with_texts(cli, finished, store_copy, tmp_path):
+    store = Store(store_copy)
+    tables.append(store, "monitor_windows", "pass", [{"key": "k", "reason": f"a topic ({MARKER}) has grown"}])
+    tables.append(store, "monitor_groups", "pass", [{"key": "k", "topic": MARKER, "examples": [MARKER]}])
+    tables.append(store, "problems", "pass", [{"kind": "failed", "message": f"ValueError: {MARKER}"}])
+    text = sql(store_copy, "SELECT max(text) AS text FROM texts")[0]["text"]
+    for name, flags in (("plain", []), ("texts", ["--texts"])):
+        cli("store", "export", path := tmp_path / f"{name}.duckdb", "--store", store_copy, *flags)
+        with duckdb.connect(path, read_only=True) as connection:
+            content = str([connection.sql(f"FROM stored.{table}").fetchall() for table in tables.TABLES])
+            assert connection.sql(FIGURES).to_arrow_table().to_pylist() == finished.figures
+        assert (content.count(MARKER), text in content) == ((4, True) if flags else (0, False))
+    assert mode(path) == 0o600
+
+
+@pytest.mark.parametrize("pattern", ["figures/2*", "predictions/[0-9a-f]*"])
+def test_a_damaged_result_gives_no_partial_answer(pattern, cli, store_copy, tmp_path):
+    os.truncate(path := min(store_copy.glob(f"results/{pattern}")), 100)
+    for command in (("sql", "SELECT count(*) FROM predictions"), ("store", "export", tmp_path / "all.duckdb")):
+        out, err = cli(*command, "--store", store_copy, expect=1)
+        assert not out and err.count("\n") == 1 and f"{path.name} is damaged" in err
+    with pytest.raises(RunError, match=path.name):
+        calibrant.sql("latest", store=store_copy)
+
+
+@pytest.mark.parametrize("ending", ["csv", "jsonl"])
+def test_predict_replaces_only_its_own_answers(ending, cli, finished, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    calibrant.export("latest", tmp_path / "bot", method="ts", store=finished.store)
+    (logs := tmp_path / "logs").mkdir()
+    (log := logs / "monday.csv").write_text("text\nmy bag is lost\n")
+    (linked := tmp_path / "linked.csv").write_text("text\nbook a flight\n")
+    (logs / "tuesday.csv").symlink_to(linked)
+    predict, out = ("predict", tmp_path / "bot", logs, "--out"), tmp_path / f"out.{ending}"
+    for path in (log, linked, logs / "new.csv"):
+        assert "is an input" in cli(*predict, path, expect=2)
+    cli(*predict, out)
+    assert "Replaced" in cli(*predict, out)[1] and mode(out) == 0o600
+
+    def assert_kept(content):
+        out.write_bytes(content)
+        assert "remove it" in cli(*predict, out, expect=2) and out.read_bytes() == content
+
+    answers = out.read_bytes()
+    assert_kept(answers.replace(b"lost", b"late"))
+    # On another machine, only the columns tell.
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another"))
+    assert_kept(answers.replace(b"\r\n", b",truth\r\n").replace(b"}\n", b', "truth": "bags"}\n'))
+    for content in (b"text,label\nhello,greeting\n", b'{"text": "hello"}\n', b"a note", b"\xff\xfe"):
+        assert_kept(content)
+    out.write_bytes(answers)
+    assert "Replaced" in cli(*predict, out)[1]
+
+
+@dataclass(frozen=True)
+class Quoting(Step):
+    """Holds a message, and quotes it in its error."""
+
+    stage, role, inputs, outputs, settings = "calibrate", "CPU", (), (), None
+    text: str = MARKER
+
+    def run(self, place):
+        raise ValueError(f"cannot read {self.text}")
+
+
+def test_prefect_asks_for_the_password_and_never_learns_what_an_error_quotes(store_copy, monkeypatch):
+    store = Store(store_copy)
+    with prefect_session(store) as server:
+        from calibrant.flows import benchmark
+        from calibrant.flows.inline import run_as_flow
+        from calibrant.flows.runners import Runner
+        from calibrant.flows.scheduling import Scheduler
+        from calibrant.flows.servers.recovery import settle_tasks
+        from calibrant.storage.live import LiveRun
+
+        def work():
+            from prefect import runtime
+
+            with Runner(store) as runner, LiveRun(store, "run").held():
+                runner.start()
+                (outcome,) = Scheduler([Quoting("bot")], runner, "run").outcomes(lambda _: None)
+            settle_tasks(runtime.flow_run.id, 1)
+            raise KeyError(outcome.error)
+
+        server.wait()
+        assert httpx.post(f"{server.url}/api/flow_runs/filter").status_code == 401
+        assert httpx.get(f"{server.url}/api/health", headers={"Origin": "http://other.test"}).status_code == 403
+        with pytest.raises(KeyError, match=f"ValueError: cannot read {MARKER}"):
+            run_as_flow("calibrant", "failing", store, work, None)
+        monkeypatch.setattr(benchmark, "load_suite", lambda _: Quoting("bot").run(None))
+        assert "failures.log" in benchmark.benchmark("any", str(store.root), return_state=True).message
+
+    assert mode(store_copy / "prefect/password") == 0o600
+    assert in_prefect(store_copy, "SELECT name FROM task_run WHERE state_type = 'FAILED'") == [("calibrate bot",)]
+    assert len(in_prefect(store_copy, "SELECT name FROM flow_run WHERE state_type = 'FAILED'")) == 2
+    assert (store.work / "failures.log").read_text().count(MARKER) == 3
+    assert not any(MARKER.encode() in path.read_bytes() for path in store_copy.glob("prefect/**/*") if path.is_file())
