@@ -15,7 +15,7 @@ def prefect() -> Any:
 
 
 def mlflow() -> Any:
-    from mlflow.server import ARTIFACT_ROOT_ENV_VAR, BACKEND_STORE_URI_ENV_VAR
+    from mlflow.server.constants import ARTIFACT_ROOT_ENV_VAR, BACKEND_STORE_URI_ENV_VAR
 
     os.environ[BACKEND_STORE_URI_ENV_VAR] = os.environ["CALIBRANT_MLFLOW_URI"]
     os.environ[ARTIFACT_ROOT_ENV_VAR] = "mlartifacts"
