@@ -17,6 +17,7 @@ from calibrant._version import __version__
 # Each is also a line of pyproject.toml.
 REQUIREMENTS = (
     "chardet>=7.7",
+    "mmh3>=5.0",
     "numpy>=2.0",
     "onnxruntime>=1.32",
     "regex>=2024.11",
