@@ -67,7 +67,7 @@ class FitHead(Step):
             done += more
             place.report(min(done / len(rows), 1.0) / 2)
 
-        chunks = list(features(encoder, rows.examples, self.encoder.precision, advance))
+        chunks = list(features(encoder, rows.examples, advance))
         embeddings = np.concatenate([chunk["embeddings"] for chunk in chunks])
         head, penalty = fit_head(embeddings, rows.labels, len(self.label_names), lambda f: place.report(0.5 + f / 2))
         save_frozen(source, head, folder)

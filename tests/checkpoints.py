@@ -1,6 +1,8 @@
 """Tiny checkpoints built from configs, and what stock transformers makes of them."""
 
 import json
+import shutil
+from pathlib import Path
 
 import joblib
 import numpy as np
@@ -43,7 +45,28 @@ def save(model, tokenizer, folder, **tokenizer_settings):
 
 
 def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+def as_encoder(folder, *stages):
+    """Lays out a model's folder as sentence-transformers does."""
+    names = ["Transformer", *(stages or ["Pooling"])]
+    modules = [
+        {"name": str(i), "path": f"{i}_{name}" if i else "", "type": f"sentence_transformers.models.{name}"}
+        for i, name in enumerate(names)
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    edit(folder / "1_Pooling/config.json", word_embedding_dimension=32, pooling_mode_mean_tokens=True)
+    return folder
+
+
+def overwrite(folder):
+    """Zeroes every file in place, as `cp` over it would change it, and then deletes the folder."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("r+b") as file:
+            file.write(bytes(path.stat().st_size))
+    shutil.rmtree(folder)
 
 
 def as_setfit(folder, head, **settings):

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import LABELS, build, save, stock_outputs, store_in, suite
-from helpers import plan_of, record_run
+from helpers import plan_of, record_run, run_steps
 
 import calibrant
 from calibrant.models.classifier import Classifier
 from calibrant.models.inference import LoadedClassifier
+from calibrant.models.kinds import READY, open_model
 from calibrant.models.recipe import Recipe
 from calibrant.models.training import fine_tune
 
@@ -75,33 +76,51 @@ def test_a_run_and_its_export_give_the_stock_outputs(name, tokenizer, tmp_path):
         return np.pad(logits, [(0, 0), (len(labels) - logits.shape[1], 0)]), states
 
     content = suite(tmp_path, folder, labels, **({"labels": labels} if name == "lora" else {}))
-    record_run(content, store.root)
+    # An export is slow to write, so other cases only copy and open the model as an export does.
+    exports = name in ("bert", "modernbert, mean", "one logit", "lora")
+    record_run(content, store.root) if exports else run_steps(content, store)
     subject = plan_of(content).subjects[0]
     assert subject.training == "as_is" and subject.classes.names == tuple(labels)
     stored = partial(subject.checkpoint.read, store.artifacts, subject.data.calibration)
     for column, expected in zip(("logits", "embeddings"), stock(stored("texts")), strict=True):
         np.testing.assert_allclose(stored(column), expected, atol=1e-4)
 
-    calibrant.export("latest", tmp_path / "bot", method="ts", store=store.root)
-    logits, states = stock(NEW_TEXTS)
+    (logits, states), record = stock(NEW_TEXTS), subject.checkpoint.record(store.artifacts)
+    if exports:
+        calibrant.export("latest", tmp_path / "bot", method="ts", store=store.root)
+    READY.copy(folder, tmp_path / "copy")
     for original in (folder, tmp_path / "base"):
         shutil.rmtree(original, ignore_errors=True)
-    bot = calibrant.load(tmp_path / "bot")
-    for found, wanted in zip(bot.predict(NEW_TEXTS), bot.predict_outputs(logits, states), strict=True):
-        assert found.label == wanted.label
-        assert (found.confidence, found.distance) == pytest.approx((wanted.confidence, wanted.distance), abs=2e-3)
+    copied = open_model(tmp_path / "copy", record).outputs([(text,) for text in NEW_TEXTS])
+    np.testing.assert_allclose(np.c_[copied["logits"], copied["embeddings"]], np.c_[logits, states], atol=1e-4)
+    if exports:
+        bot = calibrant.load(tmp_path / "bot")
+        for found, wanted in zip(bot.predict(NEW_TEXTS), bot.predict_outputs(logits, states), strict=True):
+            assert found.label == wanted.label
+            assert (found.confidence, found.distance) == pytest.approx((wanted.confidence, wanted.distance), abs=2e-3)
 
 
-@pytest.mark.parametrize("name", ["albert, padded left", "xlnet", "gpt2, no padding id", "bart", "convbert", "lora"])
-def test_any_architecture_trains_and_reloads(name, tokenizer, tmp_path):
+@pytest.mark.parametrize(
+    "name", ["albert, padded left", "xlnet", "gpt2, no padding id", "bart", "t5", "convbert", "lora"]
+)
+def test_any_architecture_trains_resumes_and_reloads(name, tokenizer, tmp_path):
     case, model = CASES[name], build(CASES[name].family, tokenizer, **CASES[name].config or {})
     if name == "lora":
         with_adapter(model, tokenizer, tmp_path / "model")
     else:
         save(model.base_model, tokenizer, tmp_path / "model", **case.tokenizer)
     examples, labels = [(text,) for text in NEW_TEXTS], np.array([0, 1, 1, 0])
-    classifier = Classifier.pretrained(tmp_path / "model", ["a", "b"], 32, seed=0)
-    fine_tune(classifier, examples, labels, Recipe(learning_rate=0.02, epochs=15))
+    recipe, snapshot, steps = Recipe(learning_rate=0.02, epochs=15), tmp_path / "snapshot", []
+
+    def stop(done, total):
+        if done == 2:
+            raise KeyboardInterrupt
+
+    stopped, classifier = (Classifier.pretrained(tmp_path / "model", ["a", "b"], 32, seed=0) for _ in range(2))
+    with pytest.raises(KeyboardInterrupt):
+        fine_tune(stopped, examples, labels, recipe, snapshot=snapshot, snapshot_seconds=0, on_step=stop)
+    fine_tune(classifier, examples, labels, recipe, snapshot=snapshot, on_step=lambda done, total: steps.append(done))
+    assert steps[0] == 3
     classifier.save(tmp_path / "tuned")
     found = LoadedClassifier(Classifier.fine_tuned(tmp_path / "tuned", 32), "float32").outputs(examples)["logits"]
     assert found.argmax(1).tolist() == labels.tolist()

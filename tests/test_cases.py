@@ -21,7 +21,6 @@ from calibrant.files.table import read_table
 from calibrant.flows.planning.models import match_classes
 from calibrant.models import sngp
 from calibrant.models.config import longest_input
-from calibrant.models.sentences import POOLINGS
 from calibrant.models.training import smoothed_targets
 from calibrant.noise import NOISES
 from calibrant.noise._base import Noise
@@ -104,8 +103,11 @@ def max_length(positions, pad_id):
 
 
 def pooling(mask):
-    states, tokens = torch.arange(len(mask))[None, :, None], torch.tensor(mask)[None, :, None]
-    return {"first": POOLINGS["cls"](states, tokens).item(), "last": POOLINGS["lasttoken"](states, tokens).item()}
+    from sentence_transformers.sentence_transformer.modules import Pooling
+
+    given = {"token_embeddings": torch.arange(len(mask))[None, :, None], "attention_mask": torch.tensor([mask])}
+    first, last = Pooling(1, ("cls", "lasttoken"))(given)["sentence_embedding"][0].tolist()
+    return {"first": first, "last": last}
 
 
 KINDS = {

@@ -7,14 +7,16 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from checkpoints import LABELS, build, edit, save, store_in, suite
+from checkpoints import LABELS, as_encoder, build, edit, save, store_in, suite
 from helpers import plan_of, record_run, run_steps, sql
+from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 
 import calibrant
 from calibrant.errors import InputError
 from calibrant.models.classifier import Classifier
-from calibrant.models.kinds import READY, ModelRecord, open_model
+from calibrant.models.kinds import ENCODER, READY, ModelRecord, open_model
+from calibrant.models.recipe import SngpSettings
 from calibrant.models.source import inspect_model
 
 
@@ -167,7 +169,7 @@ def test_a_cased_vocabulary_that_is_lowercased_gets_a_warning(folder, tokenizer)
 
 @pytest.mark.parametrize("native", [False, True])
 def test_a_precision_that_the_cpu_emulates_gets_a_warning(native, folder, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native}, raising=False)
     assert ("emulates bfloat16" in warnings_of(planned(folder, precision="bfloat16"))) != native
     assert "emulates float16" in warnings_of(planned(folder, precision="float16"))
 
@@ -254,15 +256,74 @@ def test_a_limit_that_the_config_hides_is_found_while_planning(tokenizer, tmp_pa
         planned(folder)
 
 
-def test_a_revision_pins_every_download(folder, tmp_path, monkeypatch):
-    asked = set()
-    monkeypatch.setattr(
-        "huggingface_hub.snapshot_download", lambda name, revision, **_: asked.add((name, revision)) or folder
-    )
-    run_steps(suite(tmp_path, "some/model", revision="v1.2"), store_in(tmp_path))
-    assert asked == {("some/model", "v1.2")}
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Maps `name@revision` to a folder, of which a download gets only the files that it asks for."""
+    repositories = {}
+
+    def download(name, revision, allow_patterns):
+        source = repositories[key := f"{name}@{revision or 'main'}"]
+        files = [path.relative_to(source).as_posix() for path in source.rglob("*") if path.is_file()]
+        for file in filter_repo_objects(files, allow_patterns=allow_patterns):
+            (tmp_path / "hub" / key / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source / file, tmp_path / "hub" / key / file)
+        return tmp_path / "hub" / key
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.get_cached_repo_tree", lambda name, revision: [])
+    return repositories
+
+
+def test_a_revision_pins_every_download(folder, hub, tmp_path):
+    hub["some/model@v1.2"] = folder
+    assert run_steps(suite(tmp_path, "some/model", revision="v1.2"), store_in(tmp_path))
     with pytest.raises(InputError, match="is a folder"):
         planned(folder, revision="v1.2")
+
+
+def test_an_adapter_is_merged_into_the_revision_that_it_names(folder, original, tokenizer, hub, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    adapted = get_peft_model(build("bert", tokenizer), LoraConfig(task_type="SEQ_CLS", r=2))
+    adapted.save_pretrained(adapter := tmp_path / "adapter")
+    edit(adapter / "adapter_config.json", base_model_name_or_path="some/base", revision="v1")
+    weights(lambda state: {name: -values for name, values in state.items()})(folder)
+    hub.update({"some/base@v1": original, "some/base@main": folder})
+    found, expected = (outputs(each, ["my bag"])["logits"] for each in (adapter, original))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_download_has_every_file_of_an_sngp_head_and_of_an_encoder(folder, hub, tmp_path):
+    Classifier.pretrained(folder, LABELS, 16, 0, SngpSettings(random_features=8)).save(sngp := tmp_path / "sngp")
+    as_encoder(folder)
+    (folder / "1_Pooling").rename(folder / "pooling")
+    (folder / "modules.json").write_text((folder / "modules.json").read_text().replace("1_Pooling", "pooling"))
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    edit(folder / "sentence_bert_config.json", modality_config={"message": {}})
+    hub.update({"some/sngp@main": sngp, "some/encoder@main": folder})
+    assert ENCODER.fingerprint(ENCODER.fetch("some/encoder")) == ENCODER.fingerprint(folder)
+    found, expected = (outputs(each, ["my bag"])["logits"] for each in (READY.fetch("some/sngp"), sngp))
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_offline_an_encoder_is_refused_unless_its_cached_copy_is_known_to_be_whole(folder, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "cache/models--some--encoder", "0" * 40
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    # What AutoModel and AutoTokenizer leave.
+    cached = shutil.copytree(folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    assert READY.fetch("some/encoder") == cached
+    with pytest.raises(InputError, match=r"lacks modules\.json"):
+        ENCODER.fetch("some/encoder")
+    as_encoder(cached)
+    with pytest.raises(InputError, match=r"lacks config_sentence_transformers\.json, sentence_bert_config\.json"):
+        ENCODER.fetch("some/encoder")
+    # What sentence-transformers leaves of a plain encoder.
+    (cached / "modules.json").unlink()
+    edit(repository / ".no_exist" / commit / "modules.json")
+    assert ENCODER.fetch("some/encoder") == cached
 
 
 @pytest.mark.parametrize("no_texts", [False, True])

@@ -1,5 +1,6 @@
 """The fast paths of training and inference give what torch's plain ones give."""
 
+import sys
 from contextlib import nullcontext
 
 import numpy as np
@@ -9,7 +10,9 @@ import torch
 from calibrant.models import cpu_layers, training
 from calibrant.models.classifier import Classifier
 from calibrant.models.inference import infer
+from calibrant.models.kinds import ModelRecord, open_model
 from calibrant.models.recipe import Recipe
+from calibrant.tasks.devices import describe_device
 
 EXAMPLES = [("book my flight",), ("a hotel for two nights",), ("cancel it",), ("where is my bag",)] * 3
 LABELS = np.array([0, 1, 0, 1] * 3)
@@ -27,18 +30,6 @@ def fresh(model):
     return Classifier.pretrained(model, ["a", "b"], 16, 0)
 
 
-def gradients(model):
-    classifier = fresh(model)
-    training.Trainer(classifier.eval(), Recipe(0, 1)).gradients(classifier.encode(EXAMPLES), LABELS, 12, seed=0)
-    return [weights.grad for weights in classifier.parameters()]
-
-
-def test_onednn_gives_the_same_gradients(tiny_model, onednn, monkeypatch):
-    fast = gradients(tiny_model)
-    monkeypatch.setattr(cpu_layers, "_is_faster_in_onednn", lambda body, precision: False)
-    torch.testing.assert_close(fast, gradients(tiny_model), atol=1e-5, rtol=1e-3)
-
-
 def test_laid_out_weights_give_the_same_outputs(tiny_model, onednn):
     classifier = fresh(tiny_model)
     plain = next(infer(classifier, EXAMPLES))
@@ -48,15 +39,12 @@ def test_laid_out_weights_give_the_same_outputs(tiny_model, onednn):
         np.testing.assert_allclose(values, plain[name], atol=1e-5)
 
 
-@pytest.mark.parametrize("rate", [0.1, 0.5])
-def test_dropout_drops_its_share_keeps_the_mean_and_follows_the_seed(rate):
-    def dropped(seed):
-        torch.manual_seed(seed)
-        return cpu_layers.dropout(torch.ones(333, 301), rate)
-
-    assert (dropped(0) == 0).float().mean().item() == pytest.approx(rate, abs=0.005)
-    assert dropped(0).mean().item() == pytest.approx(1, abs=0.01)
-    assert dropped(0).equal(dropped(0)) and not dropped(0).equal(dropped(1))
+def test_a_torch_that_cannot_describe_the_cpu_runs_in_the_same_precision(tiny_model, monkeypatch):
+    record, before = ModelRecord("", 16, kind="encoder"), describe_device()
+    expected = open_model(tiny_model, record).outputs(EXAMPLES)["embeddings"]
+    monkeypatch.delattr(torch.cpu, "get_capabilities", raising=False)
+    np.testing.assert_allclose(open_model(tiny_model, record).outputs(EXAMPLES)["embeddings"], expected, atol=1e-5)
+    assert describe_device()[1] == (before[1] if sys.platform == "linux" else "float32")
 
 
 def test_training_only_the_used_tokens_gives_the_same_weights(tiny_model, monkeypatch):
@@ -73,12 +61,15 @@ def test_training_only_the_used_tokens_gives_the_same_weights(tiny_model, monkey
 @pytest.mark.parametrize("limit", [1e-3, 1e3])
 def test_the_optimizer_sees_gradients_clipped_as_torch_clips_them(limit, tiny_model):
     classifier = fresh(tiny_model)
-    trainer = training.Trainer(classifier.eval(), Recipe(1e-3, 1, max_grad_norm=limit))
-    trainer.gradients(classifier.encode(EXAMPLES), LABELS, 12, seed=0)
+    for module in classifier.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0
+    trainer = training.Trainer(classifier, Recipe(1e-3, 1, max_grad_norm=limit))
+    texts = classifier.encode(EXAMPLES)
+    trainer.gradients(texts, LABELS, 12, seed=0)
     weights = [each for each in classifier.parameters() if each.grad is not None]
     norm = torch.nn.utils.get_total_norm([each.grad for each in weights]).item()
-    trainer._clip_gradients()
-    trainer.optimizer.step()
+    trainer.step(texts, LABELS, 0, 1)
     # After one step, Adam's first moment is a tenth of the gradient.
     seen = 10 * torch.nn.utils.get_total_norm([trainer.optimizer.state[each]["exp_avg"] for each in weights]).item()
     assert 1e-3 < norm < 1e3 and seen == pytest.approx(min(norm, limit), rel=1e-3)

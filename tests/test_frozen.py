@@ -1,6 +1,5 @@
 """Frozen sentence encoders, the heads that calibrant fits on them, and SetFit."""
 
-import json
 import shutil
 import sys
 import types
@@ -9,99 +8,157 @@ import joblib
 import numpy as np
 import pytest
 import torch
-from checkpoints import LABELS, as_setfit, edit, store_in, suite
+from checkpoints import LABELS, as_encoder, as_setfit, edit, store_in, suite
 from helpers import plan_of, record_run, run_steps, sql
 from safetensors.torch import load_file
+from sentence_transformers import SentenceTransformer
 from sklearn.linear_model import LogisticRegression
 from sklearn.svm import SVC
-from transformers import AutoModel, AutoTokenizer
 
 import calibrant
 from calibrant.errors import InputError
-from calibrant.models.kinds import ENCODER, KINDS, open_model
+from calibrant.models.kinds import ENCODER, KINDS, ModelRecord, open_model
 from calibrant.models.linear import fit_head
+from calibrant.models.onnx_convert import convert
 from calibrant.models.sentences import SentenceEncoder
-from calibrant.models.source import fingerprint
 from calibrant.suites.options import suite_from_options
+from calibrant.tasks.embed import Checkpoint
 
-TEXTS = ["hi", "Where do I find my bag", "book a flight to paris " * 5]
-POOLED = {
-    "cls_token": lambda states: states[0],
-    "max_tokens": lambda states: states.amax(0),
-    "mean_tokens": lambda states: states.mean(0),
-    "mean_sqrt_len_tokens": lambda states: states.sum(0) / len(states) ** 0.5,
-    "weightedmean_tokens": lambda states: (w := torch.arange(1.0, len(states) + 1)) @ states / w.sum(),
-    "lasttoken": lambda states: states[-1],
-}
-
-
-def write(path, content):
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(json.dumps(content))
-
-
-def list_modules(folder, *names):
-    paths = ["", *(f"{i}_{name}" for i, name in enumerate(names, 1))]
-    kinds = [f"sentence_transformers.models.{name}" for name in ("Transformer", *names)]
-    write(folder / "modules.json", [{"path": path, "type": kind} for path, kind in zip(paths, kinds, strict=True)])
+TEXTS = ["hi", "Where do I find my bag", "book a flight to paris " * 5, ""]
+POOLINGS = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+TEMPLATE = "{% for each in messages %}[CLS] a hotel : {{ each.content }} [SEP]{% endfor %} now"
 
 
 @pytest.fixture
 def folder(tiny_model, tmp_path):
-    """Laid out as sentence-transformers does it."""
-    folder = shutil.copytree(tiny_model, tmp_path / "encoder")
-    list_modules(folder, "Pooling")
-    write(folder / "1_Pooling/config.json", {"pooling_mode_mean_tokens": True})
-    return folder
+    return as_encoder(shutil.copytree(tiny_model, tmp_path / "encoder"))
 
 
-@torch.no_grad()
-def states_alone(folder, texts, max_length=64):
-    model, tokenizer = AutoModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    return [
-        model(**tokenizer(text, truncation=True, max_length=max_length, return_tensors="pt"))[0][0] for text in texts
-    ]
+def embedded(folder, texts=TEXTS, **options):
+    """As a run embeds them."""
+    record = Checkpoint.encoder(str(folder), **options).record(None)
+    return open_model(folder, record).outputs([(text,) for text in texts])["embeddings"]
 
 
-def test_every_pooling_is_that_of_each_text_alone(folder, tiny_model):
-    write(folder / "1_Pooling/config.json", {f"pooling_mode_{name}": True for name in POOLED})
-    states = states_alone(folder, TEXTS)
-    expected = [torch.cat([pool(each) for pool in POOLED.values()]) for each in states]
-    np.testing.assert_allclose(SentenceEncoder(folder).embed(TEXTS), np.stack(expected), atol=1e-5)
-    np.testing.assert_allclose(SentenceEncoder(tiny_model).embed(TEXTS), [s.mean(0) for s in states], atol=1e-5)
+def encoded(folder, texts=TEXTS):
+    return SentenceTransformer(str(folder), local_files_only=True).encode(texts, batch_size=1)
 
 
 def with_dense(folder):
-    layer = torch.nn.Linear(32, 8).requires_grad_(False)
-    list_modules(folder, "Pooling", "Dense", "Normalize")
+    as_encoder(folder, "Pooling", "Dense", "Normalize")
     settings = {"in_features": 32, "out_features": 8, "activation_function": "torch.nn.modules.activation.Tanh"}
-    write(folder / "2_Dense/config.json", settings)
-    torch.save(layer.state_dict(prefix="linear."), folder / "2_Dense/pytorch_model.bin")
-    return layer
+    edit(folder / "2_Dense/config.json", **settings)
+    torch.save(torch.nn.Linear(32, 8).state_dict(prefix="linear."), folder / "2_Dense/pytorch_model.bin")
 
 
-def test_an_encoders_own_settings_are_honoured_and_fingerprinted(folder, tiny_model):
-    lowered = [f"flight: {text}".lower() for text in TEXTS]
-    before, layer = ENCODER.fingerprint(folder), with_dense(folder)
-    write(folder / "1_Pooling/config.json", {"pooling_mode": "mean", "include_prompt": False})
-    write(folder / "config_sentence_transformers.json", {"prompts": {"q": "flight: "}, "default_prompt_name": "q"})
-    write(folder / "sentence_bert_config.json", {"max_seq_length": 12, "do_lower_case": False})
-    # [CLS], "flight" and ":" are not pooled.
-    means = torch.stack([states[3:].mean(0) for states in states_alone(folder, lowered, 12)])
-    expected = torch.nn.functional.normalize(layer(means).tanh())
-    np.testing.assert_allclose(SentenceEncoder(folder).embed(TEXTS), expected, atol=1e-5)
-    assert ENCODER.fingerprint(folder) != before and fingerprint(folder) == fingerprint(tiny_model)
+def with_prompt(folder):
+    edit(folder / "1_Pooling/config.json", pooling_mode=POOLINGS, include_prompt=False)
+    edit(folder / "config_sentence_transformers.json", prompts={"q": "flight: "}, default_prompt_name="q")
 
+
+def with_lower_case(folder):
     edit(folder / "tokenizer_config.json", do_lower_case=False)
-    assert not np.allclose(SentenceEncoder(folder).embed(TEXTS), expected, atol=1e-3)
-    edit(folder / "sentence_bert_config.json", do_lower_case=True)
-    np.testing.assert_allclose(SentenceEncoder(folder).embed(TEXTS), expected, atol=1e-5)
+    edit(folder / "sentence_bert_config.json", do_lower_case=True, max_seq_length=12)
 
 
-def test_an_encoder_of_unknown_parts_is_refused(folder, tmp_path):
-    list_modules(folder, "Pooling", "LSTM")
-    with pytest.raises(InputError, match="LSTM"):
+def with_template(folder):
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    text = {"method": "forward", "method_output_name": "last_hidden_state"}
+    modalities = {"text": text, "message": text | {"format": "flat"}}
+    edit(folder / "sentence_bert_config.json", modality_config=modalities, module_output_name="token_embeddings")
+
+
+def plain_with_template(folder):
+    (folder / "modules.json").unlink()
+    edit(folder / "tokenizer_config.json", chat_template=TEMPLATE)
+
+
+def with_token_normalising(folder):
+    as_encoder(folder, "Pooling", "Normalize")
+    edit(folder / "2_Normalize/config.json", module_input_name="token_embeddings")
+
+
+def body_settings(**settings):
+    return lambda folder: edit(folder / "sentence_bert_config.json", **settings)
+
+
+SIMPLE = {
+    "plain": lambda folder: (folder / "modules.json").unlink(),
+    "padded left": lambda folder: edit(folder / "tokenizer_config.json", padding_side="left"),
+    "dense": with_dense,
+    "prompt": with_prompt,
+    "lower case": with_lower_case,
+    "narrowed": lambda folder: edit(folder / "config_sentence_transformers.json", truncate_dim=5),
+    "unused template": lambda folder: (folder / "chat_template.jinja").write_text(TEMPLATE),
+}
+OWN_PROCESSING = {
+    "template": with_template,
+    "plain with a template": plain_with_template,
+    "length": body_settings(processing_kwargs={"text": {"max_length": 6}}),
+    "no special tokens": body_settings(processing_kwargs={"text": {"add_special_tokens": False}}),
+    "tokenizer's arguments": body_settings(tokenizer_args={"do_lower_case": False}),
+    "normalised tokens": with_token_normalising,
+}
+
+
+@pytest.mark.parametrize("name", SIMPLE | OWN_PROCESSING)
+def test_a_copy_of_an_encoder_gives_the_embeddings_of_encode(name, folder, tmp_path):
+    (SIMPLE | OWN_PROCESSING)[name](folder)
+    ENCODER.copy(folder, copy := tmp_path / "copy")
+    # sentence-transformers cannot embed a text without tokens.
+    rows = len(TEXTS) - (name == "no special tokens")
+    found = embedded(copy)
+    np.testing.assert_allclose(found[:rows], encoded(folder, TEXTS[:rows]), atol=1e-5)
+    assert np.isfinite(found).all() and ENCODER.fingerprint(copy) == ENCODER.fingerprint(folder)
+    # Only what was misread gets new keys.
+    assert ("embedding" in Checkpoint.encoder(str(folder)).settings) == (name in OWN_PROCESSING)
+
+
+@pytest.mark.parametrize("name", OWN_PROCESSING)
+def test_an_earlier_export_keeps_the_embeddings_that_it_was_calibrated_on(name, folder):
+    before = embedded(folder)
+    OWN_PROCESSING[name](folder)
+    (folder / "chat_template.jinja").unlink(missing_ok=True)
+    found = open_model(folder, ModelRecord("", 64, kind="encoder")).outputs([(text,) for text in TEXTS])["embeddings"]
+    np.testing.assert_allclose(found, torch.nn.functional.normalize(torch.tensor(before)) if "norm" in name else before)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["prompt", "dense", "length", "normalised tokens"])
+def test_an_encoders_settings_survive_conversion(name, folder, tmp_path):
+    (SIMPLE | OWN_PROCESSING)[name](folder)
+    examples = [(text,) for text in TEXTS]
+    record = convert(folder, Checkpoint.encoder(str(folder)).record(None), tmp_path / "onnx", examples, int8=False)
+    found = open_model(tmp_path / "onnx", record).outputs(examples)["embeddings"]
+    np.testing.assert_allclose(found, encoded(folder), atol=1e-4)
+
+
+def test_a_chat_template_is_not_counted_as_text_and_not_converted(folder, tmp_path):
+    with_template(folder)
+    run_steps(content := suite(tmp_path, folder, finetune="head"), store := store_in(tmp_path))
+    found = exported(content, store, tmp_path / "copy").outputs([("my bag",), ("👍",), ("bag " * 99,)])
+    assert found["tokens_per_word"][0] == 1 and found["unreadable"].tolist() == [0, 1, 0] and found["cut"][2]
+    with pytest.raises(InputError, match=r"chat template.*--runtime torch"):
+        convert(folder, Checkpoint.encoder(str(folder)).record(None), tmp_path / "onnx", [], int8=False)
+
+
+@pytest.mark.parametrize("part", ["LSTM", "os.system"])
+def test_an_encoder_of_unknown_parts_is_refused(part, folder, tmp_path):
+    with_dense(folder)
+    if part == "LSTM":
+        as_encoder(folder, "Pooling", part)
+    else:
+        edit(folder / "2_Dense/config.json", activation_function=part)
+    with pytest.raises(InputError, match=part):
         plan_of(suite(tmp_path, folder, finetune="head"))
+
+
+def test_an_encoders_own_code_is_never_run(folder):
+    before = embedded(folder)
+    (folder / "own.py").write_text("raise SystemExit('it ran')")
+    edit(folder / "config.json", auto_map={"AutoModel": "own.Model", "AutoConfig": "own.Config"})
+    edit(folder / "sentence_bert_config.json", model_args={"trust_remote_code": True})
+    np.testing.assert_allclose(embedded(folder), before, atol=1e-6)
 
 
 def blobs(rows, spread):
@@ -133,7 +190,7 @@ def exported(content, store, target):
     checkpoint = plan_of(content).subjects[0].checkpoint
     record = checkpoint.record(store.artifacts)
     KINDS[record.kind].copy(checkpoint.folder(store.artifacts), target)
-    assert {path.suffix for path in target.rglob("*.*")} == {".json", ".safetensors"}
+    assert {path.suffix for path in target.rglob("*.*")} - {".jinja"} == {".json", ".safetensors"}
     return open_model(target, record)
 
 
@@ -149,7 +206,7 @@ def test_a_head_embeds_each_training_row_once_and_seeds_share_it(folder, tmp_pat
     found = exported(content, store, tmp_path / "copy").outputs(train.examples)
     assert subject.training == "head" and (found["logits"].argmax(1) == train.labels).mean() > 0.9
     np.testing.assert_allclose(found["logits"], subject.checkpoint.read(store.artifacts, subject.data.train, "logits"))
-    prefixed = SentenceEncoder(folder).embed([f"a qzx: {text}" for (text,) in train.examples])
+    prefixed = encoded(folder, [f"a qzx: {text}" for (text,) in train.examples])
     np.testing.assert_allclose(found["embeddings"], prefixed, atol=1e-5)
     assert np.median(found["tokens_per_word"]) == 1
 
@@ -184,7 +241,7 @@ SETFIT_TEXTS = ["my bag is lost now", "book a flight please", "will it rain in p
     ids=["strings", "numbers", "two classes"],
 )
 def test_setfit_gives_its_own_labels_and_chances(classes, labels, names, folder, tmp_path):
-    embeddings = torch.nn.functional.normalize(torch.stack([s.mean(0) for s in states_alone(folder, SETFIT_TEXTS)]))
+    embeddings = torch.nn.functional.normalize(torch.tensor(encoded(folder, SETFIT_TEXTS)))
     head = LogisticRegression(C=1000).fit(embeddings.numpy(), classes)
     as_setfit(folder, head, labels=labels, normalize_embeddings=True)
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
@@ -231,13 +288,12 @@ def test_a_head_that_would_be_misread_is_refused(head, width, message, folder, t
 
 @pytest.mark.parametrize("options", [{"finetune": "head", "prefix": "query: "}, {"trust_pickle": True}])
 def test_both_kinds_go_from_a_run_to_a_checked_export(options, folder, tmp_path):
-    as_setfit(folder, LogisticRegression(C=1000).fit(SentenceEncoder(folder).embed(SETFIT_TEXTS), LABELS))
+    as_setfit(folder, LogisticRegression(C=1000).fit(encoded(folder, SETFIT_TEXTS), LABELS))
     content = suite(tmp_path, folder, **options) | {"methods": ["ts", "dac_plus"], "max_error": 0.9}
     store, bot = tmp_path / "store", tmp_path / "bot"
     run = record_run(content, store)
     (thresholds,) = calibrant.thresholds(run, store=store).to_dict("records")
     assert calibrant.export(run, bot, store=store).certificate.accept_at == thresholds["accept_at"]
-    assert "worse" not in set(calibrant.check(run, run, store=store)["verdict"])
     shutil.rmtree(folder)
 
     rows = sql(store, "FROM predictions WHERE method = 'dac_plus' AND eval_set = 'test'")

@@ -7,8 +7,10 @@ import sys
 
 import numpy as np
 import pytest
-from checkpoints import as_setfit
+import torch
+from checkpoints import as_setfit, overwrite
 from helpers import plan_of
+from safetensors.torch import load_file
 from sklearn.linear_model import LogisticRegression
 
 from calibrant.errors import InputError
@@ -68,6 +70,19 @@ def test_a_copied_folder_and_its_record_give_the_stored_columns(name, made, tmp_
         before = kind.fingerprint(tmp_path)
         path.write_bytes(path.read_bytes() + b" ")
         assert kind.fingerprint(tmp_path) != before
+
+
+@pytest.mark.parametrize("name", ["head", "setfit", "fine_tuned", "encoder", "pickled weights"])
+def test_an_open_model_owes_nothing_more_to_its_folder(name, made, tmp_path):
+    checkpoint, artifacts = made[2].get(name, made[2]["ready"]), made[0].artifacts
+    KINDS[checkpoint.kind].copy(checkpoint.folder(artifacts), folder := tmp_path / "served")
+    if name == "pickled weights":
+        torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+        (folder / "model.safetensors").unlink()
+    model, examples = open_model(folder, record := checkpoint.record(artifacts)), [("my bag",), ("a flight",)]
+    expected = open_model(folder, record).outputs(examples)
+    overwrite(folder)
+    np.testing.assert_equal(model.outputs(examples), expected)
 
 
 def test_a_released_record_is_written_as_it_was_read():

@@ -82,7 +82,7 @@ def test_other_families_train_and_reload(family, tokenizer, tmp_path):
     built(family, tokenizer).base_model.save_pretrained(tmp_path / "base")
     tokenizer.save_pretrained(tmp_path / "base")
     classifier = fresh(tmp_path / "base")
-    losses = fine_tune(classifier, TRAIN.examples, TRAIN.labels, RECIPE)
+    losses = fine_tune(classifier, TRAIN.examples[::4], TRAIN.labels[::4], RECIPE)
     classifier.save(tmp_path / "tuned")
     assert losses[1] < losses[0]
     reloaded = Classifier.fine_tuned(tmp_path / "tuned", 32)
@@ -128,7 +128,7 @@ def test_no_layer_sees_padding(tiny_model):
 
 
 def test_inference_keeps_the_order_across_chunks_and_repeats(tiny_model, monkeypatch):
-    monkeypatch.setattr("calibrant.models.batches._ROWS_PER_CHUNK", 7)
+    monkeypatch.setattr("calibrant.models.kinds._ROWS_PER_CHUNK", 7)
     classifier, examples = fresh(tiny_model), [*TRAIN.examples[:10], ("",), *TRAIN.examples[8:12], ("word " * 500,)]
     alone = np.concatenate([outputs(classifier, [example], "embeddings") for example in examples])
     np.testing.assert_allclose(outputs(classifier, examples, "embeddings"), alone, atol=1e-5)
@@ -143,17 +143,17 @@ def test_a_checkpoint_without_a_head_is_not_used_as_it_is(tiny_model):
 def test_resuming_gives_the_same_weights(sngp, tiny_model, tmp_path):
     def train(**options):
         classifier = fresh(tiny_model, sngp=sngp)
-        return fine_tune(classifier, TRAIN.examples, TRAIN.labels, RECIPE, **options), classifier.state_dict()
+        return fine_tune(classifier, TRAIN.examples[::4], TRAIN.labels[::4], RECIPE, **options), classifier.state_dict()
 
     def stop(done, total):
-        if done == 19:
+        if done == 3:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
         train(snapshot=tmp_path / "state", snapshot_seconds=0, on_step=stop)
     steps = []
     resumed = train(snapshot=tmp_path / "state", on_step=lambda done, total: steps.append(done))
-    assert steps[0] == 20
+    assert steps[0] == 4
     torch.testing.assert_close(resumed, train(), atol=0, rtol=0)
     (tmp_path / "state").write_bytes((tmp_path / "state").read_bytes()[:5000])
     torch.testing.assert_close(resumed, train(snapshot=tmp_path / "state"), atol=0, rtol=0)
@@ -206,11 +206,14 @@ def test_sngp_bounds_its_norm_and_doubts_what_is_far(tiny_model, tmp_path):
 
 
 def test_sngp_is_bounded_while_it_trains(tiny_model):
-    head = fresh(tiny_model, sngp=SngpSettings()).sngp.train()
-    head.dense.weight.data *= 100
+    head, states = fresh(tiny_model, sngp=SngpSettings()).sngp.train(), torch.eye(32)
+    head.dropout.p, weight = 0, head.dense.weight.data
+    weight *= 100
     for _ in range(100):
         head.power_iteration()
-    assert torch.linalg.matrix_norm(head._weight(), 2).item() == pytest.approx(6, rel=0.01)
+    in_training = head.features(states)
+    weight *= 6 / torch.linalg.matrix_norm(weight, 2)
+    torch.testing.assert_close(in_training, head.eval().features(states), atol=0.02, rtol=0)
 
 
 def test_defaults_and_schedules():

@@ -1,6 +1,7 @@
 """Exports that run on ONNX Runtime, and the wheel that serves them without torch."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from checkpoints import build, save
+from checkpoints import build, overwrite, save
 from helpers import ROOT, built_once, record_run, sql, tiny_suite
 from test_architectures import CASES, NEW_TEXTS
 from test_traffic import table_suite, vendor_rows
@@ -85,6 +86,20 @@ def test_a_machine_that_computes_otherwise_is_refused(int8, tmp_path):
     (folder / PROBES).write_text(json.dumps(probes | {"embeddings": (2 * np.array(probes["embeddings"])).tolist()}))
     with pytest.raises(RunError, match="off those it was certified on"):
         open_model(folder, record)
+
+
+def test_a_model_of_links_opens_and_then_owes_nothing_to_its_files_even_after_a_fork(int8, tmp_path):
+    record, examples = calibrant.load(int8[0]).manifest.model, [("my bag",), ("a flight",)]
+    (folder := tmp_path / "served").mkdir()
+    for path in (int8[0] / "model").iterdir():
+        # As in DVC's cache.
+        (place := tmp_path / "cache" / path.name).mkdir(parents=True)
+        (folder / path.name).symlink_to(shutil.copyfile(path, place / "content"))
+    model, expected = open_model(folder, record), open_model(int8[0] / "model", record).outputs(examples)
+    overwrite(tmp_path / "cache")
+    np.testing.assert_equal(model.outputs(examples), expected)
+    os.waitpid(os.fork() or os._exit(0), 0)
+    np.testing.assert_equal(model.outputs(examples), expected)
 
 
 def test_what_cannot_be_converted_says_why(cli, finished, tmp_path):

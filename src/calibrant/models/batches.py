@@ -8,17 +8,16 @@ import torch
 from torch import Tensor
 
 from calibrant.models.devices import fit_in_memory
-from calibrant.models.kinds import Columns, Example
+from calibrant.models.kinds import Columns, Example, in_chunks
 from calibrant.models.tokens import Encoded
 
-_ROWS_PER_CHUNK = 8192
 # On a CPU, larger batches fall out of the cache.
 _TOKENS_PER_BATCH = {"cpu": 1024, "cuda": 32768}
 
 Forward = Callable[[list[Encoded]], Mapping[str, Tensor]]
 
 
-def in_chunks(
+def in_batches(
     examples: Sequence[Example],
     encode: Callable[[list[Example]], list[Encoded]],
     forward: Forward,
@@ -26,19 +25,19 @@ def in_chunks(
     on_rows: Callable[[int], None],
     describe: Callable[[list[Example], list[Encoded]], Columns] = lambda examples, texts: {},
 ) -> Iterator[Columns]:
-    """Yields the columns of consecutive chunks of rows, so that memory does not grow with the rows.
+    """Runs a torch model over `examples`, in batches of like length that fit the device, and yields chunks of rows.
 
     `forward` gives the model's columns for one batch, and `describe` any that come from the tokens alone.
     """
     budget = _TOKENS_PER_BATCH[device.type]
-    for start in range(0, len(examples), _ROWS_PER_CHUNK):
-        chunk = examples[start : start + _ROWS_PER_CHUNK]
-        distinct = {example: i for i, example in enumerate(dict.fromkeys(chunk))}
-        texts = encode(list(distinct))
+
+    def run(distinct: list[Example]) -> Columns:
+        nonlocal budget
+        texts = encode(distinct)
         columns, budget = fit_in_memory(partial(_run, forward, texts, on_rows), budget)
-        on_rows(len(chunk) - len(texts))
-        rows = [distinct[example] for example in chunk]
-        yield {name: values[rows] for name, values in (columns | describe(list(distinct), texts)).items()}
+        return columns | describe(distinct, texts)
+
+    return in_chunks(examples, run, on_rows)
 
 
 @torch.inference_mode()

@@ -10,9 +10,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from calibrant.models.config import first_position
+from calibrant.models.config import first_position, read_json
 from calibrant.models.devices import LOADING, in_float32
 from calibrant.models.first_only import can_keep_first_only, first_only
+from calibrant.models.folders import SNGP_SETTINGS, SNGP_WEIGHTS
 from calibrant.models.heads import HEADS
 from calibrant.models.loading import last_layer, load_for_training, load_tokenizer, load_trained
 from calibrant.models.packing import PACKED_ATTENTION, Pack
@@ -20,6 +21,7 @@ from calibrant.models.padding import Forward, Position, StockForward
 from calibrant.models.recipe import Embedding, SngpSettings
 from calibrant.models.sngp import SngpHead
 from calibrant.models.tokens import Encoded, encode
+from calibrant.models.weights import matching
 
 _PROBES = [("this is a short one",), ("the probe's second text is longer than a local attention window " * 8,), ("hi",)]
 
@@ -59,18 +61,18 @@ class Classifier(nn.Module):
         """The classifier in `folder`, as it is."""
         with LOADING:
             model, head = load_trained(folder), None
-            if (folder / "sngp.json").exists():
-                settings = SngpSettings(**json.loads((folder / "sngp.json").read_text()))
+            if matching(folder, [SNGP_SETTINGS, SNGP_WEIGHTS]):
+                settings = SngpSettings(**read_json(folder / SNGP_SETTINGS))
                 head = SngpHead(model.config.get_text_config().hidden_size, model.config.num_labels, settings)
-                head.load_state_dict(load_file(folder / "sngp.safetensors"))
+                head.load_state_dict(load_file(folder / SNGP_WEIGHTS))
             return cls(model, load_tokenizer(folder, model), max_length, head, embedding)
 
     def save(self, folder: Path) -> None:
         self.model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
         if self.sngp is not None:
-            (folder / "sngp.json").write_text(json.dumps(asdict(self.sngp.settings)))
-            save_file({k: v.contiguous() for k, v in self.sngp.state_dict().items()}, folder / "sngp.safetensors")
+            (folder / SNGP_SETTINGS).write_text(json.dumps(asdict(self.sngp.settings)))
+            save_file({k: v.contiguous() for k, v in self.sngp.state_dict().items()}, folder / SNGP_WEIGHTS)
 
     @property
     def device(self) -> torch.device:

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import torch
 
+from calibrant.models.cpu_layers import cpu_capabilities
 from calibrant.models.recipe import Precision
 
 T = TypeVar("T")
@@ -32,7 +33,7 @@ def in_float32(device: torch.device) -> torch.autocast:
 def lacks_native(precision: Precision) -> bool:
     """Whether this machine's CPU only emulates `precision`, and so is slower in it than in float32."""
     flags = {"bfloat16": ("avx512_bf16", "amx_bf16", "bf16"), "float16": ("amx_fp16", "fp16_arith")}
-    return precision in flags and not any(map(torch.cpu.get_capabilities().get, flags[precision]))
+    return precision in flags and not any(map(cpu_capabilities().get, flags[precision]))
 
 
 def seed_device(device: torch.device, seed: int) -> None:

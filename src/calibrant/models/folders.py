@@ -19,12 +19,14 @@ from calibrant.models.weights import (
 
 _ADAPTER = "adapter_config.json"
 SETFIT_HEAD, SETFIT_SETTINGS = "model_head.pkl", "config_setfit.json"
+SNGP_SETTINGS, SNGP_WEIGHTS = "sngp.json", "sngp.safetensors"
 # The subfolder in which a copy of an adapter keeps its base model.
 _BASE = "base"
 _VOCABULARIES = ["tokenizer.json", "vocab.txt", "vocab.json", "*.model", "prophetnet.tokenizer"]
 _SETTINGS = [
     *("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
     *("bpe.codes", "emoji.json", "entity_vocab.json", "word_pronunciation.json", "word_shape.json"),
+    *(SNGP_SETTINGS, SNGP_WEIGHTS),
 ]
 # Tokenizers of bytes or characters, which have no vocabulary.
 _WITHOUT_VOCABULARY = ("ByT5Tokenizer", "CanineTokenizer", "PerceiverTokenizer")
@@ -61,7 +63,7 @@ def model_files(folder: Path) -> list[Path]:
     for place in dict.fromkeys([folder, base]):
         # Many folders have a dict.txt that their tokenizer does not read.
         dictionary = ["dict.txt"] if _tokenizer_class(place).startswith("Bartpho") else []
-        files += matching(place, [*_VOCABULARIES, *_SETTINGS, *dictionary, "sngp.json", "sngp.safetensors"])
+        files += matching(place, [*_VOCABULARIES, *_SETTINGS, *dictionary])
     for path in files:
         with path.open("rb") as file:
             if file.read(24) == b"version https://git-lfs.":
@@ -80,11 +82,13 @@ def base_of(folder: Path) -> Path:
         raise InputError(f"{folder} holds both a whole model and a PEFT adapter; give each a folder of its own")
     if (folder / _BASE).is_dir():
         return folder / _BASE
-    name = str(read_json(folder / _ADAPTER).get("base_model_name_or_path") or "")
+    settings = read_json(folder / _ADAPTER)
+    name, revision = str(settings.get("base_model_name_or_path") or ""), settings.get("revision")
     try:
         if not name:
             raise InputError("it names none")
-        return fetch(locate(name, folder if (folder / name).is_dir() else Path.cwd()))
+        location = locate(name, folder if (folder / name).is_dir() else Path.cwd())
+        return fetch(f"{location}@{revision}" if revision and not Path(location).is_absolute() else location)
     except InputError as error:
         cause = str(error).partition(";")[0]
         raise InputError(

@@ -7,14 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load, save_file
 from safetensors.torch import save_file as save_tensors
 from torch import Tensor
 
-from calibrant.models.batches import in_chunks
+from calibrant.models.batches import in_batches
 from calibrant.models.kinds import ENCODER, Columns, Example, Model, ModelRecord
 from calibrant.models.linear import LinearHead
-from calibrant.models.recipe import Precision
 from calibrant.models.sentence_files import HEAD_FILE
 from calibrant.models.sentences import SentenceEncoder
 from calibrant.models.tokens import Encoded, describe_tokens
@@ -27,26 +26,25 @@ class LoadedFrozen(Model):
 
     encoder: SentenceEncoder
     head: LinearHead
-    precision: Precision
 
     @classmethod
     def load(cls, folder: Path, record: ModelRecord, device: str) -> "LoadedFrozen":
-        return cls(SentenceEncoder.load(folder, record, device), load_head(folder), record.precision)
+        return cls(SentenceEncoder.load(folder, record, device), load_head(folder))
 
     def chunks(self, examples: Sequence[Example], on_rows: Callable[[int], None]) -> Iterator[Columns]:
-        return map(partial(with_logits, self.head), features(self.encoder, examples, self.precision, on_rows))
+        return map(partial(with_logits, self.head), features(self.encoder, examples, on_rows))
 
 
 def features(
-    encoder: SentenceEncoder, examples: Sequence[Example], precision: Precision, on_rows: Callable[[int], None]
+    encoder: SentenceEncoder, examples: Sequence[Example], on_rows: Callable[[int], None]
 ) -> Iterator[Columns]:
     """Every column that needs no head, for consecutive chunks of rows."""
 
     def forward(batch: list[Encoded]) -> dict[str, Tensor]:
-        return dict(zip(("embeddings", "mean_embeddings"), encoder(batch, precision), strict=True))
+        return dict(zip(("embeddings", "mean_embeddings"), encoder(batch), strict=True))
 
-    describe = partial(describe_tokens, encoder.tokenizer, encoder.max_length, encoder.prefix)
-    return in_chunks(examples, encoder.encode, forward, encoder.body.device, on_rows, describe)
+    describe = partial(describe_tokens, encoder.tokenizer, encoder.max_length, encoder.adds_tokens)
+    return in_batches(examples, encoder.encode, forward, encoder.body.device, on_rows, describe)
 
 
 def with_logits(head: LinearHead, columns: Columns) -> Columns:
@@ -58,7 +56,7 @@ def with_logits(head: LinearHead, columns: Columns) -> Columns:
 
 
 def load_head(folder: Path) -> LinearHead:
-    saved = load_file(folder / HEAD_FILE)
+    saved = load((folder / HEAD_FILE).read_bytes())
     return LinearHead(saved["weight"], saved["bias"], bool(saved["normalises"]))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from calibrant.models.batches import in_chunks
+from calibrant.models.batches import in_batches
 from calibrant.models.classifier import Classifier
 from calibrant.models.cpu_layers import lay_out_weights
 from calibrant.models.devices import autocast
@@ -46,5 +46,5 @@ def infer(
         with autocast(classifier.device, precision):
             return dict(zip(("logits", "embeddings", "mean_embeddings"), classifier(batch), strict=True))
 
-    describe = partial(describe_tokens, classifier.tokenizer, classifier.max_length, classifier.prefix)
-    return in_chunks(examples, classifier.eval().encode, forward, classifier.device, on_rows, describe)
+    describe = partial(describe_tokens, classifier.tokenizer, classifier.max_length, bool(classifier.prefix))
+    return in_batches(examples, classifier.eval().encode, forward, classifier.device, on_rows, describe)

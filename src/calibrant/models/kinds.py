@@ -24,6 +24,7 @@ Columns = dict[str, Floats]
 # A classifier's columns come with these two, which are not stored. They are 1 for a text that its tokenizer cannot
 # read, and for one that was cut at `max_length`.
 FLAGS = ("unreadable", "cut")
+_ROWS_PER_CHUNK = 8192
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,22 @@ class Model(ABC):
         """Its kind's columns for one or more `examples`. No row depends on the others."""
         chunks = list(self.chunks(examples, lambda rows: None))
         return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+
+
+def in_chunks(
+    examples: Sequence[Example], run: Callable[[list[Example]], Columns], on_rows: Callable[[int], None]
+) -> Iterator[Columns]:
+    """Yields the columns of consecutive chunks of rows, so that memory does not grow with the rows.
+
+    `run` is given each distinct example of a chunk once, and reports those to `on_rows` itself.
+    """
+    for start in range(0, len(examples), _ROWS_PER_CHUNK):
+        chunk = examples[start : start + _ROWS_PER_CHUNK]
+        distinct = {example: i for i, example in enumerate(dict.fromkeys(chunk))}
+        columns = run(list(distinct))
+        on_rows(len(chunk) - len(distinct))
+        rows = [distinct[example] for example in chunk]
+        yield {name: values[rows] for name, values in columns.items()}
 
 
 @dataclass(frozen=True)
@@ -108,7 +125,7 @@ ENCODER = Kind(
     columns=("embeddings",),
     fetch=sentence_files.fetch_encoder,
     files=sentence_files.encoder_files,
-    loader="calibrant.models.sentences:LoadedEncoder.load",
+    loader="calibrant.models.sentences:SentenceEncoder.load",
 )
 # A frozen sentence encoder under a linear head.
 HEAD = Kind(

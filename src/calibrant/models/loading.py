@@ -61,6 +61,11 @@ def load_tokenizer(folder: Path, model: Any) -> Any:
     tokenizer = AutoTokenizer.from_pretrained(
         folders.tokenizer_folder(folder), config=model.config, trust_remote_code=False
     )
+    check_vocabulary(folder, tokenizer, model)
+    return tokenizer
+
+
+def check_vocabulary(folder: Path, tokenizer: Any, model: Any) -> None:
     rows = getattr(model.config.get_text_config(), "vocab_size", None)
     # Texts are never given these two.
     unused = (tokenizer.pad_token_id, tokenizer.mask_token_id)
@@ -69,7 +74,12 @@ def load_tokenizer(folder: Path, model: Any) -> Any:
             f"the tokenizer of {folder} has tokens that its model lacks ({_some(beyond)}); give the tokenizer that "
             "it was trained with, or call resize_token_embeddings and save it again"
         )
-    return tokenizer
+
+
+def copy_into_memory(model: nn.Module) -> None:
+    """transformers maps weights from their files, where they would change or vanish if a file were overwritten."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data.clone()
 
 
 def last_layer(model: Any) -> tuple[str, nn.Linear]:
@@ -96,6 +106,7 @@ def _load(folder: Path, labels: Sequence[str]) -> tuple[Any, set[str], set[str]]
     if base != folder:
         saved = set(read_shapes(folders.adapter_files(folder)))
         model, absent = _merged(model, folder, saved), absent - {key.removeprefix(ADAPTED) for key in saved}
+    copy_into_memory(model)
     return model, absent, set(report["unexpected_keys"])
 
 

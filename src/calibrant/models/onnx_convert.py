@@ -33,6 +33,8 @@ def convert(folder: Path, record: ModelRecord, target: Path, typical: Sequence[E
     try:
         if not source.tokenizer.is_fast:
             raise ValueError(f"its {type(source.tokenizer).__name__} runs only within transformers")
+        if source.has_template:
+            raise ValueError("its chat template runs only within transformers")
         save_tokenizer(source.tokenizer, target)
         converted = OnnxModel(target, record.max_length, source.prefix)
         checks = [*SHORT_PROBES, *ODD_PROBES, *typical[:_TYPICAL_CHECKS], *_long_examples(record.max_length)]
@@ -52,7 +54,7 @@ def convert(folder: Path, record: ModelRecord, target: Path, typical: Sequence[E
         family, cause = source.transformer.config.model_type, one_line(error.__cause__ or error, 120)
         raise InputError(f"this {family} model cannot be exported to ONNX ({cause}); use --runtime torch") from error
     shipped = graph.columns(probes)["embeddings"]
-    converted.save_probes(shipped, max(_SAME, _TIMES_OWN_ERROR * relative_gap(shipped, exact)))
+    converted.save_probes(target, shipped, max(_SAME, _TIMES_OWN_ERROR * relative_gap(shipped, exact)))
     return ModelRecord(ONNX.fingerprint(target), record.max_length, kind=ONNX.name, prefix=source.prefix)
 
 
@@ -65,10 +67,10 @@ def _long_examples(max_length: int) -> list[Example]:
 def _saved(model: ir.Model, folder: Path) -> Graph:
     # The exporter notes each node's stack trace, with this machine's paths.
     ClearMetadataAndDocStringPass()(model)
-    # Weights in a file of their own are mapped into memory, not copied, and may exceed 2 GB.
+    # Weights in a file of their own may exceed 2 GB.
     (folder / WEIGHTS).unlink(missing_ok=True)
     ir.save(model, folder / GRAPH, external_data=WEIGHTS)
-    return Graph(folder / GRAPH)
+    return Graph(folder)
 
 
 def _require_same(found: Columns, expected: Columns) -> None:

@@ -27,6 +27,7 @@ class OneText(nn.Module):
     """Takes token ids of shape (1, tokens), and gives a row of each of `outputs`."""
 
     outputs: tuple[str, ...] = ("logits", "embeddings", "mean_embeddings")
+    has_template = False
 
     def __init__(self, transformer: Any, tokenizer: Any, prefix: str) -> None:
         super().__init__()
@@ -40,7 +41,7 @@ class OneText(nn.Module):
         kind = kind_named(record.kind)
         if kind.loader == READY.loader:
             return _Classifier(Classifier.fine_tuned(folder, record.max_length, record.embedding), record.prefix)
-        encoder = SentenceEncoder(folder, record.max_length, record.prefix)
+        encoder = SentenceEncoder(folder, record)
         return _Encoder(encoder) if kind is ENCODER else _EncoderWithHead(encoder, load_head(folder))
 
     def trace(self, text: Encoded) -> Any:
@@ -60,9 +61,6 @@ class OneText(nn.Module):
         assert program is not None
         return program.model
 
-    def _transform(self, ids: Tensor, types: Tensor | None) -> Any:
-        return self.transformer(input_ids=ids, return_dict=True, **({} if types is None else {"token_type_ids": types}))
-
 
 class _Classifier(OneText):
     def __init__(self, classifier: Classifier, prefix: str) -> None:
@@ -72,7 +70,7 @@ class _Classifier(OneText):
     def forward(self, ids: Tensor, types: Tensor | None = None) -> tuple[Tensor, ...]:
         seen: list[Any] = []
         with self.transformer.base_model.register_forward_hook(lambda _, inputs, output: seen.append(output)):
-            logits = self._transform(ids, types).logits
+            logits = self.transformer(**_inputs(ids, types), return_dict=True).logits
         states = seen[-1].last_hidden_state
         mean = states.mean(1)
         if self.position == "last":
@@ -98,10 +96,13 @@ class _Encoder(OneText):
 
     def __init__(self, encoder: SentenceEncoder) -> None:
         super().__init__(encoder.body, encoder.tokenizer, encoder.prefix)
-        self.after_pooling, self._pool = encoder.after_pooling, encoder.pool
+        self.encoder, self.has_template = encoder, encoder.has_template
+        for module in encoder.model:
+            # Pooling's own form asks whether a batch is padded on the left, which a graph cannot.
+            module._exclude_prompt_from_mask = lambda mask, length: mask * (mask.cumsum(1) > length)
 
     def forward(self, ids: Tensor, types: Tensor | None = None) -> tuple[Tensor, ...]:
-        return self._pool(self._transform(ids, types).last_hidden_state, torch.ones_like(ids))
+        return self.encoder.pool(self.encoder.transform(_inputs(ids, types)), torch.ones_like(ids))
 
 
 class _EncoderWithHead(_Encoder):
@@ -116,6 +117,10 @@ class _EncoderWithHead(_Encoder):
         embeddings, mean = super().forward(ids, types)
         embeddings = nn.functional.normalize(embeddings) if self.normalises else embeddings
         return nn.functional.linear(embeddings, self.weight, self.bias), embeddings, mean
+
+
+def _inputs(ids: Tensor, types: Tensor | None) -> dict[str, Tensor]:
+    return {"input_ids": ids} | ({} if types is None else {"token_type_ids": types})
 
 
 @contextmanager

@@ -16,12 +16,12 @@ import onnxruntime
 from calibrant.arrays import Floats
 from calibrant.errors import RunError, one_line
 from calibrant.hashing import key_of
-from calibrant.models.kinds import Columns, Example, Model, ModelRecord
-from calibrant.models.onnx_files import GRAPH, PROBES
+from calibrant.models.config import read_json
+from calibrant.models.kinds import Columns, Example, Model, ModelRecord, in_chunks
+from calibrant.models.onnx_files import GRAPH, PROBES, WEIGHTS
 from calibrant.models.onnx_tokens import PlainTokenizer
 from calibrant.models.tokens import Encoded, describe_tokens, encode
 
-_ROWS_PER_CHUNK = 8192
 # One text is too little work for more.
 _MOST_THREADS = 4
 _FATAL_ONLY = 4
@@ -31,60 +31,48 @@ ODD_PROBES: list[Example] = [("",), ("Ça coûte 3,50 €… 你好 👍\n\tOK",
 
 
 class OnnxModel(Model):
-    """The kind `onnx`. It gives the columns of the model that it was converted from."""
+    """The format `onnx`. It gives the columns of the model that it was converted from."""
+
+    _graph: "Graph"
 
     def __init__(self, folder: Path, max_length: int, prefix: str) -> None:
-        self._folder, self._max_length, self._prefix = folder, max_length, prefix
+        self._max_length, self._prefix = max_length, prefix
         self._tokenizer = PlainTokenizer(folder, max_length)
-        self._graph: Graph | None = None
-        _LOADED.add(self)
 
     @classmethod
     def load(cls, folder: Path, record: ModelRecord, device: str) -> Self:
-        model = cls(folder, record.max_length, record.prefix)
-        model._checked_graph()
+        """Raises RunError unless this machine and these libraries give what was certified."""
+        model, probes = cls(folder, record.max_length, record.prefix), read_json(folder / PROBES)
+        remedy = "export it again on this machine"
+        if model._probe_tokens() != probes["tokens"]:
+            raise RunError(f"this release of tokenizers cuts texts otherwise than {folder} expects; {remedy}")
+        model._graph = Graph(folder)
+        try:
+            found = model._graph.columns(model.encode(SHORT_PROBES))["embeddings"]
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            version, cause = onnxruntime.__version__, one_line(error, 100)
+            raise RunError(f"onnxruntime {version} cannot run {folder} ({cause}); upgrade it, or {remedy}") from error
+        if not (gap := relative_gap(found, np.array(probes["embeddings"]))) <= probes["tolerance"]:
+            raise RunError(f"here, {folder} gives outputs that are {gap:.1%} off those it was certified on; {remedy}")
         return model
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         return encode(self._tokenizer, examples, self._max_length, self._prefix)
 
     def chunks(self, examples: Sequence[Example], on_rows: Callable[[int], None]) -> Iterator[Columns]:
-        graph = self._checked_graph()
-        for start in range(0, len(examples), _ROWS_PER_CHUNK):
-            chunk = examples[start : start + _ROWS_PER_CHUNK]
-            distinct = {example: i for i, example in enumerate(dict.fromkeys(chunk))}
-            columns = graph.columns(texts := self.encode(list(distinct)))
+        def run(distinct: list[Example]) -> Columns:
+            columns = self._graph.columns(texts := self.encode(distinct))
             if "logits" in columns:
-                columns |= describe_tokens(self._tokenizer, self._max_length, self._prefix, list(distinct), texts)
-            on_rows(len(chunk))
-            rows = [distinct[example] for example in chunk]
-            yield {name: values[rows] for name, values in columns.items()}
+                columns |= describe_tokens(self._tokenizer, self._max_length, bool(self._prefix), distinct, texts)
+            on_rows(len(distinct))
+            return columns
 
-    def save_probes(self, embeddings: Floats, tolerance: float) -> None:
+        return in_chunks(examples, run, on_rows)
+
+    def save_probes(self, folder: Path, embeddings: Floats, tolerance: float) -> None:
         """Keeps the `embeddings` of `SHORT_PROBES`, and the relative gap that another machine may show."""
         probes = {"tokens": self._probe_tokens(), "embeddings": embeddings.tolist(), "tolerance": tolerance}
-        (self._folder / PROBES).write_text(json.dumps(probes), "utf-8")
-
-    def _checked_graph(self) -> "Graph":
-        """Raises RunError unless this machine and these libraries give what was certified."""
-        if self._graph is None:
-            probes, remedy = json.loads((self._folder / PROBES).read_text("utf-8")), "export it again on this machine"
-            if self._probe_tokens() != probes["tokens"]:
-                raise RunError(f"this release of tokenizers cuts texts otherwise than {self._folder} expects; {remedy}")
-            try:
-                graph = Graph(self._folder / GRAPH)
-            except Exception as error:  # ONNX Runtime's errors share no base class
-                raise RunError(
-                    f"onnxruntime {onnxruntime.__version__} cannot load {self._folder} ({one_line(error, 100)}); "
-                    "upgrade it"
-                ) from error
-            gap = relative_gap(graph.columns(self.encode(SHORT_PROBES))["embeddings"], np.array(probes["embeddings"]))
-            if not gap <= probes["tolerance"]:
-                raise RunError(
-                    f"here, {self._folder} gives outputs that are {gap:.1%} off those it was certified on; {remedy}"
-                )
-            self._graph = graph
-        return self._graph
+        (folder / PROBES).write_text(json.dumps(probes), "utf-8")
 
     def _probe_tokens(self) -> str:
         texts = self.encode([*SHORT_PROBES, *ODD_PROBES, ("so long " * self._max_length,)])
@@ -92,28 +80,40 @@ class OnnxModel(Model):
 
 
 class Graph:
-    """An ONNX file that takes one text."""
+    """The ONNX graph in a folder, which takes one text.
 
-    def __init__(self, path: Path) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = _threads(), _FATAL_ONLY
-        # Idle threads would otherwise spin on cores that the search needs.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        self._session = onnxruntime.InferenceSession(
-            path, options, ["CPUExecutionProvider"], disabled_optimizers=["SkipLayerNormFusion"]
-        )
-        self._inputs = [each.name for each in self._session.get_inputs()]
-        self._outputs = [each.name for each in self._session.get_outputs()]
+    It keeps the files' bytes. Given a path, ONNX Runtime would map the weights, which would then change with their
+    file, and it would refuse files that are links into different folders.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._graph, self._weights = (folder / GRAPH).read_bytes(), (folder / WEIGHTS).read_bytes()
+        self._session: Any = None
+        _GRAPHS.add(self)
 
     def run(self, text: Encoded) -> dict[str, Any]:
         """Each output by its name."""
+        session = self._session or self._start()
         given = {"input_ids": text.ids, "token_type_ids": text.type_ids}
-        found = self._session.run(self._outputs, {name: given[name].astype(np.int64)[None] for name in self._inputs})
+        found = session.run(self._outputs, {name: given[name].astype(np.int64)[None] for name in self._inputs})
         return dict(zip(self._outputs, found, strict=True))
 
     def columns(self, texts: Sequence[Encoded]) -> Columns:
         rows = list(map(self.run, texts))
         return {name: np.concatenate([row[name] for row in rows]) for name in self._outputs}
+
+    def _start(self) -> Any:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = _threads(), _FATAL_ONLY
+        # Idle threads would otherwise spin on cores that the search needs.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_external_initializers_from_files_in_memory([WEIGHTS], [self._weights], [len(self._weights)])
+        self._session = session = onnxruntime.InferenceSession(
+            self._graph, options, ["CPUExecutionProvider"], disabled_optimizers=["SkipLayerNormFusion"]
+        )
+        self._inputs = [each.name for each in session.get_inputs()]
+        self._outputs = [each.name for each in session.get_outputs()]
+        return session
 
 
 def relative_gap(found: Floats, expected: Floats) -> float:
@@ -127,12 +127,12 @@ def _threads() -> int:
     return int(stated) if stated.isdecimal() and int(stated) else min(cores, _MOST_THREADS)
 
 
-def _close_graphs() -> None:
-    """A forked child lacks a graph's threads, and would wait for them for ever. Both sides open it again."""
-    for model in list(_LOADED):
-        model._graph = None
+def _end_sessions() -> None:
+    """A forked child lacks a session's threads, and would wait for them for ever. Both sides start a new one."""
+    for graph in list(_GRAPHS):
+        graph._session = None
 
 
-_LOADED = WeakSet[OnnxModel]()
+_GRAPHS = WeakSet[Graph]()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_close_graphs)
+    os.register_at_fork(before=_end_sessions)

@@ -6,7 +6,8 @@ from typing import Literal
 
 Precision = Literal["float32", "bfloat16", "float16"]
 # Which state is a classifier's embedding: the first token's, or the one that its head reads. In BERT they are the same.
-Embedding = Literal["first", "head"]
+# A sentence encoder has "encode" if it needs the settings of `has_own_processing`, which exports with "first" ignore.
+Embedding = Literal["first", "head", "encode"]
 Schedule = Literal["linear", "constant"]
 
 # Adam moves a weight by about its rate a step. At the encoder's rate, a new last layer cannot grow in a few epochs

@@ -2,25 +2,27 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from calibrant.errors import InputError
-from calibrant.models import folders
-from calibrant.models.config import hidden_size, longest_input, optional_json, read_config, read_json
+from calibrant.models import folders, hub
+from calibrant.models.config import Config, hidden_size, longest_input, optional_json, read_config, read_json
+from calibrant.models.recipe import Embedding
 from calibrant.models.source import ModelSource
 from calibrant.models.weights import matching, read_shapes, weight_files
 
 _MODULES, _PROMPTS, _BODY_SETTINGS = "modules.json", "config_sentence_transformers.json", "sentence_*_config.json"
-# Older folders have a flag for each. Several are joined in this order.
-_POOLING_FLAGS = {
-    "pooling_mode_cls_token": "cls",
-    "pooling_mode_max_tokens": "max",
-    "pooling_mode_mean_tokens": "mean",
-    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
-    "pooling_mode_weightedmean_tokens": "weightedmean",
-    "pooling_mode_lasttoken": "lasttoken",
-}
-_LONGEST_UNSTATED = 512
+_TEMPLATE = "chat_template.jinja"
 HEAD_FILE = "head.safetensors"
+# What the body's settings say for an encoder that reads plain text and gives a state for each token.
+PLAIN_SETTINGS: dict[str, Any] = {
+    "transformer_task": "feature-extraction",
+    "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
+    "module_output_name": "token_embeddings",
+}
+# With any value of these, a text's tokens are just its tokenizer's.
+_SIMPLE_SETTINGS = ("max_seq_length", "do_lower_case", "backend", "unpad_inputs", "query_length", "document_length")
+_LONGEST_UNSTATED = 512
 
 
 @dataclass(frozen=True)
@@ -31,76 +33,63 @@ class Module:
     folder: Path
 
 
-@dataclass(frozen=True)
-class EncoderLayout:
-    """What a folder says about how its texts become embeddings."""
-
-    # The folder of the transformer and its tokenizer.
-    body: Path
-    pooling: tuple[str, ...]
-    pools_prompt: bool = True
-    after_pooling: tuple[Module, ...] = ()
-    prompt: str = ""
-    max_length: int | None = None
-    lower_case: bool = False
-    # How many leading dimensions are kept; None keeps all.
-    width: int | None = None
-
-
-def read_layout(folder: Path) -> EncoderLayout:
-    """A plain encoder, which states nothing, is pooled by its mean, and a causal language model by its last token."""
-    if not (modules := _modules(folder)):
-        config = read_json(folder / "config.json")
-        causal = any(name.endswith("ForCausalLM") for name in config.get("architectures") or [])
-        return EncoderLayout(folder, ("lasttoken" if causal and config.get("is_causal", True) else "mean",))
-    body, pooling = modules[0].folder, read_json(modules[1].folder / "config.json")
-    settings, prompts = optional_json(body, _BODY_SETTINGS), optional_json(folder, _PROMPTS)
-    modes = pooling.get("pooling_mode") or [mode for flag, mode in _POOLING_FLAGS.items() if pooling.get(flag)]
-    modes = [modes] if isinstance(modes, str) else modes or ["mean"]
-    if unknown := set(modes) - set(_POOLING_FLAGS.values()):
-        raise InputError(f"{folder} pools by {min(unknown)!r}, which calibrant cannot do; choose another encoder")
-    return EncoderLayout(
-        body=body,
-        pooling=tuple(modes),
-        pools_prompt=pooling.get("include_prompt", True),
-        after_pooling=tuple(modules[2:]),
-        prompt=(prompts.get("prompts") or {}).get(prompts.get("default_prompt_name")) or "",
-        max_length=settings.get("max_seq_length"),
-        lower_case=settings.get("do_lower_case", False),
-        width=prompts.get("truncate_dim"),
-    )
-
-
 def inspect_encoder(location: str) -> ModelSource:
     """What planning needs of the sentence encoder at a Hub id or an absolute path."""
     folder = fetch_encoder(location)
-    layout = read_layout(folder)
-    content, config = folders.digest(folder, encoder_files(folder)), read_config(layout.body)
-    read_shapes(weight_files(layout.body))
+    content, config = folders.digest(folder, encoder_files(folder)), read_config(body_folder(folder))
+    read_shapes(weight_files(body_folder(folder)))
     return ModelSource(
-        location, content, hidden_size(config), longest_input(config), own_length=own_length(layout), kind="encoder"
+        location=location,
+        fingerprint=content,
+        hidden_size=hidden_size(config),
+        longest_input=longest_input(config),
+        embedding=embedding_of(folder),
+        own_length=_own_length(folder),
+        kind="encoder",
     )
 
 
-def own_length(layout: EncoderLayout) -> int:
-    """The number of tokens at which the encoder's authors cut a text."""
-    positions = longest_input(read_config(layout.body))
-    stated = layout.max_length or optional_json(layout.body, "tokenizer_config.json").get("model_max_length")
-    # A tokenizer without a limit states 1e30.
-    return min((int(n) for n in (stated, positions) if n and n < 2**31), default=_LONGEST_UNSTATED)
+def body_folder(folder: Path) -> Path:
+    """Where the encoder's transformer and tokenizer are."""
+    return next((module.folder for module in _modules(folder)), folder)
+
+
+def has_own_processing(folder: Path) -> bool:
+    """Whether the encoder does more than to tokenise, pool, and then transform the pooled vector.
+
+    A chat template, `processing_kwargs` and a `Normalize` of each token's state are examples.
+    """
+    stated = {name: value for name, value in _body_settings(folder).items() if value and name not in _SIMPLE_SETTINGS}
+    stages = [optional_json(module.folder, "config.json") for module in _modules(folder)[1:]]
+    features = {stage.get(name) for stage in stages for name in ("module_input_name", "module_output_name")}
+    return (
+        any(value != PLAIN_SETTINGS.get(name) for name, value in stated.items())
+        or not features <= {None, "sentence_embedding"}
+        or _uses_template(folder)
+    )
+
+
+def embedding_of(folder: Path) -> Embedding:
+    """It is part of a stored result's key, so only the encoders that need "encode" have it."""
+    return "encode" if has_own_processing(folder) else "first"
 
 
 def encoder_files(folder: Path) -> list[Path]:
     """Every file that decides the embeddings."""
     if folders.base_of(folder) != folder:
         raise InputError(f"{folder} is a PEFT adapter; for a frozen encoder, save what merge_and_unload() returns")
-    if not (modules := _modules(folder)):
-        return folders.model_files(folder)
-    body = modules[0].folder
-    files = [*matching(folder, [_MODULES, _PROMPTS]), *folders.model_files(body), *body.glob(_BODY_SETTINGS)]
+    body = body_folder(folder)
+    files = folders.model_files(body) + (matching(body, [_TEMPLATE]) if _uses_template(folder) else [])
+    if modules := _modules(folder):
+        files += matching(folder, [_MODULES, _PROMPTS]) + matching(body, [_BODY_SETTINGS])
     for module in modules[1:]:
         files += matching(module.folder, ["config.json"])
-        files += weight_files(module.folder) if module.name == "Dense" else []
+        if module.name == "Dense":
+            files += weight_files(module.folder)
+            # sentence-transformers would put Tanh in its place.
+            name = str(read_json(module.folder / "config.json").get("activation_function", "torch.nn.Tanh"))
+            if not name.startswith("torch.nn."):
+                raise InputError(f"{module.folder} needs {name}, which is no layer of torch; choose another encoder")
     return files
 
 
@@ -114,11 +103,45 @@ def fetch_encoder(location: str) -> Path:
     """The encoder's folder on this machine, downloaded if need be."""
     if Path(location).is_absolute():
         return folders.fetch(location)
-    folder = folders.fetch(location, also=[_MODULES, _PROMPTS, _BODY_SETTINGS, "[0-9]_*/*.json"])
-    for module in _modules(folder):
-        if module.name in ("Transformer", "Dense") and module.folder != folder:
-            folders.fetch(location, subfolder=module.folder.relative_to(folder).as_posix())
+    folder = folders.fetch(location, also=[_MODULES, _PROMPTS, _BODY_SETTINGS])
+    modules = _modules(folder)
+    settings = (body_folder(folder) / "sentence_bert_config.json").relative_to(folder).as_posix()
+    hub.require_cached(location, [_PROMPTS, settings] if modules else [_MODULES])
+    for module in (module for module in modules if module.folder != folder):
+        within = module.folder.relative_to(folder).as_posix()
+        hub.download(location, [f"{within}/*.json"])
+        if module.name in ("Transformer", "Dense"):
+            folders.fetch(location, subfolder=within)
+    if not modules or _uses_template(folder):
+        hub.download(location, [(body_folder(folder) / _TEMPLATE).relative_to(folder).as_posix()])
     return folder
+
+
+def _own_length(folder: Path) -> int:
+    """The number of tokens at which the encoder's authors cut a text."""
+    body, settings = body_folder(folder), _body_settings(folder)
+    processing = settings.get("processing_kwargs") or {}
+    # In the order in which sentence-transformers prefers them.
+    lengths = (
+        *((processing.get(part) or {}).get("max_length") for part in ("chat_template", "common", "text")),
+        *((settings.get(part) or {}).get("model_max_length") for part in ("tokenizer_args", "processor_kwargs")),
+        settings.get("max_seq_length"),
+        optional_json(body, "tokenizer_config.json").get("model_max_length"),
+    )
+    limits = next(filter(None, lengths), None), longest_input(read_config(body))
+    # A tokenizer without a limit states 1e30.
+    return min((int(n) for n in limits if n and n < 2**31), default=_LONGEST_UNSTATED)
+
+
+def _body_settings(folder: Path) -> Config:
+    return optional_json(body_folder(folder), _BODY_SETTINGS) if _modules(folder) else {}
+
+
+def _uses_template(folder: Path) -> bool:
+    """A saved sentence encoder says so itself. Any other model uses the chat template that its tokenizer has."""
+    if _modules(folder):
+        return "message" in (_body_settings(folder).get("modality_config") or {})
+    return (folder / _TEMPLATE).exists() or bool(optional_json(folder, "tokenizer_config.json").get("chat_template"))
 
 
 def _modules(folder: Path) -> list[Module]:
@@ -131,9 +154,9 @@ def _modules(folder: Path) -> list[Module]:
         raise InputError(f"{folder / _MODULES} does not list types and paths; save the encoder again") from error
     if any(path.is_absolute() or ".." in path.parts for _, path in listed):
         raise InputError(f"{folder / _MODULES} names a path outside its folder; save the encoder again")
-    if names[:2] != ["Transformer", "Pooling"] or set(names[2:]) - {"Dense", "Normalize"}:
+    if names[:1] != ["Transformer"] or set(names[1:]) - {"Dense", "Normalize"} != {"Pooling"}:
         raise InputError(
-            f"{folder} is made of {', '.join(names)}, and calibrant runs Transformer and Pooling, then Dense or "
+            f"{folder} is made of {', '.join(names)}, and calibrant runs Transformer and Pooling, with any Dense or "
             "Normalize; choose another encoder"
         )
     return [Module(name, folder / path) for name, (_, path) in zip(names, listed, strict=True)]

@@ -12,7 +12,8 @@ from safetensors.torch import save_file
 def save_snapshot(
     path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer, progress: dict[str, Any]
 ) -> None:
-    tensors = {f"model/{name}": value for name, value in model.state_dict().items()}
+    # Copies, because safetensors refuses tied weights, such as BART's and T5's embeddings.
+    tensors = {f"model/{name}": value.to("cpu", copy=True) for name, value in model.state_dict().items()}
     for index, state in optimizer.state_dict()["state"].items():
         tensors |= {f"{index}/{name}": value for name, value in state.items()}
     path.parent.mkdir(parents=True, exist_ok=True)

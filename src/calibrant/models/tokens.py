@@ -33,20 +33,21 @@ def encode(tokenizer: Any, examples: Sequence[tuple[str, ...]], max_length: int,
 
 
 def describe_tokens(
-    tokenizer: Any, max_length: int, prefix: str, examples: Sequence[tuple[str, ...]], texts: Sequence[Encoded]
+    tokenizer: Any, max_length: int, adds_tokens: bool, examples: Sequence[tuple[str, ...]], texts: Sequence[Encoded]
 ) -> dict[str, Floats]:
     """The columns `tokens_per_word`, `unreadable` and `cut`, for `examples` that the model saw as `texts`.
 
     The first is how finely the tokenizer had to cut what the model saw: typos fall into many pieces. A text is
     unreadable if the model sees nothing of it, or no letter but some unknown token: 👎 then looks just like 👍.
+    Tokens that the model adds to every text, as a prefix or a chat template does, are not counted.
     """
     special, unknown = np.array(tokenizer.all_special_ids), tokenizer.unk_token_id
     special = special[special != unknown]
     # GPT-2's unknown token is its end token, and its tokenizer of bytes knows every text.
     unknown = None if unknown == tokenizer.eos_token_id else unknown
     rows = []
-    without_prefix = encode(tokenizer, examples, max_length) if prefix else texts
-    for example, text, shown in zip(examples, without_prefix, texts, strict=True):
+    bare = encode(tokenizer, examples, max_length) if adds_tokens else texts
+    for example, text, shown in zip(examples, bare, texts, strict=True):
         ids = text.ids[~np.isin(text.ids, special)].tolist()
         seen = tokenizer.decode(ids) if len(text.ids) >= max_length else " ".join(example)
         known = [i for i in ids if i != unknown]

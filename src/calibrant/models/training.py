@@ -13,7 +13,6 @@ from torch import Tensor
 from calibrant.arrays import Integers
 from calibrant.hashing import seed_of
 from calibrant.models.classifier import Classifier
-from calibrant.models.cpu_layers import training_layers
 from calibrant.models.devices import autocast, fit_in_memory, seed_device
 from calibrant.models.inference import infer
 from calibrant.models.recipe import Recipe
@@ -87,7 +86,7 @@ class Trainer:
         total = torch.zeros((), device=device)
         for start in range(0, len(order), micro_batch):
             rows = order[start : start + micro_batch]
-            with autocast(device, precision), training_layers(self.classifier.model.base_model, precision):
+            with autocast(device, precision):
                 logits = self.classifier.logits([texts[i] for i in rows]).float()
             truth = torch.as_tensor(labels[rows], dtype=torch.long, device=device)
             targets = smoothed_targets(truth, logits.shape[1], self.recipe.label_smoothing)

@@ -11,6 +11,8 @@ from calibrant.errors import InputError, one_line
 from calibrant.models.classifier import Classifier
 from calibrant.models.config import read_config
 from calibrant.models.folders import config_folder
+from calibrant.models.kinds import ModelRecord
+from calibrant.models.sentence_files import embedding_of
 from calibrant.models.sentences import SentenceEncoder
 from calibrant.models.setfit import read_setfit_head
 
@@ -38,8 +40,8 @@ def try_classifier(folder: Path, max_length: int, labels: tuple[str, ...] | None
 def try_encoder(folder: Path, max_length: int, is_setfit: bool) -> list[str]:
     """Warnings about a sentence encoder. Raises InputError if it cannot run, or if its SetFit head does not fit it."""
     with refusing(folder):
-        encoder = SentenceEncoder(folder, max_length)
-        embeddings = encoder.embed(["a short one"])
+        encoder = SentenceEncoder(folder, ModelRecord("", max_length, embedding=embedding_of(folder)))
+        embeddings = encoder.outputs([("a short one",)])["embeddings"]
     if is_setfit and (width := read_setfit_head(folder)[0].weight.shape[1]) != embeddings.shape[1]:
         raise InputError(
             f"the head in {folder} takes {width} dimensions, and its encoder gives {embeddings.shape[1]}; "
