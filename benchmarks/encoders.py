@@ -13,13 +13,12 @@ from benchmarks.setting import MINILM, Setting
 from benchmarks.stock import BATCH, batched_loop, check_gradients, race_trainer
 from benchmarks.timing import Line, alternate
 from calibrant.arrays import Floats, Integers
-from calibrant.models.classifier import Classifier
-from calibrant.models.cpu_layers import lay_out_weights
+from calibrant.models.checkpoints.folders import fetch
 from calibrant.models.devices import lacks_native
-from calibrant.models.inference import infer
+from calibrant.models.fast.cpu_layers import lay_out_weights
+from calibrant.models.fast.shortcuts import used_tokens_only
+from calibrant.models.network import TransformerNetwork, infer
 from calibrant.models.recipe import Precision
-from calibrant.models.source import fetch
-from calibrant.models.used_tokens import used_tokens_only
 
 # Trainer sorts this many batches at a time.
 _GROUPED_BATCHES = 50
@@ -125,14 +124,14 @@ def _against_onnx(ordered: list[str]) -> Line:
     return Line.ratio("The same with MiniLM", "ONNX Runtime, sorted by length", seconds[0], seconds[1])
 
 
-def _twins(model: str, labels: Sequence[str]) -> tuple[Classifier, Any]:
-    ours = Classifier.pretrained(fetch(model), labels, 256, seed=0)
+def _twins(model: str, labels: Sequence[str]) -> tuple[TransformerNetwork, Any]:
+    ours = TransformerNetwork.pretrained(fetch(model), labels, 256, seed=0)
     stock = AutoModelForSequenceClassification.from_pretrained(fetch(model), num_labels=len(labels))
     stock.load_state_dict(ours.model.state_dict())
     return ours, stock
 
 
-def _outputs(ours: Classifier, texts: Sequence[str], precision: Precision = "float32") -> Floats:
+def _outputs(ours: TransformerNetwork, texts: Sequence[str], precision: Precision = "float32") -> Floats:
     chunks = infer(ours, [(text,) for text in texts], precision)
     return np.concatenate([np.c_[chunk["logits"], chunk["embeddings"]] for chunk in chunks])
 

@@ -21,8 +21,7 @@ import transformers
 from benchmarks.stock import BATCH, batched_loop, check_gradients, race_trainer
 from benchmarks.timing import Line, alternate
 from calibrant.arrays import Floats
-from calibrant.models.classifier import Classifier
-from calibrant.models.inference import infer
+from calibrant.models.network import TransformerNetwork, infer
 from calibrant.models.recipe import Precision
 from calibrant.torch_search import torch_search
 
@@ -39,7 +38,7 @@ def encoder(device: str, toy: bool) -> Iterator[Line]:
     config = transformers.BertConfig(num_labels=15, **(_TOY if toy else {}))
     torch.manual_seed(0)
     stock: Any = transformers.BertForSequenceClassification(config)
-    ours = Classifier(copy.deepcopy(stock), tokenizer, 256).to(device)
+    ours = TransformerNetwork(copy.deepcopy(stock), tokenizer, 256).to(device)
     examples = [(text,) for text in texts]
     encoded, labels = ours.encode(examples), generator.integers(15, size=len(texts))
 

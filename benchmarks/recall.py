@@ -16,11 +16,10 @@ from calibrant.data import Rows
 from calibrant.data.rows import concatenate
 from calibrant.distances import NearestNeighbours, WhitenedNeighbours
 from calibrant.distances._base import unit_length
-from calibrant.models.classifier import Classifier
-from calibrant.models.inference import infer
+from calibrant.models.checkpoints.folders import fetch
+from calibrant.models.network import TransformerNetwork, infer
 from calibrant.models.recipe import Recipe
-from calibrant.models.source import fetch
-from calibrant.models.training import fine_tune
+from calibrant.models.training.finetune import fine_tune
 
 # Each of FAISS's indexes, with the setting that trades its speed for recall, and that setting's default.
 _FAISS_INDEXES = {"IVF": ("IVF{clusters},Flat", "nprobe", 1), "HNSW": ("HNSW32", "efSearch", 16)}
@@ -29,7 +28,7 @@ _LARGEST_SETTING = 1024
 
 def recall(setting: Setting) -> Iterator[Line]:
     corpus, others = setting.corpus("sst2"), setting.corpus("clinc")
-    classifier = Classifier.pretrained(fetch(TINY), corpus.label_names, 256, seed=0)
+    classifier = TransformerNetwork.pretrained(fetch(TINY), corpus.label_names, 256, seed=0)
     taught = corpus.train.at_most(12_000, 0)
     fine_tune(classifier, taught.examples, taught.labels, Recipe(3e-4, 1))
     fit = concatenate([corpus.validation, others.train.at_most(1000, 0).out_of_scope()])
@@ -59,7 +58,7 @@ def recall(setting: Setting) -> Iterator[Line]:
 def wide_recall(setting: Setting) -> Iterator[Line]:
     """The embeddings of `recall` are a third as wide as those of the smallest model that people deploy."""
     corpus = setting.corpus("sst2")
-    encoder = Classifier.pretrained(fetch(MINILM), corpus.label_names, 256, seed=0)
+    encoder = TransformerNetwork.pretrained(fetch(MINILM), corpus.label_names, 256, seed=0)
     reference, queries = (
         np.concatenate([chunk["embeddings"] for chunk in infer(encoder, rows.examples)])
         for rows in (corpus.train, concatenate([corpus.validation, corpus.test.at_most(2000, 0)]))

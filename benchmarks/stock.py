@@ -11,11 +11,11 @@ import torch
 import transformers
 
 from calibrant.arrays import Floats, Integers
-from calibrant.models.classifier import Classifier
 from calibrant.models.devices import autocast
+from calibrant.models.network import TransformerNetwork
 from calibrant.models.recipe import Precision, Recipe
 from calibrant.models.tokens import Encoded
-from calibrant.models.training import Trainer
+from calibrant.models.training.finetune import Trainer
 
 BATCH = 32
 
@@ -24,7 +24,7 @@ def padded(tokenizer: Any, texts: Sequence[Encoded], device: torch.device) -> An
     return tokenizer.pad({"input_ids": [text.ids.tolist() for text in texts]}, return_tensors="pt").to(device)
 
 
-def check_gradients(ours: Classifier, stock: Any, texts: Sequence[Encoded], labels: Integers) -> None:
+def check_gradients(ours: TransformerNetwork, stock: Any, texts: Sequence[Encoded], labels: Integers) -> None:
     """Gives `stock` our weights, then compares one batch's loss and gradients with dropout off."""
     stock.load_state_dict(ours.model.state_dict())
     loss = Trainer(ours.eval(), Recipe(0.0, 1)).gradients(texts, labels, len(texts), seed=0)
@@ -39,7 +39,11 @@ def check_gradients(ours: Classifier, stock: Any, texts: Sequence[Encoded], labe
 
 
 def race_trainer(
-    ours: Classifier, stock: Any, texts: Sequence[Encoded], labels: Integers, precisions: tuple[Precision, Precision]
+    ours: TransformerNetwork,
+    stock: Any,
+    texts: Sequence[Encoded],
+    labels: Integers,
+    precisions: tuple[Precision, Precision],
 ) -> tuple[float, float]:
     """Seconds a step, ours and Trainer's, each in its precision, taking turns on the same batches.
 

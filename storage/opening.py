@@ -11,8 +11,9 @@ from calibrant.deploy.manifest import MANIFEST
 from calibrant.deploy.writer import Origin, SavedModel
 from calibrant.errors import InputError, unknown_name
 from calibrant.files.table import TABLE_SUFFIXES
-from calibrant.models.kinds import ModelRecord
-from calibrant.models.source import inspect_model, locate
+from calibrant.models.checkpoints.folders import locate
+from calibrant.models.checkpoints.source import inspect_model
+from calibrant.models.formats import ModelRecord
 from calibrant.outputs.npz import read_npz
 from calibrant.signals import REFERENCE
 from calibrant.storage.saved_runs import SavedRun

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from calibrant.arrays import Floats
-from calibrant.models.kinds import FLAGS
+from calibrant.models.formats import FLAGS
 
 
 def write_outputs(chunks: Iterator[dict[str, Floats]], rows: int, device: str, folder: Path) -> dict[str, str | int]:

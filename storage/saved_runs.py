@@ -21,7 +21,7 @@ from calibrant.deploy.manifest import TableColumns
 from calibrant.deploy.methods import load_method
 from calibrant.deploy.writer import Origin, SavedModel
 from calibrant.errors import InputError
-from calibrant.models.kinds import TABLE, ModelRecord, kind_named, open_model
+from calibrant.models.formats import TABLE, ModelRecord, format_named, open_model
 from calibrant.outputs.source import TEST, RowSet
 from calibrant.signals import REFERENCE, Signal
 from calibrant.storage.artifacts import Artifacts, Ref
@@ -127,7 +127,7 @@ def _origin(artifacts: Artifacts, checkpoint: Row, outputs: RunOutputs) -> Origi
     encoder = settings.get("reference_encoder")
     reference = encoder and SavedModel(encoder["location"], ModelRecord.from_json(encoder))
     takes_pairs = test.texts.read(artifacts).paired
-    if (kind := kind_named(settings.get("kind", ModelRecord.kind))) is TABLE:
+    if (kind := format_named(settings.get("kind", ModelRecord.kind))) is TABLE:
         return Origin(None, reference, TableColumns.from_json(settings), takes_pairs)
     location, fingerprint = checkpoint["model_id"], checkpoint["model_fingerprint"]
     if checkpoint["checkpoint"]:
@@ -194,7 +194,7 @@ def _outputs(checkpoint: Row, sets: list[dict[str, Any]], suite: Row) -> RunOutp
         for row in sets
     )
     settings, texts = json.loads(checkpoint["settings"]), {rows.name: rows.texts for rows in stored}
-    columns = {"texts", *(settings.get("columns") or kind_named(settings.get("kind", ModelRecord.kind)).columns)}
+    columns = {"texts", *(settings.get("columns") or format_named(settings.get("kind", ModelRecord.kind)).columns)}
     return RunOutputs(
         classes=Classes(**{name: tuple(values) for name, values in json.loads(checkpoint["classes"]).items()}),
         sets=stored,

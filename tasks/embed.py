@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from calibrant.hashing import key_of
-from calibrant.models.kinds import ENCODER, FINE_TUNED, FLAGS, KINDS, READY, Model, ModelRecord, open_model
+from calibrant.models.checkpoints.encoder_folders import inspect_encoder
+from calibrant.models.checkpoints.source import ModelSource
+from calibrant.models.formats import ENCODER, FINE_TUNED, FLAGS, FORMATS, READY, Model, ModelRecord, open_model
 from calibrant.models.recipe import Precision
-from calibrant.models.sentence_files import inspect_encoder
-from calibrant.models.source import ModelSource
 from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.storage.output_files import write_outputs
 from calibrant.storage.texts import TextSet, read_column
@@ -53,7 +53,7 @@ class Checkpoint:
 
     def record(self, artifacts: Artifacts) -> ModelRecord:
         """What an export says of it. A trained checkpoint must be in the store."""
-        content = KINDS[self.kind].fingerprint(self.folder(artifacts)) if self.trained else self.model.fingerprint
+        content = FORMATS[self.kind].fingerprint(self.folder(artifacts)) if self.trained else self.model.fingerprint
         return ModelRecord.from_json(self.settings | {"fingerprint": content})
 
     def outputs_of(self, texts: TextSet) -> Ref:

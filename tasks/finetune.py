@@ -8,9 +8,9 @@ from typing import Any
 
 from calibrant.errors import InputError
 from calibrant.hashing import key_of
-from calibrant.models.kinds import KINDS
+from calibrant.models.checkpoints.source import ModelSource
+from calibrant.models.formats import FORMATS
 from calibrant.models.recipe import Recipe
-from calibrant.models.source import ModelSource
 from calibrant.storage.artifacts import Ref
 from calibrant.storage.texts import TextSet
 from calibrant.tasks.step import Step, Workplace
@@ -20,7 +20,7 @@ _VERSION = 1
 
 def planned_files(model: ModelSource) -> Path:
     """The model's folder, provided that it still holds what the keys were computed from."""
-    kind = KINDS[model.kind]
+    kind = FORMATS[model.kind]
     folder = kind.fetch(model.location)
     if kind.fingerprint(folder) != model.fingerprint:
         raise InputError(f"the files of {model.location} have changed since the run was planned; run it again")
@@ -72,17 +72,17 @@ class Finetune(Step):
         snapshot.unlink(missing_ok=True)
 
     def _train(self, place: Workplace, snapshot: Path, folder: Path) -> dict[str, Any]:
-        from calibrant.models.classifier import Classifier
-        from calibrant.models.training import fine_tune
+        from calibrant.models.network import TransformerNetwork
+        from calibrant.models.training.finetune import fine_tune
 
         recipe, rows = self.recipe, self.train.read(place.artifacts)
-        classifier = Classifier.pretrained(
+        network = TransformerNetwork.pretrained(
             planned_files(self.model), self.label_names, recipe.max_length, recipe.seed, recipe.sngp
         ).to(place.device)
-        classifier.prefix = self.prefix
+        network.prefix = self.prefix
         started, resumed = time.monotonic(), snapshot.exists()
         losses = fine_tune(
-            classifier,
+            network,
             rows.examples,
             rows.labels,
             recipe,
@@ -90,11 +90,11 @@ class Finetune(Step):
             snapshot_seconds=float(os.environ.get("CALIBRANT_SNAPSHOT_SECONDS", "120")),
             on_step=lambda done, total: place.report(done / total),
         )
-        classifier.save(folder)
+        network.save(folder)
         return {
             "epoch_losses": losses,
             "seconds": time.monotonic() - started,
             "resumed": resumed,
-            "packed": classifier.packed,
+            "packed": network.packed,
             "device": place.device,
         }

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from calibrant.hashing import key_of
-from calibrant.models.kinds import HEAD
-from calibrant.models.source import ModelSource
+from calibrant.models.checkpoints.source import ModelSource
+from calibrant.models.formats import HEAD
 from calibrant.storage.artifacts import Ref
 from calibrant.storage.output_files import write_outputs
 from calibrant.storage.texts import TextSet
@@ -54,9 +54,8 @@ class FitHead(Step):
         place.artifacts.ensure(self.ref, lambda folder: self._fit(place, folder))
 
     def _fit(self, place: Workplace, folder: Path) -> dict[str, Any]:
-        from calibrant.models.frozen import features, save_frozen, with_logits
-        from calibrant.models.linear import fit_head
-        from calibrant.models.sentences import SentenceEncoder
+        from calibrant.models.encoders import SentenceEncoder, features, save_frozen, with_logits
+        from calibrant.models.training.linear import fit_head
 
         source, rows = planned_files(self.encoder.model), self.train.read(place.artifacts)
         encoder = SentenceEncoder.load(source, self.encoder.record(place.artifacts), place.device)
@@ -106,8 +105,8 @@ class UnpickleHead(Step):
         place.artifacts.ensure(self.ref, self._copy)
 
     def _copy(self, folder: Path) -> None:
-        from calibrant.models.frozen import save_frozen
-        from calibrant.models.setfit import read_setfit_head
+        from calibrant.models.checkpoints.setfit import read_setfit_head
+        from calibrant.models.encoders import save_frozen
 
         source = planned_files(self.model)
         save_frozen(source, read_setfit_head(source)[0], folder)

@@ -11,7 +11,7 @@ import numpy as np
 from calibrant.arrays import Floats
 from calibrant.deploy.manifest import TableColumns
 from calibrant.hashing import key_of
-from calibrant.models.kinds import TABLE
+from calibrant.models.formats import TABLE
 from calibrant.storage.artifacts import Ref
 from calibrant.storage.texts import TextSet
 from calibrant.tasks.step import Step, Workplace

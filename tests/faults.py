@@ -23,9 +23,9 @@ def stall(module, function, when):
 
 def install(where):
     if where == "finetune":
-        from calibrant.models import training
+        from calibrant.models.training import finetune
 
-        stall(training, "save_snapshot", lambda *arguments: arguments[-1]["step"] == 30)
+        stall(finetune, "save_snapshot", lambda *arguments: arguments[-1]["step"] == 30)
     elif where == "export":
         stall(shutil, "copyfile", lambda *_: True)
     elif where == "record":

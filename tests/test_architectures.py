@@ -11,11 +11,10 @@ from checkpoints import LABELS, build, save, stock_outputs, store_in, suite
 from helpers import plan_of, record_run, run_steps
 
 import calibrant
-from calibrant.models.classifier import Classifier
-from calibrant.models.inference import LoadedClassifier
-from calibrant.models.kinds import READY, open_model
+from calibrant.models.formats import READY, open_model
+from calibrant.models.network import LoadedNetwork, TransformerNetwork
 from calibrant.models.recipe import Recipe
-from calibrant.models.training import fine_tune
+from calibrant.models.training.finetune import fine_tune
 
 LEFT, NO_TYPES = {"padding_side": "left"}, {"model_input_names": ["input_ids", "attention_mask"]}
 
@@ -116,13 +115,13 @@ def test_any_architecture_trains_resumes_and_reloads(name, tokenizer, tmp_path):
         if done == 2:
             raise KeyboardInterrupt
 
-    stopped, classifier = (Classifier.pretrained(tmp_path / "model", ["a", "b"], 32, seed=0) for _ in range(2))
+    stopped, network = (TransformerNetwork.pretrained(tmp_path / "model", ["a", "b"], 32, seed=0) for _ in range(2))
     with pytest.raises(KeyboardInterrupt):
         fine_tune(stopped, examples, labels, recipe, snapshot=snapshot, snapshot_seconds=0, on_step=stop)
-    fine_tune(classifier, examples, labels, recipe, snapshot=snapshot, on_step=lambda done, total: steps.append(done))
+    fine_tune(network, examples, labels, recipe, snapshot=snapshot, on_step=lambda done, total: steps.append(done))
     assert steps[0] == 3
-    classifier.save(tmp_path / "tuned")
-    found = LoadedClassifier(Classifier.fine_tuned(tmp_path / "tuned", 32), "float32").outputs(examples)["logits"]
+    network.save(tmp_path / "tuned")
+    found = LoadedNetwork(TransformerNetwork.fine_tuned(tmp_path / "tuned", 32), "float32").outputs(examples)["logits"]
     assert found.argmax(1).tolist() == labels.tolist()
     with torch.no_grad():
-        np.testing.assert_allclose(found, classifier.logits(classifier.encode(examples)), atol=1e-4)
+        np.testing.assert_allclose(found, network.logits(network.encode(examples)), atol=1e-4)

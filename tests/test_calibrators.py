@@ -17,7 +17,7 @@ from calibrant import calibrators, metrics
 from calibrant.calibrators import Calibrator, Dac, DacPlus, TemperatureScaling, TopLabelCalibrator
 from calibrant.catalogue import METHODS
 from calibrant.distances import NearestNeighbours
-from calibrant.models.training import smoothed_targets
+from calibrant.models.training.finetune import smoothed_targets
 from calibrant.outputs.health import Health
 
 INDEX = NearestNeighbours(normalize=False).fit(simulate(0, 600)["embeddings"])

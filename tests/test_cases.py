@@ -20,8 +20,8 @@ from calibrant.files.columns import label_column, text_columns
 from calibrant.files.table import read_table
 from calibrant.flows.planning.models import match_classes
 from calibrant.models import sngp
-from calibrant.models.config import longest_input
-from calibrant.models.training import smoothed_targets
+from calibrant.models.checkpoints.metadata import longest_input
+from calibrant.models.training.finetune import smoothed_targets
 from calibrant.noise import NOISES
 from calibrant.noise._base import Noise
 from calibrant.suites.schema import ModelSpec

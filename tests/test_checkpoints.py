@@ -14,10 +14,10 @@ from safetensors.torch import load_file, save_file
 
 import calibrant
 from calibrant.errors import InputError
-from calibrant.models.classifier import Classifier
-from calibrant.models.kinds import ENCODER, READY, ModelRecord, open_model
+from calibrant.models.checkpoints.source import inspect_model
+from calibrant.models.formats import ENCODER, READY, ModelRecord, open_model
+from calibrant.models.network import TransformerNetwork
 from calibrant.models.recipe import SngpSettings
-from calibrant.models.source import inspect_model
 
 
 @pytest.fixture(scope="module")
@@ -176,7 +176,7 @@ def test_a_precision_that_the_cpu_emulates_gets_a_warning(native, folder, monkey
 
 def test_training_a_classifier_again_matches_its_classes_by_name(original):
     old = load_file(original / "model.safetensors")["classifier.weight"]
-    new = Classifier.pretrained(original, ["weather", "visas", "baggage"], 32, seed=0).model.classifier.weight
+    new = TransformerNetwork.pretrained(original, ["weather", "visas", "baggage"], 32, seed=0).model.classifier.weight
     assert torch.equal(new[[0, 2]], old[[2, 0]]) and not (new[1] == old).all(1).any()
 
 
@@ -251,7 +251,7 @@ def test_texts_that_the_model_does_not_see_are_counted(folder, tmp_path):
 def test_a_limit_that_the_config_hides_is_found_while_planning(tokenizer, tmp_path, monkeypatch):
     folder = save(build("gpt2", tokenizer, max_position_embeddings=250), tokenizer, tmp_path / "model")
     assert inspect_model(str(folder)).longest_input == 250
-    monkeypatch.setattr("calibrant.models.source.longest_input", lambda config: None)
+    monkeypatch.setattr("calibrant.models.checkpoints.source.longest_input", lambda config: None)
     with pytest.raises(InputError, match="lower max_length from 256"):
         planned(folder)
 
@@ -294,7 +294,9 @@ def test_an_adapter_is_merged_into_the_revision_that_it_names(folder, original, 
 
 
 def test_a_download_has_every_file_of_an_sngp_head_and_of_an_encoder(folder, hub, tmp_path):
-    Classifier.pretrained(folder, LABELS, 16, 0, SngpSettings(random_features=8)).save(sngp := tmp_path / "sngp")
+    TransformerNetwork.pretrained(folder, LABELS, 16, 0, SngpSettings(random_features=8)).save(
+        sngp := tmp_path / "sngp"
+    )
     as_encoder(folder)
     (folder / "1_Pooling").rename(folder / "pooling")
     (folder / "modules.json").write_text((folder / "modules.json").read_text().replace("1_Pooling", "pooling"))

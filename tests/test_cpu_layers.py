@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from calibrant.models import cpu_layers, training
-from calibrant.models.classifier import Classifier
-from calibrant.models.inference import infer
-from calibrant.models.kinds import ModelRecord, open_model
+from calibrant.models.fast import cpu_layers
+from calibrant.models.formats import ModelRecord, open_model
+from calibrant.models.network import TransformerNetwork, infer
 from calibrant.models.recipe import Recipe
+from calibrant.models.training import finetune
 from calibrant.tasks.devices import describe_device
 
 EXAMPLES = [("book my flight",), ("a hotel for two nights",), ("cancel it",), ("where is my bag",)] * 3
@@ -27,15 +27,15 @@ def onednn(monkeypatch):
 
 
 def fresh(model):
-    return Classifier.pretrained(model, ["a", "b"], 16, 0)
+    return TransformerNetwork.pretrained(model, ["a", "b"], 16, 0)
 
 
 def test_laid_out_weights_give_the_same_outputs(tiny_model, onednn):
-    classifier = fresh(tiny_model)
-    plain = next(infer(classifier, EXAMPLES))
-    cpu_layers.lay_out_weights(classifier.model.base_model, "float32")
-    assert any("forward" in vars(layer) for layer in classifier.modules())
-    for name, values in next(infer(classifier, EXAMPLES)).items():
+    network = fresh(tiny_model)
+    plain = next(infer(network, EXAMPLES))
+    cpu_layers.lay_out_weights(network.model.base_model, "float32")
+    assert any("forward" in vars(layer) for layer in network.modules())
+    for name, values in next(infer(network, EXAMPLES)).items():
         np.testing.assert_allclose(values, plain[name], atol=1e-5)
 
 
@@ -49,25 +49,25 @@ def test_a_torch_that_cannot_describe_the_cpu_runs_in_the_same_precision(tiny_mo
 
 def test_training_only_the_used_tokens_gives_the_same_weights(tiny_model, monkeypatch):
     def trained():
-        classifier = fresh(tiny_model)
-        training.fine_tune(classifier, EXAMPLES, LABELS, Recipe(1e-3, 2, batch_size=4, weight_decay=5.0))
-        return classifier.state_dict()
+        network = fresh(tiny_model)
+        finetune.fine_tune(network, EXAMPLES, LABELS, Recipe(1e-3, 2, batch_size=4, weight_decay=5.0))
+        return network.state_dict()
 
     fast = trained()
-    monkeypatch.setattr(training, "used_tokens_only", lambda *_: nullcontext())
+    monkeypatch.setattr(finetune, "used_tokens_only", lambda *_: nullcontext())
     torch.testing.assert_close(fast, trained(), atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("limit", [1e-3, 1e3])
 def test_the_optimizer_sees_gradients_clipped_as_torch_clips_them(limit, tiny_model):
-    classifier = fresh(tiny_model)
-    for module in classifier.modules():
+    network = fresh(tiny_model)
+    for module in network.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0
-    trainer = training.Trainer(classifier, Recipe(1e-3, 1, max_grad_norm=limit))
-    texts = classifier.encode(EXAMPLES)
+    trainer = finetune.Trainer(network, Recipe(1e-3, 1, max_grad_norm=limit))
+    texts = network.encode(EXAMPLES)
     trainer.gradients(texts, LABELS, 12, seed=0)
-    weights = [each for each in classifier.parameters() if each.grad is not None]
+    weights = [each for each in network.parameters() if each.grad is not None]
     norm = torch.nn.utils.get_total_norm([each.grad for each in weights]).item()
     trainer.step(texts, LABELS, 0, 1)
     # After one step, Adam's first moment is a tenth of the gradient.

@@ -89,7 +89,7 @@ def test_a_rerun_on_a_moved_store_loads_no_model_and_counts_nothing_twice(finish
     out, err = command(
         "run", finished.suite, "--store", store_copy, "--format", "json", env={"PYTHONPROFILEIMPORTTIME": "1"}
     )
-    assert "0 step(s) to run" in err and "flows.planning" in err and "calibrant.models.classifier" not in err
+    assert "0 step(s) to run" in err and "flows.planning" in err and "calibrant.models.network" not in err
     assert "warning: MLflow" not in err and "warning: report" not in err
     assert len(json.loads(out)) == 4 and sql(store_copy, FIGURES) == finished.figures
     assert len(sql(store_copy, "FROM history")) == 2 * len(finished.figures)

@@ -17,10 +17,10 @@ from sklearn.svm import SVC
 
 import calibrant
 from calibrant.errors import InputError
-from calibrant.models.kinds import ENCODER, KINDS, ModelRecord, open_model
-from calibrant.models.linear import fit_head
-from calibrant.models.onnx_convert import convert
-from calibrant.models.sentences import SentenceEncoder
+from calibrant.models.encoders import SentenceEncoder
+from calibrant.models.formats import ENCODER, FORMATS, ModelRecord, open_model
+from calibrant.models.onnx.convert import convert
+from calibrant.models.training.linear import fit_head
 from calibrant.suites.options import suite_from_options
 from calibrant.tasks.embed import Checkpoint
 
@@ -189,7 +189,7 @@ def exported(content, store, target):
     """The run's model, copied and opened as an export's is."""
     checkpoint = plan_of(content).subjects[0].checkpoint
     record = checkpoint.record(store.artifacts)
-    KINDS[record.kind].copy(checkpoint.folder(store.artifacts), target)
+    FORMATS[record.kind].copy(checkpoint.folder(store.artifacts), target)
     assert {path.suffix for path in target.rglob("*.*")} - {".jinja"} == {".json", ".safetensors"}
     return open_model(target, record)
 
@@ -216,7 +216,7 @@ def test_a_fine_tuned_model_keeps_its_prefix_too(tiny_model, tmp_path):
     assert plan_of(plain).subjects[0].finetune.ref != plan_of(content).subjects[0].finetune.ref
     run_steps(content, store := store_in(tmp_path))
     model = exported(content, store, tmp_path / "copy")
-    found, model.classifier.prefix = model.outputs([("my bag",)]), ""
+    found, model.network.prefix = model.outputs([("my bag",)]), ""
     np.testing.assert_array_equal(found["logits"], model.outputs([("hotel my bag",)])["logits"])
 
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from sklearn.linear_model import LogisticRegression
 
 from calibrant.errors import InputError
-from calibrant.models.kinds import FLAGS, KINDS, ONNX, TABLE, ModelRecord, open_model
+from calibrant.models.formats import FLAGS, FORMATS, ONNX, TABLE, ModelRecord, open_model
 from calibrant.storage.store import Store
 from calibrant.tasks.embed import Checkpoint, Embed
 from calibrant.tasks.step import Workplace
@@ -46,9 +46,9 @@ def made(tmp_path_factory, tiny_model):
     return store, tuned.data.calibration, checkpoints
 
 
-@pytest.mark.parametrize("name", [name for name, kind in KINDS.items() if kind not in (TABLE, ONNX)])
+@pytest.mark.parametrize("name", [name for name, kind in FORMATS.items() if kind not in (TABLE, ONNX)])
 def test_a_copied_folder_and_its_record_give_the_stored_columns(name, made, tmp_path):
-    (store, texts, checkpoints), kind = made, KINDS[name]
+    (store, texts, checkpoints), kind = made, FORMATS[name]
     checkpoint, artifacts = checkpoints[name], store.artifacts
     assert checkpoint.kind == name and kind.trains == (checkpoint.model.head is None and name != "encoder")
     Embed(name, checkpoint, (texts,)).run(Workplace(store))
@@ -75,7 +75,7 @@ def test_a_copied_folder_and_its_record_give_the_stored_columns(name, made, tmp_
 @pytest.mark.parametrize("name", ["head", "setfit", "fine_tuned", "encoder", "pickled weights"])
 def test_an_open_model_owes_nothing_more_to_its_folder(name, made, tmp_path):
     checkpoint, artifacts = made[2].get(name, made[2]["ready"]), made[0].artifacts
-    KINDS[checkpoint.kind].copy(checkpoint.folder(artifacts), folder := tmp_path / "served")
+    FORMATS[checkpoint.kind].copy(checkpoint.folder(artifacts), folder := tmp_path / "served")
     if name == "pickled weights":
         torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
         (folder / "model.safetensors").unlink()
@@ -97,5 +97,5 @@ def test_a_kind_from_a_later_release_is_named(tmp_path):
 
 
 def test_the_registry_imports_no_torch():
-    code = "import sys, calibrant.models.kinds; sys.exit('torch' in sys.modules)"
+    code = "import sys, calibrant.models.formats; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

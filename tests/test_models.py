@@ -7,11 +7,10 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from calibrant.data import DATASETS, Reader
 from calibrant.errors import InputError
-from calibrant.models import packing
-from calibrant.models.classifier import Classifier
-from calibrant.models.inference import infer
+from calibrant.models.fast import packing
+from calibrant.models.network import TransformerNetwork, infer
 from calibrant.models.recipe import Recipe, SngpSettings, default_epochs, default_learning_rate
-from calibrant.models.training import Trainer, fine_tune
+from calibrant.models.training.finetune import Trainer, fine_tune
 
 CORPUS = DATASETS.get("travel")(Reader(None))
 TRAIN = CORPUS.train
@@ -46,11 +45,11 @@ def built(family, tokenizer):
 
 
 def fresh(model, **options):
-    return Classifier.pretrained(model, CORPUS.label_names, 32, seed=0, **options)
+    return TransformerNetwork.pretrained(model, CORPUS.label_names, 32, seed=0, **options)
 
 
-def outputs(classifier, examples, name="logits"):
-    return np.concatenate([chunk[name] for chunk in infer(classifier, examples)])
+def outputs(network, examples, name="logits"):
+    return np.concatenate([chunk[name] for chunk in infer(network, examples)])
 
 
 @pytest.mark.parametrize("attend", [packing.attend_by_run, packing.attend_at_once])
@@ -58,21 +57,21 @@ def outputs(classifier, examples, name="logits"):
 def test_outputs_and_gradients_match_the_stock_padded_model(family, attend, tokenizer, monkeypatch):
     monkeypatch.setattr(packing, "attend_by_run", attend)
     pairs = [(a, b) for (a,), (b,) in zip(TRAIN.examples[:9], TRAIN.examples[100:109], strict=True)]
-    stock, classifier = built(family, tokenizer), Classifier(built(family, tokenizer), tokenizer, 40)
-    assert classifier.packed == (family != "mpnet")
+    stock, network = built(family, tokenizer), TransformerNetwork(built(family, tokenizer), tokenizer, 40)
+    assert network.packed == (family != "mpnet")
     batch = tokenizer(
         *map(list, zip(*pairs, strict=True)), padding=True, truncation=True, max_length=40, return_tensors="pt"
     )
     if family not in ("bert", "electra"):
         del batch["token_type_ids"]
-    expected, found = stock(**batch, output_hidden_states=True), classifier(classifier.encode(pairs))
+    expected, found = stock(**batch, output_hidden_states=True), network(network.encode(pairs))
     states, mask = expected.hidden_states[-1], batch["attention_mask"][..., None]
     state = (states * mask).sum(1) / mask.sum(1) if family == "modernbert-mean" else states[:, 0]
     torch.testing.assert_close(found.logits, expected.logits, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(found.state, state, atol=1e-4, rtol=1e-4)
-    for logits in (classifier.logits(classifier.encode(pairs)), expected.logits):
+    for logits in (network.logits(network.encode(pairs)), expected.logits):
         logits.square().mean().backward()
-    for ours, theirs in zip(classifier.parameters(), stock.parameters(), strict=True):
+    for ours, theirs in zip(network.parameters(), stock.parameters(), strict=True):
         if theirs.grad is not None:
             torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-3)
 
@@ -81,69 +80,69 @@ def test_outputs_and_gradients_match_the_stock_padded_model(family, attend, toke
 def test_other_families_train_and_reload(family, tokenizer, tmp_path):
     built(family, tokenizer).base_model.save_pretrained(tmp_path / "base")
     tokenizer.save_pretrained(tmp_path / "base")
-    classifier = fresh(tmp_path / "base")
-    losses = fine_tune(classifier, TRAIN.examples[::4], TRAIN.labels[::4], RECIPE)
-    classifier.save(tmp_path / "tuned")
+    network = fresh(tmp_path / "base")
+    losses = fine_tune(network, TRAIN.examples[::4], TRAIN.labels[::4], RECIPE)
+    network.save(tmp_path / "tuned")
     assert losses[1] < losses[0]
-    reloaded = Classifier.fine_tuned(tmp_path / "tuned", 32)
-    np.testing.assert_array_equal(outputs(reloaded, TRAIN.examples[:20]), outputs(classifier, TRAIN.examples[:20]))
+    reloaded = TransformerNetwork.fine_tuned(tmp_path / "tuned", 32)
+    np.testing.assert_array_equal(outputs(reloaded, TRAIN.examples[:20]), outputs(network, TRAIN.examples[:20]))
 
 
 def test_a_model_that_packs_wrongly_is_padded(tokenizer, monkeypatch):
-    monkeypatch.setattr("calibrant.models.classifier.first_position", lambda *_: 3)
-    classifier = Classifier(built("bert", tokenizer), tokenizer, 32)
-    assert not classifier.packed
-    assert outputs(classifier, TRAIN.examples[:5]).shape == (5, 15)
+    monkeypatch.setattr("calibrant.models.network.first_position", lambda *_: 3)
+    network = TransformerNetwork(built("bert", tokenizer), tokenizer, 32)
+    assert not network.packed
+    assert outputs(network, TRAIN.examples[:5]).shape == (5, 15)
 
 
 def test_a_model_that_packs_wrongly_only_on_a_gpu_is_padded(tokenizer, monkeypatch):
     monkeypatch.setattr(packing.Pack, "grid_mask", lambda pack, window: None)
-    assert not Classifier(built("bert", tokenizer), tokenizer, 32).packed
+    assert not TransformerNetwork(built("bert", tokenizer), tokenizer, 32).packed
 
 
 def test_layers_share_their_masks(tokenizer, monkeypatch):
-    classifier, masks = Classifier(built("bert", tokenizer), tokenizer, 32), []
+    network, masks = TransformerNetwork(built("bert", tokenizer), tokenizer, 32), []
     attend = packing.scaled_dot_product_attention
     monkeypatch.setattr(packing, "attend_by_run", packing.attend_at_once)
     monkeypatch.setattr(packing, "scaled_dot_product_attention", lambda *a, **k: masks.append(a[3]) or attend(*a, **k))
-    classifier(classifier.encode(TRAIN.examples[:9]))
+    network(network.encode(TRAIN.examples[:9]))
     assert len(masks) == 2 and masks[0] is masks[1] is not None
 
 
 @pytest.mark.parametrize("family", ["bert", "mpnet"])
 def test_logits_keep_32_bits_in_mixed_precision(family, tokenizer):
-    classifier = Classifier(built(family, tokenizer), tokenizer, 32)
-    full, mixed = (next(infer(classifier, TRAIN.examples[:20], p))["logits"] for p in ("float32", "bfloat16"))
+    network = TransformerNetwork(built(family, tokenizer), tokenizer, 32)
+    full, mixed = (next(infer(network, TRAIN.examples[:20], p))["logits"] for p in ("float32", "bfloat16"))
     assert 0 < np.abs(full - mixed).max() < 0.2
     assert (torch.tensor(mixed).bfloat16().float().numpy() != mixed).mean() > 0.9
 
 
 def test_no_layer_sees_padding(tiny_model):
-    classifier, seen = fresh(tiny_model), []
-    classifier.model.bert.encoder.layer[0].intermediate.register_forward_hook(
+    network, seen = fresh(tiny_model), []
+    network.model.bert.encoder.layer[0].intermediate.register_forward_hook(
         lambda _, x, y: seen.append(y.shape[:2].numel())
     )
-    outputs(classifier, TRAIN.examples[:50])
-    assert sum(seen) == sum(len(text.ids) for text in classifier.encode(TRAIN.examples[:50]))
+    outputs(network, TRAIN.examples[:50])
+    assert sum(seen) == sum(len(text.ids) for text in network.encode(TRAIN.examples[:50]))
 
 
 def test_inference_keeps_the_order_across_chunks_and_repeats(tiny_model, monkeypatch):
-    monkeypatch.setattr("calibrant.models.kinds._ROWS_PER_CHUNK", 7)
-    classifier, examples = fresh(tiny_model), [*TRAIN.examples[:10], ("",), *TRAIN.examples[8:12], ("word " * 500,)]
-    alone = np.concatenate([outputs(classifier, [example], "embeddings") for example in examples])
-    np.testing.assert_allclose(outputs(classifier, examples, "embeddings"), alone, atol=1e-5)
+    monkeypatch.setattr("calibrant.models.formats._ROWS_PER_CHUNK", 7)
+    network, examples = fresh(tiny_model), [*TRAIN.examples[:10], ("",), *TRAIN.examples[8:12], ("word " * 500,)]
+    alone = np.concatenate([outputs(network, [example], "embeddings") for example in examples])
+    np.testing.assert_allclose(outputs(network, examples, "embeddings"), alone, atol=1e-5)
 
 
 def test_a_checkpoint_without_a_head_is_not_used_as_it_is(tiny_model):
     with pytest.raises(InputError, match="would be random"):
-        Classifier.fine_tuned(tiny_model, 32)
+        TransformerNetwork.fine_tuned(tiny_model, 32)
 
 
 @pytest.mark.parametrize("sngp", [None, SngpSettings(random_features=64)])
 def test_resuming_gives_the_same_weights(sngp, tiny_model, tmp_path):
     def train(**options):
-        classifier = fresh(tiny_model, sngp=sngp)
-        return fine_tune(classifier, TRAIN.examples[::4], TRAIN.labels[::4], RECIPE, **options), classifier.state_dict()
+        network = fresh(tiny_model, sngp=sngp)
+        return fine_tune(network, TRAIN.examples[::4], TRAIN.labels[::4], RECIPE, **options), network.state_dict()
 
     def stop(done, total):
         if done == 3:
@@ -161,8 +160,8 @@ def test_resuming_gives_the_same_weights(sngp, tiny_model, tmp_path):
 
 def test_running_out_of_memory_keeps_the_effective_batch(tiny_model):
     def one_step(room):
-        classifier = fresh(tiny_model)
-        for module in classifier.modules():
+        network = fresh(tiny_model)
+        for module in network.modules():
             if isinstance(module, torch.nn.Dropout):
                 module.p = 0
 
@@ -170,10 +169,10 @@ def test_running_out_of_memory_keeps_the_effective_batch(tiny_model):
             if len(options["pack"].lengths) > room:
                 raise torch.OutOfMemoryError
 
-        classifier.model.base_model.register_forward_pre_hook(limit, with_kwargs=True)
-        trainer = Trainer(classifier, RECIPE)
-        loss = trainer.step(classifier.encode(TRAIN.examples[::16]), TRAIN.labels[::16], 0, 10)
-        return trainer.micro_batch, loss, [parameter.grad for parameter in classifier.parameters()]
+        network.model.base_model.register_forward_pre_hook(limit, with_kwargs=True)
+        trainer = Trainer(network, RECIPE)
+        loss = trainer.step(network.encode(TRAIN.examples[::16]), TRAIN.labels[::16], 0, 10)
+        return trainer.micro_batch, loss, [parameter.grad for parameter in network.parameters()]
 
     whole, pieces = one_step(32), one_step(5)
     assert (whole[0], pieces[0]) == (32, 4)
@@ -192,10 +191,10 @@ def test_mixed_precision_follows_full_precision(precision, tiny_model):
 
 
 def test_sngp_bounds_its_norm_and_doubts_what_is_far(tiny_model, tmp_path):
-    classifier = fresh(tiny_model, sngp=SngpSettings(spectral_bound=1.0))
-    fine_tune(classifier, TRAIN.examples, TRAIN.labels, replace(RECIPE, epochs=10, learning_rate=0.003))
-    classifier.save(tmp_path)
-    reloaded = Classifier.fine_tuned(tmp_path, 32)
+    network = fresh(tiny_model, sngp=SngpSettings(spectral_bound=1.0))
+    fine_tune(network, TRAIN.examples, TRAIN.labels, replace(RECIPE, epochs=10, learning_rate=0.003))
+    network.save(tmp_path)
+    reloaded = TransformerNetwork.fine_tuned(tmp_path, 32)
     head = reloaded.sngp
     assert (outputs(reloaded, TRAIN.examples).argmax(1) == TRAIN.labels).mean() > 0.6
     assert 0.99 < torch.linalg.matrix_norm(head.dense.weight, 2) <= 1.0001

@@ -18,10 +18,10 @@ from test_traffic import table_suite, vendor_rows
 import calibrant
 from calibrant.deploy.wheel import REQUIREMENTS, write_wheel
 from calibrant.errors import InputError, RunError
-from calibrant.models.kinds import ModelRecord, open_model
-from calibrant.models.onnx_convert import convert
-from calibrant.models.onnx_files import PROBES
-from calibrant.models.onnx_model import relative_gap
+from calibrant.models.checkpoints.folders import PROBES
+from calibrant.models.formats import ModelRecord, open_model
+from calibrant.models.onnx.convert import convert
+from calibrant.models.onnx.runtime import relative_gap
 
 _ANSWER = """import calibrant, json, sys
 found = calibrant.load(sys.argv[1]).predict(json.load(sys.stdin))

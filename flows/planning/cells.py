@@ -10,7 +10,7 @@ from calibrant.calibrators import DacPlus
 from calibrant.classes import Classes
 from calibrant.errors import InputError, UnavailableError
 from calibrant.flows.planning.data import PlannedData
-from calibrant.models.kinds import KINDS
+from calibrant.models.formats import FORMATS
 from calibrant.outputs.meters import Meter
 from calibrant.outputs.source import TEST, Role
 from calibrant.signals import REFERENCE, Signal
@@ -59,7 +59,7 @@ class Subject:
     def __post_init__(self) -> None:
         checkpoint, is_table = self.checkpoint, isinstance(self.checkpoint, Table)
         self.reference = self.data.corpora.reference_encoder(is_table)
-        columns = checkpoint.columns if isinstance(checkpoint, Table) else KINDS[checkpoint.kind].columns
+        columns = checkpoint.columns if isinstance(checkpoint, Table) else FORMATS[checkpoint.kind].columns
         sets = [self._stored(name, texts) for name, texts in self.data.sets.items()]
         self.outputs = RunOutputs(
             classes=self.classes,

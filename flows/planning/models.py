@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from calibrant.classes import Classes
 from calibrant.data.labels import match_label
 from calibrant.errors import InputError
-from calibrant.models.folders import SETFIT_HEAD, SETFIT_SETTINGS, fetch
-from calibrant.models.labels import Head, unnamed
+from calibrant.models.checkpoints.encoder_folders import inspect_encoder
+from calibrant.models.checkpoints.folders import SETFIT_HEAD, SETFIT_SETTINGS, fetch
+from calibrant.models.checkpoints.metadata import matching
+from calibrant.models.checkpoints.source import Head, ModelSource, inspect_model, unnamed
 from calibrant.models.recipe import DEFAULT_HEAD_SPEEDUP, Recipe, default_epochs, default_learning_rate
-from calibrant.models.sentence_files import inspect_encoder
-from calibrant.models.source import ModelSource, inspect_model
-from calibrant.models.weights import matching
 from calibrant.suites.parts import TrainingSpec
 from calibrant.suites.schema import ModelSpec
 
@@ -28,7 +27,7 @@ def inspect(location: str, finetune: bool | str | None, trust_pickle: bool) -> M
             f"{location} is a SetFit model, whose head is a pickle that can run any code; if you trust it, set "
             "trust_pickle: true (--trust-pickle), or else train a new head with finetune: head (--head)"
         )
-    from calibrant.models.setfit import inspect_setfit
+    from calibrant.models.checkpoints.setfit import inspect_setfit
 
     return inspect_setfit(location)
 

@@ -16,9 +16,9 @@ from calibrant.flows.planning.data import Corpora, PlannedData
 from calibrant.flows.planning.precision import Precisions
 from calibrant.flows.planning.tables import plan_table
 from calibrant.flows.planning.trials import model_warnings
-from calibrant.models.kinds import FINE_TUNED, HEAD, SETFIT
+from calibrant.models.checkpoints.source import ModelSource
+from calibrant.models.formats import FINE_TUNED, HEAD, SETFIT
 from calibrant.models.recipe import Precision
-from calibrant.models.source import ModelSource
 from calibrant.outputs.source import OUT_OF_SCOPE_SET
 from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.suites.schema import ModelSpec, Suite

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from functools import cache
 
 from calibrant.flows.planning.cells import Subject
-from calibrant.models.kinds import KINDS, READY, SETFIT
-from calibrant.models.labels import unnamed
-from calibrant.models.source import ModelSource
+from calibrant.models.checkpoints.source import ModelSource, unnamed
+from calibrant.models.formats import FORMATS, READY, SETFIT
 from calibrant.storage.artifacts import Artifacts
 from calibrant.tasks.tabulate import Table
 
@@ -36,7 +35,7 @@ def model_warnings(subject: Subject, device: str, artifacts: Artifacts | None) -
 def _try(model: ModelSource, max_length: int, labels: tuple[str, ...] | None) -> list[str]:
     from calibrant.models.trial import try_classifier, try_encoder
 
-    folder = KINDS[model.kind].fetch(model.location)
+    folder = FORMATS[model.kind].fetch(model.location)
     if model.kind == READY.name:
         return try_classifier(folder, max_length, labels)
     return try_encoder(folder, max_length, model.kind == SETFIT.name)

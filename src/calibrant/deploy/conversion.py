@@ -16,7 +16,7 @@ from calibrant.deploy.manifest import MODEL, REFERENCE_MODEL, Runtime
 from calibrant.deploy.rerun import Runner, rerun
 from calibrant.deploy.writer import Origin, SavedModel
 from calibrant.errors import InputError, unknown_name
-from calibrant.models.kinds import Example
+from calibrant.models.formats import Example
 from calibrant.outputs.source import Role
 from calibrant.signals import REFERENCE
 
@@ -55,7 +55,7 @@ def calibrated_for(
             if origin.table
             else f"--runtime {runtime} converts the model that made {candidates.name}; name it with --model"
         )
-    from calibrant.models.onnx_convert import convert
+    from calibrant.models.onnx.convert import convert
 
     typical = _typical_examples(candidates, with_torch)
     beside.mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,7 @@ import numpy as np
 from calibrant.arrays import Integers
 from calibrant.calibration.calibrate import Calibration
 from calibrant.deploy.rerun import Runner
-from calibrant.models.kinds import Example, kind_named
+from calibrant.models.formats import Example, format_named
 from calibrant.outputs.source import TEST
 
 _TIMED_ROWS = 25
@@ -61,7 +61,7 @@ def side_by_side(runtime: str, torch: Side, converted: Side, typical: Sequence[E
 
 
 def _figures(calibration: Calibration, runners: Sequence[Runner], typical: Sequence[Example]) -> RuntimeFigures:
-    files = [path for each in runners for path in kind_named(each.saved.record.kind).files(each.saved.folder())]
+    files = [path for each in runners for path in format_named(each.saved.record.kind).files(each.saved.folder())]
     test, certificate = calibration.source.named(TEST), calibration.certificate
     return RuntimeFigures(
         megabytes=sum(path.stat().st_size for path in files) / 1e6,

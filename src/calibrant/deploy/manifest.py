@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from calibrant.certificate import Certificate
 from calibrant.errors import InputError
 from calibrant.hashing import file_digest
-from calibrant.models.kinds import ModelRecord
+from calibrant.models.formats import ModelRecord
 from calibrant.signals import Signal
 
 # Format 2 adds ONNX models. Any other export is still written as format 1, which earlier releases open.

@@ -21,8 +21,8 @@ from calibrant.deploy.methods import load_method
 from calibrant.deploy.unreadable import load_digests, untrusted_rows
 from calibrant.errors import InputError
 from calibrant.hashing import file_digest
-from calibrant.models.kinds import Model, ModelRecord, kind_named, open_model
-from calibrant.models.source import locate
+from calibrant.models.checkpoints.folders import locate
+from calibrant.models.formats import Model, ModelRecord, format_named, open_model
 from calibrant.outputs.columns import as_logits
 from calibrant.outputs.meters import Meter
 from calibrant.signals import REFERENCE
@@ -76,7 +76,7 @@ class Predictor:
         self._given_model = locate(str(model), Path.cwd()) if model else None
         self._model_folder = folder / layout.MODEL
         if self._given_model:
-            self._model_folder = kind_named(self._model_record().kind).fetch(self._given_model)
+            self._model_folder = format_named(self._model_record().kind).fetch(self._given_model)
         if self._model_folder.exists():
             _require_same(self._model_folder, self._model_record())
         self._loaded: dict[Path, Model] = {}
@@ -226,7 +226,7 @@ class Predictor:
 
 
 def _require_same(folder: Path, record: ModelRecord) -> None:
-    _require_fingerprint(kind_named(record.kind).fingerprint(folder), record)
+    _require_fingerprint(format_named(record.kind).fingerprint(folder), record)
 
 
 def _require_fingerprint(found: str, record: ModelRecord) -> None:

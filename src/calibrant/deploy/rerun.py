@@ -7,7 +7,7 @@ from typing import Any
 
 from calibrant.calibration.candidates import Candidates
 from calibrant.deploy.writer import SavedModel
-from calibrant.models.kinds import Columns, Example, Model, open_model
+from calibrant.models.formats import Columns, Example, Model, open_model
 from calibrant.outputs.source import OutputSource, RowSet
 from calibrant.signals import REFERENCE
 

@@ -13,7 +13,7 @@ from calibrant.deploy.manifest import Manifest, Runtime, TableColumns
 from calibrant.deploy.unreadable import save_digests
 from calibrant.errors import InputError
 from calibrant.hashing import file_digest
-from calibrant.models.kinds import ModelRecord, kind_named
+from calibrant.models.formats import ModelRecord, format_named
 from calibrant.outputs.source import OutputSource, Role
 from calibrant.signals import REFERENCE, Signal
 
@@ -27,7 +27,7 @@ class SavedModel:
 
     def folder(self) -> Path:
         """Raises InputError if its files are no longer those that were run."""
-        kind = kind_named(self.record.kind)
+        kind = format_named(self.record.kind)
         folder = kind.fetch(self.location)
         if kind.fingerprint(folder) != self.record.fingerprint:
             raise InputError(f"{folder} has changed since the run; run the suite again, or export with --no-model")
@@ -104,4 +104,4 @@ def _write_examples(source: OutputSource, path: Path, with_texts: bool) -> None:
 
 
 def _copy_model(model: SavedModel, target: Path) -> None:
-    kind_named(model.record.kind).copy(model.folder(), target)
+    format_named(model.record.kind).copy(model.folder(), target)

@@ -1,1 +1,5 @@
-"""Fine-tuning and inference. Needs only torch, transformers and numpy, and loads them on demand."""
+"""Finds, trains and runs models. Start at `formats.open_model`; torch is imported only when a model is opened.
+
+`network` runs a transformers classifier and `encoders` a sentence encoder. Both take texts through `tokens`, and
+then in batches through `devices`.
+"""

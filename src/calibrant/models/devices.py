@@ -1,18 +1,27 @@
-"""Mixed precision, seeding and out-of-memory retries, the same on a CPU and a GPU."""
+"""Runs torch models alike on a CPU and a GPU: mixed precision, seeding, and batches that fit in memory."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TypeVar
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from calibrant.models.cpu_layers import cpu_capabilities
+from calibrant.models.fast.cpu_layers import cpu_capabilities
+from calibrant.models.formats import Columns, Example, in_chunks
 from calibrant.models.recipe import Precision
+from calibrant.models.tokens import Encoded
 
 T = TypeVar("T")
 
 # Held while a model loads: from_pretrained patches globals and draws from the global generator.
 LOADING = threading.Lock()
+# On a CPU, larger batches fall out of the cache.
+_TOKENS_PER_BATCH = {"cpu": 1024, "cuda": 32768}
+
+Forward = Callable[[list[Encoded]], Mapping[str, Tensor]]
 
 
 def default_device() -> str:
@@ -55,3 +64,46 @@ def fit_in_memory(work: Callable[[int], T], size: int) -> tuple[T, int]:
         # Outside the handler, whose traceback keeps the failed tensors alive.
         torch.cuda.empty_cache()
         size = (size + 1) // 2
+
+
+def in_batches(
+    examples: Sequence[Example],
+    encode: Callable[[list[Example]], list[Encoded]],
+    forward: Forward,
+    device: torch.device,
+    on_rows: Callable[[int], None],
+    describe: Callable[[list[Example], list[Encoded]], Columns] = lambda examples, texts: {},
+) -> Iterator[Columns]:
+    """Runs a torch model over `examples`, in batches of like length that fit the device, and yields chunks of rows.
+
+    `forward` gives the model's columns for one batch, and `describe` any that come from the tokens alone.
+    """
+    budget = _TOKENS_PER_BATCH[device.type]
+
+    def run(distinct: list[Example]) -> Columns:
+        nonlocal budget
+        texts = encode(distinct)
+        columns, budget = fit_in_memory(partial(_run, forward, texts, on_rows), budget)
+        return columns | describe(distinct, texts)
+
+    return in_chunks(examples, run, on_rows)
+
+
+@torch.inference_mode()
+def _run(forward: Forward, texts: list[Encoded], on_rows: Callable[[int], None], budget: int) -> Columns:
+    order = np.argsort([len(text.ids) for text in texts], kind="stable")
+    results = []
+    for batch in _batches([texts[i] for i in order], budget):
+        results.append({name: values.float().cpu().numpy() for name, values in forward(batch).items()})
+        on_rows(len(batch))
+    return {name: np.concatenate([result[name] for result in results])[np.argsort(order)] for name in results[0]}
+
+
+def _batches(texts: list[Encoded], budget: int) -> Iterator[list[Encoded]]:
+    batch: list[Encoded] = []
+    for text in texts:
+        if batch and (len(batch) + 1) * len(text.ids) > budget:
+            yield batch
+            batch = []
+        batch.append(text)
+    yield batch

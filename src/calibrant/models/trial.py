@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from calibrant.errors import InputError, one_line
-from calibrant.models.classifier import Classifier
-from calibrant.models.config import read_config
-from calibrant.models.folders import config_folder
-from calibrant.models.kinds import ModelRecord
-from calibrant.models.sentence_files import embedding_of
-from calibrant.models.sentences import SentenceEncoder
-from calibrant.models.setfit import read_setfit_head
+from calibrant.models.checkpoints.encoder_folders import embedding_of
+from calibrant.models.checkpoints.folders import config_folder
+from calibrant.models.checkpoints.metadata import read_config
+from calibrant.models.checkpoints.setfit import read_setfit_head
+from calibrant.models.encoders import SentenceEncoder
+from calibrant.models.formats import ModelRecord
+from calibrant.models.network import TransformerNetwork
 
 # Longer texts would take a CPU too long to try.
 _LONGEST_TRIED = 1024
@@ -24,15 +24,15 @@ def try_classifier(folder: Path, max_length: int, labels: tuple[str, ...] | None
     """Warnings about the model, used as it is or trained for `labels`. Raises InputError if it cannot run."""
     with refusing(folder):
         if labels is None:
-            classifier = Classifier.fine_tuned(folder, max_length)
+            network = TransformerNetwork.fine_tuned(folder, max_length)
         else:
-            classifier = Classifier.pretrained(folder, labels, max_length, seed=0)
-    if not classifier.packed and max_length <= _LONGEST_TRIED:
+            network = TransformerNetwork.pretrained(folder, labels, max_length, seed=0)
+    if not network.packed and max_length <= _LONGEST_TRIED:
         with refusing(folder, f"lower max_length from {max_length}"), torch.no_grad():
-            classifier(classifier.encode([("a " * max_length,)]))
-    warnings = tokenizer_warnings(classifier.tokenizer)
+            network(network.encode([("a " * max_length,)]))
+    warnings = tokenizer_warnings(network.tokenizer)
     if "auto_map" in read_config(config_folder(folder)):
-        stock = type(classifier.model).__name__
+        stock = type(network.model).__name__
         warnings.append(f"it comes with code of its own, which calibrant does not run; it is used as a {stock}")
     return warnings
 

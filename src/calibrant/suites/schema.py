@@ -15,8 +15,8 @@ from pydantic import (
 from calibrant.data import DATASETS
 from calibrant.data.answer_table import AnswerTable
 from calibrant.errors import unknown_name
+from calibrant.models.checkpoints.folders import locate
 from calibrant.models.recipe import Precision, Schedule
-from calibrant.models.source import locate
 from calibrant.suites.dataset import DatasetSpec, Limits
 from calibrant.suites.parts import DistanceSpec, MethodSpec, Name, Section, TrainingSpec
 from calibrant.suites.values import Count, Location, Noises, Several, Share, TablePath

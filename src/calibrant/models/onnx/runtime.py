@@ -12,14 +12,14 @@ from weakref import WeakSet
 
 import numpy as np
 import onnxruntime
+from tokenizers import Tokenizer
 
 from calibrant.arrays import Floats
 from calibrant.errors import RunError, one_line
 from calibrant.hashing import key_of
-from calibrant.models.config import read_json
-from calibrant.models.kinds import Columns, Example, Model, ModelRecord, in_chunks
-from calibrant.models.onnx_files import GRAPH, PROBES, WEIGHTS
-from calibrant.models.onnx_tokens import PlainTokenizer
+from calibrant.models.checkpoints.folders import GRAPH, PROBES, TOKENIZER, TOKENIZER_SETTINGS, WEIGHTS
+from calibrant.models.checkpoints.metadata import read_json
+from calibrant.models.formats import Columns, Example, Model, ModelRecord, in_chunks
 from calibrant.models.tokens import Encoded, describe_tokens, encode
 
 # One text is too little work for more.
@@ -28,6 +28,8 @@ _FATAL_ONLY = 4
 # A graph is run on these whenever it loads, so they are short.
 SHORT_PROBES: list[Example] = [("Where is my order 4711?",), ("hi",), ("It left on Monday, and isn't here.",)]
 ODD_PROBES: list[Example] = [("",), ("Ça coûte 3,50 €… 你好 👍\n\tOK",)]
+# What transformers keeps outside tokenizer.json.
+_SETTINGS = ("all_special_ids", "unk_token_id", "eos_token_id", "truncation_side", "split_special_tokens")
 
 
 class OnnxModel(Model):
@@ -136,3 +138,36 @@ def _end_sessions() -> None:
 _GRAPHS = WeakSet[Graph]()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_end_sessions)
+
+
+def save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    """Saves it to run without transformers, as it is in memory, which may differ from its own tokenizer.json."""
+    (folder / TOKENIZER).write_text(tokenizer.backend_tokenizer.to_str(), "utf-8")
+    settings = {name: getattr(tokenizer, name) for name in _SETTINGS}
+    (folder / TOKENIZER_SETTINGS).write_text(json.dumps(settings), "utf-8")
+
+
+class _Batch(dict[str, list[list[int]]]):
+    def __init__(self, encodings: list[Any]) -> None:
+        super().__init__(input_ids=[each.ids for each in encodings], token_type_ids=[e.type_ids for e in encodings])
+        self.encodings = encodings
+
+
+class PlainTokenizer:
+    """As much of a transformers tokenizer as `calibrant.models.tokens` uses. It always cuts at `max_length`."""
+
+    def __init__(self, folder: Path, max_length: int) -> None:
+        settings = json.loads((folder / TOKENIZER_SETTINGS).read_text("utf-8"))
+        self.all_special_ids: list[int] = settings["all_special_ids"]
+        self.unk_token_id, self.eos_token_id = settings["unk_token_id"], settings["eos_token_id"]
+        self._backend = Tokenizer.from_file(str(folder / TOKENIZER))
+        # The file has a padding and a length of its own, which transformers overrules too.
+        self._backend.no_padding()
+        self._backend.enable_truncation(max_length, direction=settings["truncation_side"])
+        self._backend.encode_special_tokens = settings["split_special_tokens"]
+
+    def __call__(self, *sides: Sequence[str], **_: object) -> _Batch:
+        return _Batch([self._backend.encode(*example) for example in zip(*sides, strict=True)])
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=False))

@@ -1,12 +1,26 @@
-"""Whether a checkpoint has a classification head, and what its outputs are called."""
+"""What planning needs to know of a model: its size, whether it has a trained head, and what its classes are called."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from calibrant.models.config import Config
-from calibrant.models.weights import Shapes
+from calibrant.models.checkpoints import folders
+from calibrant.models.checkpoints.folders import fetch, model_files
+from calibrant.models.checkpoints.metadata import (
+    Config,
+    Shapes,
+    hidden_size,
+    is_bert_like,
+    longest_input,
+    optional_json,
+    quantised,
+    read_config,
+    read_shapes,
+    weight_files,
+)
+from calibrant.models.recipe import Embedding
 
 # The last layer of the heads in transformers. A model with two of these ends in the earlier one.
 _LAST_LAYERS = (
@@ -15,6 +29,8 @@ _LAST_LAYERS = (
 )
 # Their weights may have a `classifier` too.
 _OTHER_TASKS = re.compile(r"For(TokenClassification|MultipleChoice|QuestionAnswering|PreTraining)|LMHead")
+# What PEFT puts before the names of the weights that it saves.
+ADAPTED = "base_model.model."
 
 
 @dataclass(frozen=True)
@@ -67,3 +83,60 @@ def _in_order(pairs: Iterable[tuple[Any, Any]]) -> tuple[str, ...]:
         return tuple(name for _, name in sorted((int(number), str(name)) for number, name in pairs))
     except (TypeError, ValueError):
         return ()
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """`location` is a Hub id or an absolute folder; `fingerprint` is the content of its files."""
+
+    location: str
+    fingerprint: str
+    hidden_size: int
+    longest_input: int | None
+    # None until it has been fine-tuned.
+    head: Head | None = None
+    embedding: Embedding = "first"
+    pads_left: bool = False
+    # Where a sentence encoder's authors cut its texts.
+    own_length: int | None = None
+    # The format whose files `fingerprint` covers.
+    kind: str = "ready"
+
+    @property
+    def labels(self) -> tuple[str, ...] | None:
+        return self.head.labels if self.head else None
+
+    @property
+    def default_length(self) -> int:
+        return self.own_length or min(256, self.longest_input or 256)
+
+
+def inspect_model(location: str) -> ModelSource:
+    """The transformers model or PEFT adapter at a Hub id or an absolute path. Raises InputError for bad files."""
+    folder = fetch(location)
+    content = folders.digest(folder, model_files(folder))
+    config = read_config(folders.config_folder(folder))
+    tokenizer = optional_json(folders.tokenizer_folder(folder), "tokenizer_config.json")
+    pads_left = tokenizer.get("padding_side") == "left" or config["model_type"] == "xlnet"
+    return ModelSource(
+        location=location,
+        fingerprint=content,
+        hidden_size=hidden_size(config),
+        longest_input=longest_input(config),
+        head=head_of(folder),
+        embedding="first" if is_bert_like(config) and not pads_left else "head",
+        pads_left=pads_left,
+    )
+
+
+def head_of(folder: Path) -> Head | None:
+    """The trained head of the model or adapter in `folder`, if it has one."""
+    base, config = folders.base_of(folder), read_config(folders.config_folder(folder))
+    if config.get("quantization_config"):
+        raise quantised(base)
+    shapes = read_shapes(weight_files(base))
+    if base == folder:
+        return read_head(config, shapes)
+    adapted = {key.removeprefix(ADAPTED): shape for key, shape in read_shapes(folders.adapter_files(folder)).items()}
+    # The task that the base model was saved for says nothing about the adapter's.
+    return read_head({**config, "architectures": None}, adapted) or read_head(config, shapes)

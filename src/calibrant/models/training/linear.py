@@ -1,7 +1,6 @@
 """Fits a linear head on embeddings: logistic regression, with its penalty chosen on held-out training rows."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from calibrant.arrays import Floats, Integers
+from calibrant.models.encoders import LinearHead
 
 # Of the squared weights, against the summed loss, for centred embeddings whose mean squared length is 1.
 _PENALTIES = (8.0, 1.0, 1 / 8, 1 / 64, 1 / 512)
@@ -17,14 +17,6 @@ _ROUGH_STEPS, _FINAL_STEPS = 15, 100
 _FOLDS = 5
 # Further folds would cost time and hardly change the choice.
 _ENOUGH_HELD_OUT = 1500
-
-
-class LinearHead(NamedTuple):
-    """logits = embeddings @ weight.T + bias, where the embeddings are first made of length 1 if `normalises`."""
-
-    weight: Floats
-    bias: Floats
-    normalises: bool = False
 
 
 def fit_head(
@@ -66,7 +58,7 @@ def _held_out_rows(embeddings: Floats, labels: Integers) -> Iterator[Tensor]:
     fold[np.bincount(classes)[classes] == 1] = -1
     held_out = 0
     for number in range(_FOLDS):
-        if held_out < _ENOUGH_HELD_OUT and (rows := fold[repeat_of] == number).any():
+        if held_out < _ENOUGH_HELD_OUT and (rows := fold[repeat_of.ravel()] == number).any():
             held_out += int(rows.sum())
             yield torch.as_tensor(rows)
 

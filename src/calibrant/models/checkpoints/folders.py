@@ -1,18 +1,23 @@
-"""Which files make a model: weights, config and tokenizer, and for a PEFT adapter its base model's too."""
+"""Finds a model's folder, lists the files that decide its outputs, and fingerprints them.
 
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+A model is a folder on this machine, or `org/name` or `org/name@revision` on the Hugging Face Hub. The files of a
+PEFT adapter include its base model's.
+"""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from calibrant.errors import InputError, UnavailableError
+from calibrant.errors import InputError, UnavailableError, one_line
 from calibrant.hashing import file_digest, key_of
-from calibrant.models import hub
-from calibrant.models.config import optional_json, read_json
-from calibrant.models.weights import (
+from calibrant.models.checkpoints.metadata import (
     ADAPTER_WEIGHTS,
     SAFETENSORS,
     TORCH_WEIGHTS,
     matching,
+    optional_json,
+    read_json,
     refuse_other_formats,
     weight_files,
 )
@@ -30,6 +35,10 @@ _SETTINGS = [
 ]
 # Tokenizers of bytes or characters, which have no vocabulary.
 _WITHOUT_VOCABULARY = ("ByT5Tokenizer", "CanineTokenizer", "PerceiverTokenizer")
+# The files of a model that was converted to ONNX.
+GRAPH, WEIGHTS = "model.onnx", "model.onnx.data"
+TOKENIZER, TOKENIZER_SETTINGS = "tokenizer.json", "tokenizer-settings.json"
+PROBES = "probes.json"
 
 
 def locate(given: str, start: Path) -> str:
@@ -46,13 +55,13 @@ def fetch(location: str, subfolder: str = "", also: Sequence[str] = ()) -> Path:
         return Path(location)
     within = f"{subfolder}/" if subfolder else ""
     wanted = [*_SETTINGS, *_VOCABULARIES, *SAFETENSORS, _ADAPTER, *ADAPTER_WEIGHTS, "dict.txt"]
-    folder = hub.download(location, [*also, SETFIT_HEAD, SETFIT_SETTINGS, *(within + name for name in wanted)])
+    folder = download(location, [*also, SETFIT_HEAD, SETFIT_SETTINGS, *(within + name for name in wanted)])
     if not matching(folder / subfolder, [*SAFETENSORS, *ADAPTER_WEIGHTS]):
-        hub.download(location, [within + name for name in TORCH_WEIGHTS])
+        download(location, [within + name for name in TORCH_WEIGHTS])
         # A sentence encoder may keep its weights in the folders that its modules.json names.
         if not matching(folder, [*TORCH_WEIGHTS, "modules.json"]):
             with suppress(UnavailableError):
-                refuse_other_formats(location, hub.list_files(location))
+                refuse_other_formats(location, list_files(location))
     return folder
 
 
@@ -130,3 +139,57 @@ def _has_tokenizer(folder: Path) -> bool:
 def _tokenizer_class(folder: Path) -> str:
     settings = (optional_json(folder, name) for name in ("tokenizer_config.json", "config.json"))
     return str(next(filter(None, (each.get("tokenizer_class") for each in settings)), ""))
+
+
+def onnx_files(folder: Path) -> list[Path]:
+    files = [folder / name for name in (GRAPH, WEIGHTS, TOKENIZER, TOKENIZER_SETTINGS, PROBES)]
+    if missing := [path.name for path in files if not path.is_file()]:
+        raise InputError(f"{folder} lacks {missing[0]}; an ONNX export runs only the model that it was written with")
+    return files
+
+
+def download(location: str, patterns: Sequence[str]) -> Path:
+    """The model's folder in the Hub's cache, which then holds the files that match `patterns`."""
+    from huggingface_hub import snapshot_download
+
+    with _on_hub(location) as (repository, revision):
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=list(patterns)))
+
+
+def list_files(location: str) -> list[Path]:
+    from huggingface_hub import list_repo_files
+
+    with _on_hub(location) as (repository, revision):
+        return list(map(Path, list_repo_files(repository, revision=revision)))
+
+
+def require_cached(location: str, names: Sequence[str]) -> None:
+    """For files that a model may do without: each must be in the cache, or be known not to exist.
+
+    Offline, `download` gives whatever an earlier program left in the cache.
+    """
+    from huggingface_hub import get_cached_repo_tree, try_to_load_from_cache
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    with _on_hub(location) as (repository, revision):
+        try:
+            # With a list of the files, `download` has checked for itself.
+            get_cached_repo_tree(repository, revision=revision)
+        except CachedRepoTreeNotFoundError:
+            if absent := [name for name in names if not try_to_load_from_cache(repository, name, revision=revision)]:
+                raise FileNotFoundError(f"its cached copy lacks {', '.join(absent)}") from None
+
+
+@contextmanager
+def _on_hub(location: str) -> Iterator[tuple[str, str | None]]:
+    """Gives the repository and the revision, and turns any failure into one line."""
+    repository, _, revision = location.partition("@")
+    try:
+        yield repository, revision or None
+    except Exception as error:  # the Hub's client and its HTTP library share no base class
+        hub = os.environ.get("HF_ENDPOINT", "the Hugging Face Hub")
+        cause = one_line(error, 400).rpartition("is incomplete: ")[2][:150]
+        raise UnavailableError(
+            f"model {location!r} is not a folder and cannot be had from {hub} ({cause}); "
+            "check its id and the connection, set HF_TOKEN if it is private, or give a folder"
+        ) from error

@@ -4,7 +4,7 @@ A batch is one long row of real tokens. Only attention needs to know where a tex
 transformers lets us supply that function; every other layer is the stock one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
@@ -126,3 +126,31 @@ def _packed_attention(
 
 
 AttentionInterface.register(PACKED_ATTENTION, _packed_attention)
+
+
+# Each packable family's own head, applied by hand: the stock forward pass would see one text per pack.
+def _bert(model: Any, first: Tensor, mean: Tensor) -> Any:
+    return model.classifier(model.dropout(model.bert.pooler(first[:, None])))
+
+
+def _roberta(model: Any, first: Tensor, mean: Tensor) -> Any:
+    return model.classifier(first[:, None])
+
+
+def _distilbert(model: Any, first: Tensor, mean: Tensor) -> Any:
+    return model.classifier(model.dropout(torch.relu(model.pre_classifier(first))))
+
+
+def _modernbert(model: Any, first: Tensor, mean: Tensor) -> Any:
+    return model.classifier(model.drop(model.head(mean if model.config.classifier_pooling == "mean" else first)))
+
+
+HEADS: dict[str, Callable[[Any, Tensor, Tensor], Tensor]] = {
+    "bert": _bert,
+    "camembert": _roberta,
+    "distilbert": _distilbert,
+    "electra": _roberta,
+    "modernbert": _modernbert,
+    "roberta": _roberta,
+    "xlm-roberta": _roberta,
+}

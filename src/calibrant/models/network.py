@@ -1,8 +1,9 @@
-"""A Hugging Face classifier that gives logits and embeddings in one pass."""
+"""A transformers classifier that gives logits and embeddings in one pass, for training and for inference."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,23 +11,23 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from calibrant.models.config import first_position, read_json
-from calibrant.models.devices import LOADING, in_float32
-from calibrant.models.first_only import can_keep_first_only, first_only
-from calibrant.models.folders import SNGP_SETTINGS, SNGP_WEIGHTS
-from calibrant.models.heads import HEADS
-from calibrant.models.loading import last_layer, load_for_training, load_tokenizer, load_trained
-from calibrant.models.packing import PACKED_ATTENTION, Pack
+from calibrant.models.checkpoints.folders import SNGP_SETTINGS, SNGP_WEIGHTS
+from calibrant.models.checkpoints.loading import last_layer, load_for_training, load_tokenizer, load_trained
+from calibrant.models.checkpoints.metadata import first_position, matching, read_json
+from calibrant.models.devices import LOADING, autocast, in_batches, in_float32
+from calibrant.models.fast.cpu_layers import lay_out_weights
+from calibrant.models.fast.packing import HEADS, PACKED_ATTENTION, Pack
+from calibrant.models.fast.shortcuts import can_keep_first_only, first_only
+from calibrant.models.formats import Columns, Example, Model, ModelRecord
 from calibrant.models.padding import Forward, Position, StockForward
-from calibrant.models.recipe import Embedding, SngpSettings
+from calibrant.models.recipe import Embedding, Precision, SngpSettings
 from calibrant.models.sngp import SngpHead
-from calibrant.models.tokens import Encoded, encode
-from calibrant.models.weights import matching
+from calibrant.models.tokens import Encoded, describe_tokens, encode
 
 _PROBES = [("this is a short one",), ("the probe's second text is longer than a local attention window " * 8,), ("hi",)]
 
 
-class Classifier(nn.Module):
+class TransformerNetwork(nn.Module):
     """Any sequence classifier of transformers. It is packed where its family allows, and padded otherwise."""
 
     def __init__(
@@ -48,7 +49,7 @@ class Classifier(nn.Module):
     @classmethod
     def pretrained(
         cls, folder: Path, labels: Sequence[str], max_length: int, seed: int, sngp: SngpSettings | None = None
-    ) -> "Classifier":
+    ) -> "TransformerNetwork":
         """The model in `folder` under a seeded head for `labels`."""
         with LOADING:
             torch.default_generator.manual_seed(seed)
@@ -57,7 +58,7 @@ class Classifier(nn.Module):
             return cls(model, load_tokenizer(folder, model), max_length, head)
 
     @classmethod
-    def fine_tuned(cls, folder: Path, max_length: int, embedding: Embedding = "head") -> "Classifier":
+    def fine_tuned(cls, folder: Path, max_length: int, embedding: Embedding = "head") -> "TransformerNetwork":
         """The classifier in `folder`, as it is."""
         with LOADING:
             model, head = load_trained(folder), None
@@ -146,3 +147,37 @@ def _float32_logits(layer: Any, inputs: tuple[Tensor, ...], logits: Tensor) -> T
         return logits
     with in_float32(logits.device):
         return nn.functional.linear(inputs[0].float(), layer.weight, layer.bias)
+
+
+@dataclass(frozen=True)
+class LoadedNetwork(Model):
+    """The formats `fine_tuned` and `ready`."""
+
+    network: TransformerNetwork
+    precision: Precision
+
+    @classmethod
+    def load(cls, folder: Path, record: ModelRecord, device: str) -> "LoadedNetwork":
+        network = TransformerNetwork.fine_tuned(folder, record.max_length, record.embedding)
+        network.prefix = record.prefix
+        lay_out_weights(network.to(device).model.base_model, record.precision)
+        return cls(network, record.precision)
+
+    def chunks(self, examples: Sequence[Example], on_rows: Callable[[int], None]) -> Iterator[Columns]:
+        return infer(self.network, examples, self.precision, on_rows)
+
+
+def infer(
+    network: TransformerNetwork,
+    examples: Sequence[Example],
+    precision: Precision = "float32",
+    on_rows: Callable[[int], None] = lambda rows: None,
+) -> Iterator[Columns]:
+    """Yields the outputs of consecutive chunks of rows."""
+
+    def forward(batch: list[Encoded]) -> dict[str, Tensor]:
+        with autocast(network.device, precision):
+            return dict(zip(("logits", "embeddings", "mean_embeddings"), network(batch), strict=True))
+
+    describe = partial(describe_tokens, network.tokenizer, network.max_length, bool(network.prefix))
+    return in_batches(examples, network.eval().encode, forward, network.device, on_rows, describe)

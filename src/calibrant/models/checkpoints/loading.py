@@ -15,11 +15,9 @@ from transformers import (
 )
 
 from calibrant.errors import InputError
-from calibrant.models import folders
-from calibrant.models.config import read_config
-from calibrant.models.labels import unnamed
-from calibrant.models.source import ADAPTED, head_of
-from calibrant.models.weights import read_shapes
+from calibrant.models.checkpoints import folders
+from calibrant.models.checkpoints.metadata import read_config, read_shapes
+from calibrant.models.checkpoints.source import ADAPTED, head_of, unnamed
 
 
 def load_trained(folder: Path) -> Any:

@@ -10,13 +10,12 @@ import numpy as np
 import torch
 
 from calibrant.errors import InputError, one_line
-from calibrant.models.config import optional_json
-from calibrant.models.folders import SETFIT_HEAD, SETFIT_SETTINGS, digest
-from calibrant.models.kinds import SETFIT
-from calibrant.models.labels import Head, unnamed
-from calibrant.models.linear import LinearHead
-from calibrant.models.sentence_files import inspect_encoder
-from calibrant.models.source import ModelSource
+from calibrant.models.checkpoints.encoder_folders import inspect_encoder
+from calibrant.models.checkpoints.folders import SETFIT_HEAD, SETFIT_SETTINGS, digest
+from calibrant.models.checkpoints.metadata import optional_json
+from calibrant.models.checkpoints.source import Head, ModelSource, unnamed
+from calibrant.models.encoders import LinearHead
+from calibrant.models.formats import SETFIT
 
 _REMEDY = "give its saved outputs to `calibrant compare`, or set finetune: head to train a new one"
 

@@ -1,23 +1,28 @@
-"""A frozen sentence encoder, which sentence-transformers runs."""
+"""Frozen sentence encoders, alone or under a linear head that calibrant fitted or took from SetFit."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from safetensors.numpy import load, save_file
+from safetensors.torch import save_file as save_tensors
 from torch import Tensor, nn
 
+from calibrant.arrays import Floats
 from calibrant.errors import InputError
-from calibrant.models.batches import in_batches
-from calibrant.models.cpu_layers import lay_out_weights
-from calibrant.models.devices import LOADING, autocast
-from calibrant.models.kinds import Columns, Example, Model, ModelRecord
-from calibrant.models.loading import check_vocabulary, copy_into_memory
+from calibrant.models.checkpoints.encoder_folders import HEAD_FILE, PLAIN_SETTINGS, body_folder, has_own_processing
+from calibrant.models.checkpoints.loading import check_vocabulary, copy_into_memory
+from calibrant.models.checkpoints.metadata import TORCH_WEIGHTS, matching
+from calibrant.models.devices import LOADING, autocast, in_batches
+from calibrant.models.fast.cpu_layers import lay_out_weights
+from calibrant.models.formats import ENCODER, Columns, Example, Model, ModelRecord
 from calibrant.models.padding import padded_inputs, uses_types
-from calibrant.models.sentence_files import PLAIN_SETTINGS, body_folder, has_own_processing
-from calibrant.models.tokens import Encoded, encode
+from calibrant.models.tokens import Encoded, describe_tokens, encode
 
 
 class SentenceEncoder(nn.Module, Model):
@@ -86,8 +91,7 @@ class SentenceEncoder(nn.Module, Model):
         features = features | {"token_embeddings": states, "attention_mask": attention_mask}
         for module in list(self.model)[1:]:
             features = module(features)
-        mask = attention_mask[..., None].float()
-        mask[:, : self._unpooled] = 0
+        mask = (attention_mask * (attention_mask.cumsum(1) > self._unpooled))[..., None].float()
         mean = (states * mask).sum(1) / mask.sum(1).clamp(min=1)
         return features["sentence_embedding"][:, : self.model.truncate_dim], mean
 
@@ -115,7 +119,7 @@ def _load(folder: Path, own_processing: bool) -> Any:
     logging.getLogger("sentence_transformers").setLevel(logging.ERROR)
     body, float32 = body_folder(folder), {"dtype": torch.float32}
     with LOADING:
-        model = SentenceTransformer(
+        model: Any = SentenceTransformer(
             str(folder), device="cpu", local_files_only=True, trust_remote_code=False, model_kwargs=float32
         )
         if not own_processing and has_own_processing(folder):
@@ -136,3 +140,65 @@ def _load(folder: Path, own_processing: bool) -> Any:
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.unk_token
     copy_into_memory(model)
     return model
+
+
+class LinearHead(NamedTuple):
+    """logits = embeddings @ weight.T + bias, where the embeddings are first made of length 1 if `normalises`."""
+
+    weight: Floats
+    bias: Floats
+    normalises: bool = False
+
+
+@dataclass(frozen=True)
+class EncoderWithHead(Model):
+    """The formats `head` and `setfit`."""
+
+    encoder: SentenceEncoder
+    head: LinearHead
+
+    @classmethod
+    def load(cls, folder: Path, record: ModelRecord, device: str) -> "EncoderWithHead":
+        return cls(SentenceEncoder.load(folder, record, device), load_head(folder))
+
+    def chunks(self, examples: Sequence[Example], on_rows: Callable[[int], None]) -> Iterator[Columns]:
+        return map(partial(with_logits, self.head), features(self.encoder, examples, on_rows))
+
+
+def features(
+    encoder: SentenceEncoder, examples: Sequence[Example], on_rows: Callable[[int], None]
+) -> Iterator[Columns]:
+    """Every column that needs no head, for consecutive chunks of rows."""
+
+    def forward(batch: list[Encoded]) -> dict[str, Tensor]:
+        return dict(zip(("embeddings", "mean_embeddings"), encoder(batch), strict=True))
+
+    describe = partial(describe_tokens, encoder.tokenizer, encoder.max_length, encoder.adds_tokens)
+    return in_batches(examples, encoder.encode, forward, encoder.body.device, on_rows, describe)
+
+
+def with_logits(head: LinearHead, columns: Columns) -> Columns:
+    embeddings = columns["embeddings"]
+    if head.normalises:
+        embeddings = embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True).clip(min=1e-12)
+    logits = (embeddings @ head.weight.T + head.bias).astype(np.float32)
+    return {"logits": logits} | columns | {"embeddings": embeddings}
+
+
+def load_head(folder: Path) -> LinearHead:
+    saved = load((folder / HEAD_FILE).read_bytes())
+    return LinearHead(saved["weight"], saved["bias"], bool(saved["normalises"]))
+
+
+def save_frozen(encoder_folder: Path, head: LinearHead, target: Path) -> None:
+    """Writes the encoder and its head to `target`, with no pickle among them."""
+    ENCODER.copy(encoder_folder, target)
+    for folder in {path.parent for path in target.rglob("*.bin")}:
+        state: dict[str, Tensor] = {}
+        for path in matching(folder, TORCH_WEIGHTS):
+            state |= torch.load(path, "cpu", weights_only=True) if path.suffix == ".bin" else {}
+            path.unlink()
+        save_tensors({name: value.contiguous().clone() for name, value in state.items()}, folder / "model.safetensors")
+    save_file(
+        {name: np.array(part, np.float32, order="C") for name, part in head._asdict().items()}, target / HEAD_FILE
+    )

@@ -1,4 +1,7 @@
-"""The kinds of model, behind one interface. Nothing here imports torch until a model is opened."""
+"""The formats that a model's folder can have, and `open_model`, which loads any of them.
+
+Nothing here imports torch until a model is opened.
+"""
 
 import shutil
 import warnings
@@ -13,8 +16,8 @@ import numpy as np
 
 from calibrant.arrays import Floats
 from calibrant.errors import InputError
-from calibrant.models import folders, sentence_files
-from calibrant.models.onnx_files import onnx_files
+from calibrant.models.checkpoints import encoder_folders, folders
+from calibrant.models.checkpoints.folders import onnx_files
 from calibrant.models.recipe import Embedding, Precision
 
 # One text, or a pair of texts.
@@ -52,14 +55,14 @@ class ModelRecord:
 
 
 class Model(ABC):
-    """A loaded model of any kind. Use it from one thread at a time."""
+    """A loaded model of any format. Use it from one thread at a time."""
 
     @abstractmethod
     def chunks(self, examples: Sequence[Example], on_rows: Callable[[int], None]) -> Iterator[Columns]:
-        """Its kind's columns for consecutive chunks of `examples`. `on_rows` hears how many more rows are done."""
+        """Its format's columns for consecutive chunks of `examples`. `on_rows` hears how many more rows are done."""
 
     def outputs(self, examples: Sequence[Example]) -> Columns:
-        """Its kind's columns for one or more `examples`. No row depends on the others."""
+        """Its format's columns for one or more `examples`. No row depends on the others."""
         chunks = list(self.chunks(examples, lambda rows: None))
         return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
@@ -81,9 +84,10 @@ def in_chunks(
 
 
 @dataclass(frozen=True)
-class Kind:
-    """What the rest of calibrant needs to know about a kind of model."""
+class ModelFormat:
+    """One layout of a model's folder: how to fetch it, which files count, and what loads it."""
 
+    # Records store it as `kind`.
     name: str
     # Whether a run makes its folder from the training rows.
     trains: bool
@@ -109,62 +113,64 @@ class Kind:
 
 _ALL_COLUMNS = ("logits", "embeddings", "mean_embeddings", "tokens_per_word")
 
-READY = Kind(
+READY = ModelFormat(
     name="ready",
     trains=False,
     columns=_ALL_COLUMNS,
     fetch=folders.fetch,
     files=folders.model_files,
-    loader="calibrant.models.inference:LoadedClassifier.load",
+    loader="calibrant.models.network:LoadedNetwork.load",
 )
 FINE_TUNED = replace(READY, name="fine_tuned", trains=True)
 # No classifier: a frozen sentence encoder, which gives a second opinion on one.
-ENCODER = Kind(
+ENCODER = ModelFormat(
     name="encoder",
     trains=False,
     columns=("embeddings",),
-    fetch=sentence_files.fetch_encoder,
-    files=sentence_files.encoder_files,
-    loader="calibrant.models.sentences:SentenceEncoder.load",
+    fetch=encoder_folders.fetch_encoder,
+    files=encoder_folders.encoder_files,
+    loader="calibrant.models.encoders:SentenceEncoder.load",
 )
 # A frozen sentence encoder under a linear head.
-HEAD = Kind(
+HEAD = ModelFormat(
     name="head",
     trains=True,
     columns=_ALL_COLUMNS,
-    fetch=sentence_files.fetch_encoder,
-    files=sentence_files.files_with_head,
-    loader="calibrant.models.frozen:LoadedFrozen.load",
+    fetch=encoder_folders.fetch_encoder,
+    files=encoder_folders.files_with_head,
+    loader="calibrant.models.encoders:EncoderWithHead.load",
 )
 SETFIT = replace(HEAD, name="setfit", trains=False)
 # What an export makes of any of those for ONNX Runtime. Of an encoder, it gives only the embeddings.
-ONNX = Kind(
+ONNX = ModelFormat(
     name="onnx",
     trains=False,
     columns=_ALL_COLUMNS,
     fetch=Path,
     files=onnx_files,
-    loader="calibrant.models.onnx_model:OnnxModel.load",
+    loader="calibrant.models.onnx.runtime:OnnxModel.load",
 )
 # Any classifier that is known only by its answers. There is nothing to fetch, copy or load.
-TABLE = Kind(name="table", trains=False, columns=("logits", "score"), fetch=Path, files=lambda path: [], loader="")
-KINDS = {kind.name: kind for kind in (TABLE, FINE_TUNED, READY, HEAD, SETFIT, ENCODER, ONNX)}
+TABLE = ModelFormat(
+    name="table", trains=False, columns=("logits", "score"), fetch=Path, files=lambda path: [], loader=""
+)
+FORMATS = {each.name: each for each in (TABLE, FINE_TUNED, READY, HEAD, SETFIT, ENCODER, ONNX)}
 
 
-def kind_named(name: str) -> Kind:
-    """The kind that a record names. Raises InputError for one that only a later calibrant knows."""
-    if name not in KINDS:
+def format_named(name: str) -> ModelFormat:
+    """The format that a record names. Raises InputError for one that only a later calibrant knows."""
+    if name not in FORMATS:
         raise InputError(f"this calibrant has no kind of model called {name!r}; upgrade calibrant")
-    return KINDS[name]
+    return FORMATS[name]
 
 
 def open_model(folder: Path, record: ModelRecord, device: str | None = None) -> Model:
-    """Loads the model in `folder`, of any kind. The caller checks its fingerprint.
+    """Loads the model in `folder`, of any format. The caller checks its fingerprint.
 
     It runs in the record's precision, in which it was calibrated. Without a `device`, a torch model takes a GPU if
     there is one, and warns if it is left with a CPU that is slow in that precision.
     """
-    load: Callable[[Path, ModelRecord, str], Model] = resolve_name(kind_named(record.kind).loader)
+    load: Callable[[Path, ModelRecord, str], Model] = resolve_name(format_named(record.kind).loader)
     if device is None and record.kind != ONNX.name:
         devices = resolve_name("calibrant.models.devices")
         device = devices.default_device()

@@ -5,11 +5,20 @@ from pathlib import Path
 from typing import Any
 
 from calibrant.errors import InputError
-from calibrant.models import folders, hub
-from calibrant.models.config import Config, hidden_size, longest_input, optional_json, read_config, read_json
+from calibrant.models.checkpoints import folders
+from calibrant.models.checkpoints.metadata import (
+    Config,
+    hidden_size,
+    longest_input,
+    matching,
+    optional_json,
+    read_config,
+    read_json,
+    read_shapes,
+    weight_files,
+)
+from calibrant.models.checkpoints.source import ModelSource
 from calibrant.models.recipe import Embedding
-from calibrant.models.source import ModelSource
-from calibrant.models.weights import matching, read_shapes, weight_files
 
 _MODULES, _PROMPTS, _BODY_SETTINGS = "modules.json", "config_sentence_transformers.json", "sentence_*_config.json"
 _TEMPLATE = "chat_template.jinja"
@@ -106,14 +115,14 @@ def fetch_encoder(location: str) -> Path:
     folder = folders.fetch(location, also=[_MODULES, _PROMPTS, _BODY_SETTINGS])
     modules = _modules(folder)
     settings = (body_folder(folder) / "sentence_bert_config.json").relative_to(folder).as_posix()
-    hub.require_cached(location, [_PROMPTS, settings] if modules else [_MODULES])
+    folders.require_cached(location, [_PROMPTS, settings] if modules else [_MODULES])
     for module in (module for module in modules if module.folder != folder):
         within = module.folder.relative_to(folder).as_posix()
-        hub.download(location, [f"{within}/*.json"])
+        folders.download(location, [f"{within}/*.json"])
         if module.name in ("Transformer", "Dense"):
             folders.fetch(location, subfolder=within)
     if not modules or _uses_template(folder):
-        hub.download(location, [(body_folder(folder) / _TEMPLATE).relative_to(folder).as_posix()])
+        folders.download(location, [(body_folder(folder) / _TEMPLATE).relative_to(folder).as_posix()])
     return folder
 
 

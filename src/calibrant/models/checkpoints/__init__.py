@@ -1,0 +1,1 @@
+"""Finds, fingerprints and reads a model's files. Only `loading` and `setfit` need torch."""

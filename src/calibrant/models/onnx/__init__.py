@@ -1,0 +1,1 @@
+"""Converts a model to ONNX, and runs it without torch."""
