@@ -23,7 +23,8 @@ from calibrant.catalogue import distance_signal
 from calibrant.classes import Classes
 from calibrant.deploy.manifest import Origin, SavedModel, TableColumns
 from calibrant.errors import InputError, RunError
-from calibrant.models.kinds import ModelRecord, kind_named
+from calibrant.models.formats import ModelRecord
+from calibrant.models.formats import format_named
 from calibrant.outputs.source import TEST, Sampling
 from calibrant.signals import REFERENCE
 from calibrant.storage.artifacts import MANIFEST, Ref, write_manifest
@@ -144,7 +145,7 @@ def _record(row: Row) -> CheckpointRecord:
     sets = {each["row_set"]: _stored_rows(each) for each in row["sets"]}
     encoder, is_table = settings.get("reference_encoder"), settings.get("kind") == "table"
     shared = {"texts", *([REFERENCE] if encoder else [])}
-    own = settings["columns"] if is_table else ["unreadable", *kind_named(settings.get("kind", "ready")).columns]
+    own = settings["columns"] if is_table else ["unreadable", *format_named(settings.get("kind", "ready")).columns]
     model = ModelRecord.from_json(settings | {"fingerprint": row["model_fingerprint"]}) if not is_table else None
     origin = Origin(
         model=SavedModel(row["model_id"], model, row["checkpoint"]) if model else None,

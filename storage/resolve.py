@@ -10,9 +10,9 @@ from calibrant.deploy.manifest import MANIFEST, Origin, SavedModel
 from calibrant.deploy.rerun import Exported, as_made_by
 from calibrant.errors import InputError, unknown_name
 from calibrant.files.table import TABLE_SUFFIXES
-from calibrant.models.folders import locate
-from calibrant.models.kinds import ModelRecord
-from calibrant.models.source import inspect_model
+from calibrant.models.checkpoints.folders import locate
+from calibrant.models.formats import ModelRecord
+from calibrant.models.checkpoints.source import inspect_model
 from calibrant.outputs.npz import NpzFile
 from calibrant.outputs.source import Role
 from calibrant.signals import REFERENCE

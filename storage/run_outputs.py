@@ -15,7 +15,9 @@ from calibrant.catalogue import DISTANCES
 from calibrant.classes import Classes
 from calibrant.data.rows import stratified_order
 from calibrant.hashing import key_of
-from calibrant.models.kinds import FLAGS, Model, kind_named
+from calibrant.models.formats import FLAGS
+from calibrant.models.formats import Model
+from calibrant.models.formats import format_named
 from calibrant.deploy.manifest import Origin
 from calibrant.errors import InputError
 from calibrant.outputs.meters import Measured, Meter
@@ -108,7 +110,7 @@ class RunOutputs:
         if (model := self.origin.model) is None or model.artifact is None:
             return self.origin
         folder = artifacts.require(Ref("checkpoint", model.artifact))
-        record = replace(model.record, fingerprint=kind_named(model.record.kind).fingerprint(folder))
+        record = replace(model.record, fingerprint=format_named(model.record.kind).fingerprint(folder))
         return replace(self.origin, model=replace(model, location=str(folder), record=record))
 
     def open(self, artifacts: Artifacts, device: str = "cpu") -> OutputSource:

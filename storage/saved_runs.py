@@ -17,7 +17,8 @@ from calibrant.calibrators import TopLabelCalibrator
 from calibrant.catalogue import load_method
 from calibrant.deploy.manifest import Origin, SavedModel
 from calibrant.errors import InputError, Problem, RunError, describe_failure
-from calibrant.models.kinds import Model, kind_named
+from calibrant.models.formats import Model
+from calibrant.models.formats import format_named
 from calibrant.outputs.source import RowSet
 from calibrant.signals import REFERENCE, Signal
 from calibrant.storage.artifacts import Artifacts, Ref

@@ -10,10 +10,10 @@ import numpy as np
 
 from calibrant.deploy.manifest import SavedModel
 from calibrant.hashing import key_of
-from calibrant.models.kinds import ENCODER, FINE_TUNED, FLAGS, KINDS, READY, Model, ModelRecord, open_model
+from calibrant.models.checkpoints.encoder_folders import inspect_encoder
+from calibrant.models.checkpoints.source import ModelSource
+from calibrant.models.formats import ENCODER, FINE_TUNED, FLAGS, FORMATS, READY, Model, ModelRecord, open_model
 from calibrant.models.recipe import Precision
-from calibrant.models.sentence_files import inspect_encoder
-from calibrant.models.source import ModelSource
 from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.storage.run_outputs import write_outputs
 from calibrant.storage.texts import TextSet
@@ -60,7 +60,7 @@ class PlannedModel:
 
     def record(self, artifacts: Artifacts) -> ModelRecord:
         """What an export says of it. A trained checkpoint must be in the store."""
-        content = KINDS[self.kind].fingerprint(self.folder(artifacts)) if self.trained else self.source.fingerprint
+        content = FORMATS[self.kind].fingerprint(self.folder(artifacts)) if self.trained else self.source.fingerprint
         return ModelRecord.from_json(self.settings | {"fingerprint": content})
 
     def outputs_of(self, texts: TextSet) -> Ref:

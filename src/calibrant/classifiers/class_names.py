@@ -8,7 +8,8 @@ from calibrant.data import Corpus
 from calibrant.data.labels import match_label
 from calibrant.errors import InputError
 from calibrant.files.columns import is_name
-from calibrant.models.labels import Head, unnamed
+from calibrant.models.checkpoints.source import Head
+from calibrant.models.checkpoints.source import unnamed
 
 
 def head_classes(model: str, head: Head, stated: Sequence[str] | None, corpus: Corpus) -> Classes:

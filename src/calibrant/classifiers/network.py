@@ -13,8 +13,13 @@ from calibrant.classifiers.base import AS_IS, Checkpoint, Classifier, Planning, 
 from calibrant.classifiers.class_names import head_classes
 from calibrant.classifiers.running import RunningCheckpoint
 from calibrant.errors import InputError
-from calibrant.models.folders import SETFIT_HEAD, SETFIT_SETTINGS, fetch, locate
-from calibrant.models.kinds import FINE_TUNED, HEAD, SETFIT
+from calibrant.models.checkpoints.folders import SETFIT_HEAD
+from calibrant.models.checkpoints.folders import SETFIT_SETTINGS
+from calibrant.models.checkpoints.folders import fetch
+from calibrant.models.checkpoints.folders import locate
+from calibrant.models.formats import FINE_TUNED
+from calibrant.models.formats import HEAD
+from calibrant.models.formats import SETFIT
 from calibrant.models.recipe import (
     DEFAULT_HEAD_SPEEDUP,
     Precision,
@@ -23,9 +28,10 @@ from calibrant.models.recipe import (
     default_epochs,
     default_learning_rate,
 )
-from calibrant.models.sentence_files import inspect_encoder
-from calibrant.models.source import ModelSource, inspect_model
-from calibrant.models.weights import matching
+from calibrant.models.checkpoints.encoder_folders import inspect_encoder
+from calibrant.models.checkpoints.source import ModelSource
+from calibrant.models.checkpoints.source import inspect_model
+from calibrant.models.checkpoints.metadata import matching
 from calibrant.suites.dataset import DatasetSpec
 from calibrant.suites.parts import Count, Location, Name, Several, Share, TrainingSpec
 from calibrant.suites.planned_data import PlannedData
@@ -189,6 +195,6 @@ def _inspect(location: str, finetune: bool | str | None, trust_pickle: bool) -> 
             f"{location} is a SetFit model, whose head is a pickle that can run any code; if you trust it, set "
             "trust_pickle: true (--trust-pickle), or else train a new head with finetune: head (--head)"
         )
-    from calibrant.models.setfit import inspect_setfit
+    from calibrant.models.checkpoints.setfit import inspect_setfit
 
     return inspect_setfit(location)

@@ -11,9 +11,11 @@ from calibrant.calibrators._maths import log_softmax
 from calibrant.classes import Classes
 from calibrant.classifiers.base import Checkpoint, Planning
 from calibrant.deploy.manifest import Origin
-from calibrant.models.kinds import KINDS, READY, SETFIT
-from calibrant.models.labels import unnamed
-from calibrant.models.source import ModelSource
+from calibrant.models.formats import FORMATS
+from calibrant.models.formats import READY
+from calibrant.models.formats import SETFIT
+from calibrant.models.checkpoints.source import unnamed
+from calibrant.models.checkpoints.source import ModelSource
 from calibrant.outputs.source import Sampling
 from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.storage.texts import TextSet
@@ -37,7 +39,7 @@ class RunningCheckpoint(Checkpoint):
     def of(
         cls, model: PlannedModel, making: Step | None, data: PlannedData, classes: Classes, seed: int, training: str
     ) -> Self:
-        columns = frozenset({"texts", "unreadable", *KINDS[model.kind].columns})
+        columns = frozenset({"texts", "unreadable", *FORMATS[model.kind].columns})
         return cls(
             data=data,
             classes=classes,
@@ -141,7 +143,7 @@ def try_model(
 def _try(source: ModelSource, max_length: int, labels: tuple[str, ...] | None) -> list[str]:
     from calibrant.models.trial import try_classifier, try_encoder
 
-    folder = KINDS[source.kind].fetch(source.location)
+    folder = FORMATS[source.kind].fetch(source.location)
     if source.kind == READY.name:
         return try_classifier(folder, max_length, labels)
     return try_encoder(folder, max_length, source.kind == SETFIT.name)

@@ -18,7 +18,12 @@ from calibrant.deploy.manifest import TableColumns
 from calibrant.errors import InputError
 from calibrant.files.columns import Column, matches, text_columns
 from calibrant.files.table import read_table
-from calibrant.models.kinds import Columns, Example, Model, ModelRecord, kind_named, open_model
+from calibrant.models.formats import Columns
+from calibrant.models.formats import Example
+from calibrant.models.formats import Model
+from calibrant.models.formats import ModelRecord
+from calibrant.models.formats import format_named
+from calibrant.models.formats import open_model
 from calibrant.outputs.columns import answers_as_columns
 
 
@@ -118,7 +123,7 @@ class OwnModel(Answerer):
         return (Answer(each.cells[: len(texts)], None, None, {}, each.cells[len(texts) :]) for each in records)
 
     def _fingerprint(self) -> str:
-        return kind_named(self._record.kind).fingerprint(self._folder) if self._record else ""
+        return format_named(self._record.kind).fingerprint(self._folder) if self._record else ""
 
 
 @dataclass

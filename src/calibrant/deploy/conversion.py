@@ -13,7 +13,8 @@ from calibrant.calibration.candidates import ModelOutputs
 from calibrant.deploy.manifest import MODEL, REFERENCE_MODEL, Origin, Runtime, SavedModel
 from calibrant.deploy.rerun import CachedModel, rerun
 from calibrant.errors import InputError, unknown_name
-from calibrant.models.kinds import Example, kind_named
+from calibrant.models.formats import Example
+from calibrant.models.formats import format_named
 from calibrant.outputs.source import TEST, Role
 from calibrant.signals import REFERENCE
 
@@ -69,7 +70,7 @@ def converted(
             f"--runtime {runtime} converts a model, and this export would hold none; drop --runtime, or for saved "
             "outputs name the model with --model"
         )
-    from calibrant.models.onnx_convert import convert
+    from calibrant.models.onnx.convert import convert
 
     typical, is_int8 = _typical_examples(outputs, with_torch), runtime == "onnx-int8"
     new = {
@@ -98,7 +99,7 @@ def _typical_examples(outputs: ModelOutputs, calibration: Calibration) -> list[E
 
 
 def _figures(calibration: Calibration, models: Iterable[SavedModel]) -> RuntimeFigures:
-    files = [path for saved in models for path in kind_named(saved.record.kind).files(saved.folder())]
+    files = [path for saved in models for path in format_named(saved.record.kind).files(saved.folder())]
     test, certificate = calibration.source.named(TEST), calibration.certificate
     return RuntimeFigures(
         megabytes=sum(path.stat().st_size for path in files) / 1e6,

@@ -9,7 +9,10 @@ from typing import Any, Literal, Self
 from calibrant.certificate import Certificate
 from calibrant.errors import InputError
 from calibrant.hashing import file_digest
-from calibrant.models.kinds import Model, ModelRecord, kind_named, open_model
+from calibrant.models.formats import Model
+from calibrant.models.formats import ModelRecord
+from calibrant.models.formats import format_named
+from calibrant.models.formats import open_model
 from calibrant.signals import Signal
 
 # Raise it with any new rule, since the readers of formats 1 and 2 ignore fields that they do not know.
@@ -53,7 +56,7 @@ class SavedModel:
 
     def folder(self) -> Path:
         """Raises InputError if its files are no longer those that were run."""
-        kind = kind_named(self.record.kind)
+        kind = format_named(self.record.kind)
         folder = kind.fetch(self.location)
         if kind.fingerprint(folder) != self.record.fingerprint:
             raise InputError(f"{folder} has changed since the run; run the suite again, or export with --no-model")

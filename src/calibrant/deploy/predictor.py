@@ -25,8 +25,9 @@ from calibrant.errors import InputError
 from calibrant.files.columns import USUAL_TEXT, text_columns
 from calibrant.files.table import read_table
 from calibrant.hashing import file_digest
-from calibrant.models.folders import locate
-from calibrant.models.kinds import Example, kind_named
+from calibrant.models.checkpoints.folders import locate
+from calibrant.models.formats import Example
+from calibrant.models.formats import format_named
 from calibrant.outputs.columns import as_logits
 from calibrant.outputs.meters import Meter
 from calibrant.outputs.training_texts import TrainingTexts
@@ -84,7 +85,7 @@ class Predictor:
         self._given_model = locate(str(model), Path.cwd()) if model else None
         model_folder = folder / layout.MODEL
         if self._given_model:
-            model_folder = kind_named(manifest.model.kind if manifest.model else "ready").fetch(self._given_model)
+            model_folder = format_named(manifest.model.kind if manifest.model else "ready").fetch(self._given_model)
         self._model = OwnModel(model_folder, manifest.model, self.label_names)
         self._reference = OwnModel(folder / layout.REFERENCE_MODEL, manifest.reference)
         # The last of a table's labels stands for a refusal.

@@ -18,7 +18,9 @@ from calibrant.catalogue import load_method
 from calibrant.deploy import manifest as layout
 from calibrant.deploy.manifest import Manifest, SavedModel
 from calibrant.errors import InputError
-from calibrant.models.kinds import Columns, Example, Model
+from calibrant.models.formats import Columns
+from calibrant.models.formats import Example
+from calibrant.models.formats import Model
 from calibrant.outputs.meters import Meter
 from calibrant.outputs.source import OutputSource, Role, RowSet
 from calibrant.outputs.training_texts import TrainingTexts

@@ -16,7 +16,7 @@ from calibrant.deploy.held_out import reference_rows_of
 from calibrant.deploy.manifest import Manifest, Origin, SavedModel
 from calibrant.errors import InputError
 from calibrant.hashing import file_digest
-from calibrant.models.kinds import kind_named
+from calibrant.models.formats import format_named
 from calibrant.outputs.source import OutputSource, Role
 from calibrant.signals import REFERENCE, Signal
 
@@ -116,4 +116,4 @@ def _write_examples(source: OutputSource, path: Path, with_texts: bool) -> None:
 
 
 def _copy_model(model: SavedModel, target: Path) -> None:
-    kind_named(model.record.kind).copy(model.folder(), target)
+    format_named(model.record.kind).copy(model.folder(), target)

@@ -12,7 +12,7 @@ from calibrant.catalogue import CLASSIFIERS
 from calibrant.classifiers.base import Classifier
 from calibrant.data import DATASETS
 from calibrant.errors import unknown_name
-from calibrant.models.folders import locate
+from calibrant.models.checkpoints.folders import locate
 from calibrant.suites.dataset import DatasetSpec
 from calibrant.suites.parts import (
     Count,

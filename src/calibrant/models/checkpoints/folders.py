@@ -1,33 +1,44 @@
-"""Which files make a model: weights, config and tokenizer, and for a PEFT adapter its base model's too."""
+"""Finds a model's folder, lists the files that decide its outputs, and fingerprints them.
 
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+A model is a folder on this machine, or `org/name` or `org/name@revision` on the Hugging Face Hub. The files of a
+PEFT adapter include its base model's.
+"""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from calibrant.errors import InputError, UnavailableError
+from calibrant.errors import InputError, UnavailableError, one_line
 from calibrant.hashing import file_digest, key_of
-from calibrant.models import hub
-from calibrant.models.config import optional_json, read_json
-from calibrant.models.weights import (
+from calibrant.models.checkpoints.metadata import (
     ADAPTER_WEIGHTS,
     SAFETENSORS,
     TORCH_WEIGHTS,
     matching,
+    optional_json,
+    read_json,
     refuse_other_formats,
     weight_files,
 )
 
 _ADAPTER = "adapter_config.json"
 SETFIT_HEAD, SETFIT_SETTINGS = "model_head.pkl", "config_setfit.json"
+SNGP_SETTINGS, SNGP_WEIGHTS = "sngp.json", "sngp.safetensors"
 # The subfolder in which a copy of an adapter keeps its base model.
 _BASE = "base"
 _VOCABULARIES = ["tokenizer.json", "vocab.txt", "vocab.json", "*.model", "prophetnet.tokenizer"]
 _SETTINGS = [
     *("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
     *("bpe.codes", "emoji.json", "entity_vocab.json", "word_pronunciation.json", "word_shape.json"),
+    *(SNGP_SETTINGS, SNGP_WEIGHTS),
 ]
 # Tokenizers of bytes or characters, which have no vocabulary.
 _WITHOUT_VOCABULARY = ("ByT5Tokenizer", "CanineTokenizer", "PerceiverTokenizer")
+# The files of a model that was converted to ONNX.
+GRAPH, WEIGHTS = "model.onnx", "model.onnx.data"
+TOKENIZER, TOKENIZER_SETTINGS = "tokenizer.json", "tokenizer-settings.json"
+PROBES = "probes.json"
 
 
 def locate(given: str, start: Path) -> str:
@@ -44,13 +55,13 @@ def fetch(location: str, subfolder: str = "", also: Sequence[str] = ()) -> Path:
         return Path(location)
     within = f"{subfolder}/" if subfolder else ""
     wanted = [*_SETTINGS, *_VOCABULARIES, *SAFETENSORS, _ADAPTER, *ADAPTER_WEIGHTS, "dict.txt"]
-    folder = hub.download(location, [*also, SETFIT_HEAD, SETFIT_SETTINGS, *(within + name for name in wanted)])
+    folder = download(location, [*also, SETFIT_HEAD, SETFIT_SETTINGS, *(within + name for name in wanted)])
     if not matching(folder / subfolder, [*SAFETENSORS, *ADAPTER_WEIGHTS]):
-        hub.download(location, [within + name for name in TORCH_WEIGHTS])
+        download(location, [within + name for name in TORCH_WEIGHTS])
         # A sentence encoder may keep its weights in the folders that its modules.json names.
         if not matching(folder, [*TORCH_WEIGHTS, "modules.json"]):
             with suppress(UnavailableError):
-                refuse_other_formats(location, hub.list_files(location))
+                refuse_other_formats(location, list_files(location))
     return folder
 
 
@@ -61,7 +72,7 @@ def model_files(folder: Path) -> list[Path]:
     for place in dict.fromkeys([folder, base]):
         # Many folders have a dict.txt that their tokenizer does not read.
         dictionary = ["dict.txt"] if _tokenizer_class(place).startswith("Bartpho") else []
-        files += matching(place, [*_VOCABULARIES, *_SETTINGS, *dictionary, "sngp.json", "sngp.safetensors"])
+        files += matching(place, [*_VOCABULARIES, *_SETTINGS, *dictionary])
     for path in files:
         with path.open("rb") as file:
             if file.read(24) == b"version https://git-lfs.":
@@ -80,11 +91,13 @@ def base_of(folder: Path) -> Path:
         raise InputError(f"{folder} holds both a whole model and a PEFT adapter; give each a folder of its own")
     if (folder / _BASE).is_dir():
         return folder / _BASE
-    name = str(read_json(folder / _ADAPTER).get("base_model_name_or_path") or "")
+    settings = read_json(folder / _ADAPTER)
+    name, revision = str(settings.get("base_model_name_or_path") or ""), settings.get("revision")
     try:
         if not name:
             raise InputError("it names none")
-        return fetch(locate(name, folder if (folder / name).is_dir() else Path.cwd()))
+        location = locate(name, folder if (folder / name).is_dir() else Path.cwd())
+        return fetch(f"{location}@{revision}" if revision and not Path(location).is_absolute() else location)
     except InputError as error:
         cause = str(error).partition(";")[0]
         raise InputError(
@@ -126,3 +139,57 @@ def _has_tokenizer(folder: Path) -> bool:
 def _tokenizer_class(folder: Path) -> str:
     settings = (optional_json(folder, name) for name in ("tokenizer_config.json", "config.json"))
     return str(next(filter(None, (each.get("tokenizer_class") for each in settings)), ""))
+
+
+def onnx_files(folder: Path) -> list[Path]:
+    files = [folder / name for name in (GRAPH, WEIGHTS, TOKENIZER, TOKENIZER_SETTINGS, PROBES)]
+    if missing := [path.name for path in files if not path.is_file()]:
+        raise InputError(f"{folder} lacks {missing[0]}; an ONNX export runs only the model that it was written with")
+    return files
+
+
+def download(location: str, patterns: Sequence[str]) -> Path:
+    """The model's folder in the Hub's cache, which then holds the files that match `patterns`."""
+    from huggingface_hub import snapshot_download
+
+    with _on_hub(location) as (repository, revision):
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=list(patterns)))
+
+
+def list_files(location: str) -> list[Path]:
+    from huggingface_hub import list_repo_files
+
+    with _on_hub(location) as (repository, revision):
+        return list(map(Path, list_repo_files(repository, revision=revision)))
+
+
+def require_cached(location: str, names: Sequence[str]) -> None:
+    """For files that a model may do without: each must be in the cache, or be known not to exist.
+
+    Offline, `download` gives whatever an earlier program left in the cache.
+    """
+    from huggingface_hub import get_cached_repo_tree, try_to_load_from_cache
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    with _on_hub(location) as (repository, revision):
+        try:
+            # With a list of the files, `download` has checked for itself.
+            get_cached_repo_tree(repository, revision=revision)
+        except CachedRepoTreeNotFoundError:
+            if absent := [name for name in names if not try_to_load_from_cache(repository, name, revision=revision)]:
+                raise FileNotFoundError(f"its cached copy lacks {', '.join(absent)}") from None
+
+
+@contextmanager
+def _on_hub(location: str) -> Iterator[tuple[str, str | None]]:
+    """Gives the repository and the revision, and turns any failure into one line."""
+    repository, _, revision = location.partition("@")
+    try:
+        yield repository, revision or None
+    except Exception as error:  # the Hub's client and its HTTP library share no base class
+        hub = os.environ.get("HF_ENDPOINT", "the Hugging Face Hub")
+        cause = one_line(error, 400).rpartition("is incomplete: ")[2][:150]
+        raise UnavailableError(
+            f"model {location!r} is not a folder and cannot be had from {hub} ({cause}); "
+            "check its id and the connection, set HF_TOKEN if it is private, or give a folder"
+        ) from error
