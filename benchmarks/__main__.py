@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks.setting import Setting
 from calibrant._environment import keep_freed_memory, keep_libraries_quiet
+from calibrant.models.fast.cpu_layers import cpu_capabilities
 
 _STAGES = {
     "training": "encoders",
@@ -48,7 +49,7 @@ def main() -> None:
 def _machine() -> str:
     import torch
 
-    cpu = torch.cpu.get_capabilities()
+    cpu = cpu_capabilities()
     features = [name for name in ("avx2", "avx512_f", "avx512_vnni", "avx512_bf16", "amx_bf16") if cpu.get(name)]
     return f"{cpu.get('cpu_name')} ({', '.join(features)}), {torch.get_num_threads()} threads"
 

@@ -17,9 +17,9 @@ import calibrant
 from benchmarks.study import EVIDENCE, Figures, run_and_read, write_tables
 from benchmarks.study_tables import with_interval
 from calibrant.calibration.figures import average
+from calibrant.certificate import Evidence
 from calibrant.dashboards.blocks import percent
 from calibrant.dashboards.markup import markdown_table
-from calibrant.certificate import Evidence
 from calibrant.storage.resolve import open_outputs
 from calibrant.storage.store import Store
 

@@ -9,7 +9,7 @@ from prefect.client.schemas.objects import State
 from prefect.states import Completed, Failed
 
 from calibrant._environment import keep_libraries_quiet
-from calibrant.errors import InputError
+from calibrant.errors import UNSETTLED, InputError
 from calibrant.flows.execution import execute
 from calibrant.flows.inline import state_after
 from calibrant.flows.planning.plan import check_suite_name, make_plan
@@ -52,6 +52,8 @@ def final_state(summary: Summary) -> State[Any]:
     if summary.regressions:
         named = " ".join(f"{each.subject} is {each.message}." for each in summary.regressions)
         return Failed(name="Regressed", message=f"Run {summary.run_id}: {named}")
+    if summary.exit_code == UNSETTLED:
+        return Failed(name="Unsettled", message=f"Run {summary.run_id} could not be compared with its baseline")
     return Completed(message=f"Run {summary.run_id}")
 
 

@@ -62,8 +62,8 @@ def execute(plan: Plan, runner: Runner, watcher: Watcher) -> Summary:
         advice = "its views are out of date; close it, or remove it if it is damaged, then run any `calibrant sql`"
         problems.append(Problem("warning", str(store.database), advice))
     summary = summarise(store, plan, live.run_id, problems)
-    for problem in problems:
-        get_run_logger().warning("%s: %s: %s", problem.kind, problem.subject, problem.message)
+    for line in summary.problems_for_prefect:
+        get_run_logger().warning("%s", line)
     create_markdown_artifact(summary.markdown(), key="results", description=f"Results of run {live.run_id}")
     settle_tasks(flow_run, expected=len(scheduler.futures))
     return summary

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from calibrant.flows.servers.prefect_server import prefect_session
+from calibrant.flows.servers.prefect_server import password_file, prefect_session
 from calibrant.flows.watcher import Watcher
 from calibrant.storage.store import Store
 from calibrant.suites.schema import Suite
@@ -48,7 +48,8 @@ def run_suite(
             check_suite_name(store, suite)
             prepare_mirror(store)
             server.wait()
-            watcher.launched(plan, server.url)
+            password = f" (its password is in {password_file(store)})" if server.is_own else ""
+            watcher.launched(plan, server.url + password)
             return run_as_flow(FLOW_NAME, suite.name, store, lambda: execute(plan, runner, watcher), final_state)
 
 

@@ -1,37 +1,27 @@
 """The monitor as a Prefect flow, for deployments and for the command alike. Prefect gets no word of a message."""
 
-import traceback
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from prefect import State, flow, get_run_logger
-from prefect.context import FlowRunContext
 from prefect.events import emit_event
 from prefect.states import Completed, Failed
 
 from calibrant._environment import keep_libraries_quiet
-from calibrant.errors import InputError, RunError, describe_failure
+from calibrant.errors import InputError
 from calibrant.flows.benchmark import lasting_store
+from calibrant.flows.inline import state_after
 from calibrant.flows.watching import Findings, MonitorOptions, watch
 from calibrant.monitoring.logs import LogFormat
 from calibrant.monitoring.verdict import WARNING, without_words
 from calibrant.monitoring.windows import MonitoredExport
-from calibrant.storage.monitor_results import FAILURE, Row, outside_reason
+from calibrant.storage.monitor_results import Row, outside_reason
 from calibrant.storage.store import Store
 
 FLOW_NAME = "calibrant-monitor"
 ALARM_EVENT = "calibrant.alarm"
 _IN_EVENT = ("export", "logs", "window", "n", "oos_rate", "accuracy", "accepted_error", "max_error")
-
-
-class _PrivateInputError(InputError):
-    """Its cause can quote a log, so inside a flow run, where Prefect records it, it only says where the cause is."""
-
-    cause = ""
-
-    def __str__(self) -> str:
-        return super().__str__() if FlowRunContext.get() else self.cause
 
 
 @flow(name=FLOW_NAME, persist_result=False)
@@ -70,24 +60,19 @@ def monitor(
         store: The store's absolute path. By default the worker's CALIBRANT_STORE.
     """
     keep_libraries_quiet()
+    opened = lasting_store(store).create()
     try:
         form = LogFormat(time or None, timezone, time_format or None, text or None, predicted, score, encoding)
         labelled = _absolute("labels", labels) if labels else None
         options = MonitorOptions(_absolute("logs", logs), form, every, labels=labelled, no_texts=no_texts)
-        monitored = MonitoredExport(_absolute("export", export), model)
-        return final_state(watch_aloud(monitored, options, lasting_store(store).create()))
-    except (InputError, RunError) as error:
-        return Failed(message=describe_failure(error))
+        return final_state(watch_aloud(MonitoredExport(_absolute("export", export), model), options, opened))
+    except Exception as error:  # Prefect would log whatever is raised
+        return state_after(error, opened)
 
 
 def watch_aloud(monitored: MonitoredExport, options: MonitorOptions, store: Store) -> Findings:
     """Inside a flow run: one pass, with its windows in the run's log and an event for each new alarm."""
-    try:
-        findings = watch(monitored, options, store, partial(_announce, store))
-    except OSError:  # it names a path at most
-        raise
-    except Exception as error:
-        raise _kept_in_store(error, store) from None
+    findings = watch(monitored, options, store, partial(_announce, store))
     lines = (_status_line(window, outside_reason(window, store)) for window in findings.windows)
     for line in [*findings.notes, *lines]:
         get_run_logger().info("%s", line)
@@ -103,18 +88,6 @@ def final_state(findings: Findings) -> State[Any]:
         )
     warnings = sum(window["status"] == WARNING for window in findings.windows)
     return Completed(message=f"No alarm in {len(findings.windows)} window(s), of which {warnings} have a warning")
-
-
-def _kept_in_store(error: Exception, store: Store) -> Exception:
-    """An error that Prefect may see. Any parser's own can quote what it read."""
-    is_input, path = isinstance(error, InputError), store.work / FAILURE
-    path.touch(0o600)
-    path.write_text(f"{error}\n" if is_input else "".join(traceback.format_exception(error)), "utf-8", "replace")
-    if not is_input:
-        return RunError(f"the pass failed with {type(error).__name__}; the cause is in {path}")
-    private = _PrivateInputError(f"the logs or the labels cannot be used; the cause and the remedy are in {path}")
-    private.cause = str(error)
-    return private
 
 
 def _announce(store: Store, window: Row) -> None:

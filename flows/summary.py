@@ -49,6 +49,15 @@ class Summary:
         return [problem for problem in self.problems if problem.kind == "regression"]
 
     @property
+    def problems_for_prefect(self) -> list[str]:
+        """A line for each problem. Only the gate's are given whole, since any other may quote a message."""
+        return [
+            f"{each.kind}: {each.subject}: "
+            + (each.message if each.kind in ("regression", "unsettled") else "see the view `problems`")
+            for each in self.problems
+        ]
+
+    @property
     def table(self) -> "DataFrame":
         """The run's rows of the view `summary`."""
         from pandas import DataFrame
@@ -75,7 +84,7 @@ class Summary:
         lines = [["Dataset and model", "Method", *(f"{HEADINGS[name]} %" for name in self.metrics)]]
         for title, rows in self.groups().items():
             lines += [[title, *row] for row in rows]
-        notes = [f"- {p.kind}: {markdown_text(p.subject)}: {markdown_text(p.message)}" for p in self.problems]
+        notes = [f"- {markdown_text(line)}" for line in self.problems_for_prefect]
         return "\n".join([markdown_table(lines), f"{HOW_TO_READ}\n", *notes])
 
 

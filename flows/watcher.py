@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 class Watcher:
     """Told how a run goes. This one does nothing; the command's draws progress bars."""
 
-    def launched(self, plan: "Plan", url: str) -> None:
+    def launched(self, plan: "Plan", address: str) -> None:
         """The suite is planned, and can be watched in Prefect at `url`."""
 
     def started(self, steps: "list[Step]", reused: int) -> None:

@@ -23,13 +23,14 @@ from calibrant.catalogue import distance_signal
 from calibrant.classes import Classes
 from calibrant.deploy.manifest import Origin, SavedModel, TableColumns
 from calibrant.errors import InputError, RunError
-from calibrant.models.formats import ModelRecord
-from calibrant.models.formats import format_named
+from calibrant.models.formats import ModelRecord, format_named
 from calibrant.outputs.source import TEST, Sampling
 from calibrant.signals import REFERENCE
 from calibrant.storage.artifacts import MANIFEST, Ref, write_manifest
 from calibrant.storage.database import connect, query
+from calibrant.storage.database_file import refresh_database
 from calibrant.storage.files import write_whole
+from calibrant.storage.live import LiveRun
 from calibrant.storage.records import CheckpointRecord, RecordedCell
 from calibrant.storage.result_files import check_table, set_aside
 from calibrant.storage.run_outputs import CALIBRATION, TRAIN, RunOutputs, StoredRows
@@ -58,6 +59,8 @@ FROM checkpoints c ANTI JOIN stored.records USING ({", ".join(_CHECKPOINT)})"""
 
 def migrate(store: Store) -> None:
     """Adds checksums and records, and computes the certificates and the choices again."""
+    if any(run.is_alive for run in LiveRun.all(store)):
+        raise InputError(f"an older calibrant is running in {store.root}; let it finish, then try again")
     logging.getLogger("calibrant").warning("Upgrading the store, and computing its certificates again")
     if not (store.results / "baselines").exists():
         # Only 0.1 has no such table. Its snapshots of unfinished training have another shape.
@@ -75,6 +78,7 @@ def migrate(store: Store) -> None:
     _choose_again(store, shown)
     for run_id in shown:
         certify_run(store, run_id)
+    refresh_database(store)
 
 
 def _add_checksums(store: Store) -> None:

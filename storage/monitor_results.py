@@ -24,8 +24,6 @@ _KEY_TAG = "calibrant.window"
 _NOTE_TAG = "mlflow.note.content"
 _PENDING = "unmirrored-windows"
 _WORDS_KEPT_FOR = timedelta(days=30)
-# In the store's folder `work`: why the latest pass that failed did so.
-FAILURE = "monitor-failure.txt"
 
 
 def window_row(found: Assessment) -> Row:
@@ -107,7 +105,7 @@ def forget_old_words(store: Store, dry_run: bool) -> list[Row]:
                 removed[path] = _text_bytes(before) - _text_bytes(after)
                 if not dry_run:
                     write_table(path, pa.Table.from_pylist(after, table.schema))
-    if (failure := store.work / FAILURE).exists():
+    if (failure := store.failures).exists():
         removed[failure] = failure.stat().st_size
         if not dry_run:
             failure.unlink()
@@ -115,7 +113,9 @@ def forget_old_words(store: Store, dry_run: bool) -> list[Row]:
 
 
 def _wordless(row: Row) -> Row:
-    return row | ({"reason": without_words(row["reason"])} if "reason" in row else {"topic": None, "examples": []})
+    return (
+        {**row, "reason": without_words(row["reason"])} if "reason" in row else {**row, "topic": None, "examples": []}
+    )
 
 
 def _text_bytes(rows: Sequence[Row]) -> int:

@@ -33,7 +33,7 @@ def answer(store: Store, text: str) -> Any:
         if text not in (named := named_queries()):
             raise unknown_name("named query", text, named)
         text = named[text].sql
-    require_sound_results(store.open())
+    require_sound_results(store := store.open())
     # A store that is read-only can still be queried.
     with suppress(OSError):
         refresh_database(store)

@@ -7,7 +7,6 @@ from pydantic import TypeAdapter
 
 from calibrant.calibration.figures import Scoring
 from calibrant.calibration.spec import Spec
-from calibrant.deploy.manifest import Origin
 from calibrant.storage.run_outputs import RunOutputs
 
 

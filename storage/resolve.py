@@ -11,8 +11,8 @@ from calibrant.deploy.rerun import Exported, as_made_by
 from calibrant.errors import InputError, unknown_name
 from calibrant.files.table import TABLE_SUFFIXES
 from calibrant.models.checkpoints.folders import locate
-from calibrant.models.formats import ModelRecord
 from calibrant.models.checkpoints.source import inspect_model
+from calibrant.models.formats import ModelRecord
 from calibrant.outputs.npz import NpzFile
 from calibrant.outputs.source import Role
 from calibrant.signals import REFERENCE

@@ -1,7 +1,7 @@
 """One model's outputs in a store, as the source that tasks and commands alike calibrate from."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -14,12 +14,10 @@ from calibrant.arrays import Floats
 from calibrant.catalogue import DISTANCES
 from calibrant.classes import Classes
 from calibrant.data.rows import stratified_order
-from calibrant.hashing import key_of
-from calibrant.models.formats import FLAGS
-from calibrant.models.formats import Model
-from calibrant.models.formats import format_named
 from calibrant.deploy.manifest import Origin
 from calibrant.errors import InputError
+from calibrant.hashing import key_of
+from calibrant.models.formats import FLAGS, Model, format_named
 from calibrant.outputs.meters import Measured, Meter
 from calibrant.outputs.source import UNLABELLED_SET, OutputSource, Role, RowSet, Sampling
 from calibrant.signals import REFERENCE, Signal
@@ -67,8 +65,6 @@ class StoredRows:
 
     def holding(self, column: str) -> Ref:
         return self.reference if column == REFERENCE and self.reference else self.outputs
-
-
 
 
 @dataclass(frozen=True)
@@ -192,7 +188,7 @@ class _ColumnReader:
         # Outputs keep their keys from one release to the next, and earlier ones have at most the count of a flag.
         if artifacts.facts(ref).get(column) == 0:
             return np.zeros(rows.texts.size)
-        return self._model(False).describe(rows.texts.read(artifacts).examples)[column]
+        return self._model(False).outputs(rows.texts.read(artifacts).examples)[column]
 
     def _open(self, is_reference: bool) -> Model:
         saved = self._run.origin.reference if is_reference else self._run.located_origin(self._artifacts).model

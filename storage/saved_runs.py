@@ -1,10 +1,7 @@
 """One checkpoint of a stored run, as commands calibrate it, and the certificates that the views show of it."""
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet as pq
@@ -15,17 +12,14 @@ from calibrant.calibration.choice import Choice, Standing
 from calibrant.calibration.partition import Partition
 from calibrant.calibrators import TopLabelCalibrator
 from calibrant.catalogue import load_method
-from calibrant.deploy.manifest import Origin, SavedModel
+from calibrant.deploy.manifest import Origin
 from calibrant.errors import InputError, Problem, RunError, describe_failure
-from calibrant.models.formats import Model
-from calibrant.models.formats import format_named
 from calibrant.outputs.source import RowSet
-from calibrant.signals import REFERENCE, Signal
-from calibrant.storage.artifacts import Artifacts, Ref
+from calibrant.signals import Signal
+from calibrant.storage.artifacts import Ref
 from calibrant.storage.cell_files import CALIBRATOR_FILE
 from calibrant.storage.database import connect, query
 from calibrant.storage.records import CheckpointRecord, RecordedCell
-from calibrant.storage.run_outputs import StoredRows, write_outputs
 from calibrant.storage.runs import require_whole_runs, run_named
 from calibrant.storage.store import Store
 from calibrant.storage.tables import shared_path, write_for_cell

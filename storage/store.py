@@ -2,15 +2,20 @@
 
 import json
 import os
+import shutil
 import tempfile
+import weakref
 from contextlib import suppress
 from pathlib import Path
+from pkgutil import resolve_name
+
+from filelock import FileLock
 
 from calibrant.errors import InputError
 from calibrant.storage.artifacts import Artifacts
-from calibrant.storage.files import replacing
+from calibrant.storage.files import write_whole
 
-FORMAT = 1
+FORMAT = 2
 _MARKER = "store.json"
 
 
@@ -23,6 +28,8 @@ class Store:
         self.database = self.root / "results.duckdb"
         # Locks, drafts and snapshots: nothing here is a result.
         self.work = self.root / "work"
+        # Tracebacks, which may quote a message.
+        self.failures = self.work / "failures.log"
         self.artifacts = Artifacts(self.root / "artifacts", self.work / "drafts")
 
     @property
@@ -33,19 +40,46 @@ class Store:
         return self.root / "reports" / f"{run_id}.html"
 
     def open(self) -> "Store":
+        """The store in today's format, to which an older one is migrated. Use what this returns."""
+        if self._format() == FORMAT:
+            return self
+        store = self if os.access(self.root, os.W_OK) else self._temporary_copy()
+        store.work.mkdir(exist_ok=True)
+        with FileLock(store.work / "migration.lock"):
+            if store._format() < FORMAT:
+                resolve_name("calibrant.storage.migration:migrate")(store)
+                store._write_format()
+        return store
+
+    def _temporary_copy(self) -> "Store":
+        """Links to a read-only store's files, which the migration can replace."""
+        folder = tempfile.mkdtemp(prefix="calibrant-")
+        copy = Store(folder)
+        # The artifacts are the last part of a store that is let go of.
+        weakref.finalize(copy.artifacts, shutil.rmtree, folder, ignore_errors=True)
+        for path in [self.root / _MARKER, *self.results.rglob("*"), *(self.root / "artifacts").rglob("*")]:
+            if path.is_file():
+                (link := copy.root / path.relative_to(self.root)).parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(path)
+        return copy
+
+    def _format(self) -> int:
         if not self.exists:
             raise InputError(f"there is no store at {self.root}; pass --store, or make one with `calibrant run`")
         try:
             found = int(json.loads((self.root / _MARKER).read_text("utf-8"))["format"])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(
-                f'{self.root / _MARKER} is damaged; restore it, or write {{"format": {FORMAT}}} into it'
+                f'{self.root / _MARKER} is damaged; restore it, or write {{"format": 1}} into it'
             ) from error
         if found > FORMAT:
             raise InputError(
                 f"the store {self.root} has format {found}, and this calibrant reads up to {FORMAT}; upgrade calibrant"
             )
-        return self
+        return found
+
+    def _write_format(self) -> None:
+        write_whole(self.root / _MARKER, json.dumps({"format": FORMAT}).encode())
 
     def create(self) -> "Store":
         """Opens the store for writing, making it if need be."""
@@ -56,14 +90,19 @@ class Store:
             self.root.mkdir(0o700, parents=True, exist_ok=True)
             if not self.exists:
                 self._claim_folder()
-            self.open()
+            self._format()
             self.work.mkdir(exist_ok=True)
             tempfile.TemporaryFile(dir=self.work).close()
+            return self.open()
         except OSError as error:
             raise InputError(
                 f"cannot write to the store {self.root} ({error.strerror}); pass --store with a writable folder"
             ) from error
-        return self
+
+    def open_to_write(self) -> "Store":
+        """As `create`, but raises InputError if there is no store yet."""
+        self._format()
+        return self.create()
 
     def _claim_folder(self) -> None:
         # The store's own housekeeping deletes files, so it must never share folders with the user's.
@@ -75,5 +114,4 @@ class Store:
         ignored = [f"/{name}" for name in (*own, _MARKER, "report.html") if name not in found] if found else ["*"]
         with suppress(FileExistsError), (self.root / ".gitignore").open("x") as file:
             print(*ignored, sep="\n", file=file)
-        with replacing(self.root / _MARKER) as draft:
-            draft.write_text(json.dumps({"format": FORMAT}), "utf-8")
+        self._write_format()

@@ -32,10 +32,9 @@ class _StepError(RunError):
 
 def failed_state(error: Exception, store: Store, data: object = None) -> State[Any]:
     """An error may quote a message, so its words go to the store, and Prefect gets only its kind."""
-    log = store.work / "failures.log"
-    with suppress(OSError), log.open("a", encoding="utf-8", errors="replace") as file:
+    with suppress(OSError), store.failures.open("a", encoding="utf-8", errors="replace") as file:
         print(time.ctime(), "".join(traceback.format_exception(error)), sep="\n", file=file)
-    return Failed(message=f"{type(error).__name__}; the cause is in {log}", data=data)
+    return Failed(message=f"{type(error).__name__}; the cause is in {store.failures}", data=data)
 
 
 def run_step(step: Step, store: str, run_id: str, aside: bool = False) -> Any:

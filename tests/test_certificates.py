@@ -45,7 +45,9 @@ def vendor(tmp_path):
 def served_error(bot, rows):
     texts, labels, said, scores = zip(*rows, strict=True)
     answers = calibrant.load(bot).predict(texts, predicted=said, scores=scores)
-    return np.mean([each.label != label for each, label in zip(answers, labels, strict=True) if each.decision == "accept"])
+    return np.mean(
+        [each.label != label for each, label in zip(answers, labels, strict=True) if each.decision == "accept"]
+    )
 
 
 def refusal(cli, *arguments):
@@ -114,14 +116,16 @@ def test_of_400_certificates_no_more_fail_on_messages_than_chance_explains(steps
 def test_the_order_of_a_samples_rows_changes_no_certificate():
     world = world_of(3, 10)
     drawn = np.random.default_rng(0).choice(TEXTS, 1000, p=world[0])
-    first, second = (calibrate(sample_of(world, rows), Spec("platt", max_error=0.3)) for rows in (drawn, np.sort(drawn)))
+    first, second = (
+        calibrate(sample_of(world, rows), Spec("platt", max_error=0.3)) for rows in (drawn, np.sort(drawn))
+    )
     assert first.certificate.certified and first.certificate.to_json() == pytest.approx(second.certificate.to_json())
 
 
 def test_blank_labels_among_filled_rows_count_as_wrong_and_a_tail_is_left_out(vendor):
     rows = with_answers(easy_rows(800, outside=0.3))
     blanked = [(text, "", said, 1.0) if label == "other" else (text, label, said, s) for text, label, said, s in rows]
-    blanked += [rows[0][:1] + ("hotel", "hotel", 0.5)] + [(text, "", said, s) for text, _, said, s in rows[:300]]
+    blanked += [(rows[0][0], "hotel", "hotel", 0.5)] + [(text, "", said, s) for text, _, said, s in rows[:300]]
     store = vendor(blanked, out_of_scope=None)
     (line,) = calibrant.thresholds("bot", max_error=0.4, store=store).to_dict("records")
     assert line["n_certifying"] == 400 and line["n_wrong"] > 60 and line["test_error"] > 0.2
@@ -152,7 +156,9 @@ def test_the_limit_on_rejections_is_kept_when_the_classifier_refuses_too_many(ve
     rows = with_answers(easy_rows(1500))
     for share, limit in ((10, 0.02), (10, 0.2)):
         refusing = [(*row[:2], "nlu_fallback", 0) if at % share == 0 else row for at, row in enumerate(rows)]
-        written = calibrant.export("bot", tmp_path / str(limit), max_error=0.1, max_reject=limit, store=vendor(refusing))
+        written = calibrant.export(
+            "bot", tmp_path / str(limit), max_error=0.1, max_reject=limit, store=vendor(refusing)
+        )
         assert written.certificate.test_rejected_in_scope <= written.certificate.reject_bound <= limit
         (answer,) = calibrant.load(written.folder).predict(["cancel it"], predicted=["nlu_fallback"], scores=[0])
         assert answer.decision == ("clarify" if limit < 1 / share else "reject")
@@ -200,7 +206,9 @@ def test_saved_outputs_are_exported_only_with_the_model_that_made_them(own_run, 
 
     def export(name, arrays, **options):
         np.savez(tmp_path / "outputs.npz", **arrays)
-        return calibrant.export(tmp_path / "outputs.npz", tmp_path / name, model=model, oos_rate=0, max_error=0.2, **options)
+        return calibrant.export(
+            tmp_path / "outputs.npz", tmp_path / name, model=model, oos_rate=0, max_error=0.2, **options
+        )
 
     assert export("same", arrays).certificate.checks_reading
     reordered = {k: v[:, ::-1] if "logits" in k else 2 - v if "labels" in k else v for k, v in arrays.items()}
@@ -258,7 +266,9 @@ def test_an_export_of_pairs_knows_its_columns_and_refuses_single_texts(cli, tiny
     content = tiny_suite(tiny_model, datasets=[dataset], methods=["ts"], noise={}, oos_rate=0)
     record_run(content, tmp_path / "store")
     bot = calibrant.load(calibrant.export("tiny", tmp_path / "bot", method="ts", store=tmp_path / "store").folder)
-    streamed = [json.loads(line) for line in cli("predict", tmp_path / "bot", table, "--format", "jsonl")[0].splitlines()]
+    streamed = [
+        json.loads(line) for line in cli("predict", tmp_path / "bot", table, "--format", "jsonl")[0].splitlines()
+    ]
     assert [(row["text"], row["text_pair"]) for row in streamed] == [row[:2] for row in rows]
     assert bot.predict({"before": [rows[0][0]], "message": [rows[0][1]]}) == bot.predict([rows[0][:2]])
     with pytest.raises(InputError, match="calibrated on pairs"):

@@ -37,7 +37,10 @@ def kinds(tmp_path_factory, tiny_model):
 
     def build(folder):
         rows, store = easy_rows(300), folder / "store"
-        tables = {"train": write_csv(folder / "train.csv", rows), "traffic": write_csv(folder / "traffic.csv", traffic())}
+        tables = {
+            "train": write_csv(folder / "train.csv", rows),
+            "traffic": write_csv(folder / "traffic.csv", traffic()),
+        }
         suites = {}
 
         def run(name, model, dataset=tables | {"out_of_scope": "other"}, **settings):
@@ -52,9 +55,13 @@ def kinds(tmp_path_factory, tiny_model):
         texts, labels = zip(*(row for row in rows if row[1] != "other"), strict=True)
         embeddings = open_model(tiny_model, ModelRecord("", 32, kind=ENCODER.name)).outputs([(t,) for t in texts])
         head = LogisticRegression(C=100, max_iter=1000).fit(embeddings["embeddings"], labels)
-        run("setfit", {"id": str(as_setfit(shutil.copytree(tiny_model, folder / "setfit"), head)), "trust_pickle": True})
+        run(
+            "setfit", {"id": str(as_setfit(shutil.copytree(tiny_model, folder / "setfit"), head)), "trust_pickle": True}
+        )
         table = {"predictions": write_csv(folder / "answers.csv", with_answers(traffic()))}
-        run("predictions", table, {"train": tables["train"], "out_of_scope": "other"}, reference_encoder=str(tiny_model))
+        run(
+            "predictions", table, {"train": tables["train"], "out_of_scope": "other"}, reference_encoder=str(tiny_model)
+        )
         np.savez(folder / "outputs.npz", **saved_arrays())
         run("outputs", {"outputs": str(folder / "outputs.npz")}, {}, oos_rate=0.2)
         return suites
@@ -91,16 +98,24 @@ def test_a_run_stores_what_its_checkpoint_declares_and_records_its_plan(kind, ki
 )
 def test_predict_on_the_certifying_rows_gives_the_certificates_counts(kind, runtime, kinds, tmp_path):
     written = calibrant.export(kind, tmp_path / "bot", store=kinds[0], runtime=runtime)
-    certificate, bot, source = written.certificate, calibrant.load(written.folder), open_outputs(kind, kinds[0], {}).source
+    certificate, bot, source = (
+        written.certificate,
+        calibrant.load(written.folder),
+        open_outputs(kind, kinds[0], {}).source,
+    )
     partition, names = Partition.of(source), np.array([*source.classes.names, "no label"])
 
     def column(name):
-        return np.concatenate([np.asarray(rows.read(name))[mask] for rows, mask in partition.by_set(partition.certifying)])
+        return np.concatenate(
+            [np.asarray(rows.read(name))[mask] for rows, mask in partition.by_set(partition.certifying)]
+        )
 
     def answer(rows):
         if kind == "outputs":
             return bot.predict_outputs(column("logits")[rows], column("embeddings")[rows])
-        given = {"predicted": names[column("logits").argmax(1)], "scores": column("score")} if kind == "predictions" else {}
+        given = (
+            {"predicted": names[column("logits").argmax(1)], "scores": column("score")} if kind == "predictions" else {}
+        )
         return bot.predict(column("texts")[rows], **{name: values[rows] for name, values in given.items()})
 
     labels = names[partition.labels[partition.certifying]]
@@ -108,7 +123,9 @@ def test_predict_on_the_certifying_rows_gives_the_certificates_counts(kind, runt
     for batches in (1, 7):
         order = np.random.default_rng(batches).permutation(len(labels))
         answers = [each for rows in np.array_split(order, batches) for each in answer(rows)]
-        right = [each.label == label for each, label in zip(answers, labels[order], strict=True) if each.decision == "accept"]
+        right = [
+            each.label == label for each, label in zip(answers, labels[order], strict=True) if each.decision == "accept"
+        ]
         assert (len(right), right.count(False)) == (certificate.n_accepted, certificate.n_wrong)
     if kind in ("fine_tuned", "ready", "head", "setfit"):
         assert certificate.n_unreadable > 15 and "accept" not in {each.decision for each in bot.predict(THAI)}
@@ -121,8 +138,15 @@ def test_predict_on_the_certifying_rows_gives_the_certificates_counts(kind, runt
 
 def test_saved_outputs_get_seeds_a_report_and_latex(tmp_path):
     arrays = saved_arrays(sizes=((200, 0), (300, 100), (300, 100)))
-    np.savez(tmp_path / "outputs.npz", **{k: v for k, v in arrays.items() if "train" not in k and "embeddings" not in k})
-    content = {"name": "s", "datasets": ["mine"], "models": [{"outputs": str(tmp_path / "outputs.npz")}], "resamples": 20}
+    np.savez(
+        tmp_path / "outputs.npz", **{k: v for k, v in arrays.items() if "train" not in k and "embeddings" not in k}
+    )
+    content = {
+        "name": "s",
+        "datasets": ["mine"],
+        "models": [{"outputs": str(tmp_path / "outputs.npz")}],
+        "resamples": 20,
+    }
     record_run(content | {"seeds": [0, 1, 2]}, tmp_path / "store")
     rows = sql(tmp_path / "store", "FROM over_seeds WHERE eval_set = 'test' AND metric = 'nll'")
     spread = {row["method"]: row["spread"] for row in rows}

@@ -67,14 +67,21 @@ def test_a_store_opens_whole(name, unpack, cli):
         written = calibrant.export(row["suite"], root / row["suite"], store=root / "store")
         assert written.certificate.to_json() == pytest.approx({key: row[key] for key in written.certificate.to_json()})
     if name == "release-0.2":
-        assert sql(root / "store", "SELECT DISTINCT n_certifying FROM thresholds WHERE on_traffic") == [{"n_certifying": 502}]
-        assert sql(root / "store", f"""SELECT "{'", "'.join(expected["windows"][0])}" FROM monitor_windows ORDER BY ALL""") == expected["windows"]
+        assert sql(root / "store", "SELECT DISTINCT n_certifying FROM thresholds WHERE on_traffic") == [
+            {"n_certifying": 502}
+        ]
+        assert (
+            sql(root / "store", f"""SELECT "{'", "'.join(expected["windows"][0])}" FROM monitor_windows ORDER BY ALL""")
+            == expected["windows"]
+        )
     else:
         again = calibrant.load(root / row["suite"]).predict(expected["texts"])
         assert [each.confidence for each in again] == pytest.approx(expected["confidences"], abs=1e-4)
 
 
-@pytest.mark.parametrize(("name", "suite"), [("two-runs", "suite"), ("release-0.2", "tickets"), ("release-0.2", "vendor")])
+@pytest.mark.parametrize(
+    ("name", "suite"), [("two-runs", "suite"), ("release-0.2", "tickets"), ("release-0.2", "vendor")]
+)
 def test_a_stored_suite_trains_and_embeds_nothing_again(name, suite, unpack):
     root, _ = unpack(name)
     plan = make_plan(load_suite(str(root / f"{suite}.yaml")), None, "cpu", "float32")

@@ -392,7 +392,7 @@ def test_the_command_reaches_prefect_and_mlflow(bot, prefect_env, tmp_path):
     # An error quotes its cell to the user alone.
     (logs / "bad.csv").write_text("time,text,predicted,score\n2026-03-03,hello,check_in,my cruise\n")
     assert "'my cruise' is not a finite number" in command(*arguments, env=prefect_env, expect=2)[1]
-    assert "my cruise" in (tmp_path / "store/work/monitor-failure.txt").read_text()
+    assert "my cruise" in (tmp_path / "store/work/failures.log").read_text()
 
     def told():
         def found(kind, **asked):
@@ -400,7 +400,7 @@ def test_the_command_reaches_prefect_and_mlflow(bot, prefect_env, tmp_path):
 
         flow_runs = found("flow_runs", flow_runs={"name": {"any_": ["bot"]}})
         lines = found("logs", logs={"flow_run_id": {"any_": [run["id"] for run in flow_runs]}})
-        return "monitor-failure.txt" in str(lines) and str([flow_runs, lines, found("events"), alarms()])
+        return "failures.log" in str(lines) and str([flow_runs, lines, found("events"), alarms()])
 
     assert "a topic has grown" in (everything := wait_until(told, pause=1)) and "cruise" not in everything
 

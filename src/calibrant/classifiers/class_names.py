@@ -8,8 +8,7 @@ from calibrant.data import Corpus
 from calibrant.data.labels import match_label
 from calibrant.errors import InputError
 from calibrant.files.columns import is_name
-from calibrant.models.checkpoints.source import Head
-from calibrant.models.checkpoints.source import unnamed
+from calibrant.models.checkpoints.source import Head, unnamed
 
 
 def head_classes(model: str, head: Head, stated: Sequence[str] | None, corpus: Corpus) -> Classes:

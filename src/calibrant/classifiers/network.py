@@ -13,13 +13,11 @@ from calibrant.classifiers.base import AS_IS, Checkpoint, Classifier, Planning, 
 from calibrant.classifiers.class_names import head_classes
 from calibrant.classifiers.running import RunningCheckpoint
 from calibrant.errors import InputError
-from calibrant.models.checkpoints.folders import SETFIT_HEAD
-from calibrant.models.checkpoints.folders import SETFIT_SETTINGS
-from calibrant.models.checkpoints.folders import fetch
-from calibrant.models.checkpoints.folders import locate
-from calibrant.models.formats import FINE_TUNED
-from calibrant.models.formats import HEAD
-from calibrant.models.formats import SETFIT
+from calibrant.models.checkpoints.encoder_folders import inspect_encoder
+from calibrant.models.checkpoints.folders import SETFIT_HEAD, SETFIT_SETTINGS, fetch, locate
+from calibrant.models.checkpoints.metadata import matching
+from calibrant.models.checkpoints.source import ModelSource, inspect_model
+from calibrant.models.formats import FINE_TUNED, HEAD, SETFIT
 from calibrant.models.recipe import (
     DEFAULT_HEAD_SPEEDUP,
     Precision,
@@ -28,10 +26,6 @@ from calibrant.models.recipe import (
     default_epochs,
     default_learning_rate,
 )
-from calibrant.models.checkpoints.encoder_folders import inspect_encoder
-from calibrant.models.checkpoints.source import ModelSource
-from calibrant.models.checkpoints.source import inspect_model
-from calibrant.models.checkpoints.metadata import matching
 from calibrant.suites.dataset import DatasetSpec
 from calibrant.suites.parts import Count, Location, Name, Several, Share, TrainingSpec
 from calibrant.suites.planned_data import PlannedData

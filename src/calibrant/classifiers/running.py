@@ -11,11 +11,8 @@ from calibrant.calibrators._maths import log_softmax
 from calibrant.classes import Classes
 from calibrant.classifiers.base import Checkpoint, Planning
 from calibrant.deploy.manifest import Origin
-from calibrant.models.formats import FORMATS
-from calibrant.models.formats import READY
-from calibrant.models.formats import SETFIT
-from calibrant.models.checkpoints.source import unnamed
-from calibrant.models.checkpoints.source import ModelSource
+from calibrant.models.checkpoints.source import ModelSource, unnamed
+from calibrant.models.formats import FORMATS, READY, SETFIT
 from calibrant.outputs.source import Sampling
 from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.storage.texts import TextSet

@@ -1,4 +1,4 @@
-"""`calibrant plan`. It writes nothing."""
+"""`calibrant plan`. It runs no step."""
 
 from argparse import Namespace
 from typing import Any
@@ -12,8 +12,7 @@ from calibrant.tasks.devices import describe_device
 
 def plan(arguments: Namespace) -> None:
     suite, store = suite_of(arguments), Store(arguments.store)
-    if store.exists:
-        store.open()
+    store = store.open() if store.exists else store
     if arguments.dask:
         from calibrant.flows.cluster import ClusterRunner
 

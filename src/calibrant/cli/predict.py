@@ -14,9 +14,9 @@ from typing import Any, TextIO
 
 import calibrant
 from calibrant.cli.output import note
+from calibrant.deploy.answerers import TableOptions
 from calibrant.deploy.manifest import EXAMPLES
 from calibrant.deploy.predictor import Prediction
-from calibrant.deploy.streaming import predict_file
 from calibrant.errors import InputError
 from calibrant.files.spreadsheet import write_csv
 from calibrant.files.table import tables_in
@@ -84,15 +84,14 @@ def _kept(arguments: Namespace) -> list[str]:
 
 
 def _predictions(arguments: Namespace) -> Iterator[dict[str, Any]]:
-    predictor = calibrant.load(arguments.folder, arguments.model)
-    if (certificate := predictor.manifest.thresholds) and not certificate.certified:
-        note("warning: this export's threshold is uncertified, so no error bound is promised")
+    options = TableOptions(
+        arguments.text, arguments.keep, arguments.encoding, arguments.predicted, arguments.score, note
+    )
     kept = _kept(arguments)
-    reading = {name: getattr(arguments, name) for name in ("text", "keep", "encoding", "predicted", "score")}
     with warnings.catch_warnings(record=True, action="once", category=UserWarning) as heard:
-        for example, cells, prediction in predict_file(predictor, arguments.file, say=note, **reading):
-            texts = dict(zip(("text", "text_pair"), example, strict=False))
-            yield dict(zip(kept, cells, strict=True)) | texts | asdict(prediction)
+        for row, prediction in calibrant.load(arguments.folder, arguments.model).predict_file(arguments.file, options):
+            texts = dict(zip(("text", "text_pair"), row.example, strict=False))
+            yield dict(zip(kept, row.kept, strict=True)) | texts | asdict(prediction)
     note(*dict.fromkeys(f"warning: {each.message}" for each in heard or () if each.category is UserWarning))
 
 

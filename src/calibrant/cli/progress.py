@@ -45,8 +45,8 @@ class ProgressBars(Watcher):
         if self._draws:
             self._progress.stop()
 
-    def launched(self, plan: "Plan", url: str) -> None:
-        note(f"Running {plan.suite.name} on {plan.device}. Watch it at {url}")
+    def launched(self, plan: "Plan", address: str) -> None:
+        note(f"Running {plan.suite.name} on {plan.device}. Watch it at {address}")
         if self._draws:
             self._progress.start()
 

@@ -20,7 +20,7 @@ _PREFECT_PORT, _MLFLOW_PORT, _REPORT_PORT = 4200, 5000, 8050
 
 
 def ui(arguments: Namespace) -> None:
-    store = Store(arguments.store).open().create()
+    store = Store(arguments.store).open_to_write()
     with ExitStack() as stack:
         server, services, addresses = _open_servers(stack, store)
         from calibrant.flows.servers.recovery import recover

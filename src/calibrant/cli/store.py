@@ -75,7 +75,7 @@ def export(arguments: Namespace) -> None:
 
 
 def _writable(arguments: Namespace) -> Store:
-    store = Store(arguments.store).open().create()
+    store = Store(arguments.store).open_to_write()
     refresh_database(store)
     return store
 

@@ -18,12 +18,7 @@ from calibrant.deploy.manifest import TableColumns
 from calibrant.errors import InputError
 from calibrant.files.columns import Column, matches, text_columns
 from calibrant.files.table import read_table
-from calibrant.models.formats import Columns
-from calibrant.models.formats import Example
-from calibrant.models.formats import Model
-from calibrant.models.formats import ModelRecord
-from calibrant.models.formats import format_named
-from calibrant.models.formats import open_model
+from calibrant.models.formats import Columns, Example, Model, ModelRecord, format_named, open_model
 from calibrant.outputs.columns import answers_as_columns
 
 

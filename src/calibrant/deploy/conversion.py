@@ -13,8 +13,7 @@ from calibrant.calibration.candidates import ModelOutputs
 from calibrant.deploy.manifest import MODEL, REFERENCE_MODEL, Origin, Runtime, SavedModel
 from calibrant.deploy.rerun import CachedModel, rerun
 from calibrant.errors import InputError, unknown_name
-from calibrant.models.formats import Example
-from calibrant.models.formats import format_named
+from calibrant.models.formats import Example, format_named
 from calibrant.outputs.source import TEST, Role
 from calibrant.signals import REFERENCE
 

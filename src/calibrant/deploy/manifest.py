@@ -9,10 +9,7 @@ from typing import Any, Literal, Self
 from calibrant.certificate import Certificate
 from calibrant.errors import InputError
 from calibrant.hashing import file_digest
-from calibrant.models.formats import Model
-from calibrant.models.formats import ModelRecord
-from calibrant.models.formats import format_named
-from calibrant.models.formats import open_model
+from calibrant.models.formats import Model, ModelRecord, format_named, open_model
 from calibrant.signals import Signal
 
 # Raise it with any new rule, since the readers of formats 1 and 2 ignore fields that they do not know.

@@ -26,8 +26,7 @@ from calibrant.files.columns import USUAL_TEXT, text_columns
 from calibrant.files.table import read_table
 from calibrant.hashing import file_digest
 from calibrant.models.checkpoints.folders import locate
-from calibrant.models.formats import Example
-from calibrant.models.formats import format_named
+from calibrant.models.formats import Example, format_named
 from calibrant.outputs.columns import as_logits
 from calibrant.outputs.meters import Meter
 from calibrant.outputs.training_texts import TrainingTexts

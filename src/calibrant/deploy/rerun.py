@@ -18,9 +18,7 @@ from calibrant.catalogue import load_method
 from calibrant.deploy import manifest as layout
 from calibrant.deploy.manifest import Manifest, SavedModel
 from calibrant.errors import InputError
-from calibrant.models.formats import Columns
-from calibrant.models.formats import Example
-from calibrant.models.formats import Model
+from calibrant.models.formats import Columns, Example, Model
 from calibrant.outputs.meters import Meter
 from calibrant.outputs.source import OutputSource, Role, RowSet
 from calibrant.outputs.training_texts import TrainingTexts
@@ -79,7 +77,7 @@ def as_made_by(outputs: ModelOutputs, saved: SavedModel, are_probabilities: bool
             )
 
     def read(rows: RowSet, column: str) -> Any:
-        return model.describe(outputs.examples(rows))[column] if column == "unreadable" else rows.read(column)
+        return model.outputs(outputs.examples(rows))[column] if column == "unreadable" else rows.read(column)
 
     sets = [replace(rows, read=cache(partial(read, rows))) for rows in source.sets]
     columns = source.columns | ({"unreadable"} if "texts" in source.columns else set())

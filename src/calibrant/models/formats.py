@@ -61,9 +61,6 @@ class Model(ABC):
     def chunks(self, examples: Sequence[Example], on_rows: Callable[[int], None]) -> Iterator[Columns]:
         """Its format's columns for consecutive chunks of `examples`. `on_rows` hears how many more rows are done."""
 
-    def describe(self, examples: Sequence[Example]) -> Columns:
-        return self.outputs(examples)
-
     def outputs(self, examples: Sequence[Example]) -> Columns:
         """Its format's columns for one or more `examples`. No row depends on the others."""
         chunks = list(self.chunks(examples, lambda rows: None))
@@ -92,8 +89,6 @@ class ModelFormat:
 
     # Records store it as `kind`.
     name: str
-    # Whether a run makes its folder from the training rows.
-    trains: bool
     columns: tuple[str, ...]
     # From a Hub id or an absolute path to a folder on this machine.
     fetch: Callable[[str], Path]
@@ -118,17 +113,15 @@ _ALL_COLUMNS = ("logits", "embeddings", "mean_embeddings", "tokens_per_word")
 
 READY = ModelFormat(
     name="ready",
-    trains=False,
     columns=_ALL_COLUMNS,
     fetch=folders.fetch,
     files=folders.model_files,
     loader="calibrant.models.network:LoadedNetwork.load",
 )
-FINE_TUNED = replace(READY, name="fine_tuned", trains=True)
+FINE_TUNED = replace(READY, name="fine_tuned")
 # No classifier: a frozen sentence encoder, which gives a second opinion on one.
 ENCODER = ModelFormat(
     name="encoder",
-    trains=False,
     columns=("embeddings",),
     fetch=encoder_folders.fetch_encoder,
     files=encoder_folders.encoder_files,
@@ -137,27 +130,21 @@ ENCODER = ModelFormat(
 # A frozen sentence encoder under a linear head.
 HEAD = ModelFormat(
     name="head",
-    trains=True,
     columns=_ALL_COLUMNS,
     fetch=encoder_folders.fetch_encoder,
     files=encoder_folders.files_with_head,
     loader="calibrant.models.encoders:EncoderWithHead.load",
 )
-SETFIT = replace(HEAD, name="setfit", trains=False)
+SETFIT = replace(HEAD, name="setfit")
 # What an export makes of any of those for ONNX Runtime. Of an encoder, it gives only the embeddings.
 ONNX = ModelFormat(
     name="onnx",
-    trains=False,
     columns=_ALL_COLUMNS,
     fetch=Path,
     files=onnx_files,
     loader="calibrant.models.onnx.runtime:OnnxModel.load",
 )
-# Any classifier that is known only by its answers. There is nothing to fetch, copy or load.
-TABLE = ModelFormat(
-    name="table", trains=False, columns=("logits", "score"), fetch=Path, files=lambda path: [], loader=""
-)
-FORMATS = {each.name: each for each in (TABLE, FINE_TUNED, READY, HEAD, SETFIT, ENCODER, ONNX)}
+FORMATS = {each.name: each for each in (FINE_TUNED, READY, HEAD, SETFIT, ENCODER, ONNX)}
 
 
 def format_named(name: str) -> ModelFormat:

@@ -170,11 +170,7 @@ def restore_snapshot(path: Path, model: torch.nn.Module, optimizer: torch.optim.
                 groups.setdefault(group, {})[name] = file.get_tensor(key).clone()
     except (OSError, SafetensorError):
         return None
-    weights = groups.pop("model")
-    # The first release kept every token's embedding here.
-    if any(weights[name].shape != value.shape for name, value in model.state_dict().items()):
-        return None
-    model.load_state_dict(weights)
+    model.load_state_dict(groups.pop("model"))
     state = {int(index): values for index, values in groups.items()}
     optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
     return progress
