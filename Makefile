@@ -50,7 +50,7 @@ install: $(READY)
 
 # The wheel that serves exports without torch. Writing it needs only Python.
 runtime:
-	PYTHONPATH=src $(PYTHON) -m calibrant.deploy.wheel dist
+	PYTHONPATH=src $(PYTHON) -m calibrant.deploy.runtime.wheel dist
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "calibrant needs Python 3.11 or later; try: make PYTHON=python3.12 $(MAKECMDGOALS)")'

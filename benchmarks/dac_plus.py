@@ -17,7 +17,7 @@ from calibrant.calibration.candidates import ModelOutputs
 from calibrant.calibration.comparison import compare
 from calibrant.calibrators import DacPlus
 from calibrant.outputs.source import Role
-from calibrant.storage.resolve import open_outputs
+from calibrant.storage.runs.resolve import open_outputs
 
 _BEYOND_EMBEDDINGS = "texts", "mean_embeddings", "tokens_per_word"
 

@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 from calibrant.arrays import Booleans, Integers
 from calibrant.calibration.calibrate import Calibration
-from calibrant.deploy.held_out import reference_rows_of
-from calibrant.deploy.reference_rows import Readings, ReferenceRows, Spelling, is_accepted, pooled_words
+from calibrant.deploy.export.held_out import reference_rows_of
+from calibrant.deploy.export.reference_rows import Readings, ReferenceRows, Spelling, is_accepted, pooled_words
 from calibrant.monitoring.estimate import Estimate, WindowEstimator
 from calibrant.monitoring.verdict import Promise, Verdict, judge
 from calibrant.monitoring.windows import MOST_GROUPED, topics_of
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, Role, RowSet
-from calibrant.storage.resolve import open_outputs
+from calibrant.storage.runs.resolve import open_outputs
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import calibrant
 from benchmarks.processes import run_suite
 from benchmarks.setting import MINILM, Setting
 from benchmarks.timing import Line, timed
-from calibrant.deploy.wheel import write_wheel
+from calibrant.deploy.runtime.wheel import write_wheel
 
 _MESSAGES = 300
 _FIRST_ANSWER = """import calibrant, json, re, sys, time

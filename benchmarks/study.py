@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from calibrant.calibration.figures import Figure
-from calibrant.storage.database import connect, query
+from calibrant.storage.results.database import connect, query
 from calibrant.storage.store import Store
 from calibrant.suites.loading import load_suite
 

@@ -20,7 +20,7 @@ from calibrant.calibration.figures import average
 from calibrant.certificate import Evidence
 from calibrant.dashboards.blocks import percent
 from calibrant.dashboards.markup import markdown_table
-from calibrant.storage.resolve import open_outputs
+from calibrant.storage.runs.resolve import open_outputs
 from calibrant.storage.store import Store
 
 _ENCODER = "sentence-transformers/all-MiniLM-L6-v2"

@@ -12,7 +12,7 @@ from calibrant.dashboards.mistakes import mistakes
 from calibrant.dashboards.monitoring import monitoring
 from calibrant.dashboards.thresholds import thresholds
 from calibrant.errors import InputError, unknown_name
-from calibrant.storage.database import connect, query
+from calibrant.storage.results.database import connect, query
 from calibrant.storage.store import Store
 
 _SECTIONS = (

@@ -4,13 +4,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from calibrant.flows.servers.prefect_server import password_file, prefect_session
-from calibrant.flows.watcher import Watcher
+from calibrant.flows.run.progress import Watcher
 from calibrant.storage.store import Store
 from calibrant.suites.schema import Suite
 
 if TYPE_CHECKING:
-    from calibrant.flows.summary import Summary
-    from calibrant.flows.watching import Findings, MonitorOptions
+    from calibrant.flows.run.summary import Summary
+    from calibrant.flows.monitor_pass import Findings, MonitorOptions
     from calibrant.monitoring.windows import MonitoredExport
 
 
@@ -36,10 +36,10 @@ def run_suite(
     watcher = watcher or Watcher()
     with prefect_session(store.create()) as server:
         from calibrant.flows.benchmark import FLOW_NAME, final_state
-        from calibrant.flows.execution import execute
+        from calibrant.flows.run.execution import execute
         from calibrant.flows.inline import run_as_flow
         from calibrant.flows.planning.plan import check_suite_name, make_plan
-        from calibrant.flows.runners import open_runner
+        from calibrant.flows.run.runners import open_runner
         from calibrant.storage.mlflow_mirror import prepare_mirror
 
         # Planned outside the flow, so that bad input never becomes a run.

@@ -12,11 +12,11 @@ from calibrant._environment import keep_libraries_quiet
 from calibrant.errors import InputError
 from calibrant.flows.benchmark import lasting_store
 from calibrant.flows.inline import state_after
-from calibrant.flows.watching import Findings, MonitorOptions, watch
+from calibrant.flows.monitor_pass import Findings, MonitorOptions, watch
 from calibrant.monitoring.logs import LogFormat
 from calibrant.monitoring.verdict import WARNING, without_words
 from calibrant.monitoring.windows import MonitoredExport
-from calibrant.storage.monitor_results import Row, outside_reason
+from calibrant.storage.results.monitor_results import Row, outside_reason
 from calibrant.storage.store import Store
 
 FLOW_NAME = "calibrant-monitor"

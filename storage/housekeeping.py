@@ -10,13 +10,15 @@ from typing import Any
 from filelock import FileLock
 
 from calibrant.errors import InputError
-from calibrant.storage import database, database_file, runs
+from calibrant.storage.results import database
+from calibrant.storage.results import database_file
+from calibrant.storage.runs import history
 from calibrant.storage.artifacts import Ref
-from calibrant.storage.live import LiveRun, care_lock
-from calibrant.storage.monitor_results import forget_old_words
-from calibrant.storage.result_files import check_table, remember_checks
+from calibrant.storage.runs.live import LiveRun, care_lock
+from calibrant.storage.results.monitor_results import forget_old_words
+from calibrant.storage.results.result_files import check_table, remember_checks
 from calibrant.storage.store import Store
-from calibrant.storage.tables import TABLES
+from calibrant.storage.results.tables import TABLES
 
 # Of each suite: the baseline, the last run whatever became of it, the last two with results and the last two whole
 # ones, so that a failed run cannot orphan good checkpoints and `NAME~1` still works.
@@ -47,9 +49,9 @@ def verify(store: Store) -> list[Damage]:
     if found:
         # Queries would go on trusting a file that decayed without being written.
         remember_checks(store, set())
-    for run_id, table in runs.lost_runs(store):
+    for run_id, table in history.lost_runs(store):
         if not any(path.parent.name == table for path in damaged):
-            found.append((store.results / table, f"it has lost a file of run {run_id}, so {runs.LOST_REMEDY}"))
+            found.append((store.results / table, f"it has lost a file of run {run_id}, so {history.LOST_REMEDY}"))
     return [Damage(path.relative_to(store.root).as_posix(), remedy) for path, remedy in found]
 
 
@@ -76,7 +78,7 @@ def sizes(store: Store) -> list[dict[str, Any]]:
 def clean(store: Store, dry_run: bool) -> list[dict[str, Any]]:
     """Removes what no export and no suite's baseline, latest or previous run uses, and leftovers of killed runs."""
     # A lost record would make needed artifacts look unused.
-    runs.require_whole_runs(store)
+    history.require_whole_runs(store)
     with _no_runs(store), database.connect(store) as connection:
         referenced = {Ref(*row) for row in connection.execute(_REFERENCED).fetchall()}
         referenced |= {Ref("checkpoint", path.name) for path in store.root.glob("kept/*")}

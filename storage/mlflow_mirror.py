@@ -15,8 +15,8 @@ from filelock import FileLock
 
 from calibrant._environment import set_defaults
 from calibrant.errors import RunError
-from calibrant.storage.database import connect, query
-from calibrant.storage.live import LiveRun
+from calibrant.storage.results.database import connect, query
+from calibrant.storage.runs.live import LiveRun
 from calibrant.storage.store import Store
 
 _RUN_TAG = "calibrant.run_id"

@@ -10,9 +10,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from calibrant.deploy.manifest import Manifest
-from calibrant.deploy.predictor import Predictor
-from calibrant.deploy.wheel import write_wheel
+from calibrant.deploy.runtime.manifest import Manifest
+from calibrant.deploy.runtime.predictor import Predictor
+from calibrant.deploy.runtime.wheel import write_wheel
 from calibrant.errors import RunError, one_line, without_secrets
 
 if TYPE_CHECKING:

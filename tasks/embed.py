@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from calibrant.deploy.manifest import SavedModel
+from calibrant.deploy.runtime.manifest import SavedModel
 from calibrant.hashing import key_of
 from calibrant.models.checkpoints.encoder_folders import inspect_encoder
 from calibrant.models.checkpoints.source import ModelSource
 from calibrant.models.formats import ENCODER, FINE_TUNED, FLAGS, FORMATS, READY, Model, ModelRecord, open_model
 from calibrant.models.recipe import Precision
 from calibrant.storage.artifacts import Artifacts, Ref
-from calibrant.storage.run_outputs import write_outputs
+from calibrant.storage.runs.run_outputs import write_outputs
 from calibrant.storage.texts import TextSet
 from calibrant.tasks.finetune import planned_files
 from calibrant.tasks.step import Step, Workplace

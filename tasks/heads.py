@@ -11,7 +11,7 @@ from calibrant.hashing import key_of
 from calibrant.models.checkpoints.source import ModelSource
 from calibrant.models.formats import HEAD
 from calibrant.storage.artifacts import Ref
-from calibrant.storage.run_outputs import write_outputs
+from calibrant.storage.runs.run_outputs import write_outputs
 from calibrant.storage.texts import TextSet
 from calibrant.tasks.embed import PlannedModel
 from calibrant.tasks.finetune import planned_files

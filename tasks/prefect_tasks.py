@@ -14,7 +14,7 @@ from prefect.states import Failed
 
 from calibrant._environment import end_openmp_team, keep_libraries_quiet
 from calibrant.errors import RunError, describe_failure
-from calibrant.storage.live import LiveRun
+from calibrant.storage.runs.live import LiveRun
 from calibrant.storage.store import Store
 from calibrant.tasks.devices import claimed_device
 from calibrant.tasks.side_process import run_aside

@@ -6,7 +6,8 @@ import time
 from pathlib import Path
 
 from calibrant.cli.main import main
-from calibrant.storage import artifacts, tables
+from calibrant.storage import artifacts
+from calibrant.storage.results import tables
 
 
 def stall(module, function, when):

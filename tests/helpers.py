@@ -18,12 +18,12 @@ import pytest
 from filelock import FileLock
 
 from calibrant.flows.planning.plan import make_plan
-from calibrant.flows.recording import Recorder
-from calibrant.storage import runs
-from calibrant.storage.database import connect, query
-from calibrant.storage.saved_runs import certify_run
+from calibrant.flows.run.recording import Recorder
+from calibrant.storage.runs import history
+from calibrant.storage.results.database import connect, query
+from calibrant.storage.runs.saved_runs import certify_run
 from calibrant.storage.store import Store
-from calibrant.storage.tables import create_tables
+from calibrant.storage.results.tables import create_tables
 from calibrant.suites.loading import parse_suite
 from calibrant.tasks.step import Workplace
 
@@ -101,14 +101,14 @@ def run_steps(content, store, mirror=None):
 
 def record_run(content, store, mirror=None):
     """A whole run in this process, without Prefect, MLflow or a report. Returns its id."""
-    store, run_id = Store(store).create(), runs.new_run_id()
+    store, run_id = Store(store).create(), history.new_run_id()
     plan = plan_of(content, mirror, store.artifacts)
     create_tables(store)
-    runs.record_start(store, run_id, plan.suite.name, plan.suite.model_dump_json(), "cpu", "")
+    history.record_start(store, run_id, plan.suite.name, plan.suite.model_dump_json(), "cpu", "")
     for step in plan.missing(store.artifacts):
         step.run(Workplace(store))
     Recorder(store, plan, run_id).write()
-    runs.record_end(store, run_id, "completed")
+    history.record_end(store, run_id, "completed")
     problems = certify_run(store, run_id)
     assert not [each for each in problems if "has no thresholds" in each.message], problems
     return run_id

@@ -14,7 +14,7 @@ from helpers import FIGURES, in_prefect, sql
 import calibrant
 from calibrant.errors import RunError
 from calibrant.flows.servers.prefect_server import prefect_session
-from calibrant.storage import tables
+from calibrant.storage.results import tables
 from calibrant.storage.files import replacing_privately
 from calibrant.storage.store import Store
 from calibrant.tasks.step import Step
@@ -131,10 +131,10 @@ def test_prefect_asks_for_the_password_and_never_learns_what_an_error_quotes(sto
     with prefect_session(store) as server:
         from calibrant.flows import benchmark
         from calibrant.flows.inline import run_as_flow
-        from calibrant.flows.runners import Runner
-        from calibrant.flows.scheduling import Scheduler
+        from calibrant.flows.run.runners import Runner
+        from calibrant.flows.run.scheduling import Scheduler
         from calibrant.flows.servers.recovery import settle_tasks
-        from calibrant.storage.live import LiveRun
+        from calibrant.storage.runs.live import LiveRun
 
         def work():
             from prefect import runtime

@@ -15,9 +15,9 @@ import pyarrow.parquet as pq
 from benchmarks.processes import cost_of
 from benchmarks.timing import Line
 from calibrant.hashing import key_of
-from calibrant.storage import tables
-from calibrant.storage.compaction import compact_if_due
-from calibrant.storage.database import connect, query
+from calibrant.storage.results import tables
+from calibrant.storage.results.compaction import compact_if_due
+from calibrant.storage.results.database import connect, query
 from calibrant.storage.store import Store
 
 _COMMANDS = (("sql", "latest"), ("report",))

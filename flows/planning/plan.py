@@ -13,7 +13,7 @@ from calibrant.flows.planning.cells import PlannedCheckpoint
 from calibrant.models.recipe import Precision
 from calibrant.outputs.source import OUT_OF_SCOPE_SET
 from calibrant.storage.artifacts import Artifacts, Ref
-from calibrant.storage.database import connect, query
+from calibrant.storage.results.database import connect, query
 from calibrant.storage.store import Store
 from calibrant.suites.planned_data import Corpora, PlannedData
 from calibrant.suites.schema import Suite

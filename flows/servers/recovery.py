@@ -14,8 +14,8 @@ from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId, TaskR
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Crashed
 
-from calibrant.storage import runs
-from calibrant.storage.live import LiveRun
+from calibrant.storage.runs import history
+from calibrant.storage.runs.live import LiveRun
 from calibrant.storage.store import Store
 
 _OPEN = TaskRunFilter.model_validate({"state": {"type": {"any_": ["PENDING", "RUNNING"]}}})
@@ -27,11 +27,11 @@ _RECORDING_DELAY = 1.5
 def recover(store: Store) -> None:
     """Marks every run of the store that has lost its process."""
     # On a full disk a run can clear its marker, yet fail to record its end.
-    for run_id in sorted({*runs.unended(store), *(live.run_id for live in LiveRun.all(store))}):
+    for run_id in sorted({*history.unended(store), *(live.run_id for live in LiveRun.all(store))}):
         if not (live := LiveRun(store, run_id)).is_alive:
-            for event in runs.events_of(store, live.run_id)[:1]:
+            for event in history.events_of(store, live.run_id)[:1]:
                 close_in_prefect(event["prefect_flow_run"], "Its process ended before it did")
-            runs.record_end(store, live.run_id, "crashed")
+            history.record_end(store, live.run_id, "crashed")
             live.clear()
 
 

@@ -12,7 +12,7 @@ from calibrant._version import __version__ as __version__
 from calibrant.api import check, compare, export, monitor, run, sql, thresholds
 
 if TYPE_CHECKING:
-    from calibrant.deploy.predictor import Predictor
+    from calibrant.deploy.runtime.predictor import Predictor
 
 __all__ = ["check", "compare", "export", "load", "monitor", "run", "sql", "thresholds"]
 
@@ -21,6 +21,6 @@ keep_libraries_offline()
 
 def load(folder: str | Path, model: str | Path | None = None) -> "Predictor":
     """Opens a folder that `calibrant export` wrote. `model` is a folder or Hub id, if the export holds none."""
-    from calibrant.deploy.predictor import Predictor
+    from calibrant.deploy.runtime.predictor import Predictor
 
     return Predictor(Path(folder).expanduser().resolve(), model)

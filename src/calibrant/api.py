@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
     from calibrant.certificate import Certificate
-    from calibrant.deploy.conversion import Conversion
-    from calibrant.flows.summary import Summary
-    from calibrant.flows.watcher import Watcher
+    from calibrant.deploy.export.conversion import Conversion
+    from calibrant.flows.run.summary import Summary
+    from calibrant.flows.run.progress import Watcher
 
 Location = str | Path
 
@@ -74,7 +74,7 @@ def run(
 def sql(query: str, *, store: Location | None = None) -> "DataFrame":
     """The result of SQL over the store's views, or of a named query such as `latest`. docs/sql.md lists both."""
     require_full_package("calibrant.sql")
-    from calibrant.storage.named_queries import answer
+    from calibrant.storage.results.named_queries import answer
     from calibrant.storage.store import Store
 
     return answer(Store(store), query).to_pandas()
@@ -97,7 +97,7 @@ def compare(
     require_full_package("calibrant.compare")
     from calibrant.calibration import comparison
     from calibrant.calibration.summaries import comparison_notes
-    from calibrant.storage.resolve import open_outputs
+    from calibrant.storage.runs.resolve import open_outputs
 
     candidates = open_outputs(outputs, store, which, oos_rate=oos_rate)
     result, choice = comparison.compare(candidates), candidates.choice()
@@ -135,7 +135,7 @@ def thresholds(
     """
     require_full_package("calibrant.thresholds")
     from calibrant.calibration.summaries import method_notes
-    from calibrant.storage.resolve import open_outputs
+    from calibrant.storage.runs.resolve import open_outputs
 
     asked = {"oos_rate": oos_rate, "max_error": max_error, "confidence": confidence, "max_reject": max_reject}
     candidates = open_outputs(outputs, store, which, vouch, **asked)
@@ -184,10 +184,10 @@ def export(
     """
     require_full_package("calibrant.export")
     from calibrant.calibration.summaries import method_notes, no_threshold
-    from calibrant.deploy.conversion import converted, runtime_named
-    from calibrant.deploy.writer import scratch_beside, write_export
+    from calibrant.deploy.export.conversion import converted, runtime_named
+    from calibrant.deploy.export.writer import scratch_beside, write_export
     from calibrant.storage.housekeeping import keep_checkpoint
-    from calibrant.storage.resolve import open_for_export
+    from calibrant.storage.runs.resolve import open_for_export
     from calibrant.storage.store import Store
 
     folder, conversion = Path(out).expanduser().resolve(), None
@@ -248,7 +248,7 @@ def check(
     require_full_package("calibrant.check")
     from calibrant.calibration.calibrate import scoring_for
     from calibrant.calibration.regression import changes
-    from calibrant.storage.resolve import open_pair
+    from calibrant.storage.runs.resolve import open_pair
 
     if not 0 <= margin < 1:
         raise InputError(f"margin is {margin}; give a fraction from 0 to below 1")
@@ -300,7 +300,7 @@ def monitor(
     """
     require_full_package("calibrant.monitor")
     from calibrant.flows.launch import run_monitor
-    from calibrant.flows.watching import MonitorOptions
+    from calibrant.flows.monitor_pass import MonitorOptions
     from calibrant.monitoring.logs import LogFormat
     from calibrant.monitoring.windows import MonitoredExport
     from calibrant.storage.store import Store

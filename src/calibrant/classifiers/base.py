@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from calibrant.arrays import Floats
 from calibrant.classes import Classes
-from calibrant.deploy.manifest import Origin
+from calibrant.deploy.runtime.manifest import Origin
 from calibrant.hashing import key_of
 from calibrant.models.recipe import Precision
 from calibrant.outputs.source import Sampling

@@ -7,7 +7,7 @@ import numpy as np
 
 from calibrant.classifiers.base import Checkpoint, Classifier, Planning, SavedCheckpoint
 from calibrant.data import Corpus, Rows
-from calibrant.deploy.manifest import Origin
+from calibrant.deploy.runtime.manifest import Origin
 from calibrant.hashing import file_digest
 from calibrant.outputs.npz import NpzFile
 from calibrant.suites.dataset import DatasetSpec

@@ -14,7 +14,7 @@ from calibrant.classifiers.base import Checkpoint, Classifier, Planning, SavedCh
 from calibrant.data import Reader
 from calibrant.data.predictions.table import AnswerTable
 from calibrant.data.predictions.traffic import Answers, load_answers
-from calibrant.deploy.manifest import Origin, TableColumns
+from calibrant.deploy.runtime.manifest import Origin, TableColumns
 from calibrant.errors import InputError
 from calibrant.hashing import key_of
 from calibrant.metrics import auroc

@@ -10,7 +10,7 @@ import numpy as np
 from calibrant.calibrators._maths import log_softmax
 from calibrant.classes import Classes
 from calibrant.classifiers.base import Checkpoint, Planning
-from calibrant.deploy.manifest import Origin
+from calibrant.deploy.runtime.manifest import Origin
 from calibrant.models.checkpoints.source import ModelSource, unnamed
 from calibrant.models.formats import FORMATS, READY, SETFIT
 from calibrant.outputs.source import Sampling

@@ -14,7 +14,7 @@ def plan(arguments: Namespace) -> None:
     suite, store = suite_of(arguments), Store(arguments.store)
     store = store.open() if store.exists else store
     if arguments.dask:
-        from calibrant.flows.cluster import ClusterRunner
+        from calibrant.flows.run.cluster import ClusterRunner
 
         device = ClusterRunner(store, arguments.dask).describe()
     else:

@@ -14,9 +14,9 @@ from typing import Any, TextIO
 
 import calibrant
 from calibrant.cli.output import note
-from calibrant.deploy.answerers import TableOptions
-from calibrant.deploy.manifest import EXAMPLES
-from calibrant.deploy.predictor import Prediction
+from calibrant.deploy.runtime.answerers import TableOptions
+from calibrant.deploy.runtime.manifest import EXAMPLES
+from calibrant.deploy.runtime.predictor import Prediction
 from calibrant.errors import InputError
 from calibrant.files.spreadsheet import write_csv
 from calibrant.files.table import tables_in

@@ -8,11 +8,11 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 from rich.table import Column
 
 from calibrant.cli.output import note, plain
-from calibrant.flows.watcher import Watcher
+from calibrant.flows.run.progress import Watcher
 
 if TYPE_CHECKING:
     from calibrant.flows.planning.plan import Plan
-    from calibrant.flows.scheduling import Outcome
+    from calibrant.flows.run.scheduling import Outcome
     from calibrant.tasks.step import Step
 
 _SECONDS_BETWEEN_LINES = 30

@@ -11,7 +11,7 @@ from calibrant.dashboards.blocks import HEADINGS, HOW_TO_READ
 from calibrant.storage.store import Store
 
 if TYPE_CHECKING:
-    from calibrant.flows.summary import Summary
+    from calibrant.flows.run.summary import Summary
 
 _MOST_FAILURES_SHOWN = 10
 

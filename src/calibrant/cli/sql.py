@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from calibrant.cli.output import print_rows
 from calibrant.errors import InputError
-from calibrant.storage.named_queries import answer, named_queries
+from calibrant.storage.results.named_queries import answer, named_queries
 from calibrant.storage.store import Store
 
 

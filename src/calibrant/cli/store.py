@@ -6,13 +6,14 @@ from typing import Any
 
 from calibrant.cli.output import note, print_rows
 from calibrant.errors import RunError, one_line
-from calibrant.storage import compaction, housekeeping
-from calibrant.storage.database import connect
-from calibrant.storage.database_file import export_database, refresh_database
+from calibrant.storage import housekeeping
+from calibrant.storage.results import compaction
+from calibrant.storage.results.database import connect
+from calibrant.storage.results.database_file import export_database, refresh_database
 from calibrant.storage.mlflow_mirror import mark_pending, mirror_pending
-from calibrant.storage.monitor_results import mark_windows_pending, mirror_windows
+from calibrant.storage.results.monitor_results import mark_windows_pending, mirror_windows
 from calibrant.storage.store import Store
-from calibrant.storage.tables import create_tables
+from calibrant.storage.results.tables import create_tables
 
 
 def size(arguments: Namespace) -> None:
@@ -47,7 +48,7 @@ def verify(arguments: Namespace) -> int:
 
 
 def baseline(arguments: Namespace) -> None:
-    from calibrant.storage.runs import accept_baseline
+    from calibrant.storage.runs.history import accept_baseline
 
     suite, run_id = accept_baseline(_writable(arguments), arguments.run)
     print(f"Run {run_id} is now the baseline of {suite}.")

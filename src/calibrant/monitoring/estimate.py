@@ -15,7 +15,7 @@ import numpy as np
 from scipy.special import expit, logit
 
 from calibrant.arrays import Booleans, Floats
-from calibrant.deploy.reference_rows import Readings, ReferenceRows, is_accepted
+from calibrant.deploy.export.reference_rows import Readings, ReferenceRows, is_accepted
 from calibrant.monitoring.curves import DRAWS, Interval, logistic_draws, resampled, shifted_to
 
 # The columns of a cell: messages that are alike in all of these are counted together.

@@ -12,7 +12,7 @@ from calibrant.arrays import Integers
 from calibrant.data.labels import match_label
 from calibrant.data.predictions.table import Answer
 from calibrant.data.tables.reading import PICKED_BECAUSE, is_picked
-from calibrant.deploy.answerers import TableOptions
+from calibrant.deploy.runtime.answerers import TableOptions
 from calibrant.errors import InputError
 from calibrant.files.table import tables_in
 from calibrant.monitoring.curves import Interval

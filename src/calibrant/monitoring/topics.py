@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from calibrant.arrays import Booleans, Floats, Integers
-from calibrant.deploy.reference_rows import ReferenceRows, plain_words
+from calibrant.deploy.export.reference_rows import ReferenceRows, plain_words
 from calibrant.distances._words import word_hash
 from calibrant.monitoring.curves import Interval
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-import calibrant.deploy.manifest as layout
+import calibrant.deploy.runtime.manifest as layout
 from calibrant.arrays import Integers
-from calibrant.deploy.predictor import Predictor
-from calibrant.deploy.reference_rows import ReferenceRows
+from calibrant.deploy.runtime.predictor import Predictor
+from calibrant.deploy.export.reference_rows import ReferenceRows
 from calibrant.errors import InputError
 from calibrant.hashing import file_digest
 from calibrant.monitoring.curves import Interval

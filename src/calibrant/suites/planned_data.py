@@ -14,7 +14,7 @@ from calibrant.data.rows import NO_ROWS, Example
 from calibrant.data.tables.splitting import firsts
 from calibrant.errors import InputError, UnavailableError
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, UNLABELLED_SET, Sampling
-from calibrant.storage.run_outputs import CALIBRATION, OWN_SOURCE, SPARE_OUT_OF_SCOPE, SPARE_VALIDATION, TRAIN
+from calibrant.storage.runs.run_outputs import CALIBRATION, OWN_SOURCE, SPARE_OUT_OF_SCOPE, SPARE_VALIDATION, TRAIN
 from calibrant.storage.texts import TextSet
 from calibrant.suites.dataset import DatasetSpec
 

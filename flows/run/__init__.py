@@ -1,0 +1,1 @@
+"""One run of a suite: submitting its steps, recording its results and judging them."""

@@ -1,0 +1,110 @@
+"""Steps on a Dask cluster whose workers offer the resource GPU or CPU and share the store's folder."""
+
+import time
+from collections import Counter
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from dask.base import annotate
+from distributed import Client
+from prefect.context import SettingsContext, get_settings_context
+from prefect_dask.task_runners import DaskTaskRunner
+
+from calibrant._version import __version__
+from calibrant.errors import InputError, one_line
+from calibrant.flows.run.runners import Runner
+from calibrant.flows.servers.prefect_server import refusal_by_prefect
+from calibrant.models.recipe import Precision
+from calibrant.storage.store import Store
+from calibrant.tasks.devices import describe_device
+from calibrant.tasks.step import Role, Step
+
+_ROLES: tuple[Role, ...] = ("GPU", "CPU")
+_CONNECT_SECONDS = 10
+_SECONDS_BETWEEN_COUNTS = 2
+# Long enough for a worker's nanny to start it again.
+_SECONDS_WITHOUT_WORKER = 60
+
+
+class ClusterRunner(Runner):
+    def __init__(self, store: Store, address: str) -> None:
+        super().__init__(store)
+        self._address = address
+        try:
+            self._client = self._stack.enter_context(Client(address, timeout=_CONNECT_SECONDS, set_as_default=False))
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"no Dask scheduler answers at {address} ({one_line(error, 80)}); start one, or correct --dask"
+            ) from error
+        self._counted_at = -float("inf")
+        self._seen_at = dict.fromkeys(_ROLES, time.monotonic())
+        for role in _ROLES:
+            if not self._offers()[role]:
+                raise InputError(self._no_worker(role))
+
+    def turn_on_gpus(self) -> AbstractContextManager[object]:
+        # The scheduler gives each GPU one step at a time, whichever run it is of.
+        return nullcontext()
+
+    def describe(self) -> tuple[str, Precision]:
+        workers = [address for address, offered in self._workers().items() if offered.get("GPU")]
+        found: list[tuple[str, Precision]] = list(self._on_workers(describe_device, workers=workers).values())
+        names, precisions = {name for name, _ in found}, {precision for _, precision in found}
+        # Every GPU has float16, but a CPU only emulates it.
+        in_float32 = "float32" in precisions or ("cpu" in names and "float16" in precisions)
+        return ", ".join(sorted(names)), "float32" if in_float32 else max(precisions)
+
+    def start(self) -> None:
+        super().start()
+        arguments = str(self.store.root), get_settings_context().serialize(), __version__
+        for worker, fault in self._on_workers(_fault_on_worker, *arguments).items():
+            if fault:
+                raise InputError(f"the Dask worker {worker} {fault}")
+        self._cluster = self._stack.enter_context(DaskTaskRunner(address=self._address))
+
+    def slots(self, role: Role) -> int:
+        # A step more than there are places, so that no worker waits for the flow.
+        return self._offers()[role] + 1
+
+    def lost(self, role: Role) -> str | None:
+        if self._offers()[role]:
+            self._seen_at[role] = time.monotonic()
+        return self._no_worker(role) if time.monotonic() - self._seen_at[role] > _SECONDS_WITHOUT_WORKER else None
+
+    def submit(self, step: Step, run_id: str, after: list[Any]) -> Any:
+        if step.stays_with_flow:
+            return super().submit(step, run_id, after)
+        with annotate(resources={step.role: 1}):
+            return self._submit(self._cluster, step, run_id, after)
+
+    def _on_workers(self, function: Any, *arguments: Any, **options: Any) -> dict[str, Any]:
+        try:
+            return dict(self._client.run(function, *arguments, **options))
+        except ImportError as error:
+            raise InputError(f"a Dask worker cannot run calibrant ({one_line(error)}); install it there") from error
+
+    def _workers(self) -> dict[str, dict[str, float]]:
+        workers = self._client.scheduler_info(n_workers=-1)["workers"]
+        return {address: worker["resources"] for address, worker in workers.items()}
+
+    def _offers(self) -> Counter[Role]:
+        if time.monotonic() - self._counted_at > _SECONDS_BETWEEN_COUNTS:
+            offers = self._workers().values()
+            self._offered = Counter({role: sum(int(each.get(role, 0)) for each in offers) for role in _ROLES})
+            self._counted_at = time.monotonic()
+        return self._offered
+
+    def _no_worker(self, role: Role) -> str:
+        command = f"dask worker {self._address} --resources {role}=1"
+        return f"no Dask worker offers the role {role}; start one with `{command}`"
+
+
+def _fault_on_worker(store: str, settings: dict[str, Any], version: str) -> str | None:
+    if version != __version__:
+        return f"has calibrant {__version__}; install {version} there"
+    if not Store(store).exists:
+        return f"cannot see the store {store}; mount it at that path on every machine"
+    # The settings that its tasks will be sent.
+    with SettingsContext(**settings):
+        refusal = refusal_by_prefect()
+    return refusal and f"cannot use Prefect, which every machine must reach: {refusal}"

@@ -1,0 +1,149 @@
+"""Compares a run with its suite's baseline, as `calibrant check` compares two models."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import chain, cycle
+from statistics import mean
+from typing import Any, Literal
+
+from calibrant.calibration.calibrate import scoring_for
+from calibrant.calibration.regression import Change, changes
+from calibrant.calibrators import TopLabelCalibrator
+from calibrant.catalogue import METHODS
+from calibrant.errors import InputError, Problem, RunError, describe_failure
+from calibrant.storage.results.database import connect
+from calibrant.storage.runs.records import CheckpointRecord
+from calibrant.storage.runs.history import baseline_for
+from calibrant.storage.runs.saved_runs import Row, SavedRun, checkpoints_of
+from calibrant.storage.store import Store
+from calibrant.storage.results.tables import append
+from calibrant.suites.schema import Suite
+
+_DEFAULT_METHOD = "dac_plus"
+
+Outcome = Literal["worse", "unsettled", "not_worse", "unchanged", "not_compared"]
+# A model's seeds, as rows of `checkpoints_of`, by its dataset, name and training.
+_Models = dict[tuple[str, str, str], list[Row]]
+
+
+@dataclass(frozen=True)
+class _Check:
+    """A row of the view `baseline_checks`."""
+
+    baseline_run_id: str
+    dataset: str
+    model: str
+    training: str
+    outcome: Outcome
+    detail: str
+
+
+def apply_gate(store: Store, suite: Suite, run_id: str) -> list[Problem]:
+    """For a run that has ended, records each model's check, and a problem for each that did not pass."""
+    baseline, checks = baseline_for(store, suite.name, run_id), []
+    if baseline is not None and baseline != run_id:
+        with connect(store, only_current=True) as connection:
+            old, new = _models_of(connection, baseline), _models_of(connection, run_id)
+            open_run = partial(SavedRun.of, store, connection)
+            for key, seeds in new.items():
+                try:
+                    pairs = _pairs(_like(key, old, new), seeds)
+                    outcome = judge([_compare(open_run, *pair, suite.regression_tolerance) for pair in pairs])
+                except (InputError, RunError) as error:
+                    outcome = "not_compared", describe_failure(error).partition(";")[0]
+                checks.append(_Check(baseline, *key, *outcome))
+    problems = [_problem(check, run_id) for check in checks if check.outcome not in ("not_worse", "unchanged")]
+    append(store, "baseline_checks", run_id, list(map(asdict, checks)))
+    append(store, "problems", run_id, list(map(asdict, problems)))
+    return problems
+
+
+def judge(by_seed: list[list[Change]]) -> tuple[Outcome, str]:
+    """A model's outcome from each seed's changes, and the figures behind it in words. Most seeds must agree."""
+    if losses := list(_losses(by_seed, {"worse"})):
+        return "worse", "; ".join(losses)
+    if losses := list(_losses(by_seed, {"worse", "unsettled"})):
+        return "unsettled", "; ".join(losses)
+    moves = [_move(each) for each in _by_metric(chain(*by_seed)).values()]
+    return "not_worse" if moves else "unchanged", "; ".join(moves)
+
+
+def _problem(check: _Check, run_id: str) -> Problem:
+    subject = "/".join(
+        each for each in (check.dataset, check.model, check.training) if each not in ("standard", "as_is")
+    )
+    accept, baseline = f"`calibrant baseline {run_id}` makes this run the baseline", f"run {check.baseline_run_id}"
+    if check.outcome == "worse":
+        return Problem("regression", subject, f"worse than {baseline}: {check.detail}. If that is meant, {accept}")
+    if check.outcome == "unsettled":
+        message = f"perhaps worse than {baseline}: {check.detail}. More test rows would settle it, or {accept}"
+        return Problem("unsettled", subject, message)
+    return Problem("unsettled", subject, f"not compared with the baseline, as {check.detail}; {accept}")
+
+
+def _models_of(connection: Any, run_id: str) -> _Models:
+    models: _Models = defaultdict(list)
+    for row in checkpoints_of(connection, run_id):
+        models[row["dataset"], row["model"], row["training"]].append(row)
+    return dict(models)
+
+
+def _like(key: tuple[str, str, str], old: _Models, new: _Models) -> list[Row]:
+    """The same model in the baseline, or else the only one of that dataset which this run no longer has."""
+    if key in old:
+        return old[key]
+    replaced = [seeds for other, seeds in old.items() if other[0] == key[0] and other not in new]
+    if len(replaced) != 1:
+        raise InputError("it has no such model")
+    return replaced[0]
+
+
+def _pairs(old: list[Row], new: list[Row]) -> list[tuple[Row, Row]]:
+    """Seed with seed, so that adding a seed changes nothing. Only when none is shared do different seeds meet."""
+    shared = [(before, after) for before in old for after in new if before["seed"] == after["seed"]]
+    return shared or list(zip(cycle(old), new, strict=False))
+
+
+def _compare(open_run: Callable[[Row], SavedRun], old: Row, new: Row, tolerance: float) -> list[Change]:
+    if (
+        len({frozenset(cell.key for cell in CheckpointRecord.from_json(row["record"]).cells) for row in (old, new)})
+        == 1
+    ):
+        return []
+    before, after = open_run(old), open_run(new)
+    method = _shared_method(before, after)
+    was, now = (run.calibrate(run.find(method)) for run in (before, after))
+    return changes(was, now, scoring_for(after.source, after.scoring), tolerance)
+
+
+def _shared_method(before: SavedRun, after: SavedRun) -> str:
+    """The one that `export` takes by default, or else the last in the suite that gives confidences."""
+    earlier = {cell.method for cell in before.cells}
+    cells = [cell for cell in after.cells if issubclass(METHODS.get(cell.spec.method), TopLabelCalibrator)]
+    shared = [cell.method for cell in cells if cell.method in earlier] or ["uncalibrated"]
+    return _DEFAULT_METHOD if _DEFAULT_METHOD in shared else shared[-1]
+
+
+def _losses(by_seed: list[list[Change]], verdicts: set[str]) -> Iterator[str]:
+    """In words, each figure that has one of these verdicts for more than half of the seeds."""
+    for found in _by_metric(change for change in chain(*by_seed) if change.verdict in verdicts).values():
+        if len(found) > len(by_seed) / 2:
+            interval = f"by {100 * found[0].low:.1f} to {100 * found[0].high:.1f} points" + ", unpaired" * (
+                not found[0].paired
+            )
+            detail = interval if len(by_seed) == 1 else f"for {len(found)} of {len(by_seed)} seeds"
+            yield f"{_move(found)} ({detail})"
+
+
+def _by_metric(found: Iterable[Change]) -> dict[str, list[Change]]:
+    by_metric: dict[str, list[Change]] = defaultdict(list)
+    for change in found:
+        by_metric[change.metric].append(change)
+    return by_metric
+
+
+def _move(of_seeds: list[Change]) -> str:
+    old, new = (100 * mean(getattr(change, side) for change in of_seeds) for side in ("old", "new"))
+    return f"{of_seeds[0].metric} went from {old:.1f} to {new:.1f}"

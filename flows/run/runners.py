@@ -1,0 +1,91 @@
+"""Where steps run: threads of this process, or the workers of a Dask cluster."""
+
+import os
+import socket
+import threading
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any, Self
+
+from filelock import FileLock
+from prefect.client.schemas.objects import TaskRunResult
+from prefect.task_runners import ThreadPoolTaskRunner
+
+from calibrant._environment import end_openmp_team
+from calibrant.models.recipe import Precision
+from calibrant.storage.store import Store
+from calibrant.tasks.devices import describe_device, local_devices
+from calibrant.tasks.prefect_tasks import TASKS
+from calibrant.tasks.prepare import Corrupt
+from calibrant.tasks.side_process import stop_side_processes
+from calibrant.tasks.step import Role, Step
+
+# Threads share one interpreter lock, so more of them only hold more memory.
+_MOST_CPU_THREADS = 4
+# A process takes seconds to start.
+_ROWS_WORTH_A_PROCESS = 2000
+
+
+class Runner:
+    """This machine: one GPU-role step on each device, and CPU steps beside them."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._stack = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        # Closing waits for running steps. Those of a stopped run end by themselves when they next report.
+        if error_type is None:
+            self._stack.close()
+        else:
+            threading.Thread(target=self._stack.close, daemon=True).start()
+
+    def turn_on_gpus(self) -> AbstractContextManager[object]:
+        """Waits until no other deployment of this store uses this machine's GPUs."""
+        return FileLock(self.store.work / f"gpus-{socket.gethostname()}.lock") if _has_gpu() else nullcontext()
+
+    def describe(self) -> tuple[str, Precision]:
+        """The kind of device that GPU-role steps get, and the precision that suits it."""
+        return describe_device()
+
+    def start(self) -> None:
+        """Called inside the flow."""
+        end_openmp_team()
+        self._stack.callback(stop_side_processes)
+        threads = len(local_devices()) + _MOST_CPU_THREADS
+        self._threads: Any = self._stack.enter_context(ThreadPoolTaskRunner(max_workers=threads))
+
+    def slots(self, role: Role) -> int:
+        """How many steps of a role may run at once."""
+        return len(local_devices()) if role == "GPU" else min(max((os.cpu_count() or 1) // 2, 1), _MOST_CPU_THREADS)
+
+    def lost(self, role: Role) -> str | None:
+        """Why steps of this role can no longer run, if so."""
+        return None
+
+    def submit(self, step: Step, run_id: str, after: list[Any]) -> Any:
+        """Returns Prefect's future. `after` are those of the steps that it needed."""
+        # Noise is pure Python, and in a thread it would starve the steps that feed a GPU.
+        aside = isinstance(step, Corrupt) and (_has_gpu() or step.clean.size >= _ROWS_WORTH_A_PROCESS)
+        return self._submit(self._threads, step, run_id, after, aside)
+
+    def _submit(self, runner: Any, step: Step, run_id: str, after: list[Any], aside: bool = False) -> Any:
+        # Ids, not futures: Dask would rerun a finished step whose small result died with its worker.
+        needs = {"step": {TaskRunResult(id=future.task_run_id) for future in after}}
+        parameters = {"step": step, "store": str(self.store.root), "run_id": run_id, "aside": aside}
+        return runner.submit(TASKS[step.stage], parameters, dependencies=needs)
+
+
+def _has_gpu() -> bool:
+    return local_devices() != ("cpu",)
+
+
+def open_runner(store: Store, dask: str | None) -> Runner:
+    """For this machine, or for the Dask scheduler at that address."""
+    if dask is None:
+        return Runner(store)
+    from calibrant.flows.run.cluster import ClusterRunner
+
+    return ClusterRunner(store, dask)

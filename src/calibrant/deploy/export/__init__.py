@@ -1,0 +1,1 @@
+"""Writing an export: its model, its reference rows and its folder."""

@@ -1,0 +1,112 @@
+"""Calibrates for the runtime that an export ships with. A converted model has its own logits and distances."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import cast, get_args
+
+import numpy as np
+
+from calibrant.arrays import Integers
+from calibrant.calibration.calibrate import Calibration, calibrate
+from calibrant.calibration.candidates import ModelOutputs
+from calibrant.deploy.runtime.manifest import MODEL, REFERENCE_MODEL, Origin, Runtime, SavedModel
+from calibrant.deploy.export.rerun import CachedModel, rerun
+from calibrant.errors import InputError, unknown_name
+from calibrant.models.formats import Example, format_named
+from calibrant.outputs.source import TEST, Role
+from calibrant.signals import REFERENCE
+
+_TYPICAL_ROWS = 64
+
+
+@dataclass(frozen=True)
+class RuntimeFigures:
+    """What a model and its reference encoder come to with one runtime."""
+
+    megabytes: float
+    # On the in-scope test rows; None if there are none.
+    accuracy: float | None
+    # Of test traffic; None without a threshold.
+    accepted: float | None
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """Each side has its own fit and thresholds. `changed_labels` is the share of in-scope test rows that differ."""
+
+    runtime: str
+    torch: RuntimeFigures
+    converted: RuntimeFigures
+    changed_labels: float | None
+
+    def described(self) -> Iterator[str]:
+        was, now = self.torch, self.converted
+        yield f"With {self.runtime}, the weights take {now.megabytes:,.1f} MB against {was.megabytes:,.1f} with torch."
+        if self.changed_labels is not None:
+            changed = f"{self.changed_labels:.1%} of the labels changed"
+            yield f"Accuracy: {now.accuracy:.1%} against {was.accuracy:.1%}; {changed}."
+        if now.accepted is not None:
+            yield f"Accepted: {now.accepted:.1%} against {was.accepted or 0:.1%}."
+
+
+def runtime_named(name: str) -> Runtime:
+    if name not in get_args(Runtime):
+        raise unknown_name("runtime", name, get_args(Runtime))
+    return cast(Runtime, name)
+
+
+def converted(
+    runtime: Runtime, outputs: ModelOutputs, with_torch: Calibration, origin: Origin, scratch: Path
+) -> tuple[Calibration, Origin, Conversion]:
+    """Converts the models into `scratch`, and fits and certifies the method again on what they give."""
+    # A method that only ranks is refused before the long work.
+    _ = with_torch.calibrator
+    uses_reference = any(signal.on == REFERENCE for signal in with_torch.signals)
+    named = {MODEL: origin.model, REFERENCE_MODEL: origin.reference if uses_reference else None}
+    if not (originals := {name: saved for name, saved in named.items() if saved}):
+        raise InputError(
+            f"--runtime {runtime} converts a model, and this export would hold none; drop --runtime, or for saved "
+            "outputs name the model with --model"
+        )
+    from calibrant.models.onnx.convert import convert
+
+    typical, is_int8 = _typical_examples(outputs, with_torch), runtime == "onnx-int8"
+    new = {
+        name: SavedModel(str(scratch / name), convert(saved.folder(), saved.record, scratch / name, typical, is_int8))
+        for name, saved in originals.items()
+    }
+    model, reference = (CachedModel(new[name]) if name in new else None for name in named)
+    calibration = calibrate(rerun(outputs, model, reference), with_torch.spec)
+    was, now = _test_answers(with_torch), _test_answers(calibration)
+    changed = None if was is None or now is None else float((was != now).mean())
+    conversion = Conversion(
+        runtime, _figures(with_torch, originals.values()), _figures(calibration, new.values()), changed
+    )
+    return (
+        calibration,
+        replace(origin, model=new.get(MODEL), reference=new.get(REFERENCE_MODEL), runtime=runtime),
+        conversion,
+    )
+
+
+def _typical_examples(outputs: ModelOutputs, calibration: Calibration) -> list[Example]:
+    """Some of the fitting rows. They shape the int8 model, so no certifying or test row may be among them."""
+    examples = [each for rows in outputs.source.having(Role.FIT, Role.CERTIFY) for each in outputs.examples(rows)]
+    chosen = np.random.default_rng(0).permutation(np.flatnonzero(calibration.partition.fitting))[:_TYPICAL_ROWS]
+    return [examples[row] for row in chosen]
+
+
+def _figures(calibration: Calibration, models: Iterable[SavedModel]) -> RuntimeFigures:
+    files = [path for saved in models for path in format_named(saved.record.kind).files(saved.folder())]
+    test, certificate = calibration.source.named(TEST), calibration.certificate
+    return RuntimeFigures(
+        megabytes=sum(path.stat().st_size for path in files) / 1e6,
+        accuracy=float(np.mean(_test_answers(calibration) == test.labels)) if test else None,
+        accepted=certificate.test_accepted if certificate and certificate.accept_at is not None else None,
+    )
+
+
+def _test_answers(calibration: Calibration) -> Integers | None:
+    test = calibration.source.named(TEST)
+    return calibration.method.predict(test.read("logits")) if test else None

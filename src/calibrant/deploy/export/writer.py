@@ -1,0 +1,119 @@
+"""Writes a calibration as an exported folder, whole or not at all."""
+
+import fcntl
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from calibrant._version import __version__
+from calibrant.calibration.calibrate import Calibration
+from calibrant.deploy.runtime import manifest as layout
+from calibrant.deploy.export.held_out import reference_rows_of
+from calibrant.deploy.runtime.manifest import Manifest, Origin, SavedModel
+from calibrant.errors import InputError
+from calibrant.hashing import file_digest
+from calibrant.models.formats import format_named
+from calibrant.outputs.source import OutputSource, Role
+from calibrant.signals import REFERENCE, Signal
+
+_SCRATCH = ".calibrant-unfinished-export-"
+
+
+@contextmanager
+def scratch_beside(folder: Path) -> Iterator[Path]:
+    """A private folder in which to draft the new export `folder`. Those that killed exports left there are removed."""
+    if folder.exists():
+        raise _taken(folder)
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            with _locked(folder.parent):
+                for left in folder.parent.glob(f"{_SCRATCH}*"):
+                    with suppress(OSError), _locked(left, fcntl.LOCK_NB):
+                        shutil.rmtree(left)
+                scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder.parent, prefix=_SCRATCH)))
+                stack.enter_context(_locked(scratch))
+            yield scratch
+    except (PermissionError, NotADirectoryError, FileExistsError) as error:
+        raise InputError(f"cannot write {folder} ({error.strerror}); give --out another place") from error
+
+
+def write_export(
+    folder: Path, scratch: Path, calibration: Calibration, origin: Origin, *, with_texts: bool, with_model: bool
+) -> None:
+    """Drafts it in `scratch`. Without the model's files, the export still has its fingerprint."""
+    source, signals, draft = calibration.source, _with_neighbours(calibration), scratch / "export"
+    reference = origin.reference if any(signal.on == REFERENCE for signal in signals) else None
+    draft.mkdir(0o700 if with_texts else 0o777)
+    calibration.calibrator.save(draft / layout.CALIBRATOR)
+    for position, signal in enumerate(signals):
+        source.meter(signal).save(draft / layout.signal_file(position))
+    _write_examples(source, draft / layout.EXAMPLES, with_texts)
+    if origin.model:
+        source.training_texts.save(draft / layout.TRAINED_ON)
+    if held_out := reference_rows_of(calibration):
+        held_out.save(draft / layout.REFERENCE_ROWS)
+    Manifest(
+        calibrant=__version__,
+        method=calibration.spec.method,
+        label_names=source.classes.names,
+        signals=signals,
+        calibrator_signals=len(calibration.signals),
+        thresholds=calibration.certificate,
+        model=origin.model.record if origin.model else None,
+        sha256={path.name: file_digest(path) for path in sorted(draft.iterdir())},
+        takes_pairs=origin.takes_pairs,
+        reference=reference.record if reference else None,
+        table=origin.table,
+        runtime=origin.runtime,
+        text_columns=origin.text_columns,
+        probability_floor=origin.probability_floor,
+        embeddings_only=source.columns <= {"logits", "embeddings"},
+    ).write(draft)
+    if origin.model and with_model:
+        _copy_model(origin.model, draft / layout.MODEL)
+    if reference:
+        _copy_model(reference, draft / layout.REFERENCE_MODEL)
+    try:
+        draft.rename(folder)
+    except OSError as error:
+        raise _taken(folder) if folder.exists() else error from None
+
+
+def _taken(folder: Path) -> InputError:
+    return InputError(f"{folder} already exists; remove it, or give --out a new name")
+
+
+@contextmanager
+def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
+    """The system frees the lock when its process dies, which tells a killed export from a slow one."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _with_neighbours(calibration: Calibration) -> tuple[Signal, ...]:
+    """Predictions show the nearest training examples even if the method has no use for them."""
+    source, signals = calibration.source, calibration.signals
+    has_some = any(str(signal.distance).startswith("knn") for signal in signals)
+    can_search = "embeddings" in source.columns & source.train_columns
+    return (*signals, Signal("knn")) if can_search and not has_some else signals
+
+
+def _write_examples(source: OutputSource, path: Path, with_texts: bool) -> None:
+    for train in source.having(Role.TRAIN):
+        inside = (train.labels >= 0).nonzero()[0]
+        texts = train.read("texts") if with_texts and train.has_texts else None
+        kept = None if texts is None else [texts[row] for row in inside]
+        path.write_text(json.dumps({"labels": train.labels[inside].tolist(), "texts": kept}), "utf-8")
+
+
+def _copy_model(model: SavedModel, target: Path) -> None:
+    format_named(model.record.kind).copy(model.folder(), target)

@@ -1,0 +1,1 @@
+"""Answering from an export. Nothing here fits anything."""

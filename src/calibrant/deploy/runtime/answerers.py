@@ -1,0 +1,237 @@
+"""How an export gets its classifier's outputs for new messages: it runs its model, or is given a vendor's answers."""
+
+import threading
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from calibrant._environment import survive_forks
+from calibrant.arrays import OUT_OF_SCOPE, Booleans, Floats, Integers, finite
+from calibrant.data.labels import match_label
+from calibrant.data.predictions.table import Answer, AnswerColumns, AnswerParser, AnswerTable, read_answers
+from calibrant.deploy.runtime.manifest import TableColumns
+from calibrant.errors import InputError
+from calibrant.files.columns import Column, matches, text_columns
+from calibrant.files.table import read_table
+from calibrant.models.formats import Columns, Example, Model, ModelRecord, format_named, open_model
+from calibrant.outputs.columns import answers_as_columns
+
+
+@dataclass(frozen=True)
+class TableOptions:
+    """How to read a table of messages. The fields are the flags of `calibrant predict`."""
+
+    text: Sequence[str] | None = None
+    keep: Sequence[str] = ()
+    encoding: str | None = None
+    predicted: str | None = None
+    score: str | None = None
+    say: Callable[[str], None] = lambda _: None
+
+
+class Given(NamedTuple):
+    """What came with some messages: the table that holds them, if any, and another classifier's answers."""
+
+    table: Any = None
+    predicted: Any = None
+    scores: Any = None
+    probabilities: Any = None
+
+
+class Answerer(ABC):
+    """An exported classifier."""
+
+    # The labels that it can answer with.
+    classes: Sequence[str]
+
+    @abstractmethod
+    def outputs(self, examples: Sequence[Example], given: Given) -> Columns:
+        """Its columns for these messages. Raises InputError if `given` lacks something, or has too much."""
+
+    @abstractmethod
+    def read(self, path: Path, options: TableOptions) -> Iterator[Answer]:
+        """Streams a table's messages, each with what must come with it."""
+
+    def given_with(self, rows: Sequence[Answer]) -> Given:
+        """What came with rows that `read` gave."""
+        return Given()
+
+    def cells(self, row: Answer) -> dict[str, object]:
+        """The same for one row, under the names by which `run` and `predict` find their columns."""
+        return {}
+
+    def load(self) -> None:  # noqa: B027
+        """Reads whatever it has not yet read of the export's folder."""
+
+
+class OwnModel(Answerer):
+    """The model in `folder`, which must be the one of `record`. Threads may share it."""
+
+    def __init__(self, folder: Path, record: ModelRecord | None, classes: Sequence[str] = ()) -> None:
+        self._folder, self._record, self.classes = folder, record, classes
+        self._model: Model | None = None
+        # A tokenizer may not be used from two threads at once.
+        self._in_use = threading.Lock()
+        if folder.exists():
+            self.require(self._fingerprint())
+
+    def require(self, fingerprint: str) -> None:
+        """Raises InputError unless that is the calibrated model's fingerprint."""
+        if self._record is None:
+            raise InputError("this export names no model, so none can be checked; export it again with --model")
+        if fingerprint != self._record.fingerprint:
+            raise InputError(
+                f"this is a different model (fingerprint {fingerprint}) from the one that was calibrated "
+                f"({self._record.fingerprint}); use that one, or calibrate and export again"
+            )
+
+    def load(self) -> None:
+        with self._in_use:
+            if self._model is None and self._record is not None and self._folder.exists():
+                try:
+                    model = open_model(self._folder, self._record)
+                finally:
+                    # The folder may have been replaced since it was checked, or while it was read.
+                    self.require(self._fingerprint())
+                self._model = model
+                survive_forks()
+
+    def outputs(self, examples: Sequence[Example], given: Given) -> Columns:
+        if given.predicted is not None:
+            raise InputError("this export runs its own model; leave out the predicted labels")
+        self.load()
+        if self._model is None:
+            raise InputError("this export holds no model; name it with model= or --model, or use predict_outputs")
+        with self._in_use:
+            return self._model.outputs(examples)
+
+    def read(self, path: Path, options: TableOptions) -> Iterator[Answer]:
+        if options.predicted or options.score:
+            raise InputError("this export runs its own model; leave out --predicted and --score")
+        texts, kept = text_columns(options.text), [Column("--keep", (name,)) for name in options.keep]
+        records = read_table(path, [*texts, *kept], options.encoding, options.say)
+        return (Answer(each.cells[: len(texts)], None, None, {}, each.cells[len(texts) :]) for each in records)
+
+    def _fingerprint(self) -> str:
+        return format_named(self._record.kind).fingerprint(self._folder) if self._record else ""
+
+
+@dataclass
+class GivenAnswers(Answerer):
+    """A classifier that runs elsewhere. A label that is none of its `classes` counts as a refusal."""
+
+    columns: TableColumns
+    classes: Sequence[str]
+
+    def outputs(self, examples: Sequence[Example], given: Given) -> Columns:
+        columns, rows = self.columns, len(examples)
+        _, predicted, scores, probabilities = given if given.table is None else self._filled_from_table(given)
+        chances = _chances(probabilities, rows, len(self.classes)) if columns.probabilities else None
+        if predicted is not None:
+            labels = [predicted] if isinstance(predicted, str) else predicted
+            numbers = _class_numbers(labels, self.classes, columns.out_of_scope)
+        elif chances is not None and not columns.predicted:
+            numbers = np.where(chances.any(1), chances.argmax(1), OUT_OF_SCOPE)
+        else:
+            raise InputError("this export calibrates another classifier's answers; pass them as predicted= and scores=")
+        if len(numbers) != rows:
+            raise InputError(f"there are {rows} texts; give one predicted label for each")
+        if columns.score:
+            scores = _scores(scores, numbers != OUT_OF_SCOPE, columns.score_range)
+        else:
+            scores = None if chances is None else chances[np.arange(rows), numbers]
+        return answers_as_columns(numbers, scores, chances, len(self.classes))
+
+    def read(self, path: Path, options: TableOptions) -> Iterator[Answer]:
+        # The columns that the run had, where this table has them too. Otherwise they are found by their usual names.
+        header, own = AnswerTable(str(path)).header(options.text, options.encoding), self.columns
+        predicted, score = (name if name and matches(header, [name]) else None for name in (own.predicted, own.score))
+        table = AnswerTable(
+            str(path), options.predicted or predicted, options.score or score, own.probabilities or None
+        )
+        reading: dict[str, Any] = {name: getattr(options, name) for name in ("text", "keep", "encoding", "say")}
+        for row in read_answers(table, self.classes, own.out_of_scope, **reading):
+            if (own.score and row.score is None) or (own.probabilities and not row.probabilities):
+                raise InputError(
+                    f"{path} lacks the vendor's scores, which this export needs; name their column with --score"
+                )
+            yield row
+
+    def given_with(self, rows: Sequence[Answer]) -> Given:
+        chances = [[row.probabilities.get(name, 0.0) for name in self.classes] for row in rows]
+        return Given(None, [row.predicted for row in rows], [row.score or 0.0 for row in rows], chances)
+
+    def cells(self, row: Answer) -> dict[str, object]:
+        chances = {
+            f"prob_{name}": row.probabilities.get(name, 0.0) for name in self.classes if self.columns.probabilities
+        }
+        return {"predicted": row.predicted or "", **({} if row.score is None else {"score": row.score}), **chances}
+
+    def _filled_from_table(self, given: Given) -> Given:
+        table, names = given.table, list(self.columns.probabilities)
+        found = {
+            "predicted": column_of(table, [self.columns.predicted, "predicted"]),
+            "scores": column_of(table, [self.columns.score, "score", "scores"]),
+        }
+        chances = None
+        if names and set(names) <= set(table.keys()):
+            chances = np.zeros((len(table[names[0]]), len(self.classes)))
+            for column, label in (
+                AnswerTable("", probabilities=names).columns(names, self.classes, None, False).probabilities.items()
+            ):
+                if (number := match_label(label, self.classes)) is not None:
+                    chances[:, number] += np.nan_to_num(table[column])
+        filling: dict[str, Any] = found | {"probabilities": chances}
+        return given._replace(**{name: values for name, values in filling.items() if getattr(given, name) is None})
+
+
+def column_of(table: Any, names: Sequence[str | None]) -> list[Any] | None:
+    """The column of a DataFrame or a dictionary that has the first of these names that it knows."""
+    keys = list(table.keys())
+    for name in filter(None, names):
+        for position in matches(list(map(str, keys)), [name]):
+            values = table[keys[position]]
+            return [values] if isinstance(values, str | float | int) else list(values)
+    return None
+
+
+def _class_numbers(predicted: Any, names: Sequence[str], out_of_scope: Sequence[str]) -> Integers:
+    said = AnswerParser("", AnswerColumns(None, None, None, {}), names, out_of_scope).label_of
+    labels = [said(str(label)) for label in predicted]
+    number_of = {label: match_label(label, names) for label in dict.fromkeys(labels) if label is not None}
+    for label in (label for label, number in number_of.items() if number is None):
+        warnings.warn(f"this export knows no label {label!r}, so it rejects every such answer", stacklevel=5)
+    numbers = (None if label is None else number_of[label] for label in labels)
+    return np.array([OUT_OF_SCOPE if number is None else number for number in numbers], np.int64)
+
+
+def _scores(given: Any, answered: Booleans, fitted_range: Sequence[float]) -> Floats:
+    if given is None or np.size(given) != len(answered):
+        raise InputError(f"there are {len(answered)} texts; pass the vendor's answers as predicted= and scores=")
+    try:
+        # A refusal often comes without a score.
+        scores = finite(np.where(answered, np.ravel(given).astype(object), 0), "scores", 1)
+    except ValueError as error:
+        raise InputError(f"{error}; give a number for each answer") from error
+    lowest, highest = fitted_range
+    if len(strays := scores[answered & (np.abs(scores - (lowest + highest) / 2) > highest - lowest)]):
+        raise InputError(
+            f"the score {strays[0]:g} is far outside those that were calibrated, {lowest:g} to {highest:g}; "
+            "give scores on that scale"
+        )
+    return scores
+
+
+def _chances(given: Any, rows: int, classes: int) -> Floats:
+    # The last of a predictor's `label_names` stands for a refusal, and needs no column.
+    if given is None or np.shape(given) not in ((rows, classes), (rows, classes + 1)):
+        raise InputError(f"this export also needs probabilities=, with a column for each of {classes} classes")
+    try:
+        return finite(given, "probabilities", 2)[:, :classes]
+    except ValueError as error:
+        raise InputError(str(error)) from error

@@ -1,0 +1,1 @@
+"""The result tables, and SQL over them."""

@@ -1,0 +1,109 @@
+"""SQL over a store, on a private connection that sees only sound files."""
+
+import glob
+import logging
+from collections.abc import Collection
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from calibrant.storage.results.result_files import check_table, remember_checks, remembered_checks
+from calibrant.storage.store import Store
+from calibrant.storage.results.tables import RUN_TABLES, SHARED_TABLES, TABLES, sql_types
+
+OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False}
+_LEFT_OUT = "is damaged, and its rows are left out; restore it from a backup, or run its suite again"
+_CURRENT_KEYS = """
+SELECT cell FROM cells UNION SELECT cell FROM cell_history WHERE run_id IN (SELECT run_id FROM latest_runs)
+UNION SELECT fingerprint FROM stored.row_sets WHERE run_id IN (SELECT run_id FROM cells)"""
+_FORGET_LATER_RUNS = """
+DELETE FROM stored.runs later USING stored.runs own
+WHERE own.run_id = ? AND later.suite = own.suite AND later.started_at > own.started_at"""
+
+
+def quoted(text: object) -> str:
+    """As an SQL string."""
+    return "'" + str(text).replace("'", "''") + "'"
+
+
+def connect(store: Store, as_of: str | None = None, only_current: bool = False) -> duckdb.DuckDBPyConnection:
+    """The store's views in memory, over the runs recorded so far. Damage is logged, and is a row of `problems`.
+
+    Args:
+        as_of: A run, which is then the latest of its suite.
+        only_current: Skips the predictions, bins, curves and draws of superseded cells, which no view shows.
+    """
+    connection = duckdb.connect(config=OFFLINE)
+    connection.execute("SET enable_progress_bar = false; CREATE SCHEMA stored")
+    # Cells are written last, so reading them first gives none without its figures.
+    in_order = sorted(RUN_TABLES, key=lambda name: name != "cells")
+    damaged = [path for name in in_order for path in load_table(connection, store, name)]
+    if as_of:
+        connection.execute(_FORGET_LATER_RUNS, [as_of])
+    # Each view that is defined looks at the files of its tables, so the many shared ones come afterwards.
+    for name in SHARED_TABLES:
+        connection.execute(f"CREATE VIEW stored.{name} AS {_rows_in([], name)}")
+    connection.execute(view_definitions())
+    keys = {key for (key,) in connection.execute(_CURRENT_KEYS).fetchall()} if only_current else None
+    damaged += _open_shared_tables(connection, store, keys)
+    for path in damaged:
+        logging.getLogger("calibrant").warning("warning: %s %s", path, _LEFT_OUT)
+        connection.execute(
+            "INSERT INTO stored.problems SELECT run_id, 'warning', ?, ? FROM latest_runs",
+            [path.relative_to(store.root).as_posix(), f"it {_LEFT_OUT}"],
+        )
+    return connection
+
+
+def query(connection: duckdb.DuckDBPyConnection, sql: str, *parameters: object) -> list[dict[str, Any]]:
+    """The rows of a query, by column name."""
+    result = connection.execute(sql, parameters)
+    names = [column[0] for column in result.description]
+    return [dict(zip(names, row, strict=True)) for row in result.fetchall()]
+
+
+def view_definitions() -> str:
+    """The SQL that defines every view over the tables in the schema `stored`."""
+    scripts = sorted(files("calibrant.storage.results").joinpath("sql").iterdir(), key=lambda script: script.name)
+    return "\n".join(script.read_text("utf-8") for script in scripts)
+
+
+def load_table(connection: duckdb.DuckDBPyConnection, store: Store, name: str) -> list[Path]:
+    """Copies a run table to `stored.NAME`, where no compaction can disturb it, and returns its damaged files."""
+    while True:
+        found = check_table(store, name)
+        try:
+            # A restored backup, or a compaction under way, has the same rows in two files.
+            connection.execute(f"CREATE TABLE stored.{name} AS SELECT DISTINCT * FROM ({_rows_in(found.sound, name)})")
+            return found.damaged
+        except duckdb.Error:
+            if all(path.exists() for path in found.sound):
+                raise
+
+
+def _open_shared_tables(
+    connection: duckdb.DuckDBPyConnection, store: Store, keys: Collection[str] | None
+) -> list[Path]:
+    """These can hold gigabytes, so a file is read again only if it has been written since. Returns the damaged."""
+    known = remembered_checks(store)
+    count, damaged = len(known), []
+    for name in SHARED_TABLES:
+        found = check_table(store, name, keys, known)
+        connection.execute(f"CREATE OR REPLACE VIEW stored.{name} AS {_rows_in(found.sound, name)}")
+        damaged += found.damaged
+    if len(known) > count:
+        remember_checks(store, known)
+    return damaged
+
+
+def _rows_in(paths: list[Path], table: str) -> str:
+    types = sql_types(TABLES[table])
+    if not paths:
+        columns = ", ".join(f'NULL::{kind} AS "{name}"' for name, kind in types.items())
+        return f"SELECT {columns} WHERE false"
+    # With the columns stated, DuckDB opens no file until a query needs it.
+    schema = ", ".join(f"'{n}': {{name: '{n}', type: '{kind}', default_value: NULL}}" for n, kind in types.items())
+    listed = ", ".join(quoted(glob.escape(str(path))) for path in paths)
+    return f"FROM read_parquet([{listed}], schema = MAP {{{schema}}}, hive_partitioning = false)"

@@ -1,0 +1,179 @@
+"""The monitor's windows and groups, in the result tables and in MLflow."""
+
+from collections.abc import Collection, Sequence
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from filelock import FileLock
+
+from calibrant.monitoring.curves import Interval
+from calibrant.monitoring.verdict import without_words
+from calibrant.monitoring.windows import Assessment, AuditFigures
+from calibrant.storage.results.database import connect, query
+from calibrant.storage.mlflow_mirror import experiment_for, open_client
+from calibrant.storage.results.result_files import check_table
+from calibrant.storage.store import Store
+from calibrant.storage.results.tables import ESTIMATED, MEASURED, append, write_table
+
+Row = dict[str, Any]
+
+_KEY_TAG = "calibrant.window"
+_NOTE_TAG = "mlflow.note.content"
+_PENDING = "unmirrored-windows"
+_WORDS_KEPT_FOR = timedelta(days=30)
+
+
+def window_row(found: Assessment) -> Row:
+    """A window's own columns of the view `monitor_windows`."""
+    window = found.window
+    row: Row = {"window": window.name, "n": len(window.rows), **vars(found.verdict), "starts_at": window.starts_at}
+    for name in ESTIMATED:
+        row |= _with_ends(name, getattr(found.estimate, name, None))
+    row["labelled"] = window.measured.labelled if window.measured else 0
+    for name in MEASURED:
+        row |= _with_ends(f"measured_{name}", getattr(window.measured, name, None))
+    return row
+
+
+def group_rows(found: Assessment) -> list[Row]:
+    """Its groups' own columns of the view `monitor_groups`."""
+    return [
+        {"rank": rank, "topic": ", ".join(group.topic.words) or None, "share": group.topic.share}
+        | _with_ends("growth", group.topic.growth)
+        | {"nearest_intent": group.nearest_intent, "examples": list(group.examples)}
+        for rank, group in enumerate(found.groups, 1)
+    ]
+
+
+def record(store: Store, run_id: str, windows: Sequence[Row], groups: Sequence[Row]) -> None:
+    """Each row has its window's `key`. The windows go last, so that none is seen without its groups."""
+    if windows:
+        mark_windows_pending(store)
+    now = datetime.now(UTC).replace(tzinfo=None)
+    # `forget_old_words` must not meet the groups without their windows.
+    with FileLock(store.work / "compaction.lock"):
+        append(store, "monitor_groups", run_id, groups)
+        append(store, "monitor_windows", run_id, [row | {"recorded_at": now} for row in windows])
+
+
+def current(store: Store, keys: Collection[str]) -> tuple[list[Row], list[Row]]:
+    """The windows with these keys that no later result has replaced, and their groups."""
+    with connect(store, only_current=True) as connection:
+        among = "WHERE key IN (SELECT unnest(?::VARCHAR[])) ORDER BY starts_at"
+        windows = query(connection, f"FROM monitor_windows {among}", list(keys))
+        return windows, query(connection, f"FROM monitor_groups {among}, rank", list(keys))
+
+
+def measurements(store: Store, about: Row) -> dict[str, AuditFigures]:
+    """By window, the latest measurement for the `export_id`, `every`, `timezone` and `logs` of `about`."""
+    # Not from the view, since release 0.2 let a pass without labels replace a measured result.
+    latest = """FROM stored.monitor_windows
+        WHERE labelled > 0 AND export_id = ? AND timezone = ? AND coalesce(every, logs) = coalesce(?, ?)
+        QUALIFY row_number() OVER (PARTITION BY "window" ORDER BY recorded_at DESC) = 1"""
+    with connect(store, only_current=True) as connection:
+        rows = query(connection, latest, *(about[name] for name in ("export_id", "timezone", "every", "logs")))
+
+    def figure(row: Row, name: str) -> Any:
+        return None if row[name] is None else Interval(row[name], row[f"{name}_low"], row[f"{name}_high"])
+
+    return {
+        row["window"]: AuditFigures(row["labelled"], *(figure(row, f"measured_{n}") for n in MEASURED)) for row in rows
+    }
+
+
+def forget_old_words(store: Store, dry_run: bool) -> list[Row]:
+    """Removes the examples and topic words of results that were replaced or are over 30 days old. Figures stay.
+
+    Each file is replaced in one step, so this may be killed at any moment. Returns each file's `path` in the store,
+    and the `bytes` of text that it lost.
+    """
+    removed = {}
+    store.work.mkdir(exist_ok=True)
+    with FileLock(store.work / "compaction.lock"), connect(store, only_current=True) as connection:
+        since = datetime.now(UTC).replace(tzinfo=None) - _WORDS_KEPT_FOR
+        kept = set(
+            connection.execute("SELECT run_id, key FROM monitor_windows WHERE recorded_at > ?", [since]).fetchall()
+        )
+        for path in (path for name in ("groups", "windows") for path in check_table(store, f"monitor_{name}").sound):
+            table = pq.ParquetFile(path).read()
+            before = table.to_pylist()
+            after = [row if (row["run_id"], row["key"]) in kept else _wordless(row) for row in before]
+            if after != before:
+                removed[path] = _text_bytes(before) - _text_bytes(after)
+                if not dry_run:
+                    write_table(path, pa.Table.from_pylist(after, table.schema))
+    if (failure := store.failures).exists():
+        removed[failure] = failure.stat().st_size
+        if not dry_run:
+            failure.unlink()
+    return [{"path": path.relative_to(store.root).as_posix(), "bytes": size} for path, size in removed.items()]
+
+
+def _wordless(row: Row) -> Row:
+    return (
+        {**row, "reason": without_words(row["reason"])} if "reason" in row else {**row, "topic": None, "examples": []}
+    )
+
+
+def _text_bytes(rows: Sequence[Row]) -> int:
+    texts = (text or "" for row in rows for text in (row.get("reason"), row.get("topic"), *row.get("examples", ())))
+    return sum(len(text.encode()) for text in texts)
+
+
+def mark_windows_pending(store: Store) -> None:
+    """The next `mirror_windows` then compares MLflow with the store."""
+    (store.work / _PENDING).touch()
+
+
+def mirror_windows(store: Store) -> None:
+    """Leaves MLflow with one run for each current window, in an experiment for each export's name."""
+    with FileLock(store.work / "mlflow.lock"):
+        if not (store.work / _PENDING).exists():
+            return
+        with connect(store, only_current=True) as connection:
+            windows = query(connection, "FROM monitor_windows ORDER BY starts_at")
+            ours = {row["key"] for row in query(connection, "SELECT DISTINCT key FROM stored.monitor_windows")}
+        for name in {Path(row["export"]).name for row in windows}:
+            client = open_client(store)
+            experiment = experiment_for(client, store, f"monitor-{name}")
+            wanted = {row["key"]: row for row in windows if Path(row["export"]).name == name}
+            for run in client.search_runs([experiment], max_results=50_000):
+                key, note = run.data.tags.get(_KEY_TAG), run.data.tags.get(_NOTE_TAG, "")
+                # Release 0.2 sent a topic's words.
+                if key in ours and note != without_words(note):
+                    client.set_tag(run.info.run_id, _NOTE_TAG, without_words(note))
+                # A team's server also has the windows of other stores.
+                if key in ours and (run.info.status != "FINISHED" or wanted.pop(key, None) is None):
+                    client.delete_run(run.info.run_id)
+            for row in wanted.values():
+                _mirror(client, experiment, row, store)
+        (store.work / _PENDING).unlink()
+
+
+def outside_reason(window: Row, store: Store) -> str:
+    """A window's reason for MLflow and Prefect, which get no word of a message but are told where to look."""
+    reason = without_words(window["reason"])
+    return f"{reason}; see the view monitor_groups in {store.root}" if "a topic" in reason else reason
+
+
+def _mirror(client: Any, experiment: str, row: Row, store: Store) -> None:
+    from mlflow.entities import Metric, Param
+
+    moment = int((row["starts_at"] or row["recorded_at"]).replace(tzinfo=UTC).timestamp() * 1000)
+    tags = {_KEY_TAG: row["key"], "calibrant.status": row["status"], _NOTE_TAG: outside_reason(row, store)}
+    run = client.create_run(experiment, moment, tags, row["window"]).info.run_id
+    figures = {name: value for name, value in row.items() if isinstance(value, int | float)}
+    metrics = [
+        Metric(f"estimated_{name}" if name.startswith(ESTIMATED) else name, value, moment, 0)
+        for name, value in figures.items()
+    ]
+    about = [Param(name, row[name][:500]) for name in ("export", "export_id", "logs", "every", "timezone") if row[name]]
+    client.log_batch(run, metrics, about)
+    client.set_terminated(run, "FINISHED", moment)
+
+
+def _with_ends(name: str, interval: Interval | None) -> Row:
+    return dict(zip((name, f"{name}_low", f"{name}_high"), interval or (None,) * 3, strict=True))

@@ -1,0 +1,90 @@
+"""Which files under `results/` count. Those that are damaged, or not the store's own, never reach a view."""
+
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from calibrant.storage.artifacts import version_of
+from calibrant.storage.files import write_whole
+from calibrant.storage.store import Store
+from calibrant.storage.results.tables import SHARED_TABLES, matches_checksum
+
+_OF_A_RUN = re.compile(r"schema-\d+|.+-[0-9a-f]{8}")
+_SHARED = re.compile(r"schema-\d+|[0-9a-f]{24}")
+
+
+@dataclass
+class TableFiles:
+    """A table's Parquet files, by what they turned out to be."""
+
+    sound: list[Path] = field(default_factory=list)
+    damaged: list[Path] = field(default_factory=list)
+    stray: list[Path] = field(default_factory=list)
+
+
+def check_table(
+    store: Store, table: str, keys: Collection[str] | None = None, known: set[str] | None = None
+) -> TableFiles:
+    """Reads and checks a table's files.
+
+    Args:
+        keys: Only the files of these cells or sets of texts.
+        known: The versions of files found sound before, which are not read again. It gains those found now.
+    """
+    while True:
+        listed = sorted((store.results / table).glob("[!.]*.parquet"))
+        try:
+            return _check_files([path for path in listed if keys is None or path.stem in keys], table, known)
+        except FileNotFoundError:
+            # Merged since the listing, into a file that the next listing has.
+            continue
+
+
+def remembered_checks(store: Store) -> set[str]:
+    """The versions of the files that earlier commands found sound."""
+    try:
+        return set((store.work / "verified").read_text().split())
+    except (OSError, ValueError):
+        return set()
+
+
+def remember_checks(store: Store, known: set[str]) -> None:
+    """Does nothing in a store that is read-only."""
+    with suppress(OSError):
+        write_whole(store.work / "verified", "\n".join(known).encode())
+
+
+def _check_files(paths: list[Path], table: str, known: set[str] | None) -> TableFiles:
+    found = TableFiles()
+    for path in paths:
+        is_ours = (_SHARED if table in SHARED_TABLES else _OF_A_RUN).fullmatch(path.stem)
+        # A second copy of a run's file is harmless, because repeated rows count once.
+        may_count = is_ours or table not in SHARED_TABLES
+        if path.is_dir() or (path.is_symlink() and not path.exists()):
+            found.stray.append(path)
+        elif may_count and _is_sound(path, known):
+            found.sound.append(path)
+        else:
+            (found.damaged if is_ours else found.stray).append(path)
+    return found
+
+
+def _is_sound(path: Path, known: set[str] | None) -> bool:
+    version = version_of(path)
+    if known is not None and version in known:
+        return True
+    is_sound = bool(matches_checksum(path.read_bytes()))
+    if is_sound and version and known is not None:
+        known.add(version)
+    return is_sound
+
+
+def set_aside(store: Store, path: Path) -> None:
+    """Moves a file out of `results/`, where a plain DuckDB shell would read it."""
+    target = store.root / "set-aside" / path.parent.name / path.name
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # Another run may have been quicker.
+    with suppress(FileNotFoundError):
+        path.replace(target)

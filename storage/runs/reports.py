@@ -1,0 +1,23 @@
+"""The report that a store keeps for each run."""
+
+from calibrant.storage.results.database import connect, query
+from calibrant.storage.files import write_whole
+from calibrant.storage.store import Store
+
+_PREVIOUS_IF_THE_SAME = """
+WITH made AS (
+    SELECT run_id, suite, started_at, finished_at, list(cell ORDER BY cell) AS cells
+    FROM runs JOIN stored.cells USING (run_id) GROUP BY ALL
+), own AS (FROM made WHERE run_id = ?)
+SELECT made.run_id, made.cells = own.cells AS is_same FROM made, own
+WHERE made.suite = own.suite AND made.finished_at < own.started_at ORDER BY made.started_at DESC LIMIT 1"""
+
+
+def keep_report(store: Store, run_id: str, page: str) -> None:
+    """A report is a megabyte, so that of an unchanged rerun takes the place of the one before."""
+    store.report_of(run_id).parent.mkdir(exist_ok=True)
+    write_whole(store.report_of(run_id), page.encode())
+    with connect(store, only_current=True) as connection:
+        for previous in query(connection, _PREVIOUS_IF_THE_SAME, run_id):
+            if previous["is_same"]:
+                store.report_of(previous["run_id"]).unlink(missing_ok=True)

@@ -1,0 +1,160 @@
+"""What commands call OUTPUTS, an .npz file or a run in a store, with what is asked of it now."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from calibrant.calibration.candidates import SELECTORS, ModelOutputs
+from calibrant.deploy.runtime.manifest import MANIFEST, Origin, SavedModel
+from calibrant.deploy.export.rerun import Exported, as_made_by
+from calibrant.errors import InputError, unknown_name
+from calibrant.files.table import TABLE_SUFFIXES
+from calibrant.models.checkpoints.folders import locate
+from calibrant.models.checkpoints.source import inspect_model
+from calibrant.models.formats import ModelRecord
+from calibrant.outputs.npz import NpzFile
+from calibrant.outputs.source import Role
+from calibrant.signals import REFERENCE
+from calibrant.storage.runs.saved_runs import SavedRun
+from calibrant.storage.store import Store
+
+Location = str | Path
+
+_BEYOND_EMBEDDINGS = ("texts", "mean_embeddings", "tokens_per_word", "unreadable", REFERENCE)
+_LEAST = {"oos_rate": 0, "max_error": 1e-6, "confidence": 0.5, "max_reject": 0, "accept_at": 1e-9}
+
+
+@dataclass(kw_only=True)
+class _FileOutputs(ModelOutputs):
+    probability_floor: float | None
+
+    def origin(self) -> Origin:
+        return Origin(probability_floor=self.probability_floor)
+
+
+def open_outputs(
+    name: Location, store: Location | None, which: Mapping[str, Any], vouch: bool = False, **asked: float | None
+) -> "SavedRun | _FileOutputs":
+    """`which` chooses among a run's checkpoints. `asked` has fields of `Spec` that overrule the run's, or None."""
+    for key in which.keys() - SELECTORS:
+        raise unknown_name("argument", key, SELECTORS)
+    given: dict[str, Any] = {key: float(value) for key, value in asked.items() if value is not None}
+    for key, value in given.items():
+        if not _LEAST[key] <= value < 1:
+            raise InputError(f"{key} is {value}; give a fraction from {_LEAST[key]:g} to below 1 (22% is 0.22)")
+    if given.keys() >= {"accept_at", "max_error"}:
+        raise InputError("--accept-at is a threshold of your own and --max-error finds one; give only one of them")
+    if _is_file(name):
+        outputs: SavedRun | _FileOutputs = _read_file(Path(name).expanduser(), which)
+    else:
+        outputs = SavedRun.named(Store(store).open(), str(name), which)
+    if "accept_at" in given:
+        given["max_error"] = None
+    outputs.defaults = replace(outputs.defaults, vouch=vouch or outputs.defaults.vouch, **given)
+    outputs.scoring = replace(outputs.scoring, oos_rate=outputs.defaults.oos_rate)
+    return outputs
+
+
+def open_for_export(
+    name: Location,
+    store: Location | None,
+    which: Mapping[str, Any],
+    max_length: int | None,
+    embeddings_only: bool,
+    vouch: bool,
+    **asked: float | None,
+) -> tuple[ModelOutputs, Origin]:
+    """As `open_outputs`, with what made the outputs. For a file that is `which["model"]`, if it is given."""
+    model = which.get("model") if _is_file(name) else None
+    outputs = open_outputs(name, store, {**which, "model": None} if model else which, vouch, **asked)
+    given = {key for key, value in asked.items() if value is not None}
+    if given == {"oos_rate"}:
+        outputs.defaults = replace(outputs.defaults, max_error=None)
+    if given & {"confidence", "max_reject"} and not outputs.defaults.decides:
+        raise InputError("--confidence and --max-reject describe thresholds, and none is asked for; add --max-error")
+    origin = outputs.origin()
+    if model:
+        claimed = _claimed_model(outputs, str(model), max_length)
+        origin = replace(origin, model=claimed)
+        if outputs.source.having(Role.FIT)[0].has_texts:
+            outputs.source = as_made_by(outputs, claimed, origin.probability_floor is not None)
+            origin = replace(origin, takes_pairs=False)
+        elif outputs.defaults.max_error is not None and not vouch:
+            raise InputError(
+                f"{name} has no texts on which to check that {model} made it; save validation_texts too, or if you "
+                "are sure of the model, its classes' order and --max-length, add --vouch"
+            )
+    if embeddings_only:
+        outputs.source = outputs.source.without(_BEYOND_EMBEDDINGS)
+    return outputs, origin
+
+
+def _is_file(name: Location) -> bool:
+    return Path(name).expanduser().is_file() or Path(name).suffix.lower() == ".npz"
+
+
+def _read_file(path: Path, which: Mapping[str, Any]) -> _FileOutputs:
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        raise InputError(
+            f"{path} holds data, not a model's outputs; pass it to `calibrant run --data` or `--predictions`, "
+            "then name that run"
+        )
+    if not path.is_file():
+        raise InputError(f"there is no file {path}; correct the path")
+    for key in (key for key, value in which.items() if value is not None):
+        seeds = f"; for seeds, run a suite with `models: [{{outputs: {path.name}}}]`" if key == "seed" else "; drop it"
+        raise InputError(f"--{key} chooses among a run's checkpoints, and {path.name} is one model's outputs{seeds}")
+    file = NpzFile.read(path)
+    warnings = [f"warning: {each}" for each in file.warnings]
+    return _FileOutputs(str(path), file.source(), warnings=warnings, probability_floor=file.probability_floor)
+
+
+def _claimed_model(outputs: ModelOutputs, location: str, max_length: int | None) -> SavedModel:
+    model, classes = inspect_model(locate(location, Path.cwd())), len(outputs.source.classes.names)
+    if len(model.labels or ()) != classes:
+        raise InputError(f"{location} has no head for these {classes} classes; give the model that made the outputs")
+    record = ModelRecord(model.fingerprint, max_length or model.default_length, embedding=model.embedding)
+    return SavedModel(model.location, record)
+
+
+def open_pair(
+    old: Location, new: Location, store: Location | None, which: Mapping[str, Any], oos_rate: float | None
+) -> tuple[ModelOutputs, ModelOutputs]:
+    """Two sides to check. A value in `which` is for both, or is a list with one for each."""
+    listed = {key: list(value) if isinstance(value, list | tuple) else [value] for key, value in which.items()}
+    if wrong := [key for key, values in listed.items() if len(values) not in (1, 2)]:
+        raise InputError(f"--{wrong[0]} chooses one checkpoint for both sides, or one for each; give it once or twice")
+    has_run = not (_is_file(old) and _is_file(new))
+    before, after = (
+        _outputs_or_export(
+            name,
+            store,
+            {} if _is_file(name) and has_run else {key: values[side] for key, values in listed.items()},
+            oos_rate,
+        )
+        for name, side in ((old, 0), (new, -1))
+    )
+    if isinstance(before, Path):
+        if isinstance(after, Path):
+            raise InputError("exports hold no test rows, so one side must be a run; check each export against that")
+        return Exported.on_rows_of(after, before), after
+    if isinstance(after, Path):
+        return before, Exported.on_rows_of(before, after)
+    if not (isinstance(before, SavedRun) and isinstance(after, SavedRun)):
+        # Neither may win through a signal that only it saved.
+        unshared = before.source.columns ^ after.source.columns
+        before.source, after.source = before.source.without(unshared), after.source.without(unshared)
+    return before, after
+
+
+def _outputs_or_export(
+    name: Location, store: Location | None, which: Mapping[str, Any], oos_rate: float | None
+) -> ModelOutputs | Path:
+    """An export is often named after its suite, and that name still means the run."""
+    try:
+        return open_outputs(name, store, which, oos_rate=oos_rate)
+    except InputError:
+        if (Path(name).expanduser() / MANIFEST).is_file():
+            return Path(name).expanduser().resolve()
+        raise

@@ -1,0 +1,204 @@
+"""One model's outputs in a store, as the source that tasks and commands alike calibrate from."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from calibrant.arrays import Floats
+from calibrant.catalogue import DISTANCES
+from calibrant.classes import Classes
+from calibrant.data.rows import stratified_order
+from calibrant.deploy.runtime.manifest import Origin
+from calibrant.errors import InputError
+from calibrant.hashing import key_of
+from calibrant.models.formats import FLAGS, Model, format_named
+from calibrant.outputs.meters import Measured, Meter
+from calibrant.outputs.source import UNLABELLED_SET, OutputSource, Role, RowSet, Sampling
+from calibrant.signals import REFERENCE, Signal
+from calibrant.storage.artifacts import Artifacts, Ref
+from calibrant.storage.texts import TextSet
+
+INDEX_FILE = "index.npz"
+TRAIN, CALIBRATION, OWN_SOURCE = "train", "calibration", "own_source"
+SPARE_VALIDATION, SPARE_OUT_OF_SCOPE = "spare_validation", "spare_out_of_scope"
+# By the row sets' stored names, in the order of a source. A name that ends in / is a prefix.
+_ROLES = {
+    TRAIN: Role.TRAIN,
+    CALIBRATION: Role.FIT,
+    SPARE_VALIDATION: Role.CERTIFY,
+    OWN_SOURCE: Role.FIT,
+    SPARE_OUT_OF_SCOPE: Role.CERTIFY,
+    UNLABELLED_SET: Role.CERTIFY,
+    f"{CALIBRATION}/": Role.COPY,
+    "source/": Role.SOURCE,
+}
+_INDEX_VERSION = 1
+# A run embeds these sets only if one of its methods reads them.
+ON_DEMAND = (Role.TRAIN, Role.COPY, Role.SOURCE)
+
+
+@dataclass(frozen=True)
+class StoredRows:
+    """A named set of texts, with the artifacts that hold the model's and the reference encoder's outputs for it."""
+
+    name: str
+    texts: TextSet
+    outputs: Ref
+    reference: Ref | None = None
+    noise: str | None = None
+    level: int | None = None
+
+    @property
+    def kind(self) -> str:
+        """Its name, or that name's prefix."""
+        return "".join(self.name.partition("/")[:2])
+
+    @property
+    def role(self) -> Role:
+        return _ROLES.get(self.kind, Role.EVALUATE)
+
+    def holding(self, column: str) -> Ref:
+        return self.reference if column == REFERENCE and self.reference else self.outputs
+
+
+@dataclass(frozen=True)
+class RunOutputs:
+    """Where a store has one model's outputs and signals. Only `open` reads anything."""
+
+    classes: Classes
+    sets: tuple[StoredRows, ...]
+    columns: frozenset[str]
+    train_columns: frozenset[str]
+    sampling: Sampling
+    split_seed: int
+    origin: Origin
+
+    @property
+    def train(self) -> StoredRows | None:
+        return next((rows for rows in self.sets if rows.role is Role.TRAIN), None)
+
+    def index_of(self, signal: Signal) -> Ref:
+        """The signal's estimator, fitted on the training rows."""
+        assert self.train is not None
+        name = signal.distance if signal.on in ("texts", REFERENCE) else DISTANCES.identity(str(signal.distance))
+        what = name, signal.on, Meter.unfitted(signal).estimator.get_params()
+        rows = self.train.holding(signal.on), self.train.texts.key, self.classes.column_of
+        return Ref(
+            "index", key_of(_INDEX_VERSION, what, (*rows, len(self.classes.names)) if signal.on == REFERENCE else rows)
+        )
+
+    def values_of(self, signal: Signal, rows: StoredRows) -> Ref:
+        """The artifact that holds the signal's values for these rows."""
+        return (
+            Ref("distances", key_of(self.index_of(signal), rows.outputs))
+            if signal.distance
+            else rows.holding(signal.on)
+        )
+
+    def located_origin(self, artifacts: Artifacts) -> Origin:
+        """A model that the store made is recorded by its artifact, since the store may move. This has its folder."""
+        if (model := self.origin.model) is None or model.artifact is None:
+            return self.origin
+        folder = artifacts.require(Ref("checkpoint", model.artifact))
+        record = replace(model.record, fingerprint=format_named(model.record.kind).fingerprint(folder))
+        return replace(self.origin, model=replace(model, location=str(folder), record=record))
+
+    def open(self, artifacts: Artifacts, device: str = "cpu") -> OutputSource:
+        """A column or a signal that the store lacks is computed when it is asked for. Damage then raises RunError."""
+        reader = _ColumnReader(artifacts, self)
+        places = {name: place for place, name in enumerate(_ROLES)}
+        in_order = sorted(self.sets, key=lambda rows: places.get(rows.kind, len(places)))
+        stored = {self._row_set(artifacts, rows, reader): rows for rows in in_order}
+        about = self.classes, list(stored), self.columns, self.train_columns, self.sampling
+        return _StoredSource(*about, run=self, stored=stored, artifacts=artifacts, device=device)
+
+    def _row_set(self, artifacts: Artifacts, rows: StoredRows, reader: "_ColumnReader") -> RowSet:
+        artifacts.require(rows.texts.ref)
+        labels = self.classes.columns(rows.texts.labels(artifacts))
+        # The order in which planning draws the rows that fit, so stating a bound later gives the same partition.
+        order = stratified_order(labels, self.split_seed, "limit") if rows.name == CALIBRATION else None
+        has_texts = "texts" in (self.train_columns if rows.role is Role.TRAIN else self.columns)
+        read = cache(partial(reader.read, rows))
+        return RowSet(rows.name, rows.role, labels, read, rows.noise, rows.level, order, has_texts)
+
+
+@dataclass
+class _StoredSource(OutputSource):
+    run: RunOutputs = field(kw_only=True)
+    stored: Mapping[RowSet, StoredRows] = field(kw_only=True)
+    artifacts: Artifacts = field(kw_only=True)
+    device: str = field(kw_only=True)
+
+    def _fit_meter(self, signal: Signal) -> Meter:
+        if signal.distance and self.artifacts.path(index := self.run.index_of(signal)).exists():
+            return Meter.load(signal, self.artifacts.require(index) / INDEX_FILE, self.device)
+        return super()._fit_meter(signal)
+
+    def _measure(self, signal: Signal, rows: RowSet) -> Measured:
+        if (
+            not signal.distance
+            or not self.artifacts.path(ref := self.run.values_of(signal, self.stored[rows])).exists()
+        ):
+            return super()._measure(signal, rows)
+        values, nearest = (self.artifacts.require(ref) / f"{name}.npy" for name in ("distances", "nearest"))
+        return Measured(np.load(values), np.load(nearest) if nearest.exists() else None)
+
+
+def write_outputs(chunks: Iterator[dict[str, Floats]], rows: int, device: str, folder: Path) -> dict[str, str | int]:
+    """Appends to .npy files, and counts the rows with each flag. A memory map would turn a full disk into a crash."""
+    flagged = dict.fromkeys(FLAGS, 0)
+    with ExitStack() as stack:
+        files = {}
+        for chunk in chunks:
+            for name in chunk.keys() & FLAGS:
+                flagged[name] += int(chunk[name].sum())
+            for name, values in chunk.items():
+                if not np.isfinite(values).all():
+                    raise FloatingPointError(f"the model's {name} hold NaN or infinity; try precision: float32")
+                if name not in files:
+                    files[name] = stack.enter_context((folder / f"{name}.npy").open("wb"))
+                    header = {"descr": "<f4", "fortran_order": False, "shape": (rows, *values.shape[1:])}
+                    np.lib.format.write_array_header_1_0(files[name], header)
+                files[name].write(values.astype("<f4").tobytes())
+    return {"device": device, **flagged}
+
+
+class _ColumnReader:
+    """Reads a set's columns. For one that the run did not store, it runs the model or the reference encoder."""
+
+    def __init__(self, artifacts: Artifacts, run: RunOutputs) -> None:
+        self._artifacts, self._run = artifacts, run
+        self._model = cache(self._open)
+
+    def read(self, rows: StoredRows, column: str) -> Any:
+        artifacts, ref = self._artifacts, rows.holding(column)
+        if column == "texts":
+            return [" ".join(example) for example in rows.texts.read(artifacts).examples]
+        if rows.role in ON_DEMAND and not artifacts.path(ref).exists():
+            artifacts.ensure(ref, partial(self._embed, rows, column))
+        path = artifacts.require(ref) / f"{'embeddings' if column == REFERENCE else column}.npy"
+        if column not in FLAGS or path.exists():
+            return np.load(path, mmap_mode="r")
+        # Outputs keep their keys from one release to the next, and earlier ones have at most the count of a flag.
+        if artifacts.facts(ref).get(column) == 0:
+            return np.zeros(rows.texts.size)
+        return self._model(False).outputs(rows.texts.read(artifacts).examples)[column]
+
+    def _open(self, is_reference: bool) -> Model:
+        saved = self._run.origin.reference if is_reference else self._run.located_origin(self._artifacts).model
+        if saved is None:
+            raise InputError("the store no longer has the run's outputs; run its suite again")
+        return saved.open()
+
+    def _embed(self, rows: StoredRows, column: str, folder: Path) -> dict[str, Any]:
+        model, examples = self._model(column == REFERENCE), rows.texts.read(self._artifacts).examples
+        logging.getLogger("calibrant").warning(
+            "Embedding %d rows (%s) that the run's own methods did not need", len(examples), rows.name
+        )
+        return write_outputs(model.chunks(examples, lambda _: None), len(examples), "cpu", folder)

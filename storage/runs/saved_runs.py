@@ -1,0 +1,161 @@
+"""One checkpoint of a stored run, as commands calibrate it, and the certificates that the views show of it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from calibrant.calibration.calibrate import Calibration
+from calibrant.calibration.candidates import SELECTORS, Candidate, ModelOutputs
+from calibrant.calibration.choice import Choice, Standing
+from calibrant.calibration.partition import Partition
+from calibrant.calibrators import TopLabelCalibrator
+from calibrant.catalogue import load_method
+from calibrant.deploy.runtime.manifest import Origin
+from calibrant.errors import InputError, Problem, RunError, describe_failure
+from calibrant.outputs.source import RowSet
+from calibrant.signals import Signal
+from calibrant.storage.artifacts import Ref
+from calibrant.storage.results.cell_files import CALIBRATOR_FILE
+from calibrant.storage.results.database import connect, query
+from calibrant.storage.runs.records import CheckpointRecord, RecordedCell
+from calibrant.storage.runs.history import require_whole_runs, run_named
+from calibrant.storage.store import Store
+from calibrant.storage.results.tables import shared_path, write_for_cell
+
+Row = Mapping[str, Any]
+
+
+@dataclass(kw_only=True)
+class SavedRun(ModelOutputs):
+    """It gives the run's own calibrators and choice wherever what is asked is what the run asked."""
+
+    store: Store
+    record: CheckpointRecord
+    # By series.
+    recorded: Mapping[str, RecordedCell]
+
+    @classmethod
+    def named(cls, store: Store, name: str, wanted: Mapping[str, object]) -> "SavedRun":
+        """`name` is a run's id, a suite's name or `latest`; `NAME~1` is the run before that.
+
+        `wanted` has a value or None for any of `SELECTORS`. Raises InputError unless just one checkpoint matches.
+        """
+        require_whole_runs(store)
+        with connect(store, only_current=True) as connection:
+            run_id = run_named(connection, store, name)["run_id"]
+            return cls.of(store, connection, _only_match(checkpoints_of(connection, run_id), wanted))
+
+    @classmethod
+    def of(cls, store: Store, connection: Any, row: Row) -> "SavedRun":
+        """From one of `checkpoints_of`."""
+        record, keys = CheckpointRecord.from_json(row["record"]), ("run_id", *SELECTORS)
+        its_own = " AND ".join(f"{key} = ?" for key in keys)
+        results = query(connection, f"FROM cell_history WHERE {its_own} AND NOT ablation", *(row[key] for key in keys))
+        result_of = {(each["method"], each["distance"], each["cell"]): each for each in results}
+        cells = [
+            (cell, result) for cell in record.cells if (result := result_of.get((cell.method, cell.distance, cell.key)))
+        ]
+        standings = {
+            result["series"]: Standing(result["validation_brier"], result["chosen"], result["clearly_behind"])
+            for _, result in cells
+            if result["validation_brier"] is not None
+        }
+        return cls(
+            name=f"{row['run_id']} ({', '.join(str(row[key]) for key in SELECTORS)})",
+            source=record.outputs.open(store.artifacts),
+            defaults=record.asked,
+            scoring=record.scoring,
+            cells=[Candidate(result["series"], cell.method, cell.spec, cell.distance) for cell, result in cells],
+            dimensions={key: row[key] for key in ("run_id", "suite", *SELECTORS)},
+            stored_choice=Choice(standings),
+            store=store,
+            record=record,
+            recorded={result["series"]: cell for cell, result in cells},
+        )
+
+    def choice(self) -> Choice[str]:
+        if self.stored_choice.standings:
+            return self.stored_choice
+        return ModelOutputs.choice(replace(self, defaults=self.record.asked))
+
+    def calibrate(self, candidate: Candidate) -> Calibration:
+        """Reuses the stored fit if it was made on the same rows."""
+        now, then, artifacts = self.defaults, self.record.asked, self.store.artifacts
+        cell = self.recorded[candidate.series] if candidate in self.cells else None
+        same_rows = self.source.sampling.is_divided or now.decides == then.decides
+        same_fit = same_rows and now.oos_rate == then.oos_rate and self.source.columns == self.record.outputs.columns
+        if not (cell and cell.can_reuse_fit and same_fit and artifacts.path(ref := Ref("cell", cell.key)).exists()):
+            return super().calibrate(candidate)
+        method = load_method(cell.spec.method, artifacts.require(ref) / CALIBRATOR_FILE)
+        signals = tuple(map(Signal.from_json, artifacts.facts(ref)["signals"]))
+        return Calibration(self.spec_of(candidate), Partition.of(self.source), method, signals)
+
+    def examples(self, rows: RowSet) -> Sequence[tuple[str, ...]]:
+        if not rows.has_texts:
+            return super().examples(rows)
+        stored = next(each for each in self.record.outputs.sets if each.name == rows.name)
+        return stored.texts.read(self.store.artifacts).examples
+
+    def origin(self) -> Origin:
+        """What an export needs besides a calibration."""
+        return self.record.outputs.located_origin(self.store.artifacts)
+
+
+def checkpoints_of(connection: Any, run_id: str) -> list[dict[str, Any]]:
+    """The records of a run's checkpoints that have results."""
+    keys = ", ".join(("run_id", *SELECTORS))
+    return query(
+        connection, f"FROM stored.records SEMI JOIN stored.cells USING ({keys}) WHERE run_id = ? ORDER BY ALL", run_id
+    )
+
+
+def certify_run(store: Store, run_id: str) -> list[Problem]:
+    """Stores the certificates that a run's cells lack, and returns a warning for each checkpoint that gets none.
+
+    With `max_error`, every method has one. Without, each model's chosen method has one for each level of error.
+    """
+    problems = []
+    with connect(store, as_of=run_id, only_current=True) as connection:
+        advised = {row["cell"] for row in query(connection, "SELECT cell FROM stored.advised WHERE run_id = ?", run_id)}
+        for row in checkpoints_of(connection, run_id):
+            subject = "/".join([row["dataset"], row["model"], f"seed-{row['seed']}"])
+            try:
+                lines = dict(_stated_lines(SavedRun.of(store, connection, row), advised))
+            except (InputError, RunError) as error:
+                problems.append(Problem("warning", subject, f"has no thresholds: {describe_failure(error)}"))
+                continue
+            if lines and not any(line["certified"] for line in lines.values()):
+                advice = lines.get("dac_plus", next(iter(lines.values())))["advice"]
+                problems.append(Problem("warning", subject, f"no threshold is certified: {advice}"))
+    return problems
+
+
+def _stated_lines(run: SavedRun, advised: set[str]) -> Iterator[tuple[str, Row]]:
+    """Certifies a checkpoint's cells, and yields each method's certificate for the stated bound, if there is one."""
+    is_stated, source = run.defaults.max_error is not None, run.source
+    for candidate in run.cells:
+        cell = run.recorded[candidate.series].key
+        gives_confidence = isinstance(candidate.spec.unfitted(source.columns, False), TopLabelCalibrator)
+        if not gives_confidence or not (is_stated or cell in advised):
+            continue
+        tables = ["certificates", *(["decisions"] if cell in advised else [])]
+        if not all(shared_path(run.store, table, cell).exists() for table in tables):
+            calibration, certificates = run.certificates(candidate)
+            if cell in advised:
+                write_for_cell(run.store, "decisions", cell, list(calibration.certifier.decision_counts(certificates)))
+            write_for_cell(
+                run.store, "certificates", cell, [c.to_json() | {"is_stated": is_stated} for c in certificates]
+            )
+        if is_stated:
+            yield candidate.method, pq.read_table(shared_path(run.store, "certificates", cell)).to_pylist()[0]
+
+
+def _only_match(every: list[dict[str, Any]], wanted: Mapping[str, object]) -> Row:
+    matching = [row for row in every if all(value in (None, row[key]) for key, value in wanted.items())]
+    if len(matching) == 1:
+        return matching[0]
+    options = {key: sorted({str(row[key]) for row in matching or every}) for key in SELECTORS}
+    listed = " ".join(f"--{key} {'|'.join(values)}" for key, values in options.items() if values[1:] or not matching)
+    raise InputError(f"{len(matching)} checkpoints of run {every[0]['run_id']} match; choose one with {listed}")
