@@ -10,12 +10,12 @@ from prefect.states import Completed, Failed
 
 from calibrant._environment import keep_libraries_quiet
 from calibrant.errors import UNSETTLED, InputError
-from calibrant.flows.run.execution import execute
 from calibrant.flows.inline import state_after
 from calibrant.flows.planning.plan import check_suite_name, make_plan
+from calibrant.flows.run.execution import execute
+from calibrant.flows.run.progress import Watcher
 from calibrant.flows.run.runners import open_runner
 from calibrant.flows.run.summary import Summary
-from calibrant.flows.run.progress import Watcher
 from calibrant.storage.store import Store
 from calibrant.suites.loading import load_suite
 

@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from calibrant.flows.servers.prefect_server import password_file, prefect_session
 from calibrant.flows.run.progress import Watcher
+from calibrant.flows.servers.prefect_server import password_file, prefect_session
 from calibrant.storage.store import Store
 from calibrant.suites.schema import Suite
 
 if TYPE_CHECKING:
-    from calibrant.flows.run.summary import Summary
     from calibrant.flows.monitor_pass import Findings, MonitorOptions
+    from calibrant.flows.run.summary import Summary
     from calibrant.monitoring.windows import MonitoredExport
 
 
@@ -36,9 +36,9 @@ def run_suite(
     watcher = watcher or Watcher()
     with prefect_session(store.create()) as server:
         from calibrant.flows.benchmark import FLOW_NAME, final_state
-        from calibrant.flows.run.execution import execute
         from calibrant.flows.inline import run_as_flow
         from calibrant.flows.planning.plan import check_suite_name, make_plan
+        from calibrant.flows.run.execution import execute
         from calibrant.flows.run.runners import open_runner
         from calibrant.storage.mlflow_mirror import prepare_mirror
 

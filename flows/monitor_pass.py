@@ -17,10 +17,10 @@ from calibrant.monitoring.logs import LogFormat, Logs
 from calibrant.monitoring.times import NO_TIME, PERIODS, one_reading, spans, zone_named
 from calibrant.monitoring.verdict import ALARM, FEWEST_MESSAGES
 from calibrant.monitoring.windows import AuditFigures, MonitoredExport, Window
+from calibrant.storage.files import replacing
 from calibrant.storage.results import monitor_results
 from calibrant.storage.results.compaction import compact_if_due
 from calibrant.storage.results.database_file import refresh_database
-from calibrant.storage.files import replacing
 from calibrant.storage.results.monitor_results import Row
 from calibrant.storage.runs.history import new_run_id
 from calibrant.storage.store import Store

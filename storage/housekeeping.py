@@ -10,15 +10,14 @@ from typing import Any
 from filelock import FileLock
 
 from calibrant.errors import InputError
-from calibrant.storage.results import database
-from calibrant.storage.results import database_file
-from calibrant.storage.runs import history
 from calibrant.storage.artifacts import Ref
-from calibrant.storage.runs.live import LiveRun, care_lock
+from calibrant.storage.results import database, database_file
 from calibrant.storage.results.monitor_results import forget_old_words
 from calibrant.storage.results.result_files import check_table, remember_checks
-from calibrant.storage.store import Store
 from calibrant.storage.results.tables import TABLES
+from calibrant.storage.runs import history
+from calibrant.storage.runs.live import LiveRun, care_lock
+from calibrant.storage.store import Store
 
 # Of each suite: the baseline, the last run whatever became of it, the last two with results and the last two whole
 # ones, so that a failed run cannot orphan good checkpoints and `NAME~1` still works.

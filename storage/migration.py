@@ -27,16 +27,16 @@ from calibrant.models.formats import ModelRecord, format_named
 from calibrant.outputs.source import TEST, Sampling
 from calibrant.signals import REFERENCE
 from calibrant.storage.artifacts import MANIFEST, Ref, write_manifest
+from calibrant.storage.files import write_whole
 from calibrant.storage.results.database import connect, query
 from calibrant.storage.results.database_file import refresh_database
-from calibrant.storage.files import write_whole
+from calibrant.storage.results.result_files import check_table, set_aside
+from calibrant.storage.results.tables import TABLES, append, create_tables, matches_checksum, with_checksum, write_table
 from calibrant.storage.runs.live import LiveRun
 from calibrant.storage.runs.records import CheckpointRecord, RecordedCell
-from calibrant.storage.results.result_files import check_table, set_aside
 from calibrant.storage.runs.run_outputs import CALIBRATION, TRAIN, RunOutputs, StoredRows
 from calibrant.storage.runs.saved_runs import SavedRun, certify_run, checkpoints_of
 from calibrant.storage.store import Store
-from calibrant.storage.results.tables import TABLES, append, create_tables, matches_checksum, with_checksum, write_table
 from calibrant.storage.texts import TextSet
 
 Row = Mapping[str, Any]

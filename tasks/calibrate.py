@@ -17,10 +17,10 @@ from calibrant.hashing import key_of
 from calibrant.outputs.meters import Meter
 from calibrant.outputs.source import Role, RowSet
 from calibrant.signals import Signal
-from calibrant.storage.results import cell_files
 from calibrant.storage.artifacts import Ref
-from calibrant.storage.runs.run_outputs import INDEX_FILE, RunOutputs, StoredRows
+from calibrant.storage.results import cell_files
 from calibrant.storage.results.tables import shared_path
+from calibrant.storage.runs.run_outputs import INDEX_FILE, RunOutputs, StoredRows
 from calibrant.tasks.step import Step, Workplace
 
 

@@ -7,12 +7,11 @@ import pyarrow.parquet as pq
 from helpers import HOSTILE, ROOT, own_suite, record_run, sql, vendor_suite
 
 import calibrant
-from calibrant.flows.run.gate import apply_gate
 from calibrant.flows.monitor_pass import MonitorOptions, watch
+from calibrant.flows.run.gate import apply_gate
 from calibrant.monitoring.logs import LogFormat
 from calibrant.monitoring.windows import MonitoredExport
-from calibrant.storage.results import monitor_results
-from calibrant.storage.results import tables
+from calibrant.storage.results import monitor_results, tables
 from calibrant.storage.store import Store
 from calibrant.suites.loading import parse_suite
 

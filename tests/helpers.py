@@ -19,11 +19,11 @@ from filelock import FileLock
 
 from calibrant.flows.planning.plan import make_plan
 from calibrant.flows.run.recording import Recorder
-from calibrant.storage.runs import history
 from calibrant.storage.results.database import connect, query
+from calibrant.storage.results.tables import create_tables
+from calibrant.storage.runs import history
 from calibrant.storage.runs.saved_runs import certify_run
 from calibrant.storage.store import Store
-from calibrant.storage.results.tables import create_tables
 from calibrant.suites.loading import parse_suite
 from calibrant.tasks.step import Workplace
 

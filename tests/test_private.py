@@ -14,8 +14,8 @@ from helpers import FIGURES, in_prefect, sql
 import calibrant
 from calibrant.errors import RunError
 from calibrant.flows.servers.prefect_server import prefect_session
-from calibrant.storage.results import tables
 from calibrant.storage.files import replacing_privately
+from calibrant.storage.results import tables
 from calibrant.storage.store import Store
 from calibrant.tasks.step import Step
 

@@ -15,24 +15,24 @@ from calibrant.dashboards.page import render_page
 from calibrant.dashboards.report import build_report
 from calibrant.errors import Problem, describe_failure, one_line
 from calibrant.flows.cancelling import CancelledError, cancellation_check
-from calibrant.flows.run.gate import apply_gate
 from calibrant.flows.planning.plan import Plan
+from calibrant.flows.run.gate import apply_gate
+from calibrant.flows.run.progress import Watcher
 from calibrant.flows.run.recording import Recorder
 from calibrant.flows.run.repair import clear_damage
 from calibrant.flows.run.runners import Runner
 from calibrant.flows.run.scheduling import Outcome, Scheduler
-from calibrant.flows.servers.recovery import abandon_tasks, recover, settle_tasks
 from calibrant.flows.run.summary import Summary, summarise
-from calibrant.flows.run.progress import Watcher
-from calibrant.storage.runs import history
+from calibrant.flows.servers.recovery import abandon_tasks, recover, settle_tasks
+from calibrant.storage.mlflow_mirror import mark_pending, mirror_pending
 from calibrant.storage.results.compaction import compact_if_due
 from calibrant.storage.results.database_file import refresh_database
+from calibrant.storage.results.tables import append
+from calibrant.storage.runs import history
 from calibrant.storage.runs.live import LiveRun
-from calibrant.storage.mlflow_mirror import mark_pending, mirror_pending
 from calibrant.storage.runs.reports import keep_report
 from calibrant.storage.runs.saved_runs import certify_run
 from calibrant.storage.store import Store
-from calibrant.storage.results.tables import append
 from calibrant.tasks.step import Step
 
 _SECONDS_BETWEEN_UPDATES = 3

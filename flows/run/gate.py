@@ -14,11 +14,11 @@ from calibrant.calibrators import TopLabelCalibrator
 from calibrant.catalogue import METHODS
 from calibrant.errors import InputError, Problem, RunError, describe_failure
 from calibrant.storage.results.database import connect
-from calibrant.storage.runs.records import CheckpointRecord
+from calibrant.storage.results.tables import append
 from calibrant.storage.runs.history import baseline_for
+from calibrant.storage.runs.records import CheckpointRecord
 from calibrant.storage.runs.saved_runs import Row, SavedRun, checkpoints_of
 from calibrant.storage.store import Store
-from calibrant.storage.results.tables import append
 from calibrant.suites.schema import Suite
 
 _DEFAULT_METHOD = "dac_plus"

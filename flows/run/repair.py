@@ -4,8 +4,8 @@ from calibrant.errors import Problem
 from calibrant.flows.planning.plan import Plan
 from calibrant.storage.artifacts import Ref
 from calibrant.storage.results.result_files import check_table, remembered_checks, set_aside
-from calibrant.storage.store import Store
 from calibrant.storage.results.tables import SHARED_TABLES, TABLES
+from calibrant.storage.store import Store
 
 
 def clear_damage(store: Store, plan: Plan) -> list[Problem]:

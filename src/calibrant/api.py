@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
     from calibrant.certificate import Certificate
     from calibrant.deploy.export.conversion import Conversion
-    from calibrant.flows.run.summary import Summary
     from calibrant.flows.run.progress import Watcher
+    from calibrant.flows.run.summary import Summary
 
 Location = str | Path
 

@@ -12,8 +12,8 @@ from filelock import FileLock
 from calibrant.storage.results.database import OFFLINE
 from calibrant.storage.results.database_file import is_open_elsewhere
 from calibrant.storage.results.result_files import check_table
-from calibrant.storage.store import Store
 from calibrant.storage.results.tables import RUN_TABLES, write_table
+from calibrant.storage.store import Store
 
 _FILES_WHEN_DUE = 12
 _FILES_WHEN_OVERDUE = 200

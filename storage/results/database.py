@@ -10,8 +10,8 @@ from typing import Any
 import duckdb
 
 from calibrant.storage.results.result_files import check_table, remember_checks, remembered_checks
-from calibrant.storage.store import Store
 from calibrant.storage.results.tables import RUN_TABLES, SHARED_TABLES, TABLES, sql_types
+from calibrant.storage.store import Store
 
 OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False}
 _LEFT_OUT = "is damaged, and its rows are left out; restore it from a backup, or run its suite again"

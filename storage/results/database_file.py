@@ -8,11 +8,11 @@ from filelock import FileLock
 
 from calibrant.errors import InputError, RunError
 from calibrant.hashing import key_of
-from calibrant.storage.results.database import OFFLINE, connect, quoted, view_definitions
 from calibrant.storage.files import replacing, replacing_privately
+from calibrant.storage.results.database import OFFLINE, connect, quoted, view_definitions
 from calibrant.storage.results.result_files import check_table, remember_checks, remembered_checks
-from calibrant.storage.store import Store
 from calibrant.storage.results.tables import RUN_TABLES, SHARED_TABLES, TABLES, create_tables
+from calibrant.storage.store import Store
 
 # Columns, of any table, that can hold words of a message. A problem's `message` may quote one.
 _WITH_WORDS = {"text", "text_pair", "topic", "examples", "reason", "message"}

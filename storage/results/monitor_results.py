@@ -12,11 +12,11 @@ from filelock import FileLock
 from calibrant.monitoring.curves import Interval
 from calibrant.monitoring.verdict import without_words
 from calibrant.monitoring.windows import Assessment, AuditFigures
-from calibrant.storage.results.database import connect, query
 from calibrant.storage.mlflow_mirror import experiment_for, open_client
+from calibrant.storage.results.database import connect, query
 from calibrant.storage.results.result_files import check_table
-from calibrant.storage.store import Store
 from calibrant.storage.results.tables import ESTIMATED, MEASURED, append, write_table
+from calibrant.storage.store import Store
 
 Row = dict[str, Any]
 

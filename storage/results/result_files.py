@@ -8,8 +8,8 @@ from pathlib import Path
 
 from calibrant.storage.artifacts import version_of
 from calibrant.storage.files import write_whole
-from calibrant.storage.store import Store
 from calibrant.storage.results.tables import SHARED_TABLES, matches_checksum
+from calibrant.storage.store import Store
 
 _OF_A_RUN = re.compile(r"schema-\d+|.+-[0-9a-f]{8}")
 _SHARED = re.compile(r"schema-\d+|[0-9a-f]{24}")

@@ -16,10 +16,10 @@ from calibrant._version import __version__
 from calibrant.errors import InputError, RunError
 from calibrant.storage.artifacts import Ref
 from calibrant.storage.results.database import OFFLINE, connect, load_table, query
-from calibrant.storage.runs.live import LiveRun
 from calibrant.storage.results.result_files import check_table
-from calibrant.storage.store import Store
 from calibrant.storage.results.tables import RUN_TABLES, append, create_tables
+from calibrant.storage.runs.live import LiveRun
+from calibrant.storage.store import Store
 
 Ending = Literal["completed", "failed", "interrupted", "crashed"]
 

@@ -1,7 +1,7 @@
 """The report that a store keeps for each run."""
 
-from calibrant.storage.results.database import connect, query
 from calibrant.storage.files import write_whole
+from calibrant.storage.results.database import connect, query
 from calibrant.storage.store import Store
 
 _PREVIOUS_IF_THE_SAME = """

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from calibrant.calibration.candidates import SELECTORS, ModelOutputs
-from calibrant.deploy.runtime.manifest import MANIFEST, Origin, SavedModel
 from calibrant.deploy.export.rerun import Exported, as_made_by
+from calibrant.deploy.runtime.manifest import MANIFEST, Origin, SavedModel
 from calibrant.errors import InputError, unknown_name
 from calibrant.files.table import TABLE_SUFFIXES
 from calibrant.models.checkpoints.folders import locate

@@ -19,10 +19,10 @@ from calibrant.signals import Signal
 from calibrant.storage.artifacts import Ref
 from calibrant.storage.results.cell_files import CALIBRATOR_FILE
 from calibrant.storage.results.database import connect, query
-from calibrant.storage.runs.records import CheckpointRecord, RecordedCell
-from calibrant.storage.runs.history import require_whole_runs, run_named
-from calibrant.storage.store import Store
 from calibrant.storage.results.tables import shared_path, write_for_cell
+from calibrant.storage.runs.history import require_whole_runs, run_named
+from calibrant.storage.runs.records import CheckpointRecord, RecordedCell
+from calibrant.storage.store import Store
 
 Row = Mapping[str, Any]
 

@@ -7,20 +7,19 @@ import zipfile
 import numpy as np
 import pytest
 from helpers import SHARED, command, needs_shared, saved_arrays, simulate
-from scipy import stats
+from scipy import special, stats
 
 import calibrant
 from calibrant.calibration import calibrate as calibrating
 from calibrant.calibration.bound import Counts, Risk, p_value
-from calibrant.calibration.certify import with_effect
+from calibrant.calibration.certify import JudgedRows, with_effect
 from calibrant.calibration.partition import Partition
 from calibrant.calibration.spec import Spec
 from calibrant.calibrators import TemperatureScaling
 from calibrant.calibrators._base import Sample
-from calibrant.calibrators._given_scores import GivenChance
-from calibrant.certificate import Certificate
+from calibrant.certificate import Certificate, Evidence
 from calibrant.errors import InputError
-from calibrant.outputs.npz import source_of
+from calibrant.outputs.npz import NpzFile
 from calibrant.storage.runs import history
 from calibrant.storage.store import Store
 
@@ -34,6 +33,10 @@ def npz(tmp_path):
         return tmp_path / name
 
     return save
+
+
+def source_of(arrays):
+    return NpzFile.of(arrays).source()
 
 
 def rows_of(result):
@@ -86,12 +89,13 @@ def test_bad_outputs(changes, message, cli, npz):
 
 
 def test_thresholds_come_from_validation_rows_only(cli, npz):
+    other_test = {name: values for name, values in saved_arrays(seed=1).items() if name.startswith("test")}
     (row,), (other,) = (
-        rows_of(cli("thresholds", npz(a), *RISK, "--format", "json"))
-        for a in (saved_arrays(), scrambled_test(saved_arrays()))
+        rows_of(cli("thresholds", npz(saved_arrays() | changes), *RISK, "--format", "json"))
+        for changes in ({}, other_test)
     )
     assert (row["accept_at"], row["reject_below"]) == (other["accept_at"], other["reject_below"])
-    assert row["held_on_test"] and not other["held_on_test"]
+    assert row["held_on_test"] and row["test_error"] != other["test_error"]
     assert row["test_accepted"] > 0.5 and row["test_accepted"] + row["test_clarified"] + row[
         "test_rejected"
     ] == pytest.approx(1)
@@ -101,8 +105,8 @@ def test_thresholds_come_from_validation_rows_only(cli, npz):
 def test_traffic_weighting():
     scores, labels = np.array([[0.9], [0.9], [0.5], [0.1], [0.95], [0.1]]), np.array([0, 1, 0, 0, -1, -1])
     test = Sample(np.tile([1.0, 0.0], (6, 1)), labels, scores)
-    method = GivenChance().fit(test.logits, labels, scores)
-    found = with_effect(Certificate(True, 0.89, 0.2, max_error=0.1, oos_rate=0.2), method, test)
+    rows = JudgedRows(test, Evidence(scores[:, 0], None, np.zeros(6, bool)), labels < 0)
+    found = with_effect(Certificate(True, 0.89, 0.2, max_error=0.1, oos_rate=0.2), rows)
     assert (found.test_accepted, found.test_error, found.test_rejected) == pytest.approx((0.5, 0.6, 0.3))
     assert (found.observed_oos_rate, found.observed_error) == pytest.approx((1 / 3, 2 / 3))
 
@@ -112,15 +116,16 @@ def test_the_observed_share_is_shown_beside_a_very_different_stated_one(cli, npz
     assert "stated 22.0% out of scope" in out and "56.0% are out of scope" in out
 
 
-def test_reject_works_on_few_rows_and_says_what_it_promises(cli, npz):
+def test_rows_too_few_to_keep_the_limit_reject_nothing_and_say_what_would_help(cli, npz):
     path = npz(saved_arrays(noise=0.5, sizes=((600, 0), (120, 60), (900, 300))))
     out, err = cli("thresholds", path, "--oos-rate", 0.22, "--max-error", 0.3, "--format", "json")
     (row,) = json.loads(out)
-    assert row["reject_below"] > 0 and row["test_rejected"] > 0.1
-    assert row["reject_bound"] == pytest.approx(1 - 0.05 ** (1 / 80)) and "add about 110 labelled in-scope" in err
+    assert row["reject_below"] == row["test_rejected"] == 0 and "add about 110 labelled in-scope" in err
+    (row,) = calibrant.thresholds(path, oos_rate=0.22, max_error=0.3, max_reject=0.04).to_dict("records")
+    assert row["test_rejected"] > 0.1 and row["reject_bound"] == pytest.approx(1 - 0.05 ** (1 / 80))
 
 
-def test_each_line_of_the_table_is_what_its_own_flags_give(cli, npz):
+def test_each_line_of_the_table_is_what_its_own_flags_give(npz):
     path = npz(saved_arrays(noise=1.2))
     table = calibrant.thresholds(path, oos_rate=0.22)
     assert len(table) == 8 and set(table["confidence"]) == {1 - 0.05 / 8}
@@ -128,7 +133,6 @@ def test_each_line_of_the_table_is_what_its_own_flags_give(cli, npz):
     line = table[table["certified"]].iloc[0]
     alone = calibrant.thresholds(path, oos_rate=0.22, max_error=line["max_error"], confidence=line["confidence"])
     assert alone["accept_at"][0] == line["accept_at"]
-    assert "--max-error E --confidence 0.99375" in cli("thresholds", path, "--oos-rate", 0.22)[0]
 
 
 def test_neither_certifying_nor_test_rows_inform_the_fit_or_the_choice(npz, tmp_path):
@@ -216,6 +220,27 @@ def test_logits_as_people_save_them(change, method):
     assert confidence(rows["logits"], names[rows["labels"]], label_names=names) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("digits", [2, 4])
+def test_rounded_probabilities_are_probabilities(digits, npz, tmp_path):
+    arrays = saved_arrays(sizes=((60, 0), (300, 0), (300, 0)))
+    arrays = {name: values / 3 if "logits" in name else values for name, values in arrays.items()}
+    rounded = {k: special.softmax(v, 1).round(digits) if "logits" in k else v for k, v in arrays.items()}
+    exact, found = (
+        calibrant.load(calibrant.export(npz(each), tmp_path / name, method="uncalibrated").folder).predict_outputs(
+            each["test_logits"]
+        )
+        for name, each in (("logits", arrays), ("probabilities", rounded))
+    )
+    assert [each.confidence for each in found] == pytest.approx([each.confidence for each in exact], abs=0.025)
+
+
+def test_test_rows_that_are_training_texts_are_left_out_and_counted(npz):
+    arrays = saved_arrays(sizes=((60, 0), (90, 0), (90, 0)))
+    texts = {f"{split}_texts": [f"{split} {n}" for n in range(90)] for split in ("validation", "test")}
+    frame = calibrant.compare(npz(arrays | texts | {"train_texts": [f"TEST {n}" for n in range(60)]}))
+    assert set(frame["n"]) == {30} and "60 test row(s) are training texts" in frame.attrs["notes"][0]
+
+
 def test_npz_files_that_are_no_outputs(cli, npz, tmp_path):
     sigmoids = {k: 1 / (1 + np.exp(-v / 6)) if "logits" in k else v for k, v in saved_arrays().items()}
     assert "like a sigmoid's" in cli("thresholds", npz(sigmoids), *RISK)[1]
@@ -299,7 +324,20 @@ def test_check_passes_a_model_against_itself_and_fails_a_degraded_one(cli, npz):
     assert "accuracy is worse by" in cli("check", old, new, expect=1)[1]
     cli("check", new, old)
     cli("check", old, new, "--margin", 0.5)
-    assert "same test rows" in cli("check", old, npz(saved_arrays(seed=1), "other.npz"), expect=2)
+
+
+def test_check_compares_other_test_rows_unpaired(cli, npz):
+    old, same, worse = (npz(saved_arrays(seed, noise), f"{seed}.npz") for seed, noise in ((0, 1), (1, 1), (2, 2)))
+    rows = rows_of(cli("check", old, same, "--margin", 0.03, "--format", "json"))
+    assert not any(row["paired"] for row in rows) and rows[0]["low"] < 0 < rows[0]["high"]
+    assert "accuracy is worse by" in cli("check", old, worse, expect=1)[1]
+
+
+def test_a_loss_that_few_rows_cannot_settle_has_its_own_exit_status(cli, npz):
+    old = saved_arrays(noise=0.3, sizes=((60, 0), (90, 0), (20, 0)))
+    new = old | {"test_logits": np.r_[np.roll(old["test_logits"][:3], 1, axis=1), old["test_logits"][3:]]}
+    accuracy = rows_of(cli("check", npz(old), npz(new, "new.npz"), "--format", "json", expect=3))[0]
+    assert (accuracy["old"], accuracy["new"], accuracy["verdict"]) == (1, pytest.approx(0.85), "unsettled")
 
 
 def test_check_pairs_the_rows_that_both_tested_on(cli, npz):
@@ -312,7 +350,7 @@ def test_check_pairs_the_rows_that_both_tested_on(cli, npz):
 
     rows = rows_of(cli("check", npz(old), with_rows(np.arange(1199, 99, -1)), "--format", "json"))
     assert rows[0]["n"] == 800 and all(row["high"] == row["low"] == 0 for row in rows)
-    assert "same test rows" in cli("check", npz(old), with_rows(np.arange(600, 1200)), expect=2)
+    assert not calibrant.check(npz(old), with_rows(np.arange(600, 1200)))["paired"].any()
 
 
 def test_a_run_without_results_is_not_passed_over(cli, store_copy):

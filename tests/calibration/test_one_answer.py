@@ -9,6 +9,7 @@ import pytest
 from helpers import finish, record_run, sql, start, tiny_suite
 
 import calibrant
+from calibrant.calibrators import Dac
 from calibrant.certificate import Certificate
 from calibrant.dashboards.report import build_report
 from calibrant.data import DATASETS, Reader
@@ -77,8 +78,11 @@ def test_export_applies_its_flags_and_finds_a_cell_by_name_or_label(finished, st
             calibrant.export("tiny", tmp_path / name, store=store_copy, no_model=True, **options).folder
         )
 
-    phis = [export(f"{at}", method=m)._calibrator.phi_ for at, m in enumerate(("dac", "mine", "dac(phi=0.25)"))]
-    assert phis == [0.5, 0.5, 0.25]
+    def fitted(name, method):
+        export(name, method=method)
+        return Dac.load(tmp_path / name / "calibrator.npz").phi_
+
+    assert [fitted(f"{at}", method) for at, method in enumerate(("dac", "mine", "dac(phi=0.25)"))] == [0.5, 0.5, 0.25]
     usual, strict = (
         export(name, **flags).manifest.thresholds
         for name, flags in (("a", {}), ("b", {"confidence": 0.999, "max_reject": 0.2}))

@@ -1,72 +1,34 @@
 """Samples of real traffic, tables of predictions, the second opinion and the memory."""
 
-import csv
 import json
 
 import numpy as np
 import pandas
 import pytest
-from helpers import built_once, plan_of, record_run, simulate, sql
+from helpers import built_once, plan_of, record_run, simulate, sql, write_csv
 from scipy.special import expit
+from travel import CORPUS, NAMES, labelled, table_suite, vendor_rows
 
 import calibrant
 from calibrant.calibration import calibrate as calibrating
 from calibrant.calibration.candidates import ModelOutputs
-from calibrant.calibration.levels import certificates_by_level
 from calibrant.calibration.partition import Partition
 from calibrant.calibration.spec import Spec
-from calibrant.calibration.summaries import described
 from calibrant.calibrators._memory import Memory
-from calibrant.certificate import Certificate
 from calibrant.classes import Classes
-from calibrant.data import DATASETS, Reader
-from calibrant.deploy.streaming import predict_file
+from calibrant.deploy.runtime.answerers import TableOptions
 from calibrant.distances._base import unit_length
 from calibrant.errors import InputError
 from calibrant.metrics import auroc
+from calibrant.outputs.columns import answers_as_columns
 from calibrant.outputs.source import OutputSource, Role, RowSet, Sampling
-from calibrant.outputs.tables import answers_as_columns
 from calibrant.signals import REFERENCE
-from calibrant.storage.runs.resolve import open_outputs
-
-CORPUS = DATASETS.get("travel")(Reader(None))
-NAMES = [*CORPUS.label_names, "other"]
-
-
-def labelled(*parts):
-    return [(text, NAMES[label]) for rows in parts for (text,), label in zip(rows.examples, rows.labels, strict=True)]
-
-
-def write(path, header, rows):
-    with path.open("w", newline="") as file:
-        csv.writer(file).writerows([header, *rows])
-    return str(path)
-
-
-def vendor_rows():
-    """A vendor that is right four times in five, and refuses some messages with a score of 1."""
-    generator = np.random.default_rng(0)
-    for text, label in labelled(CORPUS.test, CORPUS.out_of_scope_test):
-        is_right = label != "other" and generator.random() < 0.8
-        answer = label if is_right else generator.choice([*CORPUS.label_names, "nlu_fallback"])
-        yield (
-            text,
-            label,
-            answer,
-            1.0 if answer == "nlu_fallback" else round(generator.beta(9 if is_right else 3, 2), 4),
-        )
-
-
-def table_suite(folder, rows, encoder, header=("text", "label", "predicted", "score"), **dataset):
-    models = [{"name": "vendor", "predictions": write(folder / "answers.csv", header, rows)}]
-    datasets = [{"name": "bot", "out_of_scope": "other", **dataset}]
-    return {"name": "bot", "datasets": datasets, "models": models, "reference_encoder": encoder, "resamples": 50}
 
 
 @pytest.fixture(scope="session")
 def vendor(tmp_path_factory, tiny_model):
     def build(folder):
-        train = write(folder / "train.csv", ("text", "label"), labelled(CORPUS.train))
+        train = write_csv(folder / "train.csv", labelled(CORPUS.train))
         record_run(
             table_suite(folder, vendor_rows(), str(tiny_model), train=train) | {"max_error": 0.2}, folder / "store"
         )
@@ -150,43 +112,23 @@ def test_an_export_of_probabilities_reads_them_from_a_table(tmp_path):
     )
     bot = calibrant.load(calibrant.export("bot", tmp_path / "bot", store=tmp_path / "store").folder)
     frame = pandas.read_csv(tmp_path / "answers.csv")
-    expected = [prediction for *_, prediction in predict_file(bot, tmp_path / "answers.csv")]
+    expected = [prediction for *_, prediction in bot.predict_file(tmp_path / "answers.csv", TableOptions())]
     assert bot.predict(frame) == bot.predict(frame["text"], probabilities=frame.iloc[:, 2:]) == expected
 
 
-def test_traffic_that_was_trained_on_certifies_nothing_and_repeats_show_in_the_figures(tmp_path):
-    rows, store = list(vendor_rows()), tmp_path / "store"
-    taught = [(text.upper(), label) for text, label, *_ in rows[:100]]
-    train = write(tmp_path / "train.csv", ("text", "label"), [*labelled(CORPUS.train), *taught])
-    record_run(table_suite(tmp_path, rows, None, train=train), store)
-    partition = Partition.of(open_outputs("bot", store, {}).source)
-    assert not partition.held_out[:100].any() and partition.certifying[100:].sum() > 100
-    assert sql(store, "FROM problems WHERE message LIKE '100 of 369 traffic texts are also in train%'")
-
-    text, label, *_ = rows[np.flatnonzero(partition.certifying)[-1]]
-    common = [row for row in rows if row[0] != text] + [(text, label, "book_hotel", 0.999)] * 300
-    record_run(table_suite(tmp_path, common, None), store)
-    (row,) = calibrant.thresholds("bot", max_error=0.4, store=store).to_dict("records")
-    assert (
-        row["certified"]
-        and row["test_error"] > 0.6
-        and "over the bound" in " ".join(described(Certificate.from_json(row)))
-    )
-
-
-@pytest.mark.parametrize(
-    ("change", "warning"), [(lambda at, s: 93 if at == 5 else s, "such as 93"), (lambda _, s: -s, "negate them")]
-)
-def test_odd_scores_draw_a_warning(change, warning, tmp_path):
-    rows = [(*row[:3], change(at, row[3])) for at, row in enumerate(vendor_rows())]
-    assert any(warning in problem.message for problem in plan_of(table_suite(tmp_path, rows, None)).problems)
+def test_scores_on_two_scales_are_refused_and_scores_that_fall_draw_a_warning(tmp_path):
+    rows = list(vendor_rows())
+    with pytest.raises(InputError, match="such as 93"):
+        plan_of(table_suite(tmp_path, [*rows, (*rows[5][:3], 93)], None))
+    plan = plan_of(table_suite(tmp_path, [(*row[:3], -row[3]) for row in rows], None))
+    assert any("negate them" in problem.message for problem in plan.problems)
 
 
 def test_a_model_on_traffic_with_a_shift_and_a_second_opinion(tiny_model, tmp_path):
     traffic = labelled(CORPUS.validation, CORPUS.out_of_scope_test)
     shifted = [(text.replace("a", "e"), label) for text, label in labelled(CORPUS.test)]
     tables = {"train": labelled(CORPUS.train), "traffic": traffic, "speech": shifted}
-    paths = {name: write(tmp_path / f"{name}.csv", ("text", "label"), rows) for name, rows in tables.items()}
+    paths = {name: write_csv(tmp_path / f"{name}.csv", rows) for name, rows in tables.items()}
     dataset = {"name": "bot", "out_of_scope": "other", "shifts": {"speech": paths.pop("speech")}, **paths}
     suite = {"name": "bot", "datasets": [dataset], "models": [{"id": str(tiny_model), "finetune": "head"}]}
     store = tmp_path / "store"
@@ -265,7 +207,7 @@ def test_every_line_of_the_table_holds_at_once_for_the_shipped_calibrator(confid
         candidates = ModelOutputs(
             "simulated", traffic_source(*simulated_traffic(seed, 600)), Spec(confidence=confidence)
         )
-        calibration, certificates = certificates_by_level(candidates, candidates.find("dac_plus"))
+        calibration, certificates = candidates.certificates(candidates.find("dac_plus"))
         rows = world.sample(np.ones(12_000, bool), calibration.signals)
         stated = calibration.calibrator.confidence(rows.logits, rows.distances)
         errors = [

@@ -1,30 +1,30 @@
 import copy
 import csv
 import gc
-import itertools
 import json
 import pickle
 import shutil
 import subprocess
 import sys
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pandas
 import pytest
-from helpers import record_run, saved_arrays, sql
+from helpers import saved_arrays, sql
 
 import calibrant
 from calibrant.cli.main import dispatch
-from calibrant.deploy.runtime.predictor import Predictor
+from calibrant.deploy.export.writer import scratch_beside, write_export
+from calibrant.deploy.runtime.answerers import TableOptions
 from calibrant.errors import InputError
-from calibrant.files.table import read_table
 
 
 @pytest.fixture(scope="module")
 def exported(finished, tmp_path_factory):
     folder = tmp_path_factory.mktemp("export") / "bot"
-    assert dispatch(["export", "tiny", "--store", str(finished.store), "--out", str(folder)]) == 0
+    assert dispatch(["export", "tiny", "--store", str(finished.store), "--out", str(folder), "--texts"]) == 0
     return folder
 
 
@@ -77,8 +77,8 @@ def test_it_holds_no_pickle_and_finds_training_examples(finished, exported):
             calibrant.load(exported).predict(bad)
 
 
-def test_without_texts_or_model(cli, finished, exported, tiny_model, tmp_path):
-    cli("export", "tiny", "--store", finished.store, "--out", tmp_path / "bot", "--no-texts", "--no-model")
+def test_texts_are_left_out_by_default_and_the_model_may_be(cli, finished, exported, tiny_model, tmp_path):
+    cli("export", "tiny", "--store", finished.store, "--out", tmp_path / "bot", "--no-model")
     assert b"flight to" in (exported / "examples.json").read_bytes()
     assert not any(b"flight to" in path.read_bytes() for path in (tmp_path / "bot").iterdir())
     with pytest.raises(InputError, match="holds no model"):
@@ -100,10 +100,8 @@ def test_embeddings_only(cli, finished, exported, tmp_path):
     assert answer.confidence < 0.2 and answer.decision is not None
 
 
-def test_a_method_that_needs_only_logits_gets_the_suites_thresholds(cli, finished, store_copy, tmp_path):
-    # From this weak model's logits alone, the usual bound is certified on some CPUs and not on others.
-    record_run(finished.content | {"max_error": 0.9}, store_copy)
-    cli("export", "tiny", "--store", store_copy, "--out", tmp_path / "bot", "--method", "platt")
+def test_a_method_that_needs_only_logits_gets_the_suites_thresholds(cli, finished, tmp_path):
+    cli("export", "tiny", "--store", finished.store, "--out", tmp_path / "bot", "--method", "platt")
     (answer,) = calibrant.load(tmp_path / "bot").predict_outputs(30 * np.eye(15)[:1])
     assert (answer.decision, answer.nearest) == ("accept", ())
 
@@ -119,8 +117,8 @@ def test_a_damaged_or_newer_folder_is_refused(exported, tmp_path):
     (folder / "calibrator.npz").write_bytes(b"")
     with pytest.raises(InputError, match="missing or damaged"):
         calibrant.load(folder)
-    (folder / "calibrant.json").write_text('{"format": 3}')
-    with pytest.raises(InputError, match="has format 3"):
+    (folder / "calibrant.json").write_text('{"format": 4}')
+    with pytest.raises(InputError, match="has format 4"):
         calibrant.load(folder)
 
 
@@ -145,30 +143,18 @@ def test_predict_answers_empty_rows_and_takes_an_encoding(cli, exported, tmp_pat
     assert "not valid utf-8" in cli("predict", exported, tmp_path / "in.csv", "--encoding", "utf-8", expect=2)
 
 
-def test_predict_holds_one_batch(cli, exported, tmp_path, monkeypatch):
-    held, predict, read = [], Predictor.predict, itertools.count()
-
-    def counted(*arguments):
-        return (record for record, _ in zip(read_table(*arguments), read, strict=False))
-
-    def measured(self, texts):
-        if not held:
-            assert next(read) == 100
-        if len(held) == 1:
+def test_predict_holds_one_batch(exported, tmp_path):
+    (tmp_path / "in.csv").write_text("text\n" + "".join(f"where is bag {i} {'x' * 200}\n" for i in range(5 * 1024)))
+    held = []
+    for row, _ in enumerate(calibrant.load(exported).predict_file(tmp_path / "in.csv", TableOptions())):
+        if row == 0:
             tracemalloc.start()
-        if len(held) in (3, 19):
+        if row in (1024, 4096):
             gc.collect()
-        held.append(tracemalloc.get_traced_memory()[0])
-        return predict(self, texts)
-
-    monkeypatch.setattr("calibrant.deploy.streaming._BATCH", 100)
-    monkeypatch.setattr("calibrant.deploy.streaming.read_table", counted)
-    monkeypatch.setattr(Predictor, "predict", measured)
-    (tmp_path / "in.csv").write_text("text\n" + "".join(f"where is bag {i}\n" for i in range(2000)))
-    cli("predict", exported, tmp_path / "in.csv", "--out", tmp_path / "out.csv")
+            held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    # Keeping the 1,600 rows between would take over 100 bytes each for their texts alone.
-    assert len(held) == 20 and held[19] - held[3] < 100_000
+    # Keeping the 3,072 rows between would take over 200 bytes each for their texts alone.
+    assert held[1] - held[0] < 300_000
 
 
 def test_every_path_cleans_a_text_alike_and_takes_a_table(exported):
@@ -179,13 +165,13 @@ def test_every_path_cleans_a_text_alike_and_takes_a_table(exported):
     assert bot.predict(frame) == bot.predict(frame["Text"]) == bot.predict(frame.to_dict("list")) == expected
     with pytest.raises(InputError, match="no column called text"):
         bot.predict({"body": ["lost bag"]})
-    with pytest.warns(UserWarning, match="calibrated on single texts"):
+    with pytest.raises(InputError, match="calibrated on single texts"):
         bot.predict([("lost", "bag")])
 
 
 def test_a_predictor_travels_as_its_folder_and_notices_another_in_its_place(exported, finished, tiny_model, tmp_path):
     folder = shutil.copytree(exported, tmp_path / "bot")
-    used, unused = calibrant.load(folder), calibrant.load(folder)
+    used = calibrant.load(folder)
     expected, travelling = used.predict(["my bag"]), pickle.dumps(used)
     assert pickle.loads(travelling).predict(["my bag"]) == copy.deepcopy(used).predict(["my bag"]) == expected
     shutil.rmtree(folder)
@@ -194,7 +180,46 @@ def test_a_predictor_travels_as_its_folder_and_notices_another_in_its_place(expo
         pickle.loads(travelling)
     shutil.copytree(tiny_model, folder / "model")
     with pytest.raises(InputError, match="different model"):
-        unused.predict(["my bag"])
+        calibrant.load(folder)
+
+
+@pytest.mark.parametrize("runtime", ["torch", pytest.param("onnx", marks=pytest.mark.slow)])
+def test_a_loaded_export_never_changes(runtime, finished, tmp_path):
+    folder = calibrant.export("tiny", tmp_path / "bot", store=finished.store, runtime=runtime).folder
+    texts = ["my bag is lost", "book a flight to paris", "what is the time"]
+    expected, unused = calibrant.load(folder).predict(texts), calibrant.load(folder)
+    # In place, as `cp` writes.
+    for path in (path for path in folder.rglob("*") if path.is_file()):
+        with path.open("r+b") as file:
+            file.write(bytes(path.stat().st_size))
+    assert unused.predict(texts) == expected
+
+
+def test_a_killed_exports_draft_is_removed_and_a_running_ones_is_not(cli, tmp_path):
+    np.savez(outputs := tmp_path / "outputs.npz", **saved_arrays(sizes=((60, 0), (90, 40), (90, 30))))
+    code = """import os, pathlib
+from calibrant.deploy.export.writer import scratch_beside
+with scratch_beside(pathlib.Path(sys.argv[1])) as scratch:
+    print(json.dumps(str(scratch)), flush=True)
+    os._exit(0)"""
+    assert (killed := Path(in_fresh_process(code, tmp_path / "bot"))).exists()
+    with scratch_beside(tmp_path / "slow") as running:
+        cli("export", outputs, "--out", tmp_path / "bot")
+        assert running.exists() and not killed.exists()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["bot", "outputs.npz"]
+
+
+def test_the_slower_of_two_exports_to_one_folder_gets_one_line(cli, tmp_path, monkeypatch):
+    np.savez(outputs := tmp_path / "outputs.npz", **saved_arrays(sizes=((60, 0), (90, 40), (90, 30))))
+
+    def write_second(*arguments, **options):
+        monkeypatch.undo()
+        calibrant.export(outputs, tmp_path / "bot", method="ts")
+        write_export(*arguments, **options)
+
+    monkeypatch.setattr("calibrant.deploy.export.writer.write_export", write_second)
+    assert "already exists" in cli("export", outputs, "--out", tmp_path / "bot", expect=2)
+    assert calibrant.load(tmp_path / "bot").manifest.method == "ts"
 
 
 def test_outputs_may_be_tensors_but_not_probabilities(tmp_path):
@@ -226,22 +251,23 @@ def test_an_own_threshold_is_marked_uncertified_wherever_it_shows(cli, finished,
 
 def test_predict_keeps_numbers_and_the_mode_of_a_file_that_it_replaces(cli, exported, tmp_path):
     (tmp_path / "in.csv").write_text("id,text\n-5,my bag\n-2+3,my bag\n")
-    (out := tmp_path / "out.csv").touch(0o600)
+    cli("predict", exported, tmp_path / "in.csv", "--out", out := tmp_path / "out.csv", "--keep", "id")
+    out.chmod(0o600)
     assert "Replaced" in cli("predict", exported, tmp_path / "in.csv", "--out", out, "--keep", "id")[1]
     assert out.stat().st_mode & 0o777 == 0o600
     assert [row["id"] for row in csv.DictReader(out.read_text("utf-8-sig").splitlines())] == ["-5", "'-2+3"]
 
 
-def test_a_forked_child_can_search_and_the_predictor_imports_no_fitting_code(tmp_path):
-    np.savez(tmp_path / "outputs.npz", **saved_arrays())
-    calibrant.export(tmp_path / "outputs.npz", tmp_path / "bot")
-    code = """import faiss, multiprocessing
-faiss.omp_set_num_threads(2)
-saved, bot = dict(np.load(sys.argv[2])), calibrant.load(sys.argv[1])
-def answer(): return bot.predict_outputs(saved["test_logits"], saved["test_embeddings"])
-answer()
+@pytest.mark.slow
+def test_a_forked_child_can_answer_and_the_predictor_imports_no_fitting_code(exported):
+    """A child that starts OpenMP threads of its own hangs, if its parent had some."""
+    code = """import faiss, multiprocessing, torch
+faiss.omp_set_num_threads(2), torch.set_num_threads(2)
+bot, texts = calibrant.load(sys.argv[1]), [f"where is my bag number {n}" for n in range(500)]
+expected = [each.label for each in bot.predict(texts)]
+def answer(): sys.exit([each.label for each in bot.predict(texts)] != expected or torch.get_num_threads() != 1)
 child = multiprocessing.get_context("fork").Process(target=answer, daemon=True)
 child.start()
 child.join(60)
 print(json.dumps([child.exitcode, "calibrant.calibration" in sys.modules]))"""
-    assert in_fresh_process(code, tmp_path / "bot", tmp_path / "outputs.npz") == [0, False]
+    assert in_fresh_process(code, exported) == [0, False]

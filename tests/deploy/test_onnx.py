@@ -13,7 +13,7 @@ import pytest
 from checkpoints import build, overwrite, save
 from helpers import ROOT, built_once, record_run, sql, tiny_suite
 from test_architectures import CASES, NEW_TEXTS
-from test_traffic import table_suite, vendor_rows
+from travel import table_suite, vendor_rows
 
 import calibrant
 from calibrant.deploy.runtime.wheel import REQUIREMENTS, write_wheel

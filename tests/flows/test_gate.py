@@ -9,8 +9,8 @@ from calibrant.calibration.regression import Change
 from calibrant.dashboards.report import build_report
 from calibrant.flows.run import gate
 from calibrant.flows.run.recording import Recorder
-from calibrant.storage.runs import history
 from calibrant.storage.results import tables
+from calibrant.storage.runs import history
 from calibrant.storage.store import Store
 
 

@@ -28,10 +28,9 @@ from calibrant.monitoring.topics import growing_topics
 from calibrant.monitoring.verdict import Promise, judge
 from calibrant.monitoring.windows import MonitoredExport
 from calibrant.noise import NOISES
-from calibrant.storage.results import monitor_results
-from calibrant.storage.results import tables
-from calibrant.storage.results.compaction import compact
 from calibrant.storage.mlflow_mirror import open_client
+from calibrant.storage.results import monitor_results, tables
+from calibrant.storage.results.compaction import compact
 from calibrant.storage.store import Store
 
 EXAMPLES, PARIS, TIMED = ROOT / "examples", ZoneInfo("Europe/Paris"), LogFormat(time="time")

@@ -12,8 +12,8 @@ import calibrant
 from calibrant.errors import InputError
 from calibrant.flows.planning.plan import make_plan
 from calibrant.storage import artifacts, files, migration, store
-from calibrant.storage.results import tables
 from calibrant.storage.housekeeping import verify
+from calibrant.storage.results import tables
 from calibrant.storage.store import Store
 from calibrant.suites.loading import load_suite
 

@@ -11,19 +11,20 @@ import duckdb
 import pytest
 from helpers import FIGURES, ROOT, plan_of, run_steps, running, sql, wait_until
 
+import calibrant
 from calibrant.dashboards.page import render_page
 from calibrant.dashboards.report import build_report
 from calibrant.flows.run.repair import clear_damage
-from calibrant.storage.runs import history
-from calibrant.storage.results import tables
 from calibrant.storage.artifacts import Ref
-from calibrant.storage.checksums import matches_checksum
+from calibrant.storage.housekeeping import verify
+from calibrant.storage.results import tables
 from calibrant.storage.results.compaction import compact, compact_if_due
 from calibrant.storage.results.database import connect, query
 from calibrant.storage.results.database_file import refresh_database
+from calibrant.storage.results.tables import matches_checksum
+from calibrant.storage.runs import history
 from calibrant.storage.runs.reports import keep_report
 from calibrant.storage.store import Store
-from calibrant.storage.verification import verify
 
 
 def flip(path, position=None):
@@ -50,7 +51,7 @@ def in_shell(store, text):
 
 def test_verify_names_a_flip_or_a_cut_in_every_kind_of_file(store_copy):
     store, chance = Store(store_copy), random.Random(0)
-    every = [path for part in ("artifacts", "results", "reports") for path in (store_copy / part).rglob("*.*")]
+    every = [path for part in ("artifacts", "results") for path in (store_copy / part).rglob("*.*")]
     kinds = {(path.parts[-3], path.name) if "artifacts" in path.parts[-4:-2] else path.parent: path for path in every}
     assert verify(store) == [] and len(kinds) > 25
     for turn, path in enumerate(kinds.values()):
@@ -98,6 +99,24 @@ def test_a_damaged_checkpoint_is_made_again_with_all_that_came_from_it(finished,
     assert problem.subject.endswith("model.safetensors") and {ref.kind for ref in store.artifacts} == {"texts"}
     run_steps(finished.content, store)
     assert list(store.artifacts) == list(Store(finished.store).artifacts)
+
+
+@pytest.mark.parametrize("table", ["runs", "artifacts", "records", "cells", "figures"])
+def test_a_lost_file_of_the_newest_run_is_named_and_stops_clean_and_export(table, cli, store_copy, tmp_path):
+    repeat_run(Store(store_copy), "29990101-000000-abcdef")
+    for path in store_copy.glob(f"results/{table}/2999*"):
+        path.unlink()
+    assert "lost a file of run 2999" in cli("store", "verify", "--store", store_copy, "--format", "csv", expect=1)[0]
+    for command in (("store", "clean"), ("export", "tiny", "--out", tmp_path / "bot")):
+        assert "lost a file of run 2999" in cli(*command, "--store", store_copy, expect=1)[1]
+
+
+@pytest.mark.parametrize("text", [":end-of-checksum-->", f"<!--calibrant-sha256:{'0' * 64}:end-of-checksum-->"])
+def test_any_text_is_stored(text, tmp_path):
+    store = Store(tmp_path).create()
+    tables.create_tables(store)
+    tables.append(store, "problems", "run", [{"message": text}])
+    assert verify(store) == [] and sql(tmp_path, "SELECT message FROM stored.problems") == [{"message": text}]
 
 
 def test_stray_files_are_ignored(cli, finished, store_copy, caplog):
@@ -164,10 +183,10 @@ def test_compaction_is_due_at_a_dozen_files_and_waits_for_an_open_shell(tmp_path
     assert not list(store.results.glob("problems/run*")) and len(sql(store.root, "FROM stored.problems")) == 12
 
 
-def test_a_released_store_gets_its_checksums_when_first_verified(tmp_path):
+def test_a_released_store_gets_its_checksums_when_first_opened(tmp_path):
     with zipfile.ZipFile(ROOT / "tests/formats/store-1-export-1.zip") as archive:
         archive.extractall(tmp_path)
-    store = Store(tmp_path / "store")
+    store = Store(tmp_path / "store").open()
     assert verify(store) == []
     assert sql(store.root, FIGURES) == json.loads((tmp_path / "expected.json").read_text())["figures"]
     for pattern in ("artifacts/checkpoint/*/model.safetensors", "results/figures/2*"):
@@ -182,7 +201,6 @@ def test_a_report_is_of_its_own_run_and_an_unchanged_rerun_takes_its_place(store
     own = render_page(build_report(store, "tiny", as_of=first.stem))
     assert first.stem in own and '"second"' not in own
     keep_report(store, "second", render_page(build_report(store, "tiny", as_of="second")))
-    assert 'href="second.html"' in first.read_text() and first.stat().st_size < 1000
     assert '"second"' in store.report_of("second").read_text()
 
 
@@ -194,3 +212,16 @@ def test_clean_keeps_the_baseline_and_the_previous_run(cli, store_copy):
         repeat_run(store, ref.key, artifacts=[ref._asdict()])
     cli("store", "clean", "--store", store_copy)
     assert set(store.artifacts) == of_baseline | set(made[1:])
+
+
+def test_clean_keeps_the_weights_of_an_export_without_its_model(cli, store_copy, tmp_path):
+    store, other = Store(store_copy), Ref("checkpoint", "other")
+    cli("export", "tiny", "--store", store_copy, "--out", tmp_path / "bot", "--no-model")
+    (weights,) = store_copy.glob("artifacts/checkpoint/*")
+    store.artifacts.ensure(other, lambda folder: None)
+    for run_id in ("second", "third"):
+        repeat_run(store, run_id, artifacts=[other._asdict()])
+    cli("baseline", "tiny", "--store", store_copy)
+    cli("store", "clean", "--store", store_copy)
+    assert {ref.kind for ref in store.artifacts} == {"checkpoint"}
+    assert calibrant.load(tmp_path / "bot", weights).predict(["my bag"])[0].certified

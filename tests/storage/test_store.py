@@ -9,13 +9,13 @@ import pytest
 from helpers import FIGURES, ROOT, command, sql
 
 from calibrant.cli.output import jsonable
-from calibrant.storage.runs import history
-from calibrant.storage.results import tables
 from calibrant.storage.artifacts import Ref
+from calibrant.storage.results import tables
 from calibrant.storage.results.database import connect
 from calibrant.storage.results.database_file import refresh_database
-from calibrant.storage.runs.live import LiveRun
 from calibrant.storage.results.named_queries import named_queries
+from calibrant.storage.runs import history
+from calibrant.storage.runs.live import LiveRun
 from calibrant.storage.store import Store
 
 VIEWS = "SELECT view_name FROM duckdb_views() WHERE NOT internal AND schema_name = 'main'"
@@ -39,9 +39,9 @@ def test_a_failed_or_truncated_artifact_does_not_count(tmp_path):
 
 
 def test_a_newer_format_is_refused(cli, tmp_path):
-    (tmp_path / "store.json").write_text('{"format": 2}')
+    (tmp_path / "store.json").write_text('{"format": 3}')
     for arguments in (["sql", "FROM runs"], ["run", "demo"], ["store", "clean"]):
-        assert "has format 2" in cli(*arguments, "--store", tmp_path, expect=2)
+        assert "has format 3" in cli(*arguments, "--store", tmp_path, expect=2)
 
 
 def test_a_moved_store_opens_and_keeps_the_users_own_tables(cli, finished, store_copy):

@@ -12,8 +12,8 @@ from calibrant.errors import InputError, without_secrets
 from calibrant.flows.servers import deployments
 from calibrant.flows.servers.prefect_server import PrefectServer, password_file, prefect_session
 from calibrant.flows.servers.services import HOST, Service, free_port, only_serving, web_app
-from calibrant.storage.results.database_file import refresh_database
 from calibrant.storage.mlflow_mirror import create_local, local_uri
+from calibrant.storage.results.database_file import refresh_database
 from calibrant.storage.store import Store
 
 _PREFECT_PORT, _MLFLOW_PORT, _REPORT_PORT = 4200, 5000, 8050

@@ -7,13 +7,13 @@ from typing import Any
 from calibrant.cli.output import note, print_rows
 from calibrant.errors import RunError, one_line
 from calibrant.storage import housekeeping
+from calibrant.storage.mlflow_mirror import mark_pending, mirror_pending
 from calibrant.storage.results import compaction
 from calibrant.storage.results.database import connect
 from calibrant.storage.results.database_file import export_database, refresh_database
-from calibrant.storage.mlflow_mirror import mark_pending, mirror_pending
 from calibrant.storage.results.monitor_results import mark_windows_pending, mirror_windows
-from calibrant.storage.store import Store
 from calibrant.storage.results.tables import create_tables
+from calibrant.storage.store import Store
 
 
 def size(arguments: Namespace) -> None:

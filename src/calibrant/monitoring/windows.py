@@ -9,8 +9,8 @@ import numpy as np
 
 import calibrant.deploy.runtime.manifest as layout
 from calibrant.arrays import Integers
-from calibrant.deploy.runtime.predictor import Predictor
 from calibrant.deploy.export.reference_rows import ReferenceRows
+from calibrant.deploy.runtime.predictor import Predictor
 from calibrant.errors import InputError
 from calibrant.hashing import file_digest
 from calibrant.monitoring.curves import Interval

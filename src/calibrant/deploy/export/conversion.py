@@ -10,8 +10,8 @@ import numpy as np
 from calibrant.arrays import Integers
 from calibrant.calibration.calibrate import Calibration, calibrate
 from calibrant.calibration.candidates import ModelOutputs
-from calibrant.deploy.runtime.manifest import MODEL, REFERENCE_MODEL, Origin, Runtime, SavedModel
 from calibrant.deploy.export.rerun import CachedModel, rerun
+from calibrant.deploy.runtime.manifest import MODEL, REFERENCE_MODEL, Origin, Runtime, SavedModel
 from calibrant.errors import InputError, unknown_name
 from calibrant.models.formats import Example, format_named
 from calibrant.outputs.source import TEST, Role
