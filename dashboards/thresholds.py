@@ -20,7 +20,7 @@ from calibrant.dashboards.blocks import (
 )
 
 CERTIFICATES = "FROM certificates ORDER BY max_error"
-_EXPLORER = f"""SELECT {KEYS}, d.accept_at, decision, n_right, n_wrong, n_out_of_scope, oos_rate,
+_EXPLORER = f"""SELECT {KEYS}, d.accept_at, decision, n_right, d.n_wrong, n_out_of_scope, oos_rate,
        min(max_error) FILTER (certified AND c.accept_at = d.accept_at) AS certified_error
 FROM decision_counts d JOIN certificates c USING ({KEYS})
 GROUP BY ALL ORDER BY d.accept_at, decision"""
