@@ -11,8 +11,7 @@ from calibrant.calibration.calibrate import Calibration
 from calibrant.deploy.export.held_out import reference_rows_of
 from calibrant.deploy.export.reference_rows import Readings, ReferenceRows, Spelling, is_accepted, pooled_words
 from calibrant.monitoring.estimate import Estimate, WindowEstimator
-from calibrant.monitoring.verdict import Promise, Verdict, judge
-from calibrant.monitoring.windows import MOST_GROUPED, topics_of
+from calibrant.monitoring.windows import MOST_GROUPED, Promise, Verdict, judge, topics_of
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, Role, RowSet
 from calibrant.storage.runs.resolve import open_outputs
 

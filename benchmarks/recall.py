@@ -13,7 +13,7 @@ from calibrant import metrics
 from calibrant.arrays import Floats, Integers
 from calibrant.calibrators import Dac, DacPlus
 from calibrant.data import Rows
-from calibrant.data.rows import concatenate
+from calibrant.data.corpus import concatenate
 from calibrant.distances import NearestNeighbours, WhitenedNeighbours
 from calibrant.distances._base import unit_length
 from calibrant.models.checkpoints.folders import fetch

@@ -16,7 +16,7 @@ from calibrant.dashboards.blocks import (
     percent,
     with_interval,
 )
-from calibrant.monitoring.verdict import TOPIC_WORDS
+from calibrant.monitoring.windows import TOPIC_WORDS
 
 _WINDOWS_SHOWN = 120
 _PER_EXPORT = ("watched",)

@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
 from calibrant.data import DATASETS, Reader
-from calibrant.data.rows import concatenate
+from calibrant.data.corpus import concatenate
 
 _PHRASES = 225
 

@@ -14,8 +14,7 @@ from calibrant.flows.benchmark import lasting_store
 from calibrant.flows.inline import state_after
 from calibrant.flows.monitor_pass import Findings, MonitorOptions, watch
 from calibrant.monitoring.logs import LogFormat
-from calibrant.monitoring.verdict import WARNING, without_words
-from calibrant.monitoring.windows import MonitoredExport
+from calibrant.monitoring.windows import WARNING, MonitoredExport, without_words
 from calibrant.storage.results.monitor_results import Row, outside_reason
 from calibrant.storage.store import Store
 

@@ -15,8 +15,7 @@ from calibrant.hashing import key_of
 from calibrant.monitoring.labelling import AUDIT, WORTH_LABELLING, Sheet, measure, sheets_to_label
 from calibrant.monitoring.logs import LogFormat, Logs
 from calibrant.monitoring.times import NO_TIME, PERIODS, one_reading, spans, zone_named
-from calibrant.monitoring.verdict import ALARM, FEWEST_MESSAGES
-from calibrant.monitoring.windows import AuditFigures, MonitoredExport, Window
+from calibrant.monitoring.windows import ALARM, FEWEST_MESSAGES, AuditFigures, MonitoredExport, Window
 from calibrant.storage.files import replacing
 from calibrant.storage.results import monitor_results
 from calibrant.storage.results.compaction import compact_if_due

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from calibrant.arrays import Integers
-from calibrant.data.rows import Rows
+from calibrant.data.corpus import Rows
 from calibrant.storage.artifacts import Artifacts, Ref
 
 TEXTS_FILE = "rows.parquet"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from calibrant.arrays import Floats
-from calibrant.data.rows import Rows
+from calibrant.data.corpus import Rows
 from calibrant.hashing import key_of
 from calibrant.noise import NOISES
 from calibrant.noise.rates import edit_rates

@@ -63,7 +63,7 @@ def run(
     require_full_package("calibrant.run")
     from calibrant.flows.launch import run_suite
     from calibrant.storage.store import Store
-    from calibrant.suites.options import suite_from_options
+    from calibrant.suites.loading import suite_from_options
 
     for name in options.keys() - (known := inspect.signature(suite_from_options).parameters):
         raise unknown_name("argument", name, known)

@@ -41,10 +41,10 @@ METHODS: "Registry[type[Detector]]" = Registry(
         "isotonic": "calibrant.calibrators:Isotonic",
         "energy": "calibrant.calibrators:Energy",
         "entropy": "calibrant.calibrators:Entropy",
-        "knn": "calibrant.calibrators._scores:RawNeighbours",
-        "mahalanobis": "calibrant.calibrators._scores:RawMahalanobis",
-        "mahalanobis_normalised": "calibrant.calibrators._scores:RawNormalisedMahalanobis",
-        "mahalanobis_relative": "calibrant.calibrators._scores:RawRelativeMahalanobis",
+        "knn": "calibrant.calibrators._baselines:RawNeighbours",
+        "mahalanobis": "calibrant.calibrators._baselines:RawMahalanobis",
+        "mahalanobis_normalised": "calibrant.calibrators._baselines:RawNormalisedMahalanobis",
+        "mahalanobis_relative": "calibrant.calibrators._baselines:RawRelativeMahalanobis",
     },
 )
 
@@ -64,8 +64,7 @@ DISTANCES: "Registry[type[Distance]]" = Registry(
 # What a method's name means for traffic, for given scores, or beside a reference encoder. `Spec` chooses among them.
 _OTHER_FORMS = {
     "DacPlusWithReference": "_dac_plus_reference",
-    "TrafficPlatt": "_top_label",
-    **dict.fromkeys(("GivenChance", "GivenScore", "ScorePlatt"), "_given_scores"),
+    **dict.fromkeys(("TrafficPlatt", "GivenChance", "GivenScore", "ScorePlatt"), "_top_label"),
 }
 
 

@@ -9,9 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock
 
-from calibrant.monitoring.curves import Interval
-from calibrant.monitoring.verdict import without_words
-from calibrant.monitoring.windows import Assessment, AuditFigures
+from calibrant.monitoring.estimate import Interval
+from calibrant.monitoring.windows import Assessment, AuditFigures, without_words
 from calibrant.storage.mlflow_mirror import experiment_for, open_client
 from calibrant.storage.results.database import connect, query
 from calibrant.storage.results.result_files import check_table

@@ -13,7 +13,7 @@ import numpy as np
 from calibrant.arrays import Floats
 from calibrant.catalogue import DISTANCES
 from calibrant.classes import Classes
-from calibrant.data.rows import stratified_order
+from calibrant.data.corpus import stratified_order
 from calibrant.deploy.runtime.manifest import Origin
 from calibrant.errors import InputError
 from calibrant.hashing import key_of

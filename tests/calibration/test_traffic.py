@@ -14,7 +14,7 @@ from calibrant.calibration import calibrate as calibrating
 from calibrant.calibration.candidates import ModelOutputs
 from calibrant.calibration.partition import Partition
 from calibrant.calibration.spec import Spec
-from calibrant.calibrators._memory import Memory
+from calibrant.calibrators._dac_plus_reference import Memory
 from calibrant.classes import Classes
 from calibrant.deploy.runtime.answerers import TableOptions
 from calibrant.distances._base import unit_length

@@ -13,7 +13,7 @@ from calibrant import metrics
 from calibrant.calibration.scored import apply_method
 from calibrant.calibrators import Dac, TemperatureScaling, Uncalibrated
 from calibrant.calibrators._base import Sample
-from calibrant.calibrators._knee import knee
+from calibrant.calibrators._dac import knee
 from calibrant.data import HubDataset, Reader
 from calibrant.distances import NearestNeighbours
 from calibrant.files.columns import label_column, text_columns
@@ -22,8 +22,7 @@ from calibrant.flows.planning.models import match_classes
 from calibrant.models import sngp
 from calibrant.models.checkpoints.metadata import longest_input
 from calibrant.models.training.finetune import smoothed_targets
-from calibrant.noise import NOISES
-from calibrant.noise._base import Noise
+from calibrant.noise import NOISES, Noise
 from calibrant.suites.schema import ModelSpec
 
 CASES = json.loads(Path(__file__).with_name("cases.json").read_text())

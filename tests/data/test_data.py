@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from calibrant.data import DATASETS, Reader, Rows
 from calibrant.data.builtin import QQP, SNLI, TWITTER_PPDB
-from calibrant.data.rows import NO_ROWS
+from calibrant.data.corpus import NO_ROWS
 from calibrant.errors import InputError
 from calibrant.outputs.source import Role
 from calibrant.storage.store import Store

@@ -15,8 +15,7 @@ from calibrant.data.predictions.table import AnswerTable, read_answers
 from calibrant.data.predictions.traffic import load_answers
 from calibrant.data.tables.own import OwnData
 from calibrant.errors import InputError
-from calibrant.suites.loading import parse_suite
-from calibrant.suites.options import suite_from_options
+from calibrant.suites.loading import parse_suite, suite_from_options
 
 FILES = {
     "train.csv": "text,label\nwhere is it,late\nnot here,late\nmoney back,refund\nsing,other\n",

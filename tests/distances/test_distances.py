@@ -11,10 +11,8 @@ from sklearn.feature_extraction.text import HashingVectorizer, TfidfVectorizer
 from calibrant import metrics
 from calibrant.catalogue import DISTANCES
 from calibrant.distances import GaussianMixture, Mahalanobis, NearestNeighbours, UnfamiliarWords, WhitenedNeighbours
-from calibrant.distances._letters import HASHED_NGRAMS, ngram_counts
-from calibrant.distances._search import least, open_search
-from calibrant.distances._second_opinion import SecondOpinion
-from calibrant.distances._sketches import sketch_search
+from calibrant.distances._search import least, open_search, sketch_search
+from calibrant.distances._second_opinion import HASHED_NGRAMS, SecondOpinion, ngram_counts
 from calibrant.outputs.meters import Meter
 from calibrant.signals import Signal
 from calibrant.torch_search import torch_search

@@ -19,8 +19,7 @@ from calibrant.flows.suite_identity import refuse_namesake
 from calibrant.storage import mlflow_mirror
 from calibrant.storage.runs import history
 from calibrant.storage.store import Store
-from calibrant.suites.loading import load_suite
-from calibrant.suites.options import suite_from_options
+from calibrant.suites.loading import load_suite, suite_from_options
 from calibrant.tasks import devices
 from calibrant.tasks.side_process import run_aside, stop_side_processes
 

@@ -21,7 +21,7 @@ from calibrant.models.encoders import SentenceEncoder
 from calibrant.models.formats import ENCODER, FORMATS, ModelRecord, open_model
 from calibrant.models.onnx.convert import convert
 from calibrant.models.training.linear import fit_head
-from calibrant.suites.options import suite_from_options
+from calibrant.suites.loading import suite_from_options
 from calibrant.tasks.embed import Checkpoint
 
 TEXTS = ["hi", "Where do I find my bag", "book a flight to paris " * 5, ""]

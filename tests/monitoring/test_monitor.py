@@ -25,8 +25,7 @@ from calibrant.monitoring.estimate import WindowEstimator
 from calibrant.monitoring.logs import LogFormat
 from calibrant.monitoring.times import NO_TIME, one_reading, read_time, spans
 from calibrant.monitoring.topics import growing_topics
-from calibrant.monitoring.verdict import Promise, judge
-from calibrant.monitoring.windows import MonitoredExport
+from calibrant.monitoring.windows import MonitoredExport, Promise, judge
 from calibrant.noise import NOISES
 from calibrant.storage.mlflow_mirror import open_client
 from calibrant.storage.results import monitor_results, tables

@@ -4,9 +4,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from calibrant.calibrators import Detector, _given_scores
+from calibrant.calibrators import Detector
 from calibrant.calibrators._dac_plus_reference import DacPlusWithReference
-from calibrant.calibrators._top_label import TrafficPlatt
+from calibrant.calibrators._top_label import GivenChance, GivenScore, ScorePlatt, TrafficPlatt
 from calibrant.catalogue import METHODS
 from calibrant.errors import InputError
 from calibrant.signals import REFERENCE, Signal
@@ -67,9 +67,9 @@ def _kind(name: str, columns: Collection[str], is_traffic: bool) -> type[Detecto
     if "score" not in columns:
         return TrafficPlatt if name == "platt" and is_traffic else stock
     if name == "uncalibrated":
-        return _given_scores.GivenChance if "chance" in columns else _given_scores.GivenScore
+        return GivenChance if "chance" in columns else GivenScore
     if name in ("platt", "platt_traffic"):
-        return _given_scores.ScorePlatt
+        return ScorePlatt
     if "probabilities" not in columns:
         raise InputError(
             f"{name}: it needs each class's probability; with a score, use uncalibrated, platt or dac_plus"

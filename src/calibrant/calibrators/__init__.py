@@ -1,14 +1,16 @@
 """Post-hoc calibrators on arrays, in scikit-learn's style. None changes the predicted label."""
 
 from calibrant.calibrators._base import Calibrator, Detector, TopLabelCalibrator
+from calibrant.calibrators._baselines import Energy, Entropy, Uncalibrated
 from calibrant.calibrators._dac import Dac, TemperatureThenDac
 from calibrant.calibrators._dac_plus import DacPlus
-from calibrant.calibrators._density import DensityAwareTemperature
-from calibrant.calibrators._ece_temperature import EceTemperatureScaling, TrafficTemperatureScaling
-from calibrant.calibrators._scores import Energy, Entropy
-from calibrant.calibrators._temperature import TemperatureScaling
+from calibrant.calibrators._temperature import (
+    DensityAwareTemperature,
+    EceTemperatureScaling,
+    TemperatureScaling,
+    TrafficTemperatureScaling,
+)
 from calibrant.calibrators._top_label import Isotonic, Platt
-from calibrant.calibrators._uncalibrated import Uncalibrated
 
 __all__ = [
     "Calibrator",

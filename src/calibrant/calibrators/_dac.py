@@ -1,14 +1,16 @@
+"""Distance-aware calibration, and the choice of its φ at the knee of a trade-off."""
+
 import math
 
 import numpy as np
 
-from calibrant.arrays import Floats
+from calibrant.arrays import Floats, Integers
 from calibrant.calibrators._base import Calibrator, FitRows, Sample
-from calibrant.calibrators._knee import knee, pareto_front
 from calibrant.calibrators._maths import expit, log_odds, log_softmax, mix_with_uniform
 from calibrant.calibrators._temperature import best_temperature, bound_note
 
 _GRID_START = 0.001
+_TIE = 1e-12
 
 
 class Dac(Calibrator):
@@ -113,3 +115,24 @@ class TemperatureThenDac(Dac):
 
     def _scaled(self, logits: Floats) -> Floats:
         return logits / self.temperature_
+
+
+def pareto_front(x: Floats, y: Floats) -> Integers:
+    """Indices of the points that nothing dominates, by rising x. Of repeated points, the first."""
+    order = np.lexsort((y, x))
+    best_before = np.r_[np.inf, np.minimum.accumulate(y[order])[:-1]]
+    return np.asarray(order[y[order] < best_before])
+
+
+def knee(x: Floats, y: Floats) -> int | None:
+    """The maximum of Kneedle's difference curve on the front, the lower x on a tie. None if it has no bend.
+
+    kneed's own answer is the first bend, not the largest, and is None on ties.
+    """
+    front = pareto_front(x, y)
+    if len(front) < 3:
+        return None
+    from kneed import KneeLocator
+
+    gaps = KneeLocator(x[front], y[front], curve="convex", direction="decreasing").y_difference
+    return int(front[np.argmax(gaps >= gaps.max() - _TIE)]) if gaps.max() > _TIE else None

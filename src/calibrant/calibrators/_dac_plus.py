@@ -3,8 +3,16 @@ from numpy.typing import ArrayLike
 
 from calibrant.arrays import Floats
 from calibrant.calibrators._base import Calibrator, FitRows, Sample
-from calibrant.calibrators._maths import check_oos_rate, log_odds, log_sigmoid, log_softmax, mix_with_uniform
-from calibrant.calibrators._solvers import minimise, rising_logistic, with_intercept
+from calibrant.calibrators._maths import (
+    check_oos_rate,
+    log_odds,
+    log_sigmoid,
+    log_softmax,
+    minimise,
+    mix_with_uniform,
+    rising_logistic,
+    with_intercept,
+)
 from calibrant.calibrators._temperature import best_temperature, bound_note, temperature_bounds, unit_of
 from calibrant.signals import Signal
 

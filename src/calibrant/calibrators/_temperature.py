@@ -1,10 +1,12 @@
+"""Temperature scaling: by log loss, by ECE, and with a temperature that rises with the distance."""
+
 import math
 
 import numpy as np
 
-from calibrant.arrays import Floats
+from calibrant.arrays import Booleans, Floats
 from calibrant.calibrators._base import Calibrator, FitRows, Sample
-from calibrant.calibrators._maths import log_softmax
+from calibrant.calibrators._maths import check_oos_rate, log_softmax, minimise, traffic_weights, with_intercept
 
 _LOWEST, _HIGHEST = 0.01, 100.0
 # The gap from the median logit to the top one, in a model trained through a softmax: its range, and a usual one.
@@ -89,3 +91,76 @@ class TemperatureScaling(Calibrator):
 
     def _log_proba(self, logits: Floats, distances: Floats) -> Floats:
         return log_softmax(logits / self.temperature_)
+
+
+def _least_ece(logits: Floats, correct: Booleans, weights: Floats) -> float:
+    """ECE jumps as rows change bins, so it is searched on a grid, then on a finer one."""
+    from calibrant.metrics._calibration import bin_of
+
+    shifted = (logits - logits.max(1, keepdims=True)).astype(np.float32)
+
+    def error(temperature: float) -> float:
+        # The floor keeps clear of subnormal numbers, which are slow.
+        scaled = np.maximum(shifted * np.float32(1 / temperature), -60)
+        confidence = 1 / np.einsum("ij->i", np.exp(scaled, out=scaled))
+        return float(np.abs(np.bincount(bin_of(confidence, 10), weights * (correct - confidence))).sum())
+
+    lowest, highest = temperature_bounds(logits)
+    # Forty steps for each power of ten.
+    coarse = np.geomspace(lowest, highest, round(40 * np.log10(highest / lowest)) + 1)
+    best = int(np.argmin([error(t) for t in coarse]))
+    return float(min(np.geomspace(coarse[max(best - 1, 0)], coarse[min(best + 1, len(coarse) - 1)], 41), key=error))
+
+
+class EceTemperatureScaling(TemperatureScaling):
+    """The T of least ECE on in-scope rows, as in Zhang's article for Expedia."""
+
+    def _choose(self, rows: FitRows) -> float:
+        return _least_ece(rows.clean.logits, rows.clean.correct, np.ones(len(rows.clean)))
+
+
+class TrafficTemperatureScaling(TemperatureScaling):
+    """The T of least ECE on traffic in which `oos_rate` of the rows are out of scope, and so wrong."""
+
+    ood_rows = "required"
+
+    def __init__(self, oos_rate: float = 0.22) -> None:
+        self.oos_rate = oos_rate
+
+    def check_settings(self) -> None:
+        check_oos_rate(self.oos_rate)
+
+    def _choose(self, rows: FitRows) -> float:
+        inside, outside = rows.clean, rows.out_of_scope
+        weights = traffic_weights(len(inside), len(outside), self.oos_rate)
+        return _least_ece(np.r_[inside.logits, outside.logits], np.r_[inside.correct, outside.correct], weights)
+
+
+class DensityAwareTemperature(Calibrator):
+    """p = softmax(logits / (a + b × d)), a > 0, b ≥ 0, fitted by Brier score on in-scope rows.
+
+    After Tomani et al. 2023, who sum the distances of several layers; this has the last layer's alone.
+    """
+
+    takes_distance = True
+
+    def _fit(self, rows: FitRows) -> None:
+        clean = rows.clean
+        temperature, typical = best_temperature(clean), float(clean.distances.mean()) or 1.0
+        self.notes_ += (bound_note(temperature, clean.logits) or ())[1:]
+        design = with_intercept(clean.distances / typical) * temperature
+        truth = np.arange(clean.logits.shape[1]) == clean.labels[:, None]
+
+        def loss(theta: Floats) -> tuple[float, Floats]:
+            temperatures = design @ theta
+            log_proba = log_softmax(clean.logits / temperatures[:, None])
+            proba = np.exp(log_proba)
+            sharpening = proba * (log_proba - (proba * log_proba).sum(1, keepdims=True))
+            slopes = -2 * ((proba - truth) * sharpening).sum(1) / temperatures
+            return float(((proba - truth) ** 2).sum(1).mean()), slopes @ design / len(clean)
+
+        base, slope = minimise(loss, np.array([0.9, 0.1]), [(0.01, 100), (0, 100)]) * temperature
+        self.base_, self.slope_ = float(base), float(slope / typical)
+
+    def _log_proba(self, logits: Floats, distances: Floats) -> Floats:
+        return log_softmax(logits / (self.base_ + self.slope_ * distances))

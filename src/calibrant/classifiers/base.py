@@ -24,9 +24,8 @@ from calibrant.tasks.prepare import StoreOutputs
 from calibrant.tasks.step import Step
 
 if TYPE_CHECKING:
-    from calibrant.suites.dataset import DatasetSpec
     from calibrant.suites.planned_data import Corpora, PlannedData
-    from calibrant.suites.schema import Suite
+    from calibrant.suites.schema import DatasetSpec, Suite
 
 T = TypeVar("T")
 

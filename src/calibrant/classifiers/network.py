@@ -26,9 +26,9 @@ from calibrant.models.recipe import (
     default_epochs,
     default_learning_rate,
 )
-from calibrant.suites.dataset import DatasetSpec
 from calibrant.suites.parts import Count, Location, Name, Several, Share, TrainingSpec
 from calibrant.suites.planned_data import PlannedData
+from calibrant.suites.schema import DatasetSpec
 from calibrant.tasks.embed import PlannedModel
 from calibrant.tasks.finetune import Finetune
 from calibrant.tasks.heads import FitHead, UnpickleHead

@@ -10,9 +10,9 @@ from calibrant.data import Corpus, Rows
 from calibrant.deploy.runtime.manifest import Origin
 from calibrant.hashing import file_digest
 from calibrant.outputs.npz import NpzFile
-from calibrant.suites.dataset import DatasetSpec
 from calibrant.suites.parts import TablePath
 from calibrant.suites.planned_data import PlannedData, rows_by_purpose
+from calibrant.suites.schema import DatasetSpec
 
 # With several seeds, some validation rows must be left out, or every seed would fit on the same ones.
 _MOST_THAT_FIT = 0.8

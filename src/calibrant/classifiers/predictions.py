@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from calibrant.arrays import Integers
-from calibrant.calibrators._given_scores import look_like_chances
+from calibrant.calibrators._top_label import look_like_chances
 from calibrant.classes import Classes
 from calibrant.classifiers.base import Checkpoint, Classifier, Planning, SavedCheckpoint
 from calibrant.data import Reader
@@ -20,9 +20,9 @@ from calibrant.hashing import key_of
 from calibrant.metrics import auroc
 from calibrant.outputs.columns import answers_as_columns
 from calibrant.outputs.source import Sampling
-from calibrant.suites.dataset import DatasetSpec
 from calibrant.suites.parts import Name, TablePath
 from calibrant.suites.planned_data import PlannedData, parts_of_traffic
+from calibrant.suites.schema import DatasetSpec
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

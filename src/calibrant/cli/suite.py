@@ -3,7 +3,7 @@
 import inspect
 from argparse import Namespace
 
-from calibrant.suites.options import suite_from_options
+from calibrant.suites.loading import suite_from_options
 from calibrant.suites.schema import Suite
 
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
-from calibrant.data.corpus import Corpus
+from calibrant.data.corpus import Corpus, Rows
 from calibrant.data.hub import HubDataset, Reader
-from calibrant.data.rows import Rows
 from calibrant.registry import Registry
 
 __all__ = ["Corpus", "HubDataset", "Reader", "Rows"]

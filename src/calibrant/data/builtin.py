@@ -6,9 +6,8 @@ from importlib.resources import files
 
 import numpy as np
 
-from calibrant.data.corpus import Corpus, divide_by_scope
+from calibrant.data.corpus import Corpus, Rows, divide_by_scope
 from calibrant.data.hub import HubDataset, Reader
-from calibrant.data.rows import Rows
 from calibrant.errors import InputError
 from calibrant.hashing import seed_of
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from calibrant.data.rows import Rows
+from calibrant.data.corpus import Rows
 from calibrant.errors import InputError, UnavailableError, one_line
 
 

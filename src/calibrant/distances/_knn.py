@@ -1,3 +1,5 @@
+"""Distances to the k-th nearest training row."""
+
 from functools import cached_property
 
 import numpy as np
@@ -5,9 +7,15 @@ from numpy.typing import ArrayLike
 
 from calibrant.arrays import Floats, Integers
 from calibrant.distances._base import Distance, chunks, unit_length
-from calibrant.distances._clusters import cluster_search, sort_into_groups
-from calibrant.distances._search import Search, open_search, product_search
-from calibrant.distances._sketches import sketch_search
+from calibrant.distances._gaussians import check_shrinkage, class_moments, whitening
+from calibrant.distances._search import (
+    Search,
+    cluster_search,
+    open_search,
+    product_search,
+    sketch_search,
+    sort_into_groups,
+)
 
 # The index works in float32, so near ties can come back in the wrong order.
 _SPARE_CANDIDATES = 4
@@ -86,3 +94,26 @@ class NearestNeighbours(Distance):
     @cached_property
     def _search_for_one(self) -> Search:
         return sketch_search(self.reference_, product_search(self.reference_))
+
+
+class WhitenedNeighbours(NearestNeighbours):
+    """Mahalanobis distance to the k-th nearest training row, under the covariance within classes.
+
+    Whitening brings out the directions that fine-tuning squeezed, where unusual texts differ most.
+    """
+
+    def __init__(self, k: int = 1, shrinkage: float = 0.001, exact_up_to: int = 100_000, probes: int = 32) -> None:
+        super().__init__(k, False, exact_up_to, probes)
+        self.shrinkage = shrinkage
+
+    def check_settings(self) -> None:
+        super().check_settings()
+        check_shrinkage(self.shrinkage)
+
+    def _fit(self, vectors: Floats, labels: Integers) -> None:
+        within = sum(scatter for _, _, scatter in class_moments(vectors, labels))
+        self.whitening_ = whitening(np.asarray(within) / len(vectors), self.shrinkage)
+        super()._fit(vectors, labels)
+
+    def _scaled(self, vectors: Floats) -> Floats:
+        return vectors @ self.whitening_

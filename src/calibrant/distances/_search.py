@@ -1,15 +1,18 @@
-"""Exact nearest-neighbour search: numpy's matrix product on a CPU, and FAISS or torch on a GPU.
+"""Nearest-neighbour search: exact for many queries, exact for one, and approximate.
 
 faiss-cpu is left out, because the BLAS in its wheel runs several times too slowly on a CPU that it does not know.
 """
 
 import importlib.util
+import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from calibrant.arrays import Floats, Integers
+from calibrant.distances._base import chunks
 
 # Queries and k, to the indices of each query's k nearest rows, in any order.
 Search = Callable[[Floats, int], Integers]
@@ -19,6 +22,14 @@ _COSTS_AT_ONCE = 2**24
 # With fewer, a product spends its time reading the rows.
 _FEWEST_QUERIES_AT_ONCE = 256
 _COLUMNS_IN_GROUP = 32
+_AXES = 64
+_ROWS_FOR_AXES = 4096
+_FIRST_GUESSES = 64
+# Far above float32's rounding of a squared distance, as a share of the squared lengths.
+_SLACK = 1e-4
+_ROWS_PER_CENTRE = 24
+_ROWS_AT_ONCE = 8192
+_COLUMNS_AT_ONCE = 32
 
 
 def open_search(reference: Floats, device: str, k: int) -> Search:
@@ -71,3 +82,83 @@ def least(costs: Floats, count: int) -> Integers:
 
 def _partition(costs: Floats, count: int) -> Integers:
     return np.argpartition(costs, min(count, costs.shape[1]) - 1, axis=1)[:, :count]
+
+
+def sketch_search(reference: Floats, scan: Search) -> Search:
+    """`scan` answers when the sketches rule out too little."""
+    sample = reference[:: max(len(reference) // _ROWS_FOR_AXES, 1)].astype(np.float64)
+    axes = np.linalg.eigh(sample.T @ sample)[1][:, -_AXES:].copy()
+
+    def sketch(vectors: Floats) -> Floats:
+        main = vectors @ axes
+        rest = np.einsum("ij,ij->i", vectors, vectors) - np.einsum("ij,ij->i", main, main)
+        return np.column_stack([main, np.sqrt(np.maximum(rest, 0))]).astype(np.float32)
+
+    # Column by column, a product with one vector is quickest.
+    sketches = np.asfortranarray(np.concatenate([sketch(chunk) for chunk in chunks(reference)]))
+    squares = (1 - _SLACK) * np.einsum("ij,ij->i", sketches, sketches)
+
+    def search(query: Floats, count: int) -> Integers:
+        def squared_distances(rows: Integers) -> Floats:
+            gaps = reference[rows] - query
+            return np.asarray(np.einsum("ij,ij->i", gaps, gaps))
+
+        (own,) = sketch(query.astype(np.float64))
+        at_least = squares - sketches @ (2 * own) + (1 - _SLACK) * (own @ own)
+        guesses = min(count + _FIRST_GUESSES, len(reference))
+        reach = np.sort(squared_distances(np.argpartition(at_least, guesses - 1)[:guesses]))[count - 1]
+        rows = np.flatnonzero(at_least <= reach)
+        if not count <= len(rows) <= len(reference) / 5:
+            return scan(query, count)
+        return rows[np.argsort(squared_distances(rows), kind="stable")[None, :count]]
+
+    return search
+
+
+def sort_into_groups(reference: Floats) -> tuple[Floats, Integers, Integers]:
+    """Reorders the rows in place. Returns the groups' centres and sizes, and each row's former position."""
+    from sklearn.cluster import KMeans
+
+    count = min(math.ceil(2 * math.sqrt(len(reference))), len(reference))
+    sample = reference[np.random.default_rng(0).permutation(len(reference))[: count * _ROWS_PER_CENTRE]]
+    with warnings.catch_warnings():
+        # Repeated texts can leave fewer distinct rows than centres, which does no harm.
+        warnings.filterwarnings("ignore", "Number of distinct clusters")
+        means = KMeans(count, init="random", n_init=1, max_iter=10, random_state=0, copy_x=False).fit(sample)
+    del sample
+    blocks = (reference[start : start + _ROWS_AT_ONCE] for start in range(0, len(reference), _ROWS_AT_ONCE))
+    owners = np.concatenate([means.predict(block) for block in blocks])
+    order, sizes = np.argsort(owners, kind="stable"), np.bincount(owners, minlength=count)
+    for start in range(0, reference.shape[1], _COLUMNS_AT_ONCE):
+        reference[:, start : start + _COLUMNS_AT_ONCE] = reference[order, start : start + _COLUMNS_AT_ONCE]
+    return means.cluster_centers_[sizes > 0], sizes[sizes > 0], order
+
+
+def cluster_search(reference: Floats, centres: Floats, sizes: Integers, probes: int) -> Search:
+    ends = np.cumsum(sizes)
+    half_norms, half_centres = (np.einsum("ij,ij->i", vectors, vectors) / 2 for vectors in (reference, centres))
+
+    def search(queries: Floats, count: int) -> Integers:
+        probed = least(half_centres - queries @ centres.T, probes)
+        # The least costs so far, whose greatest rules out nearly every later row.
+        costs, found = np.full((len(queries), count), np.inf, np.float32), np.full((len(queries), count), -1)
+        limits = np.full(len(queries), np.inf, np.float32)
+        askers = np.argsort(probed.ravel(), kind="stable") // probed.shape[1]
+        by_group = np.split(askers, np.cumsum(np.bincount(probed.ravel(), minlength=len(centres)))[:-1])
+        for start, end, asking in zip(ends - sizes, ends, by_group, strict=True):
+            if not len(asking):
+                continue
+            cost = queries[asking] @ reference[start:end].T
+            np.subtract(half_norms[start:end], cost, out=cost)
+            gains = cost.min(1) < limits[asking]
+            gaining, merged = asking[gains], np.hstack([costs[asking[gains]], cost[gains]])
+            best = least(merged, count)
+            kept = np.take_along_axis(found[gaining], best.clip(max=count - 1), 1)
+            found[gaining] = np.where(best < count, kept, start + best - count)
+            costs[gaining] = np.take_along_axis(merged, best, 1)
+            limits[gaining] = costs[gaining].max(1)
+        for short in np.flatnonzero((found < 0).any(1)):
+            found[short] = least(half_norms - queries[[short]] @ reference.T, count)
+        return found
+
+    return search

@@ -1,21 +1,25 @@
 """What the training phrases say about a classifier's answer, by a frozen encoder's embeddings and by letters."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import chain
 from typing import Self
 
+import mmh3
 import numpy as np
 from numpy.typing import ArrayLike
 
 from calibrant.arrays import Floats, Integers, class_labels
 from calibrant.calibrators._maths import log_odds, log_softmax
 from calibrant.distances._base import unit_length
-from calibrant.distances._letters import HASHED_NGRAMS, ngram_counts
 from calibrant.estimator import Estimator
 
 _SIMILARITIES_AT_ONCE = 2**22
 # Embeddings have unit length, so a head needs large weights.
 _HEAD_STRENGTH = 20.0
 _NEVER_SEEN = -10.0
+HASHED_NGRAMS = 2**18
+_LENGTHS = (2, 3, 4)
 
 
 class SecondOpinion(Estimator):
@@ -102,3 +106,22 @@ class SecondOpinion(Estimator):
         """TF-IDF, of unit length for each owner."""
         weights = (1 + np.log(counts)) * self.idf_[ngrams]
         return np.asarray(weights / np.sqrt(np.bincount(owners, weights**2))[owners], np.float32)
+
+
+def ngram_counts(texts: Sequence[str]) -> tuple[Integers, Integers, Integers]:
+    """For each distinct n-gram of each text, in the texts' order: the text's position, the n-gram and its count."""
+    by_text = [list(chain.from_iterable(map(_ngrams_of, text.lower().split()))) for text in texts]
+    owners = np.repeat(np.arange(len(texts)), [len(ngrams) for ngrams in by_text])
+    ngrams = np.fromiter(chain.from_iterable(by_text), np.int64, len(owners))
+    pairs, counts = np.unique(owners * HASHED_NGRAMS + ngrams, return_counts=True)
+    return pairs // HASHED_NGRAMS, pairs % HASHED_NGRAMS, counts
+
+
+@lru_cache(2**14)
+def _ngrams_of(word: str) -> tuple[int, ...]:
+    padded = f" {word} "
+    return tuple(_hash(padded[start : start + n]) for n in _LENGTHS for start in range(len(padded) - n + 1))
+
+
+def _hash(ngram: str) -> int:
+    return abs(mmh3.hash(ngram.encode(errors="surrogatepass"))) % HASHED_NGRAMS

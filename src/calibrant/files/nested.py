@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from calibrant.errors import InputError
-from calibrant.files.source import Row, Source
+from calibrant.files.table_file import Row, TableFile
 
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
 # [Paris](city), [Paris]{"entity": "city"}, and a list of the second kind.
@@ -18,7 +18,7 @@ _SPLIT = re.compile(
 )
 
 
-def read_json(source: Source) -> Iterator[Row]:
+def read_json(source: TableFile) -> Iterator[Row]:
     """Either kind under either extension: JSON Lines has a whole value on its first line, and more lines."""
     longest = 2**30 if source.path.stat().st_size <= 2**30 else 2**25
     lines = (line.strip() for line in source.lines(longest))
@@ -39,7 +39,7 @@ def read_json(source: Source) -> Iterator[Row]:
             yield _row(source, item, f"{part} item {number}".strip())._replace(part=part)
 
 
-def _is_being_written(source: Source, line: str) -> bool:
+def _is_being_written(source: TableFile, line: str) -> bool:
     """Whether it is the unfinished last line of a log. Labelled rows that end so have been damaged."""
     is_unfinished = bool(line.strip()) and not line.endswith("\n") and not line.rstrip().endswith(("}", "]"))
     return is_unfinished and all(column.setting != "label" for column in source.wanted)
@@ -64,9 +64,9 @@ def _lists(content: Any) -> dict[str, list[Any]]:
     return {"": next(iter(lists.values())) if len(lists) == 1 else [content]}
 
 
-def _row(source: Source, item: Any, place: str) -> Row:
+def _row(source: TableFile, item: Any, place: str) -> Row:
     if isinstance(item, list):
-        return by_role(source, item, place)
+        return _unnamed_row(source, item, place)
     if not isinstance(item, dict):
         raise InputError(f'{source.path}, {place}: this is not an object; write rows as {{"text": ..., "label": ...}}')
     flat = {str(key): value for key, value in item.items() if not isinstance(value, dict)}
@@ -74,7 +74,7 @@ def _row(source: Source, item: Any, place: str) -> Row:
     return Row(place, tuple(flat), list(flat.values()))
 
 
-def _parsed(source: Source, text: str, line: int) -> Any:
+def _parsed(source: TableFile, text: str, line: int) -> Any:
     try:
         return json.loads(text.rstrip())
     except json.JSONDecodeError as error:
@@ -90,7 +90,7 @@ def split_of(name: str) -> str | None:
     return match.lastgroup if (match := _SPLIT.fullmatch(name.lower())) else None
 
 
-def by_role(source: Source, values: Sequence[Any], place: str) -> Row:
+def _unnamed_row(source: TableFile, values: Sequence[Any], place: str) -> Row:
     """A row of texts and then a label, which has no names and so answers to those that are wanted."""
     header = tuple(column.names[0] for column in source.wanted if column.setting in ("text", "label"))
     if len(values) > sum(column.setting == "text" for column in source.wanted) + 1:
@@ -103,14 +103,14 @@ def is_fasttext(top: Sequence[str]) -> bool:
     return bool(_FASTTEXT_LABEL.search(next((line for line in top if line.strip()), "")))
 
 
-def read_fasttext(source: Source) -> Iterator[Row]:
+def read_fasttext(source: TableFile) -> Iterator[Row]:
     """The label may stand anywhere in its line."""
     for number, line in enumerate(source.lines(), 1):
         if line.strip():
-            yield by_role(source, (_FASTTEXT_LABEL.sub("", line), _FASTTEXT_LABEL.findall(line)), f"line {number}")
+            yield _unnamed_row(source, (_FASTTEXT_LABEL.sub("", line), _FASTTEXT_LABEL.findall(line)), f"line {number}")
 
 
-def read_rasa(source: Source) -> Iterator[Row]:
+def read_rasa(source: TableFile) -> Iterator[Row]:
     """The examples of intents, without entity marks. Synonyms, lookups, stories and rules are not examples."""
     from calibrant.files.yaml_text import parse_yaml
 
@@ -125,4 +125,4 @@ def read_rasa(source: Source) -> Iterator[Row]:
             examples = [line.strip()[1:] for line in examples.split("\n") if line.strip().startswith("-")]
         for example in examples:
             text = example if isinstance(example, str) else example["text"]
-            yield by_role(source, (_RASA_ENTITY.sub(r"\1", text), block["intent"]), place)
+            yield _unnamed_row(source, (_RASA_ENTITY.sub(r"\1", text), block["intent"]), place)

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from calibrant.errors import InputError
-from calibrant.files.binary import read_parquet, read_workbook
 from calibrant.files.columns import Column, missing, no_such_column, positions
-from calibrant.files.delimited import LONGEST_CELL, read_delimited
+from calibrant.files.grids import LONGEST_CELL, read_delimited, read_parquet, read_workbook
 from calibrant.files.nested import read_json, read_rasa
-from calibrant.files.source import Row, Source, as_text
+from calibrant.files.table_file import Row, TableFile, as_text
 from calibrant.text import clean_text, mend_text
 
 _READERS = {
@@ -49,7 +48,7 @@ def read_table(
     for file in tables_in(path):
         if file.suffix.lower() not in _READERS:
             raise InputError(f"cannot tell the format of {file}; save it as one of {', '.join(_READERS)}")
-        rows = _READERS[file.suffix.lower()](Source(file, tuple(wanted), encoding, say))
+        rows = _READERS[file.suffix.lower()](TableFile(file, tuple(wanted), encoding, say))
         try:
             yield from records_of(rows, tuple(wanted), str(file), file.stem)
         except InputError:

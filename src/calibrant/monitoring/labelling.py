@@ -15,11 +15,10 @@ from calibrant.data.tables.reading import PICKED_BECAUSE, is_picked
 from calibrant.deploy.runtime.answerers import TableOptions
 from calibrant.errors import InputError
 from calibrant.files.table import tables_in
-from calibrant.monitoring.curves import Interval
+from calibrant.monitoring.estimate import Interval
 from calibrant.monitoring.logs import Logs
 from calibrant.monitoring.times import NO_TIME, read_time
-from calibrant.monitoring.verdict import FEWEST_MESSAGES
-from calibrant.monitoring.windows import AuditFigures, MonitoredExport, Window
+from calibrant.monitoring.windows import FEWEST_MESSAGES, AuditFigures, MonitoredExport, Window
 
 AUDIT, WORTH_LABELLING = "audit.csv", "worth-labelling.csv"
 _AUDITED, _PICKED, _PICKED_A_GROUP = 500, 200, 25

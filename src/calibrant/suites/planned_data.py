@@ -4,22 +4,18 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from calibrant.arrays import OUT_OF_SCOPE, UNLABELLED, Booleans
 from calibrant.calibration.partition import FIT_SHARE, OOS_FIT_SHARE
 from calibrant.calibration.spec import OWN
 from calibrant.data import DATASETS, Corpus, Reader, Rows
-from calibrant.data.rows import NO_ROWS, Example
-from calibrant.data.tables.splitting import firsts
+from calibrant.data.corpus import NO_ROWS, Example
+from calibrant.data.tables.dividing import firsts
 from calibrant.errors import InputError, UnavailableError
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, UNLABELLED_SET, Sampling
 from calibrant.storage.runs.run_outputs import CALIBRATION, OWN_SOURCE, SPARE_OUT_OF_SCOPE, SPARE_VALIDATION, TRAIN
 from calibrant.storage.texts import TextSet
-from calibrant.suites.dataset import DatasetSpec
-
-if TYPE_CHECKING:
-    from calibrant.suites.schema import Suite
+from calibrant.suites.schema import DatasetSpec, Suite
 
 # Fewer would leave a fold of the cross-fit without any.
 _LEAST_TRAFFIC_TEXTS, _LEAST_TRAFFIC_OUT_OF_SCOPE = 10, 2
@@ -29,7 +25,7 @@ _ROWS_IN_BLOCK = 1000
 class Corpora:
     """Reads each dataset once, whether it is evaluated or is another's OOD source."""
 
-    def __init__(self, suite: "Suite", mirror: Path | None) -> None:
+    def __init__(self, suite: Suite, mirror: Path | None) -> None:
         if mirror is not None and not mirror.is_dir():
             raise InputError(f"there is no folder {mirror}; point --data-dir at a mirror, or leave it out")
         self.suite, self._mirror = suite, mirror
@@ -137,7 +133,7 @@ class PlannedData:
 
 
 def rows_by_purpose(
-    corpus: Corpus, spec: DatasetSpec, suite: "Suite", seed: int, taken: frozenset[Example] = frozenset()
+    corpus: Corpus, spec: DatasetSpec, suite: Suite, seed: int, taken: frozenset[Example] = frozenset()
 ) -> dict[str, Rows]:
     """The sets that train, fit, certify and test, by their stored names. An empty one is left out."""
     named = (
@@ -164,7 +160,7 @@ def _from_traffic(traffic: Rows, spec: DatasetSpec) -> dict[str, Rows]:
 
 
 def _from_splits(
-    corpus: Corpus, spec: DatasetSpec, suite: "Suite", seed: int, taken: frozenset[Example]
+    corpus: Corpus, spec: DatasetSpec, suite: Suite, seed: int, taken: frozenset[Example]
 ) -> dict[str, Rows]:
     """Thresholds are certified on rows that no calibrator saw, so with `max_error` most are kept back."""
     for split in ("validation", "test"):

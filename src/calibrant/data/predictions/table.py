@@ -10,8 +10,8 @@ from itertools import islice, product
 from pathlib import Path
 from typing import NamedTuple
 
+from calibrant.data.corpus import Example
 from calibrant.data.labels import class_names, match_label
-from calibrant.data.rows import Example
 from calibrant.errors import InputError
 from calibrant.files.columns import USUAL_LABEL, Column, matches, no_such_column, text_columns
 from calibrant.files.table import Record, read_table

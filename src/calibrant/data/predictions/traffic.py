@@ -9,12 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from calibrant.arrays import OUT_OF_SCOPE, Floats, Integers
-from calibrant.data.corpus import Corpus
+from calibrant.data.corpus import Corpus, Example
 from calibrant.data.hub import Reader
 from calibrant.data.labels import class_names, match_label
 from calibrant.data.predictions.table import LABEL_LIKE, Answer, AnswerColumns, AnswerParser, AnswerTable, is_fallback
-from calibrant.data.rows import Example
-from calibrant.data.tables.numbering import cite
+from calibrant.data.tables.dividing import cite
 from calibrant.data.tables.own import OwnData
 from calibrant.data.tables.reading import SAMPLE, Labelled, labelled, refuse_picked, table_records, without_tail
 from calibrant.errors import InputError

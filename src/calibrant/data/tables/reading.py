@@ -7,11 +7,11 @@ from itertools import compress, islice
 from pathlib import Path
 from typing import NamedTuple
 
+from calibrant.data.corpus import Example
 from calibrant.data.hub import HubDataset, Reader
-from calibrant.data.rows import Example
 from calibrant.errors import InputError
-from calibrant.files.binary import read_arrow
 from calibrant.files.columns import Column, matches, text_columns
+from calibrant.files.grids import read_arrow
 from calibrant.files.nested import split_of
 from calibrant.files.table import Record, read_table, records_of, tables_in
 

@@ -30,7 +30,7 @@ class Row(NamedTuple):
 
 
 @dataclass
-class Source:
+class TableFile:
     """A file, the columns to take from it, its encoding if the user gave one, and where remarks go."""
 
     path: Path

@@ -1,11 +1,30 @@
-"""Detection scores. They rank rows and give no confidence."""
+"""Methods that fit nothing: the softmax as it is, and scores that only rank."""
+
+from typing import Literal
 
 import numpy as np
 
 from calibrant.arrays import Floats
-from calibrant.calibrators._base import Detector
+from calibrant.calibrators._base import Calibrator, Detector
 from calibrant.calibrators._maths import entropy, log_softmax
 from calibrant.signals import Signal
+
+
+class Uncalibrated(Calibrator):
+    """p = softmax(logits). It detects by confidence, or by entropy, as the paper does for SNGP."""
+
+    def __init__(self, detect_by: Literal["confidence", "entropy"] = "confidence") -> None:
+        self.detect_by = detect_by
+
+    def check_settings(self) -> None:
+        if self.detect_by not in ("confidence", "entropy"):
+            raise ValueError(f"detect_by must be 'confidence' or 'entropy', not {self.detect_by!r}")
+
+    def _log_proba(self, logits: Floats, distances: Floats) -> Floats:
+        return log_softmax(logits)
+
+    def _score(self, logits: Floats, distances: Floats) -> Floats:
+        return -entropy(log_softmax(logits)) if self.detect_by == "entropy" else self._log_odds(logits, distances)
 
 
 class Energy(Detector):

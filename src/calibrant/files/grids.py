@@ -1,0 +1,137 @@
+"""Formats with a header and rows: CSV and TSV whatever stands above the header, Parquet, and xlsx."""
+
+import csv
+import json
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from itertools import islice
+from statistics import median_low
+from typing import Any
+from zipfile import ZipFile
+
+from calibrant.errors import InputError
+from calibrant.files.columns import TITLE_LINES, Column, find_header, missing, no_such_column, positions
+from calibrant.files.nested import is_fasttext, read_fasttext
+from calibrant.files.table_file import Row, TableFile, as_text
+
+LONGEST_CELL = 1_000_000
+_EXCEL_ROWS = 2**20
+
+
+def read_delimited(source: TableFile) -> Iterator[Row]:
+    """Blank lines are not rows, but `""` in a table of one column is."""
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
+    top = [line[:LONGEST_CELL] for line in islice(source.lines(), TITLE_LINES)]
+    if is_fasttext(top):
+        yield from read_fasttext(source)
+        return
+    start, header, delimiter = _layout(source, top)
+    literal = delimiter == "\t" and _quotes_are_literal(islice(source.lines(), start, None), len(header))
+    quoting: Any = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
+    lines = islice(source.lines(), start, None)
+    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True)
+    named = max(i for i, name in enumerate(header) if name.strip()) + 1
+    line, side_notes = start + 1, 0
+    try:
+        for fields in reader:
+            if "".join(fields).strip(" \t\x1a") or (len(fields) == named == 1 and fields != ["\x1a"]):
+                has_note = any(field.strip() for field in fields[named:])
+                if len(fields) < named or (has_note and len(fields) > len(header)):
+                    raise InputError(
+                        f"{source.path}: line {line} has {len(fields)} fields, header has {named}; put quotes around "
+                        f"a text that holds {delimiter!r}, and remove lines that are not rows"
+                    )
+                side_notes += has_note
+                yield Row(f"line {line}", header, fields)
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{source.path}, line {line}: a quote is not closed, or a cell is too long ({error}); "
+            'put the text in quotes, and write a quote inside it as ""'
+        ) from error
+    if side_notes:
+        source.say(f"{source.path.name} has {side_notes} note(s) in a column with no name, which were ignored")
+
+
+def _layout(source: TableFile, top: list[str]) -> tuple[int, tuple[str, ...], str]:
+    # For a file of one column, in which any delimiter fits, its extension decides.
+    delimiters = ",;\t|" if source.path.suffix.lower() == ".csv" else "\t,;|"
+    split = {d: [next(csv.reader([line], delimiter=d, skipinitialspace=True)) for line in top] for d in delimiters}
+    usual = max(split, key=lambda d: median_low([len(row) for row in split[d] if row] or [0]))
+    found = [(*header, d) for d in delimiters if (header := find_header(split[d], source.wanted))]
+    if not found:
+        raise no_such_column(split[usual], source.wanted, source.path)
+    return min(found, key=lambda layout: (layout[0], layout[0] == 0 and layout[2] != usual))
+
+
+def _quotes_are_literal(lines: Iterable[str], width: int) -> bool:
+    """Most programs write TSV without quoting. Then each line is a whole row, and a stray quote must not join two."""
+    stray = False
+    for line in lines:
+        fields = line.rstrip("\n").split("\t")
+        if line.strip() and len(fields) != width:
+            return False
+        stray = stray or any(field.startswith('"') and not _is_quoted(field) for field in fields)
+    return stray
+
+
+def _is_quoted(field: str) -> bool:
+    return len(field) > 1 and field.endswith('"') and '"' not in field[1:-1].replace('""', "")
+
+
+def read_parquet(source: TableFile) -> Iterator[Row]:
+    """Reads only the wanted columns."""
+    from pyarrow.parquet import ParquetFile
+
+    with ParquetFile(source.path) as file:
+        yield from read_arrow(
+            file.schema_arrow, lambda names: file.iter_batches(1024, columns=names), source.wanted, str(source.path)
+        )
+
+
+def read_arrow(schema: Any, batches: Callable[..., Any], wanted: tuple[Column, ...], where: str) -> Iterator[Row]:
+    """`datasets` stores classes as numbers, with their names in the schema and -1 for no label."""
+    header = tuple(schema.names)
+    if missing(header, wanted):
+        raise no_such_column([header], wanted, where)
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    picked = {i: header[i] for i in positions(header, wanted, where) if i is not None}
+    classes = [dict(enumerate(features.get(name, {}).get("names") or ())) for name in picked.values()]
+    columns = ([batch[name].to_pylist() for name in picked.values()] for batch in batches(list(picked.values())))
+    for number, row in enumerate((row for batch in columns for row in zip(*batch, strict=True)), 1):
+        values = (names.get(value) if names else value for value, names in zip(row, classes, strict=True))
+        yield Row(f"row {number}", header, dict(zip(picked, values, strict=True)))
+
+
+def read_workbook(source: TableFile) -> Iterator[Row]:
+    """Reads the one sheet that has the wanted columns."""
+    import openpyxl
+
+    with ZipFile(source.path) as archive, warnings.catch_warnings(action="ignore"):
+        source.refuse_over(1024, sum(member.file_size for member in archive.infolist()))
+        workbook = openpyxl.load_workbook(source.path, read_only=True, data_only=True)
+    with closing(workbook):
+        tops = {sheet: list(islice(_cells(sheet), TITLE_LINES)) for sheet in workbook.worksheets}
+        found = [(sheet, *header) for sheet, top in tops.items() if (header := find_header(top, source.wanted))]
+        if not found:
+            raise no_such_column([row for top in tops.values() for row in top], source.wanted, source.path)
+        if len(found) > 1:
+            both = " and ".join(repr(sheet.title) for sheet, *_ in found[:2])
+            raise InputError(f"{source.path}: sheets {both} both hold rows; save each in a file of its own")
+        sheet, start, names = found[0]
+        for number, row in islice(enumerate(_cells(sheet), 1), start, None):
+            if number > _EXCEL_ROWS:
+                raise InputError(f"{source.path} has rows past {_EXCEL_ROWS:,}, where a sheet ends; save it as CSV")
+            if "".join(row).strip():
+                yield Row(f"row {number}", names, row + [""] * (len(names) - len(row)))
+
+
+def _cells(sheet: Any) -> Iterator[list[str]]:
+    from openpyxl.utils.escape import unescape
+
+    # Some programs record a wrong size, which would cut the sheet short.
+    sheet.reset_dimensions()
+    for row in sheet.iter_rows(values_only=True):
+        # An emoji is escaped as two halves, which UTF-16 joins.
+        yield [unescape(as_text(v)).encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass") for v in row]
