@@ -42,7 +42,7 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Certificate:
-    """When to accept, clarify or reject. docs/deploy.md describes every field.
+    """When to accept, clarify or reject. docs/certificates.md describes every field.
 
     If `certified`, then with `confidence` at most `max_error` of the accepted messages are wrong or out of scope.
     Otherwise `accept_at` is None, or a threshold about which nothing is promised.
