@@ -2,33 +2,78 @@
 
 import argparse
 import ast
-import dataclasses
 import inspect
 import json
 import re
 import textwrap
 from collections.abc import Iterator
 from importlib import import_module
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from pydantic import BaseModel
 
+from calibrant.catalogue import CLASSIFIERS
+from calibrant.classifiers import Classifier
 from calibrant.cli.arguments import build_parser
-from calibrant.estimator import Estimator
-from calibrant.suites.schema import Ablation, DatasetSpec, ModelSpec, Suite
+from calibrant.suites.dataset import DatasetSpec
+from calibrant.suites.schema import Ablation, Suite
 
 _NOTICE = "<!-- `make reference` writes this page from the code. -->"
-_MODULES = ("", ".errors", ".metrics", ".calibrators", ".distances", ".data", ".noise")
-# What the functions of `calibrant` return, with the members that are public.
+
+# What users and plugin authors import, by module. A class is followed by the members that they call or write.
+_PUBLIC = {
+    "calibrant": ["run", "sql", "compare", "thresholds", "export", "load", "check", "monitor"],
+    "calibrant.errors": ["InputError", "UnavailableError", "RunError"],
+    "calibrant.metrics": ["ece", "equal_mass_ece", "smooth_ece", "aurc", "auroc", "prauc", "fpr95"],
+    "calibrant.calibrators": [
+        "Detector fit predict score save load check_settings _fit _score",
+        "TopLabelCalibrator confidence in_scope confidence_in_scope label_chances _log_odds",
+        "Calibrator predict_proba predict_log_proba _log_proba",
+        "FitRows",
+        "Sample correct",
+        "Uncalibrated",
+        "TemperatureScaling",
+        "EceTemperatureScaling",
+        "TrafficTemperatureScaling",
+        "Dac",
+        "TemperatureThenDac",
+        "DacPlus",
+        "DensityAwareTemperature",
+        "Platt",
+        "Isotonic",
+        "Energy",
+        "Entropy",
+    ],
+    "calibrant.distances": [
+        "Distance fit measure save load check_rows _fit _measure",
+        "NearestNeighbours neighbours",
+        "WhitenedNeighbours",
+        "Mahalanobis",
+        "NormalisedMahalanobis",
+        "RelativeMahalanobis",
+        "GaussianMixture",
+        "UnfamiliarWords",
+    ],
+    "calibrant.data": ["Corpus", "Rows divide", "Reader rows label_names", "HubDataset"],
+    "calibrant.noise": ["Noise apply"],
+    "calibrant.classifiers": [
+        "Classifier location checkpoints",
+        "Planning once",
+        "Checkpoint outputs_of steps described sampling warnings_before warnings_after",
+        "SavedCheckpoint",
+        "Classes in_order",
+        "Origin",
+    ],
+}
+# What the functions of `calibrant` return. Nobody imports or builds these, so the page leaves out where they live.
 _RESULTS = {
-    "flows.summary.Summary": ("table", "failed", "regressions"),
-    "api.Export": (),
-    "certificate.Certificate": (),
-    "deploy.predictor.Predictor": ("predict", "predict_outputs"),
-    "deploy.predictor.Prediction": (),
-    "deploy.predictor.Neighbour": (),
+    "calibrant.flows.run.summary": ["Summary table failed regressions"],
+    "calibrant.api": ["Export"],
+    "calibrant.certificate": ["Certificate"],
+    "calibrant.deploy.runtime.predictor": ["Predictor predict predict_outputs", "Prediction", "Neighbour"],
 }
 
 
@@ -41,8 +86,9 @@ def pages() -> dict[str, str]:
 def _commands() -> Iterator[str]:
     yield "# Commands"
     yield (
-        "Exit 0 is success; 1 a failure, a cancelled run or an alarm; 2 bad input; 130 Ctrl-C and 143 SIGTERM. Tables\n"
-        "go to standard output, and progress to standard error. Shares are fractions, so 22% is 0.22."
+        "Exit 0 is success; 1 a failure, a cancelled run, an alarm or no certificate; 2 bad input; 3 a comparison of\n"
+        "two models that the rows cannot settle; 130 Ctrl-C and 143 SIGTERM. Tables go to standard output, and\n"
+        "progress to standard error. Shares are fractions, so 22% is 0.22."
     )
     for parser in _leaves(build_parser()):
         arguments = [action for action in parser._actions if action.dest != "help"]
@@ -64,7 +110,7 @@ def _leaves(parser: argparse.ArgumentParser) -> Iterator[argparse.ArgumentParser
 def _usage(action: argparse.Action) -> str:
     value = "|".join(action.choices) if action.choices else str(action.metavar or action.dest.upper())
     if action.option_strings:
-        return action.option_strings[0] + ("" if action.nargs == 0 else f" {value}")
+        return ", ".join(action.option_strings) + ("" if action.nargs == 0 else f" {value}")
     return {"?": f"[{value}]", "*": f"[{value} ...]"}.get(str(action.nargs), value)
 
 
@@ -78,22 +124,29 @@ def _help(action: argparse.Action) -> str:
 def _suite_keys() -> Iterator[str]:
     yield "# Suite keys"
     yield "[Suites](../suites.md) has an example. A list of one may be a bare value. Paths start from its folder."
-    sections: dict[str, type[BaseModel]] = {
-        "The suite": Suite,
-        "An entry of `datasets`": DatasetSpec,
-        "An entry of `models`": ModelSpec,
-        "An entry of `ablations`": Ablation,
+    yield from _section("## The suite", Suite)
+    yield from _section("## An entry of `datasets`", DatasetSpec)
+    yield "## An entry of `models`"
+    yield "An entry has one of the keys below, which says what kind of classifier it is. Every kind takes these too:"
+    yield _keys(Classifier)
+    for key in CLASSIFIERS.names():
+        yield from _section(f"### With `{key}`", CLASSIFIERS.get(key))
+    yield from _section("## An entry of `ablations`", Ablation)
+
+
+def _section(heading: str, section: type[BaseModel]) -> tuple[str, ...]:
+    return heading, inspect.getdoc(section) or "", _keys(section)
+
+
+def _keys(section: type[BaseModel]) -> str:
+    """Those that the class itself declares, each with the docstring under it."""
+    meanings = {
+        ast.unparse(field.target): " ".join(ast.literal_eval(after.value).split())
+        for field, after in pairwise(_tree(section).body)
+        if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr)
     }
-    for title, section in sections.items():
-        meanings = {
-            ast.unparse(field.target): " ".join(ast.literal_eval(after.value).split())
-            for field, after in pairwise(_tree(section).body)
-            if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr)
-        }
-        yield f"## {title}"
-        yield inspect.getdoc(section) or ""
-        rows = [(f"`{key}`", _default(field.default), meanings[key]) for key, field in section.model_fields.items()]
-        yield _table(("Key", "Default", "Meaning"), rows)
+    own = [(key, field) for key, field in section.model_fields.items() if key in inspect.get_annotations(section)]
+    return _table(("Key", "Default", "Meaning"), [(f"`{k}`", _default(field.default), meanings[k]) for k, field in own])
 
 
 def _default(value: Any) -> str:
@@ -105,60 +158,52 @@ def _default(value: Any) -> str:
 def _python() -> Iterator[str]:
     yield "# Python"
     yield inspect.getdoc(import_module("calibrant.api")) or ""
-    for suffix in _MODULES:
-        module = import_module(f"calibrant{suffix}")
-        yield f"## {module.__name__}"
-        if suffix:
+    yield "A member that starts with `_` is one that a subclass writes. [Plugins](../plugins.md) has examples."
+    for name, entries in _PUBLIC.items():
+        module = import_module(name)
+        yield f"## {name}"
+        if name != "calibrant":
             yield inspect.getdoc(module) or ""
-        errors = [name for name in vars(module) if name.endswith("Error")]
-        for name in getattr(module, "__all__", errors):
-            if inspect.isclass(thing := getattr(module, name)) or inspect.isfunction(thing):
-                yield from _entry(thing, _own_members(thing))
-        if suffix == ".calibrators":
-            yield from _entry(Estimator, ("save", "load"), is_built_by_users=False)
-        if not suffix:
+        for entry in entries:
+            yield from _entry(module, *entry.split())
+        if name == "calibrant":
             yield "## What those functions return"
-            for path, members in _RESULTS.items():
-                place, _, name = path.rpartition(".")
-                yield from _entry(getattr(import_module(f"calibrant.{place}"), name), members, is_built_by_users=False)
+            for place, results in _RESULTS.items():
+                for entry in results:
+                    yield from _entry(import_module(place), *entry.split(), is_built_by_users=False)
 
 
-def _own_members(thing: Any) -> tuple[str, ...]:
-    """Those that it documents itself. The others are described with the class that they come from."""
-    members = vars(thing) if inspect.isclass(thing) else {}
-    return tuple(name for name, member in members.items() if not name.startswith("_") and _is_documented(member))
-
-
-def _is_documented(member: Any) -> bool:
-    return (inspect.isfunction(member) or isinstance(member, property | classmethod)) and bool(member.__doc__)
-
-
-def _entry(thing: Any, members: tuple[str, ...], is_built_by_users: bool = True) -> Iterator[str]:
-    yield f"### {thing.__name__}"
-    if dataclasses.is_dataclass(thing):
-        yield _code(_fields(thing))
-    elif is_built_by_users and inspect.isfunction(call := thing.__init__ if inspect.isclass(thing) else thing):
-        yield _code(_signature(thing.__name__, call))
+def _entry(module: ModuleType, name: str, *members: str, is_built_by_users: bool = True) -> Iterator[str]:
+    thing = getattr(module, name)
+    yield f"### {name}"
+    if inspect.isfunction(thing):
+        yield _code(_signature(name, thing))
+    elif fields := _fields(thing):
+        yield _code(fields)
+    elif is_built_by_users and inspect.isfunction(thing.__init__):
+        yield _code(_signature(name, thing.__init__))
     yield _markdown(inspect.getdoc(thing) or "")
-    if inspect.isclass(thing) and (parent := thing.__base__).__module__.startswith("calibrant"):
-        yield f"It extends `{parent.__name__}`."
-    for name in members:
-        member = getattr(thing, name)
-        title = f"{thing.__name__}.{name}"
+    if inspect.isclass(thing) and (parent := thing.__base__.__name__) in getattr(module, "__all__", vars(module)):
+        yield f"It extends `{parent}`."
+    for member_name in members:
+        member, title = getattr(thing, member_name), f"{name}.{member_name}"
         yield _code(title if isinstance(member, property) else _signature(title, member))
-        yield _markdown(inspect.getdoc(member) or "")
+        if docstring := inspect.getdoc(member):
+            yield _markdown(docstring)
 
 
 def _tree(thing: Any) -> Any:
     return ast.parse(textwrap.dedent(inspect.getsource(thing))).body[0]
 
 
-def _fields(record: Any) -> str:
-    """As in the source, with their comments."""
-    lines, body = inspect.getsource(record).splitlines(), _tree(record).body
-    last = [node for node in body if isinstance(node, ast.AnnAssign)][-1]
-    first = body[0].end_lineno if isinstance(body[0], ast.Expr) else _tree(record).lineno
-    return textwrap.dedent("\n".join(lines[first : last.end_lineno])).strip()
+def _fields(record: type) -> str:
+    """The public attributes that a class declares with a type, as in the source, with the comments above them."""
+    lines, kept = inspect.getsource(record).splitlines(), []
+    for node in _tree(record).body:
+        if isinstance(node, ast.AnnAssign) and not ast.unparse(node.target).startswith("_"):
+            above = takewhile(lambda line: line.lstrip().startswith("#"), reversed(lines[: node.lineno - 1]))
+            kept += [*reversed(list(above)), *lines[node.lineno - 1 : node.end_lineno]]
+    return textwrap.dedent("\n".join(kept))
 
 
 def _signature(name: str, function: Any) -> str:

@@ -1,8 +1,4 @@
-"""Measure and mend the confidence of text classifiers.
-
-The public Python surface is the functions here, `calibrant.errors`, and the names in `__all__` of `calibrant.metrics`,
-`calibrant.calibrators` and `calibrant.distances`, and for plugins of `calibrant.data` and `calibrant.noise`.
-"""
+"""Measure and mend the confidence of text classifiers. docs/reference/python.md lists the public Python surface."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
