@@ -18,8 +18,7 @@ from pydantic import BaseModel
 from calibrant.catalogue import CLASSIFIERS
 from calibrant.classifiers import Classifier
 from calibrant.cli.arguments import build_parser
-from calibrant.suites.dataset import DatasetSpec
-from calibrant.suites.schema import Ablation, Suite
+from calibrant.suites.schema import Ablation, DatasetSpec, Suite
 
 _NOTICE = "<!-- `make reference` writes this page from the code. -->"
 

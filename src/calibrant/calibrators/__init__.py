@@ -1,6 +1,6 @@
 """Post-hoc calibrators on arrays, in scikit-learn's style. None changes the predicted label."""
 
-from calibrant.calibrators._base import Calibrator, Detector, TopLabelCalibrator
+from calibrant.calibrators._base import Calibrator, Detector, FitRows, Sample, TopLabelCalibrator
 from calibrant.calibrators._baselines import Energy, Entropy, Uncalibrated
 from calibrant.calibrators._dac import Dac, TemperatureThenDac
 from calibrant.calibrators._dac_plus import DacPlus
@@ -21,8 +21,10 @@ __all__ = [
     "EceTemperatureScaling",
     "Energy",
     "Entropy",
+    "FitRows",
     "Isotonic",
     "Platt",
+    "Sample",
     "TemperatureScaling",
     "TemperatureThenDac",
     "TopLabelCalibrator",
