@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+FLOORS := .venv-floors
 WANTS_GPU := .venv/.wants-faiss-gpu
 # faiss-gpu overwrites faiss-cpu's files and declares no conflict. Every install brings faiss-cpu back, so each ends here.
 KEEP_FAISS_GPU = if [ -e $(WANTS_GPU) ]; then $(BIN)/pip uninstall --quiet --yes faiss-cpu faiss-gpu \
@@ -8,7 +9,7 @@ KEEP_FAISS_GPU = if [ -e $(WANTS_GPU) ]; then $(BIN)/pip uninstall --quiet --yes
 # A worker holds torch and often a server, so more than a few only run short of memory.
 WORKERS := --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow install runtime gpu pins reference bench bench-quick peers paper dac-plus traffic
+.PHONY: demo test test-slow floors install runtime gpu pins reference bench bench-quick peers paper dac-plus traffic
 
 demo: $(READY)
 	$(BIN)/calibrant run demo
@@ -23,6 +24,16 @@ test: $(READY)
 # Killed processes, clusters, schedules and installed wheels.
 test-slow: $(READY)
 	$(BIN)/pytest $(WORKERS) -m slow
+
+# Runs the demo with the oldest version of each dependency that pyproject.toml allows.
+floors: $(FLOORS)/.installed
+	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && $(FLOORS)/bin/calibrant run demo --store "$$scratch/store"
+
+$(FLOORS)/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(FLOORS)
+	$(FLOORS)/bin/pip install --quiet uv
+	$(FLOORS)/bin/uv pip install --python $(FLOORS) --resolution lowest-direct --requirement pyproject.toml --editable .
+	touch $@
 
 bench: peers
 	$(BIN)/python -m benchmarks
