@@ -29,10 +29,12 @@ test-slow: $(READY)
 floors: $(FLOORS)/.installed
 	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && $(FLOORS)/bin/calibrant run demo --store "$$scratch/store"
 
+# Each ">=" becomes "==". A resolver that only prefers old versions would pass over a floor that does not resolve.
 $(FLOORS)/.installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(FLOORS)
 	$(FLOORS)/bin/pip install --quiet uv
-	$(FLOORS)/bin/uv pip install --python $(FLOORS) --resolution lowest-direct --requirement pyproject.toml --editable .
+	sed -n '/^dependencies = /,/^]/s/^ *"\(.*\)>=\(.*\)",$$/\1==\2/p' pyproject.toml > $(FLOORS)/floors.txt
+	$(FLOORS)/bin/uv pip install --quiet --python $(FLOORS) --constraint $(FLOORS)/floors.txt --editable .
 	touch $@
 
 bench: peers

@@ -13,7 +13,6 @@ from calibrant.calibration.figures import Scoring, reliability_bins
 from calibrant.calibration.spec import Spec
 from calibrant.calibrators import Detector
 from calibrant.catalogue import METHODS
-from calibrant.hashing import key_of
 from calibrant.outputs.meters import Meter
 from calibrant.outputs.source import Role, RowSet
 from calibrant.signals import Signal
@@ -21,7 +20,7 @@ from calibrant.storage.artifacts import Ref
 from calibrant.storage.results import cell_files
 from calibrant.storage.results.tables import shared_path
 from calibrant.storage.runs.run_outputs import INDEX_FILE, RunOutputs, StoredRows
-from calibrant.tasks.step import Step, Workplace
+from calibrant.tasks.step import Step, StepContext
 
 
 @dataclass(frozen=True)
@@ -54,8 +53,8 @@ class Index(Step):
         parameters = Meter.unfitted(self.signal).estimator.get_params()
         return {"rows": train and train.texts.size, "on": self.signal.on, **parameters}
 
-    def run(self, place: Workplace) -> None:
-        source = self.run_outputs.open(place.artifacts, place.device)
+    def run(self, context: StepContext) -> None:
+        source = self.run_outputs.open(context.artifacts, context.device)
 
         def fit(folder: Path) -> None:
             (train,) = source.having(Role.TRAIN)
@@ -69,11 +68,11 @@ class Index(Step):
             if nearest is not None:
                 np.save(folder / "nearest.npy", nearest)
 
-        place.artifacts.ensure(self.run_outputs.index_of(self.signal), fit)
+        context.artifacts.ensure(self.run_outputs.index_of(self.signal), fit)
         for done, rows in enumerate(self.measured):
-            place.report(done / len(self.measured))
+            context.report(done / len(self.measured))
             values = self.run_outputs.values_of(self.signal, rows)
-            place.artifacts.ensure(values, partial(measure, source.named(rows.name)))
+            context.artifacts.ensure(values, partial(measure, source.named(rows.name)))
 
 
 @dataclass(frozen=True)
@@ -81,6 +80,7 @@ class Calibrate(Step):
     """An ablation's cell keeps no predictions, and is no candidate in the choice of method."""
 
     stage = "calibrate"
+    artifact_kind = "cell"
     version = 5
     run_outputs: RunOutputs
     spec: Spec
@@ -100,17 +100,12 @@ class Calibrate(Step):
         unread = (Role.TRAIN,) if self.spec.decides else (Role.TRAIN, Role.CERTIFY)
         return [rows for rows in self.run_outputs.sets if rows.role not in unread]
 
-    @cached_property
-    def ref(self) -> Ref:
-        outputs, spec = (
-            self.run_outputs,
-            asdict(self.spec) | {"options": self.unfitted().get_params(), "distance": None},
-        )
+    def key_parts(self) -> tuple[object, ...]:
+        outputs = self.run_outputs
+        spec = asdict(self.spec) | {"options": self.unfitted().get_params(), "distance": None}
         method = METHODS.identity(self.spec.method), type(self.unfitted()).__name__, spec
         rows = self.inputs, [each.name for each in outputs.sets], asdict(outputs.sampling), outputs.split_seed
-        return Ref(
-            "cell", key_of(self.version, method, rows, asdict(outputs.classes), asdict(self.scoring), self.is_ablation)
-        )
+        return method, rows, asdict(outputs.classes), asdict(self.scoring), self.is_ablation
 
     @cached_property
     def inputs(self) -> list[Ref]:
@@ -122,25 +117,18 @@ class Calibrate(Step):
         ]
 
     @property
-    def outputs(self) -> list[Ref]:
-        return [self.ref]
-
-    @property
     def settings(self) -> dict[str, Any]:
         rows = next(each.texts.size for each in self.run_outputs.sets if each.role is Role.FIT)
         return {"rows": rows, "ood_rows": self.spec.ood_size, **self.unfitted().get_params()}
 
-    def run(self, place: Workplace) -> None:
-        place.artifacts.ensure(self.ref, partial(self._build, place))
-
-    def _build(self, place: Workplace, folder: Path) -> dict[str, Any]:
+    def build(self, context: StepContext, folder: Path) -> dict[str, Any]:
         # The model may have been trained again, to other weights than those that were certified.
-        shared_path(place.store, "certificates", self.ref.key).unlink(missing_ok=True)
-        source = self.run_outputs.open(place.artifacts)
+        shared_path(context.store, "certificates", self.ref.key).unlink(missing_ok=True)
+        source = self.run_outputs.open(context.artifacts)
         calibration, scoring = calibrate(source, self.spec), scoring_for(source, self.scoring)
-        place.report(0.25)
+        context.report(0.25)
         validation = None if self.is_ablation else held_out_brier(calibration.partition, self.spec)
-        place.report(0.5)
+        context.report(0.5)
         figures, bins = calibration.figures(scoring), reliability_bins(calibration.scored, scoring)
         cell_files.write(folder, self.ref.key, calibration, figures, bins, with_predictions=not self.is_ablation)
         return {

@@ -10,33 +10,31 @@ import numpy as np
 
 from calibrant.deploy.runtime.manifest import SavedModel
 from calibrant.hashing import key_of
-from calibrant.models.checkpoints.encoder_folders import inspect_encoder
-from calibrant.models.checkpoints.source import ModelSource
-from calibrant.models.formats import ENCODER, FINE_TUNED, FLAGS, FORMATS, READY, Model, ModelRecord, open_model
+from calibrant.models.checkpoints.source import ModelSource, inspect_encoder
+from calibrant.models.formats import ENCODER, FLAGS, Model, ModelFormat, ModelRecord, open_model
 from calibrant.models.recipe import Precision
 from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.storage.runs.run_outputs import write_outputs
 from calibrant.storage.texts import TextSet
-from calibrant.tasks.finetune import planned_files
-from calibrant.tasks.step import Step, Workplace
+from calibrant.tasks.step import Step, StepContext
 
 
 @dataclass(frozen=True)
 class PlannedModel:
-    """A model ready for use: one that the store makes (`trained`), or `model` as it is."""
+    """A model that a run will use: `source` as it is, or the artifact `trained` that a step makes of it."""
 
     source: ModelSource
     trained: Ref | None
     max_length: int
     precision: Precision
-    kind: str = READY.name
+    format: ModelFormat
     prefix: str = ""
 
     @classmethod
     def encoder(cls, location: str, precision: Precision = "float32", prefix: str = "") -> "PlannedModel":
         """The frozen sentence encoder at a Hub id or an absolute path. Its one column is `embeddings`."""
-        model = inspect_encoder(location)
-        return cls(model, None, model.default_length, precision, ENCODER.name, prefix)
+        source = inspect_encoder(location)
+        return cls(source, None, source.default_length, precision, ENCODER, prefix)
 
     @property
     def key(self) -> str:
@@ -44,24 +42,25 @@ class PlannedModel:
 
     @property
     def settings(self) -> dict[str, str | int]:
-        """How it is run. With a fingerprint, these make a `ModelRecord`."""
-        kind = READY.name if self.kind == FINE_TUNED.name else self.kind
-        entry = ModelRecord("", self.max_length, self.precision, kind, self.prefix, self.source.embedding).to_json()
-        return {name: value for name, value in entry.items() if name != "fingerprint"}
+        """How it is run: its record without the fingerprint."""
+        return {name: value for name, value in self._record("").to_json().items() if name != "fingerprint"}
 
     @property
     def saved(self) -> SavedModel:
         """How a run's record names it."""
-        record = ModelRecord.from_json(self.settings | {"fingerprint": self.source.fingerprint})
-        return SavedModel(self.source.location, record, self.trained.key if self.trained else None)
+        trained = self.trained.key if self.trained else None
+        return SavedModel(self.source.location, self._record(self.source.fingerprint), trained)
 
     def folder(self, artifacts: Artifacts) -> Path:
-        return artifacts.path(self.trained) if self.trained else planned_files(self.source)
+        return artifacts.path(self.trained) if self.trained else self.source.unchanged_folder()
 
     def record(self, artifacts: Artifacts) -> ModelRecord:
-        """What an export says of it. A trained checkpoint must be in the store."""
-        content = FORMATS[self.kind].fingerprint(self.folder(artifacts)) if self.trained else self.source.fingerprint
-        return ModelRecord.from_json(self.settings | {"fingerprint": content})
+        """What an export says of it. A trained model must be in the store."""
+        return self._record(self.format.fingerprint(self.folder(artifacts))) if self.trained else self.saved.record
+
+    def _record(self, fingerprint: str) -> ModelRecord:
+        embedding = self.source.embedding
+        return ModelRecord(fingerprint, self.max_length, self.precision, self.format.name, self.prefix, embedding)
 
     def outputs_of(self, texts: TextSet) -> Ref:
         return Ref("outputs", key_of(Embed.version, self.key, texts.text_key))
@@ -92,6 +91,7 @@ class PlannedModel:
 class Embed(Step):
     stage = "embed"
     role = "GPU"
+    version = 1
     model: PlannedModel
     sets: tuple[TextSet, ...]
 
@@ -109,23 +109,18 @@ class Embed(Step):
         sizes = {"sets": len(self.sets), "rows": sum(texts.size for texts in self.sets)}
         return sizes | self.model.settings
 
-    def run(self, place: Workplace) -> None:
-        planned, artifacts = self.model, place.artifacts
+    def run(self, context: StepContext) -> None:
+        planned, artifacts = self.model, context.artifacts
         missing = [texts for texts in self.sets if not artifacts.has(planned.outputs_of(texts))]
-        done, total = 0, sum(texts.size for texts in missing)
+        on_rows = context.row_counter(sum(texts.size for texts in missing))
 
         @cache
         def model() -> Model:
-            return open_model(planned.folder(artifacts), planned.record(artifacts), place.device)
+            return open_model(planned.folder(artifacts), planned.record(artifacts), context.device)
 
-        def advance(rows: int) -> None:
-            nonlocal done
-            done += rows
-            place.report(min(done / total, 1.0))
-
-        def build(texts: TextSet, folder: Path) -> dict[str, Any]:
+        def write(texts: TextSet, folder: Path) -> dict[str, Any]:
             examples = texts.read(artifacts).examples
-            return write_outputs(model().chunks(examples, advance), len(examples), place.device, folder)
+            return write_outputs(model().chunks(examples, on_rows), len(examples), context.device, folder)
 
         for texts in missing:
-            artifacts.ensure(planned.outputs_of(texts), partial(build, texts))
+            artifacts.ensure(planned.outputs_of(texts), partial(write, texts))

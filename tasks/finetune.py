@@ -1,64 +1,59 @@
-"""Stage: fine-tune a model on a training set."""
+"""Stage: train on a set of rows, either a whole model or a linear head on a frozen sentence encoder."""
 
 import os
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from calibrant.errors import InputError
-from calibrant.hashing import key_of
+import numpy as np
+
 from calibrant.models.checkpoints.source import ModelSource
-from calibrant.models.formats import FORMATS
+from calibrant.models.formats import HEAD
 from calibrant.models.recipe import Recipe
 from calibrant.storage.artifacts import Ref
+from calibrant.storage.runs.run_outputs import write_outputs
 from calibrant.storage.texts import TextSet
-from calibrant.tasks.step import Step, Workplace
-
-_VERSION = 1
-
-
-def planned_files(model: ModelSource) -> Path:
-    """The model's folder, provided that it still holds what the keys were computed from."""
-    kind = FORMATS[model.kind]
-    folder = kind.fetch(model.location)
-    if kind.fingerprint(folder) != model.fingerprint:
-        raise InputError(f"the files of {model.location} have changed since the run was planned; run it again")
-    return folder
+from calibrant.tasks.embed import PlannedModel
+from calibrant.tasks.step import Step, StepContext
 
 
 @dataclass(frozen=True)
-class Finetune(Step):
+class _Training(Step):
     stage = "finetune"
     role = "GPU"
-    model: ModelSource
+    artifact_kind = "checkpoint"
     train: TextSet
     label_names: tuple[str, ...]
-    recipe: Recipe
-    prefix: str = ""
-
-    @property
-    def ref(self) -> Ref:
-        recipe = asdict(self.recipe)
-        if self.recipe.head_speedup == 1:
-            # Stored checkpoints were named without it.
-            del recipe["head_speedup"]
-        parts = self.model.fingerprint, self.train.key, self.label_names, recipe, *filter(None, [self.prefix])
-        return Ref("checkpoint", key_of(_VERSION + self._was_wrong(), *parts))
-
-    def _was_wrong(self) -> bool:
-        """The first version padded on the left, kept an old head in its old order, and gave SNGP the first token."""
-        model, names = self.model, self.label_names
-        kept_head = model.head is not None and model.head.size == len(names) and model.head.labels != names
-        return model.pads_left or kept_head or (self.recipe.sngp is not None and model.embedding != "first")
 
     @property
     def inputs(self) -> list[Ref]:
         return [self.train.ref]
 
+
+@dataclass(frozen=True)
+class FineTune(_Training):
+    source: ModelSource
+    recipe: Recipe
+    prefix: str = ""
+
     @property
-    def outputs(self) -> list[Ref]:
-        return [self.ref]
+    def version(self) -> int:
+        return 2 if self._affected_by_v1_bugs() else 1
+
+    def _affected_by_v1_bugs(self) -> bool:
+        """The first version padded on the left, kept an old head in its old order, and gave SNGP the first token."""
+        source, names = self.source, self.label_names
+        kept_head = source.head is not None and source.head.size == len(names) and source.head.labels != names
+        return source.pads_left or kept_head or (self.recipe.sngp is not None and source.embedding != "first")
+
+    def key_parts(self) -> tuple[object, ...]:
+        recipe = asdict(self.recipe)
+        if self.recipe.head_speedup == 1:
+            # Stored checkpoints were named without it.
+            del recipe["head_speedup"]
+        return self.source.fingerprint, self.train.key, self.label_names, recipe, *filter(None, [self.prefix])
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -66,19 +61,18 @@ class Finetune(Step):
         sngp = recipe.pop("sngp") or {}
         return {"rows": self.train.size, **recipe, **sngp}
 
-    def run(self, place: Workplace) -> None:
-        snapshot = place.store.work / "snapshots" / f"{self.ref.key}.safetensors"
-        place.artifacts.ensure(self.ref, lambda folder: self._train(place, snapshot, folder))
-        snapshot.unlink(missing_ok=True)
+    def run(self, context: StepContext) -> None:
+        super().run(context)
+        self._snapshot(context).unlink(missing_ok=True)
 
-    def _train(self, place: Workplace, snapshot: Path, folder: Path) -> dict[str, Any]:
+    def build(self, context: StepContext, folder: Path) -> dict[str, Any]:
         from calibrant.models.network import TransformerNetwork
         from calibrant.models.training.finetune import fine_tune
 
-        recipe, rows = self.recipe, self.train.read(place.artifacts)
+        recipe, rows, snapshot = self.recipe, self.train.read(context.artifacts), self._snapshot(context)
         network = TransformerNetwork.pretrained(
-            planned_files(self.model), self.label_names, recipe.max_length, recipe.seed, recipe.sngp
-        ).to(place.device)
+            self.source.unchanged_folder(), self.label_names, recipe.max_length, recipe.seed, recipe.sngp
+        ).to(context.device)
         network.prefix = self.prefix
         started, resumed = time.monotonic(), snapshot.exists()
         losses = fine_tune(
@@ -88,7 +82,7 @@ class Finetune(Step):
             recipe,
             snapshot=snapshot,
             snapshot_seconds=float(os.environ.get("CALIBRANT_SNAPSHOT_SECONDS", "120")),
-            on_step=lambda done, total: place.report(done / total),
+            on_step=lambda done, total: context.report(done / total),
         )
         network.save(folder)
         return {
@@ -96,5 +90,44 @@ class Finetune(Step):
             "seconds": time.monotonic() - started,
             "resumed": resumed,
             "packed": network.packed,
-            "device": place.device,
+            "device": context.device,
         }
+
+    def _snapshot(self, context: StepContext) -> Path:
+        return context.store.work / "snapshots" / f"{self.ref.key}.safetensors"
+
+
+@dataclass(frozen=True)
+class FitHead(_Training):
+    """Also stores the training rows' outputs, which it has to compute, so that `Embed` need not."""
+
+    key_prefix = (HEAD.name,)
+    encoder: PlannedModel
+
+    def key_parts(self) -> tuple[object, ...]:
+        return self.encoder.key, self.train.key, self.label_names
+
+    @property
+    def model(self) -> PlannedModel:
+        """The encoder under the head that this step fits."""
+        return replace(self.encoder, trained=self.ref, format=HEAD)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"rows": self.train.size, **self.model.settings}
+
+    def build(self, context: StepContext, folder: Path) -> dict[str, Any]:
+        from calibrant.models.encoders import SentenceEncoder, features, save_frozen, with_logits
+        from calibrant.models.training.linear import fit_head
+
+        source, rows = self.encoder.folder(context.artifacts), self.train.read(context.artifacts)
+        encoder = SentenceEncoder.load(source, self.encoder.record(context.artifacts), context.device)
+        started = time.monotonic()
+        chunks = list(features(encoder, rows.examples, context.row_counter(len(rows), share=0.5)))
+        embeddings = np.concatenate([chunk["embeddings"] for chunk in chunks])
+        head, penalty = fit_head(embeddings, rows.labels, len(self.label_names), lambda f: context.report(0.5 + f / 2))
+        save_frozen(source, head, folder)
+        outputs = (with_logits(head, chunk) for chunk in chunks)
+        write = partial(write_outputs, outputs, len(rows), context.device)
+        context.artifacts.ensure(self.model.outputs_of(self.train), write)
+        return {"penalty": penalty, "seconds": time.monotonic() - started, "device": context.device}

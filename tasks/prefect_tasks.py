@@ -18,7 +18,7 @@ from calibrant.storage.runs.live import LiveRun
 from calibrant.storage.store import Store
 from calibrant.tasks.devices import claimed_device
 from calibrant.tasks.side_process import run_aside
-from calibrant.tasks.step import Step, Workplace
+from calibrant.tasks.step import Step, StepContext
 
 STAGES = ("prepare", "corrupt", "finetune", "embed", "index", "calibrate")
 
@@ -57,7 +57,7 @@ def _run(step: Step, store: str, run_id: str, aside: bool) -> dict[str, Any]:
             process = run_aside(step, opened)
         else:
             try:
-                step.run(Workplace(opened, device, report))
+                step.run(StepContext(opened, device, report))
             finally:
                 end_openmp_team()
             process = os.getpid()

@@ -1,4 +1,4 @@
-"""Stage: put a dataset's splits, noisy copies of them, and outputs that a file already has into the store."""
+"""Stage: put splits, noisy copies of them, saved outputs and SetFit models into the store."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,11 +11,13 @@ import numpy as np
 from calibrant.arrays import Floats
 from calibrant.data.corpus import Rows
 from calibrant.hashing import key_of
+from calibrant.models.checkpoints.source import ModelSource
+from calibrant.models.formats import SETFIT
 from calibrant.noise import NOISES
 from calibrant.noise.rates import edit_rates
 from calibrant.storage.artifacts import Ref
 from calibrant.storage.texts import TextSet, write_rows
-from calibrant.tasks.step import Step, Workplace
+from calibrant.tasks.step import Step, StepContext
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,9 +34,9 @@ class Prepare(Step):
     def settings(self) -> dict[str, Any]:
         return {"sets": len(self.rows), "rows": sum(texts.size for texts in self.rows)}
 
-    def run(self, place: Workplace) -> None:
+    def run(self, context: StepContext) -> None:
         for texts, rows in self.rows.items():
-            place.artifacts.ensure(texts.ref, partial(write_rows, rows))
+            context.artifacts.ensure(texts.ref, partial(write_rows, rows))
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,13 +53,37 @@ class StoreOutputs(Step):
     def settings(self) -> dict[str, Any]:
         return {"sets": len(self.columns)}
 
-    def run(self, place: Workplace) -> None:
+    def run(self, context: StepContext) -> None:
         for ref in self.columns:
-            place.artifacts.ensure(ref, partial(self._save, ref))
+            context.artifacts.ensure(ref, partial(self._save, ref))
 
     def _save(self, ref: Ref, folder: Path) -> None:
         for name, values in self.columns[ref].items():
             np.save(folder / f"{name}.npy", values)
+
+
+@dataclass(frozen=True)
+class UnpickleHead(Step):
+    """Copies a SetFit model into the store with its head as plain arrays, so that nothing later meets a pickle."""
+
+    stage = "prepare"
+    artifact_kind = "checkpoint"
+    key_prefix = (SETFIT.name,)
+    source: ModelSource
+
+    def key_parts(self) -> tuple[object, ...]:
+        return (self.source.fingerprint,)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"kind": SETFIT.name}
+
+    def build(self, context: StepContext, folder: Path) -> None:
+        from calibrant.models.checkpoints.setfit import read_setfit_head
+        from calibrant.models.encoders import save_frozen
+
+        published = self.source.unchanged_folder()
+        save_frozen(published, read_setfit_head(published)[0], folder)
 
 
 @dataclass(frozen=True)
@@ -81,8 +107,8 @@ class Corrupt(Step):
         return [self.clean.ref]
 
     @property
-    def outputs(self) -> list[Ref]:
-        return [self.noisy.ref]
+    def ref(self) -> Ref:
+        return self.noisy.ref
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -92,10 +118,8 @@ class Corrupt(Step):
             "max_words": self.max_words,
         }
 
-    def run(self, place: Workplace) -> None:
-        place.artifacts.ensure(self.noisy.ref, partial(self._write, self.clean.read(place.artifacts)))
-
-    def _write(self, rows: Rows, folder: Path) -> dict[str, Any]:
+    def build(self, context: StepContext, folder: Path) -> dict[str, Any]:
+        rows = self.clean.read(context.artifacts)
         clean = [side for example in rows.examples for side in example]
         noisy = NOISES.get(self.noise).apply(clean, self.level, self.seed, self.max_words)
         sides = iter(noisy)

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from calibrant.errors import RunError, describe_failure
 from calibrant.storage.store import Store
-from calibrant.tasks.step import Step, Workplace
+from calibrant.tasks.step import Step, StepContext
 
 _IDLE: list["subprocess.Popen[bytes]"] = []
 
@@ -58,7 +58,7 @@ def _serve() -> None:
             step, root = pickle.load(sys.stdin.buffer)
             failure = None
             try:
-                step.run(Workplace(Store(root)))
+                step.run(StepContext(Store(root)))
             except Exception as error:  # whatever a step raises is the parent's to report
                 failure = describe_failure(error)
             answers.write(pickle.dumps(failure))

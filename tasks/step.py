@@ -3,18 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from calibrant.hashing import key_of
 from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.storage.store import Store
 
-# "GPU" is a role: without one, the same step uses the CPU.
-Role = Literal["GPU", "CPU"]
+# What a step asks of a worker. Where there is no GPU, a "GPU" step runs on the CPU.
+WorkerRole = Literal["GPU", "CPU"]
 
 
 @dataclass(frozen=True)
-class Workplace:
+class StepContext:
+    """What a running step is given. `report` takes the fraction of the step that is done."""
+
     store: Store
     device: str = "cpu"
     report: Callable[[float], None] = lambda fraction: None
@@ -23,20 +27,33 @@ class Workplace:
     def artifacts(self) -> Artifacts:
         return self.store.artifacts
 
+    def row_counter(self, total: int, share: float = 1.0) -> Callable[[int], None]:
+        """Call it with each number of rows finished. `total` rows are `share` of the step."""
+        done = 0
+
+        def add(rows: int) -> None:
+            nonlocal done
+            done += rows
+            self.report(share * min(done / total, 1.0))
+
+        return add
+
 
 @dataclass(frozen=True)
 class Step(ABC):
     """A unit of work. It makes those of its outputs that are missing, so it may safely run twice.
 
-    An output's key covers what determines it and nothing else. The stage's `version` is part of it:
-    raise that when a change to the code changes the stage's results.
+    A step that makes one artifact defines `artifact_kind`, `key_parts` and `build`. Any other overrides `outputs`
+    and `run`.
     """
 
     stage: ClassVar[str]
-    role: ClassVar[Role] = "CPU"
-    version: ClassVar[int] = 1
+    role: ClassVar[WorkerRole] = "CPU"
     # It holds what planning read, and so runs in the flow's own process.
     stays_with_flow: ClassVar[bool] = False
+    artifact_kind: ClassVar[str]
+    # Keeps apart the keys of different steps that make one kind of artifact.
+    key_prefix: ClassVar[tuple[str, ...]] = ()
     subject: str
 
     @property
@@ -48,17 +65,34 @@ class Step(ABC):
         return key_of(self.name, self.outputs)
 
     @property
+    def version(self) -> int:
+        """Part of its keys. Raise it when a change to the code changes the step's results."""
+        return 1
+
+    def key_parts(self) -> tuple[object, ...]:
+        """What determines its artifact and nothing else, as JSON values."""
+        raise NotImplementedError
+
+    @cached_property
+    def ref(self) -> Ref:
+        return Ref(self.artifact_kind, key_of(*self.key_prefix, self.version, *self.key_parts()))
+
+    @property
     def inputs(self) -> list[Ref]:
         return []
 
     @property
-    @abstractmethod
-    def outputs(self) -> list[Ref]: ...
+    def outputs(self) -> list[Ref]:
+        return [self.ref]
 
     @property
     @abstractmethod
     def settings(self) -> dict[str, Any]:
         """For people: shown by `calibrant plan`."""
 
-    @abstractmethod
-    def run(self, place: Workplace) -> None: ...
+    def run(self, context: StepContext) -> None:
+        context.artifacts.ensure(self.ref, partial(self.build, context))
+
+    def build(self, context: StepContext, folder: Path) -> dict[str, Any] | None:
+        """Writes the artifact into `folder`, and returns any facts to store with it."""
+        raise NotImplementedError

@@ -25,7 +25,7 @@ from calibrant.storage.runs import history
 from calibrant.storage.runs.saved_runs import certify_run
 from calibrant.storage.store import Store
 from calibrant.suites.loading import parse_suite
-from calibrant.tasks.step import Workplace
+from calibrant.tasks.step import StepContext
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
@@ -95,7 +95,7 @@ def run_steps(content, store, mirror=None):
     """Does a suite's missing steps without Prefect, and returns them."""
     missing = plan_of(content, mirror, store.artifacts).missing(store.artifacts)
     for step in missing:
-        step.run(Workplace(store))
+        step.run(StepContext(store))
     return missing
 
 
@@ -106,7 +106,7 @@ def record_run(content, store, mirror=None):
     create_tables(store)
     history.record_start(store, run_id, plan.suite.name, plan.suite.model_dump_json(), "cpu", "")
     for step in plan.missing(store.artifacts):
-        step.run(Workplace(store))
+        step.run(StepContext(store))
     Recorder(store, plan, run_id).write()
     history.record_end(store, run_id, "completed")
     problems = certify_run(store, run_id)

@@ -17,9 +17,9 @@ from calibrant.flows.servers.prefect_server import refusal_by_prefect
 from calibrant.models.recipe import Precision
 from calibrant.storage.store import Store
 from calibrant.tasks.devices import describe_device
-from calibrant.tasks.step import Role, Step
+from calibrant.tasks.step import Step, WorkerRole
 
-_ROLES: tuple[Role, ...] = ("GPU", "CPU")
+_ROLES: tuple[WorkerRole, ...] = ("GPU", "CPU")
 _CONNECT_SECONDS = 10
 _SECONDS_BETWEEN_COUNTS = 2
 # Long enough for a worker's nanny to start it again.
@@ -62,11 +62,11 @@ class ClusterRunner(Runner):
                 raise InputError(f"the Dask worker {worker} {fault}")
         self._cluster = self._stack.enter_context(DaskTaskRunner(address=self._address))
 
-    def slots(self, role: Role) -> int:
+    def slots(self, role: WorkerRole) -> int:
         # A step more than there are places, so that no worker waits for the flow.
         return self._offers()[role] + 1
 
-    def lost(self, role: Role) -> str | None:
+    def lost(self, role: WorkerRole) -> str | None:
         if self._offers()[role]:
             self._seen_at[role] = time.monotonic()
         return self._no_worker(role) if time.monotonic() - self._seen_at[role] > _SECONDS_WITHOUT_WORKER else None
@@ -87,14 +87,14 @@ class ClusterRunner(Runner):
         workers = self._client.scheduler_info(n_workers=-1)["workers"]
         return {address: worker["resources"] for address, worker in workers.items()}
 
-    def _offers(self) -> Counter[Role]:
+    def _offers(self) -> Counter[WorkerRole]:
         if time.monotonic() - self._counted_at > _SECONDS_BETWEEN_COUNTS:
             offers = self._workers().values()
             self._offered = Counter({role: sum(int(each.get(role, 0)) for each in offers) for role in _ROLES})
             self._counted_at = time.monotonic()
         return self._offered
 
-    def _no_worker(self, role: Role) -> str:
+    def _no_worker(self, role: WorkerRole) -> str:
         command = f"dask worker {self._address} --resources {role}=1"
         return f"no Dask worker offers the role {role}; start one with `{command}`"
 

@@ -17,7 +17,7 @@ from calibrant.tasks.devices import describe_device, local_devices
 from calibrant.tasks.prefect_tasks import TASKS
 from calibrant.tasks.prepare import Corrupt
 from calibrant.tasks.side_process import stop_side_processes
-from calibrant.tasks.step import Role, Step
+from calibrant.tasks.step import Step, WorkerRole
 
 # Threads share one interpreter lock, so more of them only hold more memory.
 _MOST_CPU_THREADS = 4
@@ -57,11 +57,11 @@ class Runner:
         threads = len(local_devices()) + _MOST_CPU_THREADS
         self._threads: Any = self._stack.enter_context(ThreadPoolTaskRunner(max_workers=threads))
 
-    def slots(self, role: Role) -> int:
+    def slots(self, role: WorkerRole) -> int:
         """How many steps of a role may run at once."""
         return len(local_devices()) if role == "GPU" else min(max((os.cpu_count() or 1) // 2, 1), _MOST_CPU_THREADS)
 
-    def lost(self, role: Role) -> str | None:
+    def lost(self, role: WorkerRole) -> str | None:
         """Why steps of this role can no longer run, if so."""
         return None
 

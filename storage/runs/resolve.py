@@ -112,7 +112,7 @@ def _read_file(path: Path, which: Mapping[str, Any]) -> _FileOutputs:
 
 def _claimed_model(outputs: ModelOutputs, location: str, max_length: int | None) -> SavedModel:
     model, classes = inspect_model(locate(location, Path.cwd())), len(outputs.source.classes.names)
-    if len(model.labels or ()) != classes:
+    if model.head is None or len(model.head.labels) != classes:
         raise InputError(f"{location} has no head for these {classes} classes; give the model that made the outputs")
     record = ModelRecord(model.fingerprint, max_length or model.default_length, embedding=model.embedding)
     return SavedModel(model.location, record)

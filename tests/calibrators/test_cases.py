@@ -20,7 +20,7 @@ from calibrant.files.columns import label_column, text_columns
 from calibrant.files.table import read_table
 from calibrant.flows.planning.models import match_classes
 from calibrant.models import sngp
-from calibrant.models.checkpoints.metadata import longest_input
+from calibrant.models.checkpoints.source import longest_input
 from calibrant.models.training.finetune import smoothed_targets
 from calibrant.noise import NOISES, Noise
 from calibrant.suites.schema import ModelSpec

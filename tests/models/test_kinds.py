@@ -17,7 +17,7 @@ from calibrant.errors import InputError
 from calibrant.models.formats import FLAGS, FORMATS, ONNX, TABLE, ModelRecord, open_model
 from calibrant.storage.store import Store
 from calibrant.tasks.embed import Checkpoint, Embed
-from calibrant.tasks.step import Workplace
+from calibrant.tasks.step import StepContext
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,7 @@ def made(tmp_path_factory, tiny_model):
         plan = plan_of({"name": "kinds", "datasets": ["travel"], "models": [model], "methods": ["ts"]})
         for step in plan.missing(store.artifacts):
             if step.stage in ("prepare", "finetune"):
-                step.run(Workplace(store))
+                step.run(StepContext(store))
         return plan.checkpoints[0]
 
     tuned = subject(id=str(tiny_model), epochs=1, max_length=32)
@@ -51,7 +51,7 @@ def test_a_copied_folder_and_its_record_give_the_stored_columns(name, made, tmp_
     (store, texts, checkpoints), kind = made, FORMATS[name]
     checkpoint, artifacts = checkpoints[name], store.artifacts
     assert checkpoint.kind == name and kind.trains == (checkpoint.model.head is None and name != "encoder")
-    Embed(name, checkpoint, (texts,)).run(Workplace(store))
+    Embed(name, checkpoint, (texts,)).run(StepContext(store))
     kind.copy(checkpoint.folder(artifacts), tmp_path)
     record = ModelRecord.from_json(json.loads(json.dumps(checkpoint.record(artifacts).to_json())))
     assert kind.fingerprint(tmp_path) == record.fingerprint

@@ -13,11 +13,9 @@ from calibrant.classifiers.base import AS_IS, Checkpoint, Classifier, Planning, 
 from calibrant.classifiers.class_names import head_classes
 from calibrant.classifiers.running import RunningCheckpoint
 from calibrant.errors import InputError
-from calibrant.models.checkpoints.encoder_folders import inspect_encoder
-from calibrant.models.checkpoints.folders import SETFIT_HEAD, SETFIT_SETTINGS, fetch, locate
-from calibrant.models.checkpoints.metadata import matching
-from calibrant.models.checkpoints.source import ModelSource, inspect_model
-from calibrant.models.formats import FINE_TUNED, HEAD, SETFIT
+from calibrant.models.checkpoints.folders import SETFIT_HEAD, SETFIT_SETTINGS, fetch, locate, matching
+from calibrant.models.checkpoints.source import ModelSource, inspect_encoder, inspect_model
+from calibrant.models.formats import HEAD, SETFIT
 from calibrant.models.recipe import (
     DEFAULT_HEAD_SPEEDUP,
     Precision,
@@ -30,8 +28,8 @@ from calibrant.suites.parts import Count, Location, Name, Several, Share, Traini
 from calibrant.suites.planned_data import PlannedData
 from calibrant.suites.schema import DatasetSpec
 from calibrant.tasks.embed import PlannedModel
-from calibrant.tasks.finetune import Finetune
-from calibrant.tasks.heads import FitHead, UnpickleHead
+from calibrant.tasks.finetune import FineTune, FitHead
+from calibrant.tasks.prepare import UnpickleHead
 
 _RECIPE_KEYS = ("learning_rate", "epochs", "batch_size", "weight_decay", "schedule", "warmup", "max_grad_norm")
 
@@ -100,7 +98,7 @@ class Network(Classifier):
             raise InputError(f"{self.id} takes at most {longest} tokens, not {self.max_length}; lower max_length")
         data, precision = planning.corpora.planned(dataset, train_is_seen=as_is), self._precisions(planning)[0]
         model = PlannedModel(
-            source, None, self.max_length or source.default_length, precision, source.kind, self.prefix
+            source, None, self.max_length or source.default_length, precision, source.format, self.prefix
         )
         plan = self._as_is if as_is else self._with_head if self.finetune == "head" else self._fine_tuned
         return plan(model, data, planning)
@@ -112,7 +110,7 @@ class Network(Classifier):
             # It has a class for these rows, so it was trained on them.
             unseen = data.corpus.out_of_scope_own.without(set(learnt.examples))
             data = PlannedData.of(data.spec, data.corpora, replace(data.corpus, out_of_scope_own=unseen))
-        step = UnpickleHead(self.label, model.source) if model.source.kind == SETFIT.name else None
+        step = UnpickleHead(self.label, model.source) if model.format == SETFIT else None
         for seed in planning.suite.seeds:
             yield RunningCheckpoint.of(
                 replace(model, trained=step.ref if step else None), step, data, classes, seed, AS_IS
@@ -121,20 +119,20 @@ class Network(Classifier):
     def _with_head(self, encoder: PlannedModel, data: PlannedData, planning: Planning) -> Iterator[Checkpoint]:
         """Nothing in the fit is left to chance, so the seeds share one head."""
         names = data.corpus.label_names
-        step = FitHead(f"{data.spec.name}/{self.label}/{HEAD.name}", encoder, data.train, names)
+        step = FitHead(f"{data.spec.name}/{self.label}/{HEAD.name}", data.train, names, encoder)
         for seed in planning.suite.seeds:
-            yield RunningCheckpoint.of(step.checkpoint, step, data, Classes.in_order(names), seed, HEAD.name)
+            yield RunningCheckpoint.of(step.model, step, data, Classes.in_order(names), seed, HEAD.name)
 
     def _fine_tuned(self, model: PlannedModel, data: PlannedData, planning: Planning) -> Iterator[Checkpoint]:
         names, artifacts = data.corpus.label_names, planning.artifacts
         for training, seed in product(planning.suite.training, planning.suite.seeds):
             name = checkpoint_name(data.spec.name, self.label, training.label, seed)
             recipes = (self._recipe(model, data, training, seed, each) for each in self._precisions(planning)[1])
-            steps = [Finetune(name, model.source, data.train, names, recipe, self.prefix) for recipe in recipes]
+            steps = [FineTune(name, data.train, names, model.source, recipe, self.prefix) for recipe in recipes]
             # A move to another CPU must neither train again nor change results.
             stored = [each for each in steps if artifacts is not None and artifacts.has(each.ref)]
             step = min(stored, key=lambda each: each.recipe.precision != "float32", default=steps[0])
-            trained = replace(model, trained=step.ref, kind=FINE_TUNED.name)
+            trained = replace(model, trained=step.ref)
             yield RunningCheckpoint.of(trained, step, data, Classes.in_order(names), seed, training.label)
 
     def _precisions(self, planning: Planning) -> tuple[Precision, Sequence[Precision]]:
@@ -162,7 +160,7 @@ class Network(Classifier):
             raise InputError(
                 f"{self.id} stays frozen, so {stated[0]} would do nothing; remove it, or set finetune: true"
             )
-        if self.finetune is False and source.labels is None:
+        if self.finetune is False and source.head is None:
             raise InputError(f"{self.id} has no classification head, so it cannot be used as it is; set finetune: true")
         if self.finetune or source.head is None:
             return False

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -11,14 +10,13 @@ from calibrant.calibrators._maths import log_softmax
 from calibrant.classes import Classes
 from calibrant.classifiers.base import Checkpoint, Planning
 from calibrant.deploy.runtime.manifest import Origin
-from calibrant.models.checkpoints.source import ModelSource, unnamed
-from calibrant.models.formats import FORMATS, READY, SETFIT
+from calibrant.models.checkpoints.source import unnamed
 from calibrant.outputs.source import Sampling
 from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.storage.texts import TextSet
 from calibrant.suites.planned_data import PlannedData
 from calibrant.tasks.embed import Embed, PlannedModel
-from calibrant.tasks.finetune import Finetune
+from calibrant.tasks.finetune import FineTune
 from calibrant.tasks.step import Step
 
 _CONFIDENCE_GAP = 0.15
@@ -36,7 +34,7 @@ class RunningCheckpoint(Checkpoint):
     def of(
         cls, model: PlannedModel, making: Step | None, data: PlannedData, classes: Classes, seed: int, training: str
     ) -> Self:
-        columns = frozenset({"texts", "unreadable", *FORMATS[model.kind].columns})
+        columns = frozenset({"texts", "unreadable", *model.format.columns})
         return cls(
             data=data,
             classes=classes,
@@ -50,8 +48,8 @@ class RunningCheckpoint(Checkpoint):
         )
 
     @property
-    def finetune(self) -> Finetune | None:
-        return self.making if isinstance(self.making, Finetune) else None
+    def finetune(self) -> FineTune | None:
+        return self.making if isinstance(self.making, FineTune) else None
 
     @property
     def sampling(self) -> Sampling:
@@ -132,15 +130,9 @@ def try_model(
     model: PlannedModel, data: PlannedData, planning: Planning, new_labels: tuple[str, ...] | None = None
 ) -> list[str]:
     """Loads a model once, so that it fails now and not in the run, and returns warnings about it."""
-    has_passed_before = planning.artifacts is not None and model.flagged(planning.artifacts, data.calibration)
-    return [] if has_passed_before else _try(model.source, model.max_length, new_labels)
+    if planning.artifacts is not None and model.flagged(planning.artifacts, data.calibration):
+        # It has run before.
+        return []
+    from calibrant.models.trial import load_once
 
-
-@cache
-def _try(source: ModelSource, max_length: int, labels: tuple[str, ...] | None) -> list[str]:
-    from calibrant.models.trial import try_classifier, try_encoder
-
-    folder = FORMATS[source.kind].fetch(source.location)
-    if source.kind == READY.name:
-        return try_classifier(folder, max_length, labels)
-    return try_encoder(folder, max_length, source.kind == SETFIT.name)
+    return load_once(model.source, model.max_length, new_labels)

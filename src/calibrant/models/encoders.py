@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from calibrant.arrays import Floats
 from calibrant.errors import InputError
 from calibrant.models.checkpoints.encoder_folders import HEAD_FILE, PLAIN_SETTINGS, body_folder, has_own_processing
+from calibrant.models.checkpoints.folders import TORCH_WEIGHTS, matching
 from calibrant.models.checkpoints.loading import check_vocabulary, copy_into_memory
-from calibrant.models.checkpoints.metadata import TORCH_WEIGHTS, matching
 from calibrant.models.devices import LOADING, autocast, in_batches
 from calibrant.models.fast.cpu_layers import lay_out_weights
 from calibrant.models.formats import ENCODER, Columns, Example, Model, ModelRecord

@@ -17,7 +17,6 @@ import numpy as np
 from calibrant.arrays import Floats
 from calibrant.errors import InputError
 from calibrant.models.checkpoints import encoder_folders, folders
-from calibrant.models.checkpoints.folders import onnx_files
 from calibrant.models.recipe import Embedding, Precision
 
 # One text, or a pair of texts.
@@ -37,7 +36,7 @@ class ModelRecord:
     fingerprint: str
     max_length: int
     precision: Precision = "float32"
-    # Once trained, a fine-tuned model opens as a ready one does, so records need not tell them apart.
+    # The name of its `ModelFormat`.
     kind: str = "ready"
     # Goes before each text, for the model's eyes only.
     prefix: str = ""
@@ -111,6 +110,7 @@ class ModelFormat:
 
 _ALL_COLUMNS = ("logits", "embeddings", "mean_embeddings", "tokens_per_word")
 
+# A transformers classifier, whether it came trained or was fine-tuned in a run.
 READY = ModelFormat(
     name="ready",
     columns=_ALL_COLUMNS,
@@ -118,7 +118,6 @@ READY = ModelFormat(
     files=folders.model_files,
     loader="calibrant.models.network:LoadedNetwork.load",
 )
-FINE_TUNED = replace(READY, name="fine_tuned")
 # No classifier: a frozen sentence encoder, which gives a second opinion on one.
 ENCODER = ModelFormat(
     name="encoder",
@@ -141,10 +140,10 @@ ONNX = ModelFormat(
     name="onnx",
     columns=_ALL_COLUMNS,
     fetch=Path,
-    files=onnx_files,
+    files=folders.onnx_files,
     loader="calibrant.models.onnx.runtime:OnnxModel.load",
 )
-FORMATS = {each.name: each for each in (FINE_TUNED, READY, HEAD, SETFIT, ENCODER, ONNX)}
+FORMATS = {each.name: each for each in (READY, HEAD, SETFIT, ENCODER, ONNX)}
 
 
 def format_named(name: str) -> ModelFormat:

@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from calibrant.models.checkpoints.folders import SNGP_SETTINGS, SNGP_WEIGHTS
+from calibrant.models.checkpoints.folders import SNGP_SETTINGS, SNGP_WEIGHTS, matching, read_json
 from calibrant.models.checkpoints.loading import last_layer, load_for_training, load_tokenizer, load_trained
-from calibrant.models.checkpoints.metadata import first_position, matching, read_json
+from calibrant.models.checkpoints.source import first_position
 from calibrant.models.devices import LOADING, autocast, in_batches, in_float32
 from calibrant.models.fast.cpu_layers import lay_out_weights
 from calibrant.models.fast.packing import HEADS, PACKED_ATTENTION, Pack

@@ -20,10 +20,9 @@ REQUIREMENTS = (
     "mmh3>=5.0",
     "numpy>=2.0",
     "onnxruntime>=1.32",
-    "regex>=2024.11",
+    "regex>=2025.10.22",
     "rich>=14",
-    "safetensors>=0.6",
-    "tokenizers>=0.23,<1",
+    "tokenizers>=0.23.3,<1",
 )
 _METADATA = (
     "Metadata-Version: 2.4",

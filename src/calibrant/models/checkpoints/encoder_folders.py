@@ -1,24 +1,11 @@
 """A sentence encoder's folder, as sentence-transformers lays it out, read without torch."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from calibrant.errors import InputError
 from calibrant.models.checkpoints import folders
-from calibrant.models.checkpoints.metadata import (
-    Config,
-    hidden_size,
-    longest_input,
-    matching,
-    optional_json,
-    read_config,
-    read_json,
-    read_shapes,
-    weight_files,
-)
-from calibrant.models.checkpoints.source import ModelSource
-from calibrant.models.recipe import Embedding
+from calibrant.models.checkpoints.folders import Config, matching, optional_json, read_json, weight_files
 
 _MODULES, _PROMPTS, _BODY_SETTINGS = "modules.json", "config_sentence_transformers.json", "sentence_*_config.json"
 _TEMPLATE = "chat_template.jinja"
@@ -31,31 +18,13 @@ PLAIN_SETTINGS: dict[str, Any] = {
 }
 # With any value of these, a text's tokens are just its tokenizer's.
 _SIMPLE_SETTINGS = ("max_seq_length", "do_lower_case", "backend", "unpad_inputs", "query_length", "document_length")
-_LONGEST_UNSTATED = 512
 
 
-@dataclass(frozen=True)
-class Module:
-    """One stage of an encoder: `name` is Transformer, Pooling, Dense or Normalize."""
+class _Module(NamedTuple):
+    """An entry of modules.json: `name` is Transformer, Pooling, Dense or Normalize."""
 
     name: str
     folder: Path
-
-
-def inspect_encoder(location: str) -> ModelSource:
-    """What planning needs of the sentence encoder at a Hub id or an absolute path."""
-    folder = fetch_encoder(location)
-    content, config = folders.digest(folder, encoder_files(folder)), read_config(body_folder(folder))
-    read_shapes(weight_files(body_folder(folder)))
-    return ModelSource(
-        location=location,
-        fingerprint=content,
-        hidden_size=hidden_size(config),
-        longest_input=longest_input(config),
-        embedding=embedding_of(folder),
-        own_length=_own_length(folder),
-        kind="encoder",
-    )
 
 
 def body_folder(folder: Path) -> Path:
@@ -76,11 +45,6 @@ def has_own_processing(folder: Path) -> bool:
         or not features <= {None, "sentence_embedding"}
         or _uses_template(folder)
     )
-
-
-def embedding_of(folder: Path) -> Embedding:
-    """It is part of a stored result's key, so only the encoders that need "encode" have it."""
-    return "encode" if has_own_processing(folder) else "first"
 
 
 def encoder_files(folder: Path) -> list[Path]:
@@ -126,8 +90,8 @@ def fetch_encoder(location: str) -> Path:
     return folder
 
 
-def _own_length(folder: Path) -> int:
-    """The number of tokens at which the encoder's authors cut a text."""
+def stated_length(folder: Path) -> int | None:
+    """The number of tokens at which the encoder's authors cut a text, if they say."""
     body, settings = body_folder(folder), _body_settings(folder)
     processing = settings.get("processing_kwargs") or {}
     # In the order in which sentence-transformers prefers them.
@@ -137,9 +101,9 @@ def _own_length(folder: Path) -> int:
         settings.get("max_seq_length"),
         optional_json(body, "tokenizer_config.json").get("model_max_length"),
     )
-    limits = next(filter(None, lengths), None), longest_input(read_config(body))
+    length = next(filter(None, lengths), None)
     # A tokenizer without a limit states 1e30.
-    return min((int(n) for n in limits if n and n < 2**31), default=_LONGEST_UNSTATED)
+    return int(length) if length and length < 2**31 else None
 
 
 def _body_settings(folder: Path) -> Config:
@@ -153,7 +117,7 @@ def _uses_template(folder: Path) -> bool:
     return (folder / _TEMPLATE).exists() or bool(optional_json(folder, "tokenizer_config.json").get("chat_template"))
 
 
-def _modules(folder: Path) -> list[Module]:
+def _modules(folder: Path) -> list[_Module]:
     if not (folder / _MODULES).exists():
         return []
     try:
@@ -168,4 +132,4 @@ def _modules(folder: Path) -> list[Module]:
             f"{folder} is made of {', '.join(names)}, and calibrant runs Transformer and Pooling, with any Dense or "
             "Normalize; choose another encoder"
         )
-    return [Module(name, folder / path) for name, (_, path) in zip(names, listed, strict=True)]
+    return [_Module(name, folder / path) for name, (_, path) in zip(names, listed, strict=True)]

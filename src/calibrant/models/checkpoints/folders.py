@@ -4,24 +4,30 @@ A model is a folder on this machine, or `org/name` or `org/name@revision` on the
 PEFT adapter include its base model's.
 """
 
+import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from calibrant.errors import InputError, UnavailableError, one_line
 from calibrant.hashing import file_digest, key_of
-from calibrant.models.checkpoints.metadata import (
-    ADAPTER_WEIGHTS,
-    SAFETENSORS,
-    TORCH_WEIGHTS,
-    matching,
-    optional_json,
-    read_json,
-    refuse_other_formats,
-    weight_files,
-)
 
+# config.json has other keys for every architecture.
+Config = Mapping[str, Any]
+
+_SAFETENSORS = ["model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"]
+TORCH_WEIGHTS = ["pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json"]
+_ADAPTER_WEIGHTS = ["adapter_model.safetensors", "adapter_model.bin"]
+_OTHER_FORMATS = {
+    "ONNX": "*.onnx",
+    "OpenVINO": "openvino_model*.xml",
+    "GGUF": "*.gguf",
+    "TensorFlow": "*.h5",
+    "Flax": "*.msgpack",
+}
+FLOAT_REMEDY = "give the float model that it was made from"
 _ADAPTER = "adapter_config.json"
 SETFIT_HEAD, SETFIT_SETTINGS = "model_head.pkl", "config_setfit.json"
 SNGP_SETTINGS, SNGP_WEIGHTS = "sngp.json", "sngp.safetensors"
@@ -54,14 +60,14 @@ def fetch(location: str, subfolder: str = "", also: Sequence[str] = ()) -> Path:
             raise InputError(f"there is no model folder {location}; correct the path, or give a Hub id")
         return Path(location)
     within = f"{subfolder}/" if subfolder else ""
-    wanted = [*_SETTINGS, *_VOCABULARIES, *SAFETENSORS, _ADAPTER, *ADAPTER_WEIGHTS, "dict.txt"]
+    wanted = [*_SETTINGS, *_VOCABULARIES, *_SAFETENSORS, _ADAPTER, *_ADAPTER_WEIGHTS, "dict.txt"]
     folder = download(location, [*also, SETFIT_HEAD, SETFIT_SETTINGS, *(within + name for name in wanted)])
-    if not matching(folder / subfolder, [*SAFETENSORS, *ADAPTER_WEIGHTS]):
+    if not matching(folder / subfolder, [*_SAFETENSORS, *_ADAPTER_WEIGHTS]):
         download(location, [within + name for name in TORCH_WEIGHTS])
         # A sentence encoder may keep its weights in the folders that its modules.json names.
         if not matching(folder, [*TORCH_WEIGHTS, "modules.json"]):
             with suppress(UnavailableError):
-                refuse_other_formats(location, list_files(location))
+                _refuse_other_formats(location, _list_files(location))
     return folder
 
 
@@ -83,11 +89,26 @@ def model_files(folder: Path) -> list[Path]:
     return files
 
 
+def weight_files(folder: Path) -> list[Path]:
+    """The files that transformers would load. Raises InputError if there are none."""
+    if weights := matching(folder, _SAFETENSORS) or matching(folder, TORCH_WEIGHTS):
+        return weights
+    _refuse_other_formats(str(folder), matching(folder, ["*", "*/*"]))
+    raise InputError(f"{folder} has no model.safetensors; save the model there with save_pretrained")
+
+
+def _refuse_other_formats(location: str, files: list[Path]) -> None:
+    """For a model without PyTorch weights: says what it has instead."""
+    for name, pattern in _OTHER_FORMATS.items():
+        if any(path.match(pattern) for path in files):
+            raise InputError(f"{location} holds only {name} weights; {FLOAT_REMEDY}, as PyTorch weights")
+
+
 def base_of(folder: Path) -> Path:
     """The folder of the model that the PEFT adapter in `folder` adapts. A whole model is its own base."""
     if not (folder / _ADAPTER).exists():
         return folder
-    if matching(folder, [*SAFETENSORS, *TORCH_WEIGHTS]):
+    if matching(folder, [*_SAFETENSORS, *TORCH_WEIGHTS]):
         raise InputError(f"{folder} holds both a whole model and a PEFT adapter; give each a folder of its own")
     if (folder / _BASE).is_dir():
         return folder / _BASE
@@ -107,8 +128,8 @@ def base_of(folder: Path) -> Path:
 
 
 def adapter_files(folder: Path) -> list[Path]:
-    if not (weights := [folder / name for name in ADAPTER_WEIGHTS if (folder / name).exists()]):
-        raise InputError(f"{folder} has no {ADAPTER_WEIGHTS[0]}; save the adapter there with save_pretrained")
+    if not (weights := [folder / name for name in _ADAPTER_WEIGHTS if (folder / name).exists()]):
+        raise InputError(f"{folder} has no {_ADAPTER_WEIGHTS[0]}; save the adapter there with save_pretrained")
     return [weights[0], folder / _ADAPTER]
 
 
@@ -130,6 +151,36 @@ def name_within(folder: Path, path: Path) -> str:
 def digest(folder: Path, files: Iterable[Path]) -> str:
     """A name for the content of a model's files."""
     return key_of({name_within(folder, path): file_digest(path) for path in files})
+
+
+def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return sorted(path for pattern in patterns for path in folder.glob(pattern))
+
+
+def read_json(path: Path, shape: type = dict) -> Any:
+    """One of a model's JSON files, which must hold a `shape`."""
+    try:
+        content = json.loads(path.read_bytes())
+        if not isinstance(content, shape):
+            raise ValueError(f"it holds no {shape.__name__}")
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(
+            f"{path.parent} has no usable {path.name} ({one_line(error)}); save the model with save_pretrained"
+        ) from error
+    return content
+
+
+def optional_json(folder: Path, pattern: str) -> Config:
+    """The first file that matches `pattern`, or an empty mapping."""
+    content: Config = next(map(read_json, sorted(folder.glob(pattern))), {})
+    return content
+
+
+def read_config(folder: Path) -> Config:
+    config: Config = read_json(folder / "config.json")
+    if not isinstance(config.get("model_type"), str):
+        raise InputError(f"{folder} has no usable config.json (no model_type); save the model with save_pretrained")
+    return config
 
 
 def _has_tokenizer(folder: Path) -> bool:
@@ -156,7 +207,7 @@ def download(location: str, patterns: Sequence[str]) -> Path:
         return Path(snapshot_download(repository, revision=revision, allow_patterns=list(patterns)))
 
 
-def list_files(location: str) -> list[Path]:
+def _list_files(location: str) -> list[Path]:
     from huggingface_hub import list_repo_files
 
     with _on_hub(location) as (repository, revision):

@@ -16,8 +16,8 @@ from transformers import (
 
 from calibrant.errors import InputError
 from calibrant.models.checkpoints import folders
-from calibrant.models.checkpoints.metadata import read_config, read_shapes
-from calibrant.models.checkpoints.source import ADAPTED, head_of, unnamed
+from calibrant.models.checkpoints.folders import read_config
+from calibrant.models.checkpoints.source import ADAPTED, head_of, read_shapes, unnamed
 
 
 def load_trained(folder: Path) -> Any:

@@ -10,10 +10,8 @@ import numpy as np
 import torch
 
 from calibrant.errors import InputError, one_line
-from calibrant.models.checkpoints.encoder_folders import inspect_encoder
-from calibrant.models.checkpoints.folders import SETFIT_HEAD, SETFIT_SETTINGS, digest
-from calibrant.models.checkpoints.metadata import optional_json
-from calibrant.models.checkpoints.source import Head, ModelSource, unnamed
+from calibrant.models.checkpoints.folders import SETFIT_HEAD, SETFIT_SETTINGS, optional_json
+from calibrant.models.checkpoints.source import Head, ModelSource, inspect_encoder, unnamed
 from calibrant.models.encoders import LinearHead
 from calibrant.models.formats import SETFIT
 
@@ -24,8 +22,7 @@ def inspect_setfit(location: str) -> ModelSource:
     """What planning needs of the SetFit model at a Hub id or an absolute path. Unpickles its head."""
     folder = SETFIT.fetch(location)
     source, names = inspect_encoder(location), read_setfit_head(folder)[1]
-    content = digest(folder, SETFIT.files(folder))
-    return replace(source, fingerprint=content, head=Head(len(names), names), kind=SETFIT.name)
+    return replace(source, format=SETFIT, fingerprint=SETFIT.fingerprint(folder), head=Head(len(names), names))
 
 
 def read_setfit_head(folder: Path) -> tuple[LinearHead, tuple[str, ...]]:

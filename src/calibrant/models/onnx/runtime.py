@@ -17,8 +17,7 @@ from tokenizers import Tokenizer
 from calibrant.arrays import Floats
 from calibrant.errors import RunError, one_line
 from calibrant.hashing import key_of
-from calibrant.models.checkpoints.folders import GRAPH, PROBES, TOKENIZER, TOKENIZER_SETTINGS, WEIGHTS
-from calibrant.models.checkpoints.metadata import read_json
+from calibrant.models.checkpoints.folders import GRAPH, PROBES, TOKENIZER, TOKENIZER_SETTINGS, WEIGHTS, read_json
 from calibrant.models.formats import Columns, Example, Model, ModelRecord, in_chunks
 from calibrant.models.tokens import Encoded, describe_tokens, encode
 
