@@ -3,10 +3,12 @@
 import json
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 import joblib
 import numpy as np
 import torch
+from helpers import plan_of
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from calibrant.storage.store import Store
@@ -26,6 +28,40 @@ _OPTIONS = {
     "t5": {"d_kv": 8, "d_ff": 16, "num_decoder_layers": 1, "decoder_start_token_id": 0},
     "xlnet": {"d_inner": 16, "d_head": 8, "max_position_embeddings": None},
 }
+
+
+LEFT, NO_TYPES = {"padding_side": "left"}, {"model_input_names": ["input_ids", "attention_mask"]}
+
+
+class Case(NamedTuple):
+    family: str
+    # The module that starts the head, and the token that it reads if it is given them all.
+    head: str
+    position: int | None
+    tokenizer: dict = NO_TYPES
+    config: dict | None = None
+
+
+CASES = {
+    "bert": Case("bert", "bert.pooler", 0, {}),
+    "bert, padded left": Case("bert", "bert.pooler", 0, LEFT),
+    "albert, padded left": Case("albert", "albert.pooler", None, LEFT),
+    "roberta": Case("roberta", "classifier", 0),
+    "deberta": Case("deberta-v2", "pooler", 0),
+    "modernbert, mean": Case("modernbert", "head", None, config={"classifier_pooling": "mean"}),
+    "convbert": Case("convbert", "classifier", 0, {}),
+    "fnet": Case("fnet", "fnet.pooler", 0, {"model_input_names": ["input_ids"]}),
+    "xlnet": Case("xlnet", "sequence_summary", -1, LEFT),
+    "gpt2, no padding id": Case("gpt2", "score", -1, NO_TYPES | {"pad_token": None}, {"pad_token_id": None}),
+    "gpt2, padded with its end": Case("gpt2", "score", -2, NO_TYPES | LEFT, {"pad_token_id": 3}),
+    "llama": Case("llama", "score", -1),
+    "bart": Case("bart", "classification_head", None),
+    "t5": Case("t5", "classification_head", None),
+    "one logit": Case("distilbert", "pre_classifier", None),
+    "lora": Case("bert", "bert.pooler", 0, {}),
+}
+# The last holds an end token, of which an encoder-decoder wants as many in every text of a batch.
+NEW_TEXTS = ["hi", "where do i find my bag at the airport in paris", "book a hotel", "rain [SEP] today"]
 
 
 def build(family, tokenizer, labels=LABELS, **options):
@@ -82,6 +118,11 @@ def suite(folder, model, classes=LABELS, **options):
     dataset = {"name": "rows", "file": str(folder / "rows.csv")}
     models = [{"id": str(model), **options}]
     return {"name": "s", "datasets": [dataset], "models": models, "methods": ["ts"], "resamples": 20}
+
+
+def checkpoint_of(content):
+    """The first checkpoint that the suite plans."""
+    return plan_of(content).checkpoints[0].checkpoint
 
 
 def store_in(folder):

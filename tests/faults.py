@@ -24,7 +24,7 @@ def stall(module, function, when):
 
 def install(where):
     if where == "finetune":
-        from calibrant.models.training.finetune import finetune
+        from calibrant.models.training import finetune
 
         stall(finetune, "save_snapshot", lambda *arguments: arguments[-1]["step"] == 30)
     elif where == "export":

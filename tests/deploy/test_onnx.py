@@ -10,9 +10,8 @@ import zipfile
 
 import numpy as np
 import pytest
-from checkpoints import build, overwrite, save
+from checkpoints import CASES, NEW_TEXTS, build, overwrite, save
 from helpers import ROOT, built_once, record_run, sql, tiny_suite
-from test_architectures import CASES, NEW_TEXTS
 from travel import table_suite, vendor_rows
 
 import calibrant

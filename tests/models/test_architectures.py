@@ -2,52 +2,18 @@
 
 import shutil
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
-from checkpoints import LABELS, build, save, stock_outputs, store_in, suite
-from helpers import plan_of, record_run, run_steps
+from checkpoints import CASES, LABELS, NEW_TEXTS, build, checkpoint_of, save, stock_outputs, store_in, suite
+from helpers import record_run, run_steps
 
 import calibrant
 from calibrant.models.formats import READY, open_model
 from calibrant.models.network import LoadedNetwork, TransformerNetwork
 from calibrant.models.recipe import Recipe
 from calibrant.models.training.finetune import fine_tune
-
-LEFT, NO_TYPES = {"padding_side": "left"}, {"model_input_names": ["input_ids", "attention_mask"]}
-
-
-class Case(NamedTuple):
-    family: str
-    # The module that starts the head, and the token that it reads if it is given them all.
-    head: str
-    position: int | None
-    tokenizer: dict = NO_TYPES
-    config: dict | None = None
-
-
-CASES = {
-    "bert": Case("bert", "bert.pooler", 0, {}),
-    "bert, padded left": Case("bert", "bert.pooler", 0, LEFT),
-    "albert, padded left": Case("albert", "albert.pooler", None, LEFT),
-    "roberta": Case("roberta", "classifier", 0),
-    "deberta": Case("deberta-v2", "pooler", 0),
-    "modernbert, mean": Case("modernbert", "head", None, config={"classifier_pooling": "mean"}),
-    "convbert": Case("convbert", "classifier", 0, {}),
-    "fnet": Case("fnet", "fnet.pooler", 0, {"model_input_names": ["input_ids"]}),
-    "xlnet": Case("xlnet", "sequence_summary", -1, LEFT),
-    "gpt2, no padding id": Case("gpt2", "score", -1, NO_TYPES | {"pad_token": None}, {"pad_token_id": None}),
-    "gpt2, padded with its end": Case("gpt2", "score", -2, NO_TYPES | LEFT, {"pad_token_id": 3}),
-    "llama": Case("llama", "score", -1),
-    "bart": Case("bart", "classification_head", None),
-    "t5": Case("t5", "classification_head", None),
-    "one logit": Case("distilbert", "pre_classifier", None),
-    "lora": Case("bert", "bert.pooler", 0, {}),
-}
-# The last holds an end token, of which an encoder-decoder wants as many in every text of a batch.
-NEW_TEXTS = ["hi", "where do i find my bag at the airport in paris", "book a hotel", "rain [SEP] today"]
 
 
 def with_adapter(model, tokenizer, folder):
@@ -78,13 +44,14 @@ def test_a_run_and_its_export_give_the_stock_outputs(name, tokenizer, tmp_path):
     # An export is slow to write, so other cases only copy and open the model as an export does.
     exports = name in ("bert", "modernbert, mean", "one logit", "lora")
     record_run(content, store.root) if exports else run_steps(content, store)
-    subject = plan_of(content).checkpoints[0]
-    assert subject.training == "as_is" and subject.classes.names == tuple(labels)
-    stored = partial(subject.checkpoint.read, store.artifacts, subject.data.calibration)
-    for column, expected in zip(("logits", "embeddings"), stock(stored("texts")), strict=True):
+    checkpoint = checkpoint_of(content)
+    assert checkpoint.training == "as_is" and checkpoint.classes.names == tuple(labels)
+    stored = partial(checkpoint.model.read, store.artifacts, checkpoint.data.calibration)
+    texts = [text for (text,) in checkpoint.data.calibration.read(store.artifacts).examples]
+    for column, expected in zip(("logits", "embeddings"), stock(texts), strict=True):
         np.testing.assert_allclose(stored(column), expected, atol=1e-4)
 
-    (logits, states), record = stock(NEW_TEXTS), subject.checkpoint.record(store.artifacts)
+    (logits, states), record = stock(NEW_TEXTS), checkpoint.model.record(store.artifacts)
     if exports:
         calibrant.export("latest", tmp_path / "bot", method="ts", store=store.root)
     READY.copy(folder, tmp_path / "copy")

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from checkpoints import LABELS, as_encoder, build, edit, save, store_in, suite
+from checkpoints import LABELS, as_encoder, build, checkpoint_of, edit, save, store_in, suite
 from helpers import plan_of, record_run, run_steps, sql
 from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
@@ -32,6 +32,10 @@ def folder(original, tmp_path):
 
 def planned(folder, **options):
     return plan_of(suite(folder.parent, folder, **options))
+
+
+def checkpoint_for(folder, **options):
+    return checkpoint_of(suite(folder.parent, folder, **options))
 
 
 def outputs(folder, texts, embedding="head"):
@@ -126,7 +130,7 @@ def test_the_head_decides_how_many_classes_there_are(name, folder, original):
     change(folder)
     with pytest.raises(InputError, match=rf"{message}.*labels: \["):
         planned(folder)
-    assert planned(folder, labels=LABELS[::-1]).checkpoints[0].classes.column_of == (2, 1, 0)
+    assert checkpoint_for(folder, labels=LABELS[::-1]).classes.column_of == (2, 1, 0)
     np.testing.assert_array_equal(outputs(folder, ["my bag"])["logits"], outputs(original, ["my bag"])["logits"])
 
 
@@ -136,14 +140,14 @@ def test_the_head_decides_how_many_classes_there_are(name, folder, original):
 )
 def test_a_head_is_found_in_the_weights(architectures, training, folder):
     config(architectures=architectures)(folder)
-    assert planned(folder).checkpoints[0].training == training
+    assert checkpoint_for(folder).training == training
 
 
 def test_weights_in_torchs_own_format_are_read(folder):
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
     config(architectures=None)(folder)
-    assert planned(folder).checkpoints[0].training == "as_is"
+    assert checkpoint_for(folder).training == "as_is"
 
 
 def warnings_of(plan):
@@ -152,9 +156,9 @@ def warnings_of(plan):
 
 def test_label2id_names_classes_that_id2label_only_numbers(folder):
     config(label2id={name: i for i, name in enumerate(LABELS[::-1])})(folder)
-    assert "disagree" in warnings_of(plan := planned(folder)) and plan.checkpoints[0].classes.column_of == (0, 1, 2)
+    assert "disagree" in warnings_of(planned(folder)) and checkpoint_for(folder).classes.column_of == (0, 1, 2)
     config(id2label={i: f"LABEL_{i}" for i in range(3)})(folder)
-    assert not warnings_of(plan := planned(folder)) and plan.checkpoints[0].classes.column_of == (2, 1, 0)
+    assert not warnings_of(planned(folder)) and checkpoint_for(folder).classes.column_of == (2, 1, 0)
 
 
 def test_a_cased_vocabulary_that_is_lowercased_gets_a_warning(folder, tokenizer):
@@ -181,10 +185,10 @@ def test_training_a_classifier_again_matches_its_classes_by_name(original):
 
 
 def test_only_outputs_that_were_wrong_get_new_keys(folder, tokenizer, tmp_path):
-    assert planned(folder).checkpoints[0].checkpoint.settings == {"max_length": 48, "precision": "float32"}
+    assert checkpoint_for(folder).model.settings == {"max_length": 48, "precision": "float32"}
     edit(folder / "tokenizer_config.json", padding_side="left")
     decoder = save(build("llama", tokenizer), tokenizer, tmp_path / "decoder")
-    assert [planned(each).checkpoints[0].checkpoint.settings["embedding"] for each in (folder, decoder)] == ["head"] * 2
+    assert {checkpoint_for(each).model.settings["embedding"] for each in (folder, decoder)} == {"head"}
 
 
 def test_an_earlier_export_keeps_the_state_that_it_was_indexed_on(tokenizer, tmp_path):
@@ -214,7 +218,7 @@ def test_a_sentencepiece_model_alone_is_a_tokenizer(tokenizer, tmp_path):
     texts, written = iter(["my bag is lost", "book a flight", "will it rain"]), io.BytesIO()
     SentencePieceTrainer.train(sentence_iterator=texts, model_writer=written, vocab_size=22, minloglevel=2, **special)
     (folder / "spm.model").write_bytes(written.getvalue())
-    assert planned(folder).checkpoints[0].training == "as_is"
+    assert checkpoint_for(folder).training == "as_is"
     assert outputs(folder, ["my bag", "👍"])["unreadable"].tolist() == [0, 1]
 
 
@@ -227,9 +231,9 @@ def test_an_adapter_needs_its_base_and_all_its_own_weights(folder, tokenizer, tm
     with pytest.raises(InputError, match="without its base model"):
         planned(adapter)
     edit(adapter / "adapter_config.json", base_model_name_or_path="../model")
-    before = planned(adapter).checkpoints[0].checkpoint.key
+    before = checkpoint_for(adapter).model.key
     config(layer_norm_eps=0.1)(folder)
-    assert planned(adapter).checkpoints[0].checkpoint.key != before
+    assert checkpoint_for(adapter).model.key != before
     edit(adapter / "adapter_config.json", target_modules=["query", "value", "key"])
     with pytest.raises(InputError, match=r"key\.lora_A"):
         planned(adapter)
@@ -243,8 +247,8 @@ def test_texts_that_the_model_does_not_see_are_counted(folder, tmp_path):
     with (tmp_path / "rows.csv").open("a", encoding="utf-8") as table:
         table.write("".join(f"\n{'👍' * n},weather\n{'bag ' * (40 + n)},baggage" for n in range(1, 7)))
     run_steps(content, store)
-    subject = plan_of(content).checkpoints[0]
-    unreadable, cut = subject.checkpoint.warnings(store.artifacts, subject.data.rows)
+    checkpoint = checkpoint_of(content)
+    unreadable, cut = checkpoint.model.warnings(store.artifacts, checkpoint.data.rows)
     assert "6 of 120 texts (5.0%) hold nothing" in unreadable and "(5.0%) were cut at 30" in cut and "max_length" in cut
 
 
@@ -336,7 +340,7 @@ def test_an_unreadable_text_is_accepted_only_if_training_had_it(no_texts, tiny_m
     record_run(content, store)
     assert any("20 of 128 texts" in row["message"] for row in sql(store, "FROM problems"))
     calibrant.export("latest", tmp_path / "bot", method="ts", accept_at=0.5, no_texts=no_texts, store=store)
-    data = plan_of(content).checkpoints[0].data
+    data = checkpoint_of(content).data
     trained = next(text for (text,) in data.rows[data.train].examples if "👍" in text)
     answers = calibrant.load(tmp_path / "bot").predict([f" {trained}", "👎", "ขอบคุณ", "my bag is lost now"])
     assert [answer.label for answer in answers] == ["thanks", "thanks", "thanks", "baggage"]

@@ -11,7 +11,7 @@ from calibrant.models.fast import cpu_layers
 from calibrant.models.formats import ModelRecord, open_model
 from calibrant.models.network import TransformerNetwork, infer
 from calibrant.models.recipe import Recipe
-from calibrant.models.training.finetune import finetune
+from calibrant.models.training import finetune
 from calibrant.tasks.devices import describe_device
 
 EXAMPLES = [("book my flight",), ("a hotel for two nights",), ("cancel it",), ("where is my bag",)] * 3

@@ -8,7 +8,7 @@ import joblib
 import numpy as np
 import pytest
 import torch
-from checkpoints import LABELS, as_encoder, as_setfit, edit, store_in, suite
+from checkpoints import LABELS, as_encoder, as_setfit, checkpoint_of, edit, store_in, suite
 from helpers import plan_of, record_run, run_steps, sql
 from safetensors.torch import load_file
 from sentence_transformers import SentenceTransformer
@@ -22,7 +22,7 @@ from calibrant.models.formats import ENCODER, FORMATS, ModelRecord, open_model
 from calibrant.models.onnx.convert import convert
 from calibrant.models.training.linear import fit_head
 from calibrant.suites.loading import suite_from_options
-from calibrant.tasks.embed import Checkpoint
+from calibrant.tasks.embed import PlannedModel
 
 TEXTS = ["hi", "Where do I find my bag", "book a flight to paris " * 5, ""]
 POOLINGS = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
@@ -36,7 +36,7 @@ def folder(tiny_model, tmp_path):
 
 def embedded(folder, texts=TEXTS, **options):
     """As a run embeds them."""
-    record = Checkpoint.encoder(str(folder), **options).record(None)
+    record = PlannedModel.encoder(str(folder), **options).record(None)
     return open_model(folder, record).outputs([(text,) for text in texts])["embeddings"]
 
 
@@ -111,7 +111,7 @@ def test_a_copy_of_an_encoder_gives_the_embeddings_of_encode(name, folder, tmp_p
     np.testing.assert_allclose(found[:rows], encoded(folder, TEXTS[:rows]), atol=1e-5)
     assert np.isfinite(found).all() and ENCODER.fingerprint(copy) == ENCODER.fingerprint(folder)
     # Only what was misread gets new keys.
-    assert ("embedding" in Checkpoint.encoder(str(folder)).settings) == (name in OWN_PROCESSING)
+    assert ("embedding" in PlannedModel.encoder(str(folder)).settings) == (name in OWN_PROCESSING)
 
 
 @pytest.mark.parametrize("name", OWN_PROCESSING)
@@ -128,7 +128,7 @@ def test_an_earlier_export_keeps_the_embeddings_that_it_was_calibrated_on(name, 
 def test_an_encoders_settings_survive_conversion(name, folder, tmp_path):
     (SIMPLE | OWN_PROCESSING)[name](folder)
     examples = [(text,) for text in TEXTS]
-    record = convert(folder, Checkpoint.encoder(str(folder)).record(None), tmp_path / "onnx", examples, int8=False)
+    record = convert(folder, PlannedModel.encoder(str(folder)).record(None), tmp_path / "onnx", examples, int8=False)
     found = open_model(tmp_path / "onnx", record).outputs(examples)["embeddings"]
     np.testing.assert_allclose(found, encoded(folder), atol=1e-4)
 
@@ -139,7 +139,7 @@ def test_a_chat_template_is_not_counted_as_text_and_not_converted(folder, tmp_pa
     found = exported(content, store, tmp_path / "copy").outputs([("my bag",), ("👍",), ("bag " * 99,)])
     assert found["tokens_per_word"][0] == 1 and found["unreadable"].tolist() == [0, 1, 0] and found["cut"][2]
     with pytest.raises(InputError, match=r"chat template.*--runtime torch"):
-        convert(folder, Checkpoint.encoder(str(folder)).record(None), tmp_path / "onnx", [], int8=False)
+        convert(folder, PlannedModel.encoder(str(folder)).record(None), tmp_path / "onnx", [], int8=False)
 
 
 @pytest.mark.parametrize("part", ["LSTM", "os.system"])
@@ -187,7 +187,7 @@ def test_a_head_fits_on_one_row_a_class_and_a_class_without_any():
 
 def exported(content, store, target):
     """The run's model, copied and opened as an export's is."""
-    checkpoint = plan_of(content).checkpoints[0].checkpoint
+    checkpoint = checkpoint_of(content).model
     record = checkpoint.record(store.artifacts)
     FORMATS[record.kind].copy(checkpoint.folder(store.artifacts), target)
     assert {path.suffix for path in target.rglob("*.*")} - {".jinja"} == {".json", ".safetensors"}
@@ -199,13 +199,13 @@ def test_a_head_embeds_each_training_row_once_and_seeds_share_it(folder, tmp_pat
     content, store = suite(tmp_path, folder, finetune="head", prefix="a qzx: ") | {"seeds": [0, 1]}, store_in(tmp_path)
     encode, seen = SentenceEncoder.encode, []
     monkeypatch.setattr(SentenceEncoder, "encode", lambda self, rows: seen.append(rows) or encode(self, rows))
-    steps, subject = run_steps(content, store), plan_of(content).checkpoints[0]
-    train = subject.data.train.read(store.artifacts)
+    steps, checkpoint = run_steps(content, store), checkpoint_of(content)
+    train = checkpoint.data.train.read(store.artifacts)
     assert seen.count(train.examples) == 1 == [step.stage for step in steps].count("finetune")
 
     found = exported(content, store, tmp_path / "copy").outputs(train.examples)
-    assert subject.training == "head" and (found["logits"].argmax(1) == train.labels).mean() > 0.9
-    np.testing.assert_allclose(found["logits"], subject.checkpoint.read(store.artifacts, subject.data.train, "logits"))
+    assert checkpoint.training == "head" and (found["logits"].argmax(1) == train.labels).mean() > 0.9
+    np.testing.assert_allclose(found["logits"], checkpoint.model.read(store.artifacts, checkpoint.data.train, "logits"))
     prefixed = encoded(folder, [f"a qzx: {text}" for (text,) in train.examples])
     np.testing.assert_allclose(found["embeddings"], prefixed, atol=1e-5)
     assert np.median(found["tokens_per_word"]) == 1
@@ -213,7 +213,7 @@ def test_a_head_embeds_each_training_row_once_and_seeds_share_it(folder, tmp_pat
 
 def test_a_fine_tuned_model_keeps_its_prefix_too(tiny_model, tmp_path):
     plain, content = (suite(tmp_path, tiny_model, epochs=1, **each) for each in ({}, {"prefix": "hotel "}))
-    assert plan_of(plain).checkpoints[0].finetune.ref != plan_of(content).checkpoints[0].finetune.ref
+    assert checkpoint_of(plain).finetune.ref != checkpoint_of(content).finetune.ref
     run_steps(content, store := store_in(tmp_path))
     model = exported(content, store, tmp_path / "copy")
     found, model.network.prefix = model.outputs([("my bag",)]), ""
@@ -249,8 +249,8 @@ def test_setfit_gives_its_own_labels_and_chances(classes, labels, names, folder,
     content, store = suite(tmp_path, folder, sorted(set(names)), trust_pickle=True), store_in(tmp_path)
     run_steps(content, store)
     logits = exported(content, store, tmp_path / "copy").outputs([(text,) for text in SETFIT_TEXTS])["logits"]
-    subject = plan_of(content).checkpoints[0]
-    assert subject.training == "as_is" and [subject.classes.names[i] for i in logits.argmax(1)] == names
+    checkpoint = checkpoint_of(content)
+    assert checkpoint.training == "as_is" and [checkpoint.classes.names[i] for i in logits.argmax(1)] == names
     np.testing.assert_allclose(torch.tensor(logits).softmax(1), head.predict_proba(embeddings.numpy()), atol=1e-4)
 
 

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import plan_of, tiny_suite
+from checkpoints import checkpoint_of
+from helpers import tiny_suite
 
 from calibrant.flows.planning.plan import make_plan
 from calibrant.models.network import TransformerNetwork
@@ -17,7 +18,7 @@ from calibrant.suites.loading import parse_suite
 def test_only_a_rate_that_is_left_to_the_default_speeds_up_the_head(tiny_model):
     def speedup(**stated):
         suite = tiny_suite(tiny_model, models=[{"id": str(tiny_model), **stated}])
-        return plan_of(suite).checkpoints[0].finetune.recipe.head_speedup
+        return checkpoint_of(suite).finetune.recipe.head_speedup
 
     assert (speedup(), speedup(epochs=2), speedup(learning_rate=5e-4)) == (10, 10, 1)
 
@@ -33,8 +34,8 @@ def test_the_last_layer_alone_moves_faster(tiny_model):
 
 def precisions_of(model, device, fastest, artifacts=None, **stated):
     suite = parse_suite(tiny_suite(model, models=[{"id": str(model), **stated}]), Path.cwd(), "suite")
-    subject = make_plan(suite, None, device, fastest, artifacts).checkpoints[0]
-    return subject.finetune.recipe.precision, subject.checkpoint.precision
+    checkpoint = make_plan(suite, None, device, fastest, artifacts).checkpoints[0].checkpoint
+    return checkpoint.finetune.recipe.precision, checkpoint.model.precision
 
 
 @pytest.mark.parametrize(
@@ -56,6 +57,6 @@ def test_a_cpu_lowers_precision_for_training_alone(device, fastest, stated, expe
 def test_a_store_that_moves_to_another_cpu_keeps_its_checkpoint(first, then, tiny_model, tmp_path):
     artifacts = Store(tmp_path).create().artifacts
     suite = parse_suite(tiny_suite(tiny_model, models=[str(tiny_model)]), Path.cwd(), "suite")
-    artifacts.ensure(make_plan(suite, None, "cpu", first).checkpoints[0].finetune.ref, lambda folder: {})
+    artifacts.ensure(make_plan(suite, None, "cpu", first).checkpoints[0].checkpoint.finetune.ref, lambda folder: {})
     assert precisions_of(tiny_model, "cpu", then, artifacts) == (first, "float32")
     assert precisions_of(tiny_model, "cpu", then, artifacts, precision=then) == (then, then)
