@@ -58,7 +58,7 @@ def mean_errors(bot: Bot, rows: Rows, rate: float) -> list[str]:
     )
     for seed in range(_WINDOWS):
         window = draw(rows, _SIZE, rate, seed)
-        estimate, confidence = bot.estimator.estimate(window.readings), window.readings.confidence
+        estimate, confidence = bot.mixture.estimate(window.readings), window.readings.confidence
         ours = estimate.oos_rate, estimate.accuracy, estimate.accepted_error
         truths = window.outside.mean(), window.correct.mean(), bot.accepted_error(window)
         pairs = [(figure, truth) for figure, truth in zip(ours, truths, strict=True) if figure]

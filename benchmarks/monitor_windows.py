@@ -10,8 +10,9 @@ from calibrant.arrays import Booleans, Integers
 from calibrant.calibration.calibrate import Calibration
 from calibrant.deploy.export.held_out import reference_rows_of
 from calibrant.deploy.export.reference_rows import Readings, ReferenceRows, Spelling, is_accepted, pooled_words
-from calibrant.monitoring.estimate import Estimate, WindowEstimator
-from calibrant.monitoring.windows import MOST_GROUPED, Promise, Verdict, judge, topics_of
+from calibrant.monitoring.estimate import Estimate, TrafficMixture
+from calibrant.monitoring.topics import growing_topics
+from calibrant.monitoring.windows import MOST_GROUPED, Promise, Verdict, judge
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, Role, RowSet
 from calibrant.storage.runs.resolve import open_outputs
 
@@ -80,17 +81,18 @@ class Bot:
         return ReferenceRows(rows.readings, rows.outside, rows.correct, *words, self.spelling)
 
     @cached_property
-    def estimator(self) -> WindowEstimator:
-        return WindowEstimator(self.reference, self.accept_at)
+    def mixture(self) -> TrafficMixture:
+        return TrafficMixture(self.reference, self.accept_at)
 
     def accepted_error(self, window: Rows) -> float:
-        return float(1 - window.correct[self.estimator.accepts(window.readings)].mean())
+        return float(1 - window.correct[self.mixture.accepts(window.readings)].mean())
 
     def judge(self, window: Rows) -> tuple[Verdict, Estimate, list[Integers]]:
         """As the monitor does, with each group's rows."""
-        estimate, left = self.estimator.estimate(window.readings), ~self.estimator.accepts(window.readings)
+        estimate, left = self.mixture.estimate(window.readings), ~self.mixture.accepts(window.readings)
         sample = np.random.default_rng(0).permutation(np.flatnonzero(left))[:MOST_GROUPED]
-        topics = topics_of(self.reference, self.estimator, estimate, window.texts[sample].tolist(), float(left.mean()))
+        expected = self.mixture.expected_unaccepted(estimate)
+        topics = growing_topics(window.texts[sample].tolist(), left.mean(), self.reference, expected)
         verdict = judge(estimate, topics, Promise(self.bound, self.rate))
         return verdict, estimate, [sample[topic.members] for topic in topics]
 

@@ -10,12 +10,11 @@ from benchmarks.faiss_peer import import_faiss
 from benchmarks.setting import MINILM, TINY, Setting
 from benchmarks.timing import Line, alternate, timed
 from calibrant import metrics
-from calibrant.arrays import Floats, Integers
+from calibrant.arrays import Floats, Integers, unit_length
 from calibrant.calibrators import Dac, DacPlus
 from calibrant.data import Rows
 from calibrant.data.corpus import concatenate
 from calibrant.distances import NearestNeighbours, WhitenedNeighbours
-from calibrant.distances._base import unit_length
 from calibrant.models.checkpoints.folders import fetch
 from calibrant.models.network import TransformerNetwork, infer
 from calibrant.models.recipe import Recipe

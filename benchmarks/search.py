@@ -8,9 +8,8 @@ import numpy as np
 from benchmarks.processes import cost_of
 from benchmarks.setting import Setting
 from benchmarks.timing import Line, alternate, timed
-from calibrant.arrays import Floats
+from calibrant.arrays import Floats, unit_length
 from calibrant.distances import NearestNeighbours
-from calibrant.distances._base import unit_length
 
 _WIDTH, _LATENT, _QUERIES = 768, 48, 4096
 _EXACT_QUERIES = 1024

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from calibrant.classifiers.base import Planning
 from calibrant.classifiers.running import try_model
-from calibrant.data.tables.own import calibration_warning
+from calibrant.data.tables.labelled import calibration_warning
 from calibrant.errors import InputError, Problem
 from calibrant.flows.planning.cells import PlannedCheckpoint
 from calibrant.models.recipe import Precision

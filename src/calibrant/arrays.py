@@ -42,3 +42,7 @@ def class_labels(values: ArrayLike, rows: int, classes: int) -> Integers:
     if ((labels != np.round(labels)) | (labels < OUT_OF_SCOPE) | (labels >= classes)).any():
         raise ValueError(f"labels must be whole numbers from 0 to {classes - 1}, or -1 for out of scope")
     return labels.astype(np.int64)
+
+
+def unit_length(vectors: Floats) -> Floats:
+    return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-300))

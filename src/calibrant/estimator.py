@@ -28,6 +28,9 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def check_settings(self) -> None:
         """Raises ValueError for a bad setting. Called when a suite is read, and by `fit`."""
 
+    def check_rows(self, rows: int) -> None:
+        """Raises ValueError if the training set is too small. Called before any training starts."""
+
     def fitted_state(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name.endswith("_") and name[0] != "_"}
         if not state:

@@ -27,3 +27,7 @@ class Signal:
         options = ",".join(f"{name}={value}" for name, value in self.options)
         name = f"{self.distance}({options})" if options else self.distance
         return self.on if name is None else f"{name}:mean" if self.on == "mean_embeddings" else name
+
+
+# A vendor's score. Unlike a distance, it may be negative.
+SCORE = Signal(None, "score")

@@ -10,6 +10,7 @@ from scipy.special import expit
 from travel import CORPUS, NAMES, labelled, table_suite, vendor_rows
 
 import calibrant
+from calibrant.arrays import unit_length
 from calibrant.calibration import calibrate as calibrating
 from calibrant.calibration.candidates import ModelOutputs
 from calibrant.calibration.partition import Partition
@@ -17,7 +18,6 @@ from calibrant.calibration.spec import Spec
 from calibrant.calibrators._dac_plus_reference import Memory
 from calibrant.classes import Classes
 from calibrant.deploy.runtime.answerers import TableOptions
-from calibrant.distances._base import unit_length
 from calibrant.errors import InputError
 from calibrant.metrics import auroc
 from calibrant.outputs.columns import answers_as_columns

@@ -16,7 +16,8 @@ from calibrant.calibrators._base import Sample
 from calibrant.metrics import _calibration
 from calibrant.metrics._bootstrap import Statistic, resample
 from calibrant.metrics._ranking import Ranking
-from calibrant.metrics._sweeps import ece_by_line, prauc_by_line
+from calibrant.metrics._calibration import ece_by_line
+from calibrant.metrics._ranking import prauc_by_line
 
 # Few distinct values, so that ties are common.
 scores = st.lists(st.integers(-8, 8).map(float), min_size=1, max_size=40)

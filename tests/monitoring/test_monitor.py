@@ -21,7 +21,7 @@ from calibrant.deploy.export.reference_rows import Readings, ReferenceRows, Spel
 from calibrant.distances._words import word_hash
 from calibrant.errors import InputError
 from calibrant.flows.monitor_pass import MonitorOptions, watch
-from calibrant.monitoring.estimate import WindowEstimator
+from calibrant.monitoring.estimate import TrafficMixture
 from calibrant.monitoring.logs import LogFormat
 from calibrant.monitoring.times import NO_TIME, one_reading, read_time, spans
 from calibrant.monitoring.topics import growing_topics
@@ -46,9 +46,9 @@ def traffic(seed, rows, rate, has_scope=True):
     return readings, outside, ~outside & (generator.random(rows) < right)
 
 
-def estimator(seed=0, rows=2000, rate=0.2, has_scope=True):
+def mixture(seed=0, rows=2000, rate=0.2, has_scope=True):
     nothing = np.empty(0, np.int64)
-    return WindowEstimator(
+    return TrafficMixture(
         ReferenceRows(*traffic(seed, rows, rate, has_scope), nothing, nothing, Spelling(nothing)), ACCEPT_AT
     )
 
@@ -58,7 +58,7 @@ def test_estimates_follow_the_share_out_of_scope_and_their_intervals_hold(has_sc
     errors, held = [], []
     for seed, rate in enumerate([0.0, 0.05, 0.22, 0.5, 0.8] * 3):
         readings, outside, correct = traffic([seed, 1], 2000, rate, has_scope)
-        found = estimator(seed, has_scope=has_scope).estimate(readings)
+        found = mixture(seed, has_scope=has_scope).estimate(readings)
         truths = outside.mean(), correct.mean(), 1 - correct[readings.confidence >= ACCEPT_AT].mean()
         pairs = list(zip((found.oos_rate, found.accuracy, found.accepted_error), truths, strict=True))
         errors += [abs(figure.value - truth) for figure, truth in pairs]
@@ -68,19 +68,19 @@ def test_estimates_follow_the_share_out_of_scope_and_their_intervals_hold(has_sc
 
 def test_few_reference_rows_widen_the_interval_of_a_large_window():
     window = traffic(1, 50_000, 0.4)[0]
-    few, many = (estimator(rows=rows).estimate(window).oos_rate for rows in (200, 5000))
+    few, many = (mixture(rows=rows).estimate(window).oos_rate for rows in (200, 5000))
     assert few.high - few.low > 3 * (many.high - many.low)
 
 
 @pytest.mark.parametrize(("rows", "rate", "status"), [(100_000, 0.3, "ok"), (500, 0.05, "ok"), (2000, 0.7, "alarm")])
 def test_only_a_harmful_shift_is_an_alarm(rows, rate, status):
-    verdict = judge(estimator().estimate(traffic(1, rows, rate)[0]), [], Promise(0.12, 0.2))
+    verdict = judge(mixture().estimate(traffic(1, rows, rate)[0]), [], Promise(0.12, 0.2))
     assert verdict.status == status and ("probably broken" in verdict.reason) == (status == "alarm")
 
 
 @pytest.mark.parametrize(("certified_rate", "status"), [(0.2, "alarm"), (0.55, "warning")])
 def test_a_vague_error_past_the_bound_is_an_alarm_once_the_certified_share_is_plainly_wrong(certified_rate, status):
-    found = estimator(rows=400).estimate(traffic(1, 2000, 0.6)[0])
+    found = mixture(rows=400).estimate(traffic(1, 2000, 0.6)[0])
     bound = (found.accepted_error.low + found.accepted_error.value) / 2
     assert judge(found, [], Promise(bound, certified_rate)).status == status
 
@@ -88,12 +88,12 @@ def test_a_vague_error_past_the_bound_is_an_alarm_once_the_certified_share_is_pl
 def test_messages_that_are_like_neither_kind_are_an_alarm():
     readings = traffic(1, 2000, 0.2)[0]
     readings.in_scope[:600], readings.confidence[:600] = 0.6, 0.4
-    verdict = judge(estimator().estimate(readings), [], None)
+    verdict = judge(mixture().estimate(readings), [], None)
     assert verdict.status == "alarm" and "borderline" in verdict.reason
 
 
 def test_a_window_of_refusals_and_a_reference_without_out_of_scope_rows():
-    found = estimator(rate=0).estimate(Readings(np.zeros(300), np.full(300, 0.1), np.zeros(300, int)))
+    found = mixture(rate=0).estimate(Readings(np.zeros(300), np.full(300, 0.1), np.zeros(300, int)))
     assert (found.oos_rate, found.accuracy, found.accepted_error) == (None, (0, 0, 0), None)
 
 
@@ -177,7 +177,7 @@ def test_a_frequent_message_is_a_topic_only_once_it_has_grown(as_in_0_2):
     if as_in_0_2:
         words = np.array([(word_hash(word), row) for row, text in enumerate(texts(80)) for word in text.split()]).T
     reference = ReferenceRows(readings, nowhere, ~nowhere, *words, Spelling.of([]))
-    same, grown = (growing_topics(texts(n), 1 / 400, reference, np.full(400, 1 / 400)) for n in (80, 160))
+    same, grown = (growing_topics(texts(n), 1, reference, np.full(400, 1 / 400)) for n in (80, 160))
     assert all(topic.growth.low < 0 for topic in same)
     assert grown[0].words == ("hello",) and grown[0].growth.value == pytest.approx(0.2)
 
@@ -405,7 +405,7 @@ def test_the_command_reaches_prefect_and_mlflow(bot, prefect_env, tmp_path):
 
 
 def test_refusals_that_the_reference_lacks_cost_only_their_own_share():
-    (window, *_), fitted = traffic(1, 4000, 0.2), estimator()
+    (window, *_), fitted = traffic(1, 4000, 0.2), mixture()
     refused = replace(window, confidence=np.where(np.arange(4000) % 10, window.confidence, 0))
     before, after = fitted.estimate(window), fitted.estimate(refused)
     assert after.accuracy.value == pytest.approx(0.9 * before.accuracy.value, abs=0.015)

@@ -7,7 +7,7 @@ from calibrant.calibration.candidates import Candidate, ModelOutputs
 from calibrant.calibration.choice import Choice
 from calibrant.calibration.comparison import Comparison
 from calibrant.certificate import Certificate
-from calibrant.data.tables.own import calibration_warning
+from calibrant.data.tables.labelled import calibration_warning
 
 # The figures that a comparison shows, by evaluation set and metric.
 HEADLINE_FIGURES = {

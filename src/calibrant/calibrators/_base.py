@@ -1,4 +1,4 @@
-"""Three things kept apart: a score that only ranks, a confidence, and a distribution over the classes."""
+"""The base classes of methods, by what they give: a score that only ranks, a confidence, or each class's chance."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from calibrant.arrays import OUT_OF_SCOPE, Booleans, Floats, Integers, class_labels, finite
 from calibrant.calibrators._maths import expit, log_odds, log_softmax
 from calibrant.estimator import Estimator
-from calibrant.signals import Signal
+from calibrant.signals import SCORE, Signal
 
 # Log-odds whose chance rounds to 0.
 _IMPOSSIBLE = -800.0
@@ -19,7 +19,7 @@ _IMPOSSIBLE = -800.0
 
 @dataclass(frozen=True)
 class Sample:
-    """Checked rows to fit on. `distances` has a column per signal, and none if none was given."""
+    """Rows to fit on. `logits` is rows × classes, and `distances` is rows × signals, of which there may be none."""
 
     logits: Floats
     labels: Integers
@@ -43,7 +43,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class FitRows:
-    """What `_fit` is given, by kind of row."""
+    """What `_fit` is given, by kind of row. `clean` has the in-scope rows, and is never empty."""
 
     clean: Sample
     out_of_scope: Sample
@@ -52,7 +52,17 @@ class FitRows:
 
 
 class Detector(Estimator, ABC):
-    """Ranks rows: a higher `score` is more in scope. Subclasses write `_fit` and `_score`."""
+    """The base of every method. By itself it only ranks rows: a higher `score` is more in scope.
+
+    To write a method, subclass one of three classes and override the one function that it requires:
+
+        Detector             _score(logits, distances)       a number a row, higher where it is more in scope
+        TopLabelCalibrator   _log_odds(logits, distances)    a number a row: log(p / (1 - p)) that the label is right
+        Calibrator           _log_proba(logits, distances)   rows × classes of log-probabilities
+
+    Override `_fit(rows)` too if it learns anything. All four are given arrays that have been checked. Options are the
+    constructor's arguments, each kept in an attribute of its name. The class attributes below ask for more input.
+    """
 
     # Takes one distance of the user's choice, so a suite runs it once for each of its `distances`.
     takes_distance: ClassVar[bool] = False
@@ -64,8 +74,6 @@ class Detector(Estimator, ABC):
     ood_rows: ClassVar[Literal["unused", "optional", "required"]] = "unused"
     # Noises and levels with which a suite corrupts the calibration rows for it.
     fit_noise: ClassVar[tuple[tuple[str, int], ...]] = ()
-    # Whether its signals are all distances, and so never negative.
-    signals_are_distances: ClassVar[bool] = True
     # The classes by which the model says that a text is out of scope. Such an answer is never right.
     refusals_: Sequence[int] = ()
 
@@ -120,7 +128,7 @@ class Detector(Estimator, ABC):
         return np.where(self.refuses(logits), _IMPOSSIBLE, values) if self.refusals_ else values
 
     def _fit(self, rows: FitRows) -> None:
-        """Sets attributes that end in `_`. Anything the user should know goes into `notes_`."""
+        """Keeps what it learns in attributes that end in `_`, as arrays or JSON values. Warnings go into `notes_`."""
 
     @abstractmethod
     def _score(self, logits: Floats, distances: Floats) -> Floats: ...
@@ -137,7 +145,7 @@ class Detector(Estimator, ABC):
         signals = finite(array[:, None] if array.ndim == 1 else array, "distances", 2)
         if len(signals) != len(scores):
             raise ValueError(f"logits have {len(scores)} rows but distances have {len(signals)}")
-        if self.signals_are_distances and (signals < 0).any():
+        if SCORE not in self.signals and (signals < 0).any():
             raise ValueError("distances must be >= 0")
         if signals.shape[1] != (wanted := len(self.signals) or 1) and not self.signals_are_optional:
             raise ValueError(f"{type(self).__name__} takes {wanted} distance(s) a row, not {signals.shape[1]}")
@@ -155,7 +163,7 @@ class Detector(Estimator, ABC):
 
 
 class TopLabelCalibrator(Detector):
-    """Also gives the chance that the predicted label is right. Subclasses write `_fit` and `_log_odds`."""
+    """Also gives the chance that the predicted label is right. A subclass overrides `_log_odds`, and `_fit`."""
 
     def confidence(self, logits: ArrayLike, distances: ArrayLike | None = None) -> Floats:
         """For each row, the chance from 0 to 1 that the predicted label is right. Takes what `score` takes.
@@ -195,7 +203,7 @@ class TopLabelCalibrator(Detector):
 
 
 class Calibrator(TopLabelCalibrator):
-    """Also gives a distribution over the classes. Subclasses write `_fit` and `_log_proba`."""
+    """Also gives a distribution over the classes. A subclass overrides `_log_proba`, and `_fit`."""
 
     def predict_proba(self, logits: ArrayLike, distances: ArrayLike | None = None) -> Floats:
         """Rows × classes, each row summing to 1. Takes what `score` takes."""

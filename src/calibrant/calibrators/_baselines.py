@@ -6,7 +6,7 @@ import numpy as np
 
 from calibrant.arrays import Floats
 from calibrant.calibrators._base import Calibrator, Detector
-from calibrant.calibrators._maths import entropy, log_softmax
+from calibrant.calibrators._maths import log_softmax
 from calibrant.signals import Signal
 
 
@@ -24,7 +24,7 @@ class Uncalibrated(Calibrator):
         return log_softmax(logits)
 
     def _score(self, logits: Floats, distances: Floats) -> Floats:
-        return -entropy(log_softmax(logits)) if self.detect_by == "entropy" else self._log_odds(logits, distances)
+        return _minus_entropy(logits) if self.detect_by == "entropy" else self._log_odds(logits, distances)
 
 
 class Energy(Detector):
@@ -38,7 +38,7 @@ class Entropy(Detector):
     """Minus the entropy of the softmax."""
 
     def _score(self, logits: Floats, distances: Floats) -> Floats:
-        return -entropy(log_softmax(logits))
+        return _minus_entropy(logits)
 
 
 class _RawDistance(Detector):
@@ -60,3 +60,8 @@ class RawNormalisedMahalanobis(_RawDistance):
 
 class RawRelativeMahalanobis(_RawDistance):
     signals = (Signal("mahalanobis_relative"),)
+
+
+def _minus_entropy(logits: Floats) -> Floats:
+    log_proba = log_softmax(logits)
+    return np.asarray((np.exp(log_proba) * log_proba).sum(1))

@@ -1,18 +1,20 @@
 """Distance-aware calibration, and the choice of its φ at the knee of a trade-off."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
 from calibrant.arrays import Floats, Integers
 from calibrant.calibrators._base import Calibrator, FitRows, Sample
 from calibrant.calibrators._maths import expit, log_odds, log_softmax, mix_with_uniform
-from calibrant.calibrators._temperature import best_temperature, bound_note
+from calibrant.calibrators._temperature import best_temperature, note_bound
 
 _GRID_START = 0.001
 _TIE = 1e-12
 
 
+@dataclass(eq=False, repr=False)
 class Dac(Calibrator):
     """Distance-aware calibration (Gasparin and Detommaso): p = w × softmax + (1 - w) / K, w = exp(-φ d).
 
@@ -26,17 +28,10 @@ class Dac(Calibrator):
     takes_distance = True
     ood_rows = "required"
 
-    def __init__(
-        self,
-        grid_end: float = 1.0,
-        grid_steps: int = 200,
-        max_ece_increase: float | None = 0.0,
-        phi: float | None = None,
-    ) -> None:
-        self.grid_end = grid_end
-        self.grid_steps = grid_steps
-        self.max_ece_increase = max_ece_increase
-        self.phi = phi
+    grid_end: float = 1.0
+    grid_steps: int = 200
+    max_ece_increase: float | None = 0.0
+    phi: float | None = None
 
     def check_settings(self) -> None:
         if self.phi is not None and not 0 <= self.phi < math.inf:
@@ -76,11 +71,12 @@ class Dac(Calibrator):
 
     def _curve(self, rows: FitRows) -> tuple[Floats, Floats]:
         """Only the top label matters here, so the other classes are lumped together."""
-        from calibrant.metrics._sweeps import ece_by_line, prauc_by_line
+        from calibrant.metrics._calibration import ece_by_line
+        from calibrant.metrics._ranking import prauc_by_line
 
         both = Sample.of(rows.clean, rows.out_of_scope)
         logits, distances = self._scaled(both.logits), both.distances[:, 0]
-        odds, classes = log_odds(logits, logits.argmax(1)), logits.shape[1]
+        odds, classes = log_odds(logits), logits.shape[1]
         # 1 - confidence, which unlike the confidence does not round away.
         doubt = expit(-odds) - np.expm1(-self.phis_[:, None] * distances) * (expit(odds) - 1 / classes)
         inside = len(rows.clean)
@@ -90,27 +86,21 @@ class Dac(Calibrator):
         return logits
 
     def _log_proba(self, logits: Floats, distances: Floats) -> Floats:
-        return mix_with_uniform(log_softmax(self._scaled(logits)), -self.phi_ * distances, logits.shape[1])
+        return mix_with_uniform(log_softmax(self._scaled(logits)), -self.phi_ * distances)
 
 
+@dataclass(eq=False, repr=False)
 class TemperatureThenDac(Dac):
     """Temperature scaling, then DAC on its probabilities.
 
     The knee is unconstrained by default: after temperature scaling, almost any φ raises ECE.
     """
 
-    def __init__(
-        self,
-        grid_end: float = 1.0,
-        grid_steps: int = 200,
-        max_ece_increase: float | None = None,
-        phi: float | None = None,
-    ) -> None:
-        super().__init__(grid_end, grid_steps, max_ece_increase, phi)
+    max_ece_increase: float | None = None
 
     def _fit(self, rows: FitRows) -> None:
         self.temperature_ = best_temperature(rows.clean)
-        self.notes_ += (bound_note(self.temperature_, rows.clean.logits) or ())[1:]
+        note_bound(self.temperature_, rows.clean.logits, self.notes_)
         super()._fit(rows)
 
     def _scaled(self, logits: Floats) -> Floats:

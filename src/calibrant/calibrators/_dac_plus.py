@@ -8,12 +8,11 @@ from calibrant.calibrators._maths import (
     log_odds,
     log_sigmoid,
     log_softmax,
-    minimise,
     mix_with_uniform,
-    rising_logistic,
-    with_intercept,
+    traffic_weights,
 )
-from calibrant.calibrators._temperature import best_temperature, bound_note, temperature_bounds, unit_of
+from calibrant.calibrators._solvers import minimise, rising_logistic, with_intercept
+from calibrant.calibrators._temperature import best_temperature, note_bound, temperature_bounds, unit_of
 from calibrant.signals import Signal
 
 _RIDGE = 1e-3
@@ -52,8 +51,7 @@ class DacPlus(Calibrator):
         self.shift_weight = shift_weight
 
     def check_settings(self) -> None:
-        if self.oos_rate is not None:
-            check_oos_rate(self.oos_rate)
+        check_oos_rate(self.oos_rate)
         if not 0 <= self.shift_weight < 1:
             raise ValueError(f"shift_weight must be at least 0 and below 1, not {self.shift_weight}")
 
@@ -69,7 +67,7 @@ class DacPlus(Calibrator):
         self._fit_scales(rows)
         inside = Sample.of(rows.clean, rows.shifted)
         share = self.shift_weight if len(rows.shifted) else 0.0
-        weights = np.r_[_shared(1 - share, len(rows.clean)), _shared(share, len(rows.shifted))]
+        weights = traffic_weights(len(rows.clean), len(rows.shifted), share)
         self._fit_gate(inside, weights, rows.clean)
         if rows.clean.correct.all():
             self.notes_.append("no calibration row was a mistake, so the confidence is a guess; calibrate on more rows")
@@ -116,21 +114,19 @@ class DacPlus(Calibrator):
         rising = [(0.0, 20.0)] * slopes
         bounds = [tuple(np.log(temperature_bounds(clean.logits))), *rising, (-20.0, 20.0), *rising]
         self.temperature_, self.gate_ = np.split(minimise(loss, start, bounds), 2)
-        self.notes_ += (bound_note(np.exp(self.temperature_[0]), clean.logits) or ())[1:]
+        note_bound(np.exp(self.temperature_[0]), clean.logits, self.notes_)
 
     def _fit_scope(self, rows: FitRows) -> None:
         rate = self.oos_rate or UNSTATED_RATE
         both = Sample.of(rows.clean, rows.out_of_scope)
-        weights = np.r_[_shared(1 - rate, len(rows.clean)), _shared(rate, len(rows.out_of_scope))]
+        weights = traffic_weights(len(rows.clean), len(rows.out_of_scope), rate)
         features = self._scope_features(self._in_scope(both.logits, both.distances), both.logits, both.distances)
-        self.scope_ = rising_logistic(
-            features, (both.labels < 0).astype(float), weights, _RIDGE * 4 * rate * (1 - rate)
-        )
+        self.scope_ = rising_logistic(features, both.labels < 0, weights, _RIDGE * 4 * rate * (1 - rate))
 
     def _in_scope(self, logits: Floats, distances: Floats) -> Floats:
         design = with_intercept(self._standardised(distances))
         log_soft = log_softmax(logits * np.exp(-_bounded(design @ self.temperature_))[:, None])
-        return mix_with_uniform(log_soft, log_sigmoid(-design @ self.gate_)[:, None], logits.shape[1])
+        return mix_with_uniform(log_soft, log_sigmoid(-design @ self.gate_)[:, None])
 
     def _scope_features(self, in_scope: Floats, logits: Floats, distances: Floats) -> Floats:
         return np.column_stack([self._standardised(distances), -log_odds(in_scope, logits.argmax(1))])
@@ -144,7 +140,7 @@ class DacPlus(Calibrator):
         in_scope = self._in_scope(logits, distances)
         if self.oos_rate is not None:
             return in_scope
-        return mix_with_uniform(in_scope, self._log_scope(in_scope, logits, distances)[:, None], logits.shape[1])
+        return mix_with_uniform(in_scope, self._log_scope(in_scope, logits, distances)[:, None])
 
     def _log_odds(self, logits: Floats, distances: Floats) -> Floats:
         if self.oos_rate is None:
@@ -152,10 +148,6 @@ class DacPlus(Calibrator):
         in_scope = self._in_scope(logits, distances)
         right = log_sigmoid(log_odds(in_scope, logits.argmax(1))) + self._log_scope(in_scope, logits, distances)
         return np.asarray(right - np.log(-np.expm1(right)))
-
-
-def _shared(total: float, rows: int) -> Floats:
-    return np.full(rows, total / max(rows, 1))
 
 
 def _bounded(log_temperature: Floats) -> Floats:

@@ -4,12 +4,12 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from calibrant.arrays import Booleans, Floats, Integers
+from calibrant.arrays import Booleans, Floats, Integers, unit_length
 from calibrant.calibrators._base import FitRows, Sample, TopLabelCalibrator
 from calibrant.calibrators._dac_plus import IDLE_RATE, UNSTATED_RATE, DacPlus
 from calibrant.calibrators._maths import (
@@ -17,12 +17,11 @@ from calibrant.calibrators._maths import (
     log_odds,
     log_sigmoid,
     log_softmax,
-    rising_logistic,
     traffic_weights,
-    with_intercept,
 )
-from calibrant.calibrators._top_label import SCORE, look_like_chances, score_features, softened
-from calibrant.signals import REFERENCE, Signal
+from calibrant.calibrators._solvers import rising_logistic, with_intercept
+from calibrant.calibrators._top_label import look_like_chances, score_features, softened
+from calibrant.signals import REFERENCE, SCORE, Signal
 
 _OPINION, _EMBEDDING = Signal("second_opinion", REFERENCE), Signal(None, REFERENCE)
 _OPINIONS, _RECALLED = 5, 5
@@ -31,7 +30,7 @@ _RIDGE = 3.0
 # The share of out-of-scope messages that are taken to be on topics which the memory has never met.
 _NEW_TOPICS = 0.1
 # Of the kernel exp(sharpness × (cosine - 1)), and of the ridge regression on it.
-_SHARPNESS, _RIDGE = 2.0, 0.3
+_SHARPNESS, _KERNEL_RIDGE = 2.0, 0.3
 _SAME_TEXT = 0.9999
 _ROWS_AT_ONCE = 1024
 NOBODY = -1
@@ -96,14 +95,7 @@ class Memory:
     @cached_property
     def _inverse(self) -> Floats:
         kernel = np.exp(_SHARPNESS * (self._exact @ self._exact.T - 1))
-        return np.linalg.inv(kernel + _RIDGE * np.eye(len(kernel)))
-
-
-class _Evidence(NamedTuple):
-    # Each rises with the chance that the answer is right. The memory's come last.
-    features: Floats
-    # Unnormalised, by which the classes other than the answer are ranked.
-    log_chances: Floats
+        return np.linalg.inv(kernel + _KERNEL_RIDGE * np.eye(len(kernel)))
 
 
 class DacPlusWithReference(TopLabelCalibrator):
@@ -116,7 +108,6 @@ class DacPlusWithReference(TopLabelCalibrator):
 
     signals = (*DacPlus.signals, SCORE, _OPINION, _EMBEDDING)
     signals_are_optional = True
-    signals_are_distances = False
     ood_rows = "optional"
     fit_noise = DacPlus.fit_noise
     _forgets_own_rows = False
@@ -149,7 +140,7 @@ class DacPlusWithReference(TopLabelCalibrator):
         everything = Sample.of(originals, rows.shifted)
         self._fit_own_evidence(rows)
         own_entries = self._fit_memory(originals, rows) if self.has_memory_ else None
-        features = self._evidence(everything.logits, everything.distances, own_entries).features
+        features = self._features(everything.logits, everything.distances, own_entries)[0]
         # A refusal's figures describe no answer, so it teaches the memory and not the curves.
         answered, is_copy = ~self.refuses(everything.logits), np.arange(len(everything)) >= len(originals)
         usual = features[answered & ~is_copy]
@@ -198,9 +189,10 @@ class DacPlusWithReference(TopLabelCalibrator):
         """The model's own signals, the second opinion, and the embedding at unit length."""
         widths = self.own_signals_, self.has_opinion_ * (_OPINIONS + logits.shape[1])
         own, opinion, vectors = np.split(distances, np.cumsum(widths), axis=1)
-        return [own, opinion, vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-300)]
+        return [own, opinion, unit_length(vectors)]
 
-    def _evidence(self, logits: Floats, distances: Floats, without: Integers | None = None) -> _Evidence:
+    def _features(self, logits: Floats, distances: Floats, without: Integers | None = None) -> tuple[Floats, Floats]:
+        """Features that rise with the chance of being right, the memory's last, and log-chances to rank options by."""
         (own, opinion, vectors), predicted = self._parts(logits, distances), logits.argmax(1)
         if self.has_score_:
             log_chances = log_softmax(logits)
@@ -217,10 +209,10 @@ class DacPlusWithReference(TopLabelCalibrator):
             recalled, votes = self._memory.recall(vectors, predicted, without)
             features = np.column_stack([features, recalled])
             log_chances = log_chances if self.has_opinion_ else log_chances + np.log(votes.clip(1e-3))
-        return _Evidence(features, log_chances)
+        return features, log_chances
 
     def _standardised(self, logits: Floats, distances: Floats) -> Floats:
-        return np.asarray((self._evidence(logits, distances).features - self.centre_) / self.spread_)
+        return np.asarray((self._features(logits, distances)[0] - self.centre_) / self.spread_)
 
     def _without_memory(self, features: Floats) -> Floats:
         return features[:, : features.shape[1] - _RECALLED * self.has_memory_]
@@ -234,13 +226,12 @@ class DacPlusWithReference(TopLabelCalibrator):
 
     def _log_odds(self, logits: Floats, distances: Floats) -> Floats:
         features = self._standardised(logits, distances)
-        right = np.minimum(
-            log_sigmoid(with_intercept(features) @ self.if_in_scope_) + self._log_scope(features), -1e-300
-        )
-        return np.asarray(right - np.log(-np.expm1(right)))
+        log_right = log_sigmoid(with_intercept(features) @ self.if_in_scope_) + self._log_scope(features)
+        log_right = np.minimum(log_right, -1e-300)
+        return np.asarray(log_right - np.log(-np.expm1(log_right)))
 
     def _label_chances(self, logits: Floats, distances: Floats) -> Floats:
-        (features, others), answer = self._evidence(logits, distances), (np.arange(len(logits)), logits.argmax(1))
+        (features, others), answer = self._features(logits, distances), (np.arange(len(logits)), logits.argmax(1))
         right = expit(with_intercept((features - self.centre_) / self.spread_) @ self.if_in_scope_)
         others[answer], others[:, list(self.refusals_)] = -1e30, -1e30
         chances = np.exp(log_softmax(others)) * (1 - right[:, None])
@@ -254,9 +245,7 @@ class DacPlusWithReference(TopLabelCalibrator):
     @cached_property
     def _gate(self) -> DacPlus:
         gate = DacPlus(shift_weight=self.shift_weight)
-        gate.__dict__ |= {
-            name.removeprefix("gate."): value for name, value in vars(self).items() if name.startswith("gate.")
-        }
+        gate.__dict__ |= {key.removeprefix("gate."): v for key, v in vars(self).items() if key.startswith("gate.")}
         return gate
 
 

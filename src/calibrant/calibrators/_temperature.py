@@ -6,7 +6,12 @@ import numpy as np
 
 from calibrant.arrays import Booleans, Floats
 from calibrant.calibrators._base import Calibrator, FitRows, Sample
-from calibrant.calibrators._maths import check_oos_rate, log_softmax, minimise, traffic_weights, with_intercept
+from calibrant.calibrators._maths import (
+    check_oos_rate,
+    log_softmax,
+    traffic_weights,
+)
+from calibrant.calibrators._solvers import minimise, with_intercept
 
 _LOWEST, _HIGHEST = 0.01, 100.0
 # The gap from the median logit to the top one, in a model trained through a softmax: its range, and a usual one.
@@ -30,12 +35,13 @@ def temperature_bounds(logits: Floats) -> tuple[float, float]:
     return _LOWEST * min(unit, 1), _HIGHEST * max(unit, 1)
 
 
-def bound_note(temperature: float, logits: Floats) -> tuple[str, str] | None:
-    """Which bound the temperature met, "lower" or "upper", and what to tell the user. None if it met neither."""
+def note_bound(temperature: float, logits: Floats, notes: list[str]) -> str | None:
+    """If the temperature stopped at a bound, adds the remedy to `notes` and returns "lower" or "upper"."""
     remedies = {"lower": "calibrate on more rows, with some mistakes", "upper": "check the labels"}
-    for (side, remedy), bound in zip(remedies.items(), temperature_bounds(logits), strict=True):
+    for side, bound in zip(remedies, temperature_bounds(logits), strict=True):
         if math.isclose(temperature, bound, rel_tol=1e-9):
-            return side, f"the temperature stopped at its {side} bound, {bound:g}; {remedy}"
+            notes.append(f"the temperature stopped at its {side} bound, {bound:g}; {remedies[side]}")
+            return side
     return None
 
 
@@ -82,9 +88,7 @@ class TemperatureScaling(Calibrator):
 
     def _fit(self, rows: FitRows) -> None:
         self.temperature_ = self._choose(rows)
-        met = bound_note(self.temperature_, rows.clean.logits)
-        self.at_bound_ = met[0] if met else None
-        self.notes_ += (met or ())[1:]
+        self.at_bound_ = note_bound(self.temperature_, rows.clean.logits, self.notes_)
 
     def _choose(self, rows: FitRows) -> float:
         return best_temperature(rows.clean)
@@ -147,7 +151,7 @@ class DensityAwareTemperature(Calibrator):
     def _fit(self, rows: FitRows) -> None:
         clean = rows.clean
         temperature, typical = best_temperature(clean), float(clean.distances.mean()) or 1.0
-        self.notes_ += (bound_note(temperature, clean.logits) or ())[1:]
+        note_bound(temperature, clean.logits, self.notes_)
         design = with_intercept(clean.distances / typical) * temperature
         truth = np.arange(clean.logits.shape[1]) == clean.labels[:, None]
 

@@ -8,33 +8,18 @@ from calibrant.calibrators._maths import (
     check_oos_rate,
     log_odds,
     logit,
-    rising_logistic,
     traffic_weights,
-    with_intercept,
 )
-from calibrant.signals import Signal
+from calibrant.calibrators._solvers import rising_logistic, with_intercept
+from calibrant.signals import SCORE
 
-SCORE = Signal(None, "score")
 # Many vendors answer with exactly 1.
 _NEARLY_CERTAIN = 1e-3
-
-
-def _top_odds(logits: Floats) -> Floats:
-    return log_odds(logits, logits.argmax(1))
 
 
 def softened(correct: Booleans) -> Floats:
     """Platt's targets, a little short of 0 and 1."""
     return np.asarray(np.where(correct, 1 - 1 / (correct.sum() + 2), 1 / ((~correct).sum() + 2)))
-
-
-def answered_traffic(method: TopLabelCalibrator, rows: FitRows, oos_rate: float | None) -> tuple[Sample, Floats]:
-    """The in-scope and out-of-scope rows that the model did not refuse, and their weights in the traffic."""
-    both, sizes = Sample.of(rows.clean, rows.out_of_scope), (len(rows.clean), len(rows.out_of_scope))
-    weights = traffic_weights(*sizes, oos_rate) if oos_rate and all(sizes) else np.ones(len(both))
-    if not (answered := ~method.refuses(both.logits)).any():
-        raise ValueError("the model refused every row to fit on; check the predicted labels")
-    return both.where(answered), weights[answered]
 
 
 class Platt(TopLabelCalibrator):
@@ -44,11 +29,11 @@ class Platt(TopLabelCalibrator):
         self._fit_curve(rows.clean, np.ones(len(rows.clean)))
 
     def _fit_curve(self, rows: Sample, weights: Floats) -> None:
-        fitted = rising_logistic(_top_odds(rows.logits)[:, None], softened(rows.correct), weights, 0.0)
+        fitted = rising_logistic(log_odds(rows.logits)[:, None], softened(rows.correct), weights, 0.0)
         self.intercept_, self.slope_ = map(float, fitted)
 
     def _log_odds(self, logits: Floats, distances: Floats) -> Floats:
-        return self.intercept_ + self.slope_ * _top_odds(logits)
+        return self.intercept_ + self.slope_ * log_odds(logits)
 
 
 class TrafficPlatt(Platt):
@@ -60,11 +45,14 @@ class TrafficPlatt(Platt):
         self.oos_rate = oos_rate
 
     def check_settings(self) -> None:
-        if self.oos_rate is not None:
-            check_oos_rate(self.oos_rate)
+        check_oos_rate(self.oos_rate)
 
     def _fit(self, rows: FitRows) -> None:
-        self._fit_curve(*answered_traffic(self, rows, self.oos_rate))
+        both, sizes = Sample.of(rows.clean, rows.out_of_scope), (len(rows.clean), len(rows.out_of_scope))
+        weights = traffic_weights(*sizes, self.oos_rate) if self.oos_rate and all(sizes) else np.ones(len(both))
+        if not (answered := ~self.refuses(both.logits)).any():
+            raise ValueError("the model refused every row to fit on; check the predicted labels")
+        self._fit_curve(both.where(answered), weights[answered])
 
 
 class Isotonic(TopLabelCalibrator):
@@ -73,11 +61,11 @@ class Isotonic(TopLabelCalibrator):
     def _fit(self, rows: FitRows) -> None:
         from sklearn.isotonic import IsotonicRegression
 
-        fitted = IsotonicRegression().fit(_top_odds(rows.clean.logits), rows.clean.correct.astype(float))
+        fitted = IsotonicRegression().fit(log_odds(rows.clean.logits), rows.clean.correct.astype(float))
         self.knots_, self.levels_ = fitted.X_thresholds_, fitted.y_thresholds_
 
     def _log_odds(self, logits: Floats, distances: Floats) -> Floats:
-        return np.asarray(logit(np.interp(_top_odds(logits), self.knots_, self.levels_).clip(1e-9, 1 - 1e-9)))
+        return np.asarray(logit(np.interp(log_odds(logits), self.knots_, self.levels_).clip(1e-9, 1 - 1e-9)))
 
 
 def score_features(scores: Floats, are_chances: bool) -> Floats:
@@ -94,7 +82,6 @@ class GivenScore(Detector):
     """A vendor's score that is no probability, and so only ranks."""
 
     signals = (SCORE,)
-    signals_are_distances = False
 
     def _score(self, logits: Floats, distances: Floats) -> Floats:
         return distances[:, 0]
@@ -104,7 +91,6 @@ class GivenChance(TopLabelCalibrator):
     """A vendor's score from 0 to 1, taken at its word."""
 
     signals = (SCORE,)
-    signals_are_distances = False
 
     def _log_odds(self, logits: Floats, distances: Floats) -> Floats:
         return np.asarray(logit(distances[:, 0].clip(1e-15, 1 - 1e-15)))
@@ -114,14 +100,12 @@ class ScorePlatt(TrafficPlatt):
     """A rising logistic curve from a vendor's score, of any scale, to the chance that its answer is right."""
 
     signals = (SCORE,)
-    signals_are_distances = False
 
-    def _fit(self, rows: FitRows) -> None:
-        answered, weights = answered_traffic(self, rows, self.oos_rate)
-        self.are_chances_ = look_like_chances(answered.distances)
-        features = score_features(answered.distances[:, 0], self.are_chances_)
+    def _fit_curve(self, rows: Sample, weights: Floats) -> None:
+        self.are_chances_ = look_like_chances(rows.distances)
+        features = score_features(rows.distances[:, 0], self.are_chances_)
         self.centre_, self.spread_ = features.mean(0), np.where(features.std(0) > 1e-12, features.std(0), 1.0)
-        self.curve_ = rising_logistic((features - self.centre_) / self.spread_, softened(answered.correct), weights, 0)
+        self.curve_ = rising_logistic((features - self.centre_) / self.spread_, softened(rows.correct), weights, 0)
 
     def _log_odds(self, logits: Floats, distances: Floats) -> Floats:
         features = score_features(distances[:, 0], self.are_chances_)

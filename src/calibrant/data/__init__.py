@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from calibrant.catalogue import Registry
 from calibrant.data.corpus import Corpus, Rows
 from calibrant.data.hub import HubDataset, Reader
-from calibrant.registry import Registry
 
 __all__ = ["Corpus", "HubDataset", "Reader", "Rows"]
 

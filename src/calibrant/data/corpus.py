@@ -57,6 +57,11 @@ class Rows:
     def without(self, examples: set[Example]) -> "Rows":
         return self.where(np.array([example not in examples for example in self.examples], dtype=bool))
 
+    def distinct(self) -> "Rows":
+        """The first of each text's exact copies."""
+        first_of = {example: i for i, example in reversed(list(enumerate(self.examples)))}
+        return self.take(np.array(sorted(first_of.values()), np.int64))
+
     def split(self, share: float, seed: int) -> tuple["Rows", "Rows"]:
         return self.divide(math.ceil(round(share * len(self), 6)), seed, "split")
 

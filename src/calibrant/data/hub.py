@@ -41,7 +41,7 @@ class Reader:
 
     def fetch(self, source: HubDataset, split: str) -> Any:
         """A `datasets.Dataset`. Nothing after this call knows where it came from."""
-        return _from_hub(source, split) if self.mirror is None else _from_mirror(self.mirror, source, split)
+        return _from_mirror(_mirror_file(self.mirror, source, split)) if self.mirror else _from_hub(source, split)
 
     def open(self, source: HubDataset, split: str) -> Any:
         dataset = self.fetch(source, split)
@@ -75,12 +75,10 @@ def _mirror_file(mirror: Path, source: HubDataset, split: str) -> Path:
     return mirror / source.repository / config / f"{split}.parquet"
 
 
-def _from_mirror(mirror: Path, source: HubDataset, split: str) -> Any:
+def _from_mirror(path: Path) -> Any:
     import datasets
-    import pyarrow
     import pyarrow.parquet
 
-    path = _mirror_file(mirror, source, split)
     if not path.is_file():
         raise UnavailableError(f"the mirror has no {path}; add it, or leave out --data-dir to use the Hub")
     try:

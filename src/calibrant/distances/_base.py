@@ -12,13 +12,10 @@ _ROWS_AT_ONCE = 4096
 
 
 class Distance(Estimator, ABC):
-    """Never negative, and larger further from the training set. Subclasses write `_fit` and `_measure`."""
+    """Never negative, and larger further from the training set. A subclass overrides `_fit` and `_measure`."""
 
     # Where to compute, for those that can use a GPU. It changes no result, so it is not a setting.
     device = "cpu"
-
-    def check_rows(self, rows: int) -> None:
-        """Raises ValueError if the training set is too small. Called before any training starts."""
 
     def fit(self, embeddings: ArrayLike, labels: ArrayLike | None = None) -> Self:
         """Learns from the training embeddings, rows × width. Rows with the label -1 are left out."""
@@ -61,10 +58,6 @@ def chunks(vectors: Floats) -> Iterator[Floats]:
             row = start + int(np.isfinite(chunk).all(1).argmin())
             raise ValueError(f"row {row} of the embeddings is a non-finite vector")
         yield chunk
-
-
-def unit_length(vectors: Floats) -> Floats:
-    return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-300))
 
 
 def _matrix(embeddings: ArrayLike) -> Floats:

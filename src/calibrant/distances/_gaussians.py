@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from calibrant.arrays import Floats, Integers
-from calibrant.distances._base import Distance, chunks, unit_length
+from calibrant.arrays import Floats, Integers, unit_length
+from calibrant.distances._base import Distance, chunks
 
 
 class Mahalanobis(Distance):

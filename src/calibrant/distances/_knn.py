@@ -5,8 +5,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from calibrant.arrays import Floats, Integers
-from calibrant.distances._base import Distance, chunks, unit_length
+from calibrant.arrays import Floats, Integers, unit_length
+from calibrant.distances._base import Distance, chunks
 from calibrant.distances._gaussians import check_shrinkage, class_moments, whitening
 from calibrant.distances._search import (
     Search,

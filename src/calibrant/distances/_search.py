@@ -33,6 +33,7 @@ _COLUMNS_AT_ONCE = 32
 
 
 def open_search(reference: Floats, device: str, k: int) -> Search:
+    """Exact search: numpy's matrix product on a CPU, and FAISS or torch on a GPU."""
     if device == "cpu":
         return product_search(reference)
     if k <= _FAISS_GPU_MAX_K and importlib.util.find_spec("faiss"):
@@ -85,7 +86,11 @@ def _partition(costs: Floats, count: int) -> Integers:
 
 
 def sketch_search(reference: Floats, scan: Search) -> Search:
-    """`scan` answers when the sketches rule out too little."""
+    """Exact search for one query at a time, where reading every row from memory is the whole cost.
+
+    A row's sketch is its coordinates on the main axes, and the length of the rest. Sketches are never further
+    apart than their rows, so they rule most rows out. `scan` answers when they rule out too little.
+    """
     sample = reference[:: max(len(reference) // _ROWS_FOR_AXES, 1)].astype(np.float64)
     axes = np.linalg.eigh(sample.T @ sample)[1][:, -_AXES:].copy()
 
@@ -135,6 +140,11 @@ def sort_into_groups(reference: Floats) -> tuple[Floats, Integers, Integers]:
 
 
 def cluster_search(reference: Floats, centres: Floats, sizes: Integers, probes: int) -> Search:
+    """Approximate search: a query looks only into the nearest of the groups that `sort_into_groups` made.
+
+    FAISS's inverted file does the same one query at a time, from a second copy of the vectors. Here each
+    group meets all of its queries in one matrix product, and nothing is copied.
+    """
     ends = np.cumsum(sizes)
     half_norms, half_centres = (np.einsum("ij,ij->i", vectors, vectors) / 2 for vectors in (reference, centres))
 

@@ -9,9 +9,8 @@ import mmh3
 import numpy as np
 from numpy.typing import ArrayLike
 
-from calibrant.arrays import Floats, Integers, class_labels
+from calibrant.arrays import Floats, Integers, class_labels, unit_length
 from calibrant.calibrators._maths import log_odds, log_softmax
-from calibrant.distances._base import unit_length
 from calibrant.estimator import Estimator
 
 _SIMILARITIES_AT_ONCE = 2**22
@@ -28,9 +27,6 @@ class SecondOpinion(Estimator):
     The figures are the similarity to the nearest training phrase of that class and its margin over the other classes,
     both by embedding and by character TF-IDF, and a linear head's log-odds of that class. N-grams are kept as hashes.
     """
-
-    def check_rows(self, rows: int) -> None:
-        """Any number will do."""
 
     def fit(self, embeddings: ArrayLike, texts: Sequence[str], labels: ArrayLike, classes: int) -> Self:
         numbers = class_labels(labels, len(texts), classes)
@@ -109,7 +105,10 @@ class SecondOpinion(Estimator):
 
 
 def ngram_counts(texts: Sequence[str]) -> tuple[Integers, Integers, Integers]:
-    """For each distinct n-gram of each text, in the texts' order: the text's position, the n-gram and its count."""
+    """For each distinct n-gram of each text, in the texts' order: the text's position, the n-gram and its count.
+
+    The hashes are those of scikit-learn's `HashingVectorizer(analyzer="char_wb")`, which the runtime does not have.
+    """
     by_text = [list(chain.from_iterable(map(_ngrams_of, text.lower().split()))) for text in texts]
     owners = np.repeat(np.arange(len(texts)), [len(ngrams) for ngrams in by_text])
     ngrams = np.fromiter(chain.from_iterable(by_text), np.int64, len(owners))
@@ -120,8 +119,5 @@ def ngram_counts(texts: Sequence[str]) -> tuple[Integers, Integers, Integers]:
 @lru_cache(2**14)
 def _ngrams_of(word: str) -> tuple[int, ...]:
     padded = f" {word} "
-    return tuple(_hash(padded[start : start + n]) for n in _LENGTHS for start in range(len(padded) - n + 1))
-
-
-def _hash(ngram: str) -> int:
-    return abs(mmh3.hash(ngram.encode(errors="surrogatepass"))) % HASHED_NGRAMS
+    ngrams = (padded[start : start + n] for n in _LENGTHS for start in range(len(padded) - n + 1))
+    return tuple(abs(mmh3.hash(ngram.encode(errors="surrogatepass"))) % HASHED_NGRAMS for ngram in ngrams)

@@ -1,5 +1,6 @@
 import unicodedata
 from collections.abc import Sequence
+from functools import lru_cache
 from hashlib import blake2b
 from typing import Self
 
@@ -21,9 +22,6 @@ class UnfamiliarWords(Estimator):
 
     A word weighs log((N + 1) / (n + 1)) when n of the N training texts have it. Words are kept as hashes.
     """
-
-    def check_rows(self, rows: int) -> None:
-        """Any number will do."""
 
     def fit(self, texts: Sequence[str], labels: ArrayLike) -> Self:
         classes = class_labels(labels, len(texts), 2**31)
@@ -54,6 +52,7 @@ def words_in(text: str) -> list[str]:
     return list(dict.fromkeys(_WORD.findall(unicodedata.normalize("NFKC", str(text)).casefold())))
 
 
+@lru_cache(2**16)
 def word_hash(word: str) -> int:
     """62 bits that stand for a word."""
     return int.from_bytes(blake2b(word.encode(), digest_size=8).digest()) >> 2
@@ -61,15 +60,9 @@ def word_hash(word: str) -> int:
 
 def _words_of(texts: Sequence[str]) -> tuple[Integers, Integers]:
     """Each text's distinct words as hashes, with room to add a class's number, and whose each is."""
-    hashes: dict[str, int] = {}
-    owners, words = [], []
-    for owner, text in enumerate(texts):
-        for word in words_in(text):
-            if word not in hashes:
-                hashes[word] = word_hash(word)
-            owners.append(owner)
-            words.append(hashes[word])
-    return np.array(owners, np.int64), np.array(words, np.int64)
+    pairs = [(owner, word_hash(word)) for owner, text in enumerate(texts) for word in words_in(text)]
+    owners, words = np.array(pairs, np.int64).reshape(-1, 2).T
+    return owners, words
 
 
 def _find(ordered: Integers, values: Integers) -> Integers:

@@ -12,7 +12,7 @@ from zipfile import ZipFile
 
 from calibrant.errors import InputError
 from calibrant.files.columns import TITLE_LINES, Column, find_header, missing, no_such_column, positions
-from calibrant.files.nested import is_fasttext, read_fasttext
+from calibrant.files.nested import FASTTEXT_LABEL, read_fasttext
 from calibrant.files.table_file import Row, TableFile, as_text
 
 LONGEST_CELL = 1_000_000
@@ -23,7 +23,7 @@ def read_delimited(source: TableFile) -> Iterator[Row]:
     """Blank lines are not rows, but `""` in a table of one column is."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
     top = [line[:LONGEST_CELL] for line in islice(source.lines(), TITLE_LINES)]
-    if is_fasttext(top):
+    if FASTTEXT_LABEL.search(next((line for line in top if line.strip()), "")):
         yield from read_fasttext(source)
         return
     start, header, delimiter = _layout(source, top)
@@ -85,9 +85,8 @@ def read_parquet(source: TableFile) -> Iterator[Row]:
     from pyarrow.parquet import ParquetFile
 
     with ParquetFile(source.path) as file:
-        yield from read_arrow(
-            file.schema_arrow, lambda names: file.iter_batches(1024, columns=names), source.wanted, str(source.path)
-        )
+        schema, where = file.schema_arrow, str(source.path)
+        yield from read_arrow(schema, lambda names: file.iter_batches(1024, columns=names), source.wanted, where)
 
 
 def read_arrow(schema: Any, batches: Callable[..., Any], wanted: tuple[Column, ...], where: str) -> Iterator[Row]:

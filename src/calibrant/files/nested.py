@@ -9,7 +9,7 @@ from typing import Any
 from calibrant.errors import InputError
 from calibrant.files.table_file import Row, TableFile
 
-_FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
+FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
 # [Paris](city), [Paris]{"entity": "city"}, and a list of the second kind.
 _RASA_ENTITY = re.compile(r"\[([^\[\]]+)\](?:\([^()]+\)|\{[^{}]+\}|\[\s*\{[^\[\]]+\])")
 # With CLINC's prefix for out-of-scope rows, and the Hub's suffix for shards.
@@ -98,16 +98,11 @@ def _unnamed_row(source: TableFile, values: Sequence[Any], place: str) -> Row:
     return Row(place, header[: len(values)], values)
 
 
-def is_fasttext(top: Sequence[str]) -> bool:
-    """Whether a file's first line has a label of fastText's."""
-    return bool(_FASTTEXT_LABEL.search(next((line for line in top if line.strip()), "")))
-
-
 def read_fasttext(source: TableFile) -> Iterator[Row]:
     """The label may stand anywhere in its line."""
     for number, line in enumerate(source.lines(), 1):
         if line.strip():
-            yield _unnamed_row(source, (_FASTTEXT_LABEL.sub("", line), _FASTTEXT_LABEL.findall(line)), f"line {number}")
+            yield _unnamed_row(source, (FASTTEXT_LABEL.sub("", line), FASTTEXT_LABEL.findall(line)), f"line {number}")
 
 
 def read_rasa(source: TableFile) -> Iterator[Row]:

@@ -72,4 +72,4 @@ def _groups(in_scores: ArrayLike, out_scores: ArrayLike) -> _ranking.Ranking:
     inside, outside = finite(in_scores, "in_scores", 1), finite(out_scores, "out_scores", 1)
     if not len(inside) or not len(outside):
         raise ValueError("detection needs both groups: in-scope and out-of-scope scores")
-    return _ranking.Ranking.of_groups(inside, outside)
+    return _ranking.Ranking(np.r_[inside, outside], np.arange(len(inside) + len(outside)) < len(inside))

@@ -16,7 +16,7 @@ _CELLS_AT_ONCE = 250_000
 _BIAS_PER_DRIFT = 3
 
 
-@dataclass(frozen=True)
+@dataclass
 class Statistic:
     rows: int
     # Weights of shape (rows, m) to m values.

@@ -41,21 +41,17 @@ class Ranking:
         self.fpr95 = Statistic(len(scores), self._fpr95)
         self.aurc = Statistic(len(scores), self._aurc)
 
-    @classmethod
-    def of_groups(cls, inside: Floats, outside: Floats) -> "Ranking":
-        return cls(np.r_[inside, outside], np.arange(len(inside) + len(outside)) < len(inside))
-
     def _sweep(self, weights: Floats) -> tuple[Floats, Floats, Floats, Floats]:
         return *self._positive.sweep(weights), *self._negative.sweep(weights)
 
     def _auroc(self, weights: Floats) -> Floats:
         _, true, negative, false = self._sweep(weights)
-        beaten = _dot(negative, _at(true, self._true_before) + _at(true, self._true_with)) / 2
+        beaten = _dot(negative, true.take(self._true_before, 0) + true.take(self._true_with, 0)) / 2
         return np.asarray(beaten / (true[-1] * false[-1]))
 
     def _prauc(self, weights: Floats) -> Floats:
         positive, true, _, false = self._sweep(weights)
-        return np.asarray(_dot(positive, _share(true, _at(false, self._false_with))) / true[-1])
+        return np.asarray(_dot(positive, _share(true, false.take(self._false_with, 0))) / true[-1])
 
     def _fpr95(self, weights: Floats) -> Floats:
         _, true, _, false = self._sweep(weights)
@@ -65,13 +61,17 @@ class Ranking:
 
     def _aurc(self, weights: Floats) -> Floats:
         positive, true, negative, false = self._sweep(weights)
-        at_positives = _dot(positive, _share(_at(false, self._false_with), true))
-        at_negatives = _dot(negative, _share(false, _at(true, self._true_with)))
+        at_positives = _dot(positive, _share(false.take(self._false_with, 0), true))
+        at_negatives = _dot(negative, _share(false, true.take(self._true_with, 0)))
         return np.asarray((at_positives + at_negatives) / (true[-1] + false[-1]))
 
 
-def _at(sums: Floats, levels: Integers) -> Floats:
-    return sums.take(levels, axis=0)
+def prauc_by_line(scores: Floats, positives: int) -> Floats:
+    """The PRAUC of many candidate scores at once, one candidate a line, whose first columns are the positives."""
+    precisions = np.empty(len(scores))
+    for line, (every, own) in enumerate(zip(np.sort(-scores), np.sort(-scores[:, :positives]), strict=True)):
+        precisions[line] = (own.searchsorted(own, "right") / every.searchsorted(own, "right")).mean()
+    return precisions
 
 
 def _dot(left: Floats, right: Floats) -> Floats:

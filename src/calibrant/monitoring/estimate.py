@@ -20,7 +20,7 @@ from scipy.special import expit, logit
 from calibrant.arrays import Booleans, Floats
 from calibrant.deploy.export.reference_rows import Readings, ReferenceRows, is_accepted
 
-DRAWS = 400
+_DRAWS = 400
 _NEWTON_STEPS, _HALVINGS, _WIDEST_SHIFT = 25, 18, 40.0
 # The columns of a cell: messages that are alike in all of these are counted together.
 _ONE, _SCOPE, _RIGHT, _ACCEPTED, _REFUSED = range(5)
@@ -43,23 +43,23 @@ class Interval(NamedTuple):
         return cls(value, min(low, value), max(high, value))
 
 
-def logistic_draws(design: Floats, targets: Booleans, prior_spread: Floats, generator: np.random.Generator) -> Floats:
+def _logistic_draws(design: Floats, targets: Booleans, prior_spread: Floats, generator: np.random.Generator) -> Floats:
     """Draws × coefficients, from the Laplace approximation to their posterior under a normal prior around 0."""
     precision, best = np.diag(prior_spread**-2.0), np.zeros(design.shape[1])
     for _ in range(_NEWTON_STEPS):
         chance = expit(design @ best)
         curvature = (design.T * chance * (1 - chance)) @ design + precision
         best = best + np.linalg.solve(curvature, design.T @ (targets - chance) - precision @ best)
-    return np.vstack([best, generator.multivariate_normal(best, np.linalg.inv(curvature), DRAWS, method="cholesky")])
+    return np.vstack([best, generator.multivariate_normal(best, np.linalg.inv(curvature), _DRAWS, method="cholesky")])
 
 
-def resampled(counts: Floats, generator: np.random.Generator) -> Floats:
+def _resampled(counts: Floats, generator: np.random.Generator) -> Floats:
     """Draws × cells: each cell's share of the rows, by the Bayesian bootstrap."""
-    weights = np.vstack([counts, generator.gamma(counts, size=(DRAWS, len(counts)))])
+    weights = np.vstack([counts, generator.gamma(counts, size=(_DRAWS, len(counts)))])
     return np.asarray(weights / weights.sum(1, keepdims=True))
 
 
-def shifted_to(log_odds: Floats, shares: Floats, means: Floats) -> Floats:
+def _shifted_to(log_odds: Floats, shares: Floats, means: Floats) -> Floats:
     """Draws × cells of chances. Each draw's log-odds are moved alike, so that its chances average to its mean."""
     odds, shift = np.exp(-np.clip(log_odds, -60, 60)), np.zeros(len(means))
     for halving in range(1, _HALVINGS + 1):
@@ -81,29 +81,28 @@ class Estimate:
     misspelt: Interval
 
 
-class WindowEstimator:
-    """Fitted once on an export's reference rows. `accept_at` is the export's threshold, if it has one."""
+class TrafficMixture:
+    """An export's reference rows, fitted once to estimate any window. `accept_at` is its threshold, if it has one."""
 
     def __init__(self, reference: ReferenceRows, accept_at: float | None) -> None:
-        self._accept_at, generator = accept_at, np.random.default_rng(0)
+        self.reference, self._accept_at, generator = reference, accept_at, np.random.default_rng(0)
         self.knows_scope = bool(min(reference.outside.sum(), (~reference.outside).sum()) >= _FEWEST_OF_A_KIND)
         self._outside = outside = reference.outside & self.knows_scope
-        self._cells, self._odd_words = self._cells_of(reference.readings), reference.readings.odd_words
+        self._cells = self._cells_of(reference.readings)
         self._knows_refusals = self._cells[:, _REFUSED].sum() >= _FEWEST_OF_A_KIND
         answered = ~outside & (self._cells[:, _REFUSED] == 0)
-        self._right = logistic_draws(self._cells[answered], reference.correct[answered], _PRIOR_SPREAD, generator)
-        self._out_of_scope = logistic_draws(self._cells, outside, _PRIOR_SPREAD, generator)
+        self._right = _logistic_draws(self._cells[answered], reference.correct[answered], _PRIOR_SPREAD, generator)
+        self._out_of_scope = _logistic_draws(self._cells, outside, _PRIOR_SPREAD, generator)
         # Draws × rows, for the in-scope rows and for the others.
-        self._kinds = [
-            resampled(rows * 1.0, generator) for rows in (~outside, outside if self.knows_scope else ~outside)
-        ]
+        kinds = ~outside, outside if self.knows_scope else ~outside
+        self._kinds = [_resampled(rows * 1.0, generator) for rows in kinds]
 
     def estimate(self, window: Readings) -> Estimate:
         """The same readings, in any order, give the same estimate."""
         generator = np.random.default_rng(1)
         cells, counts = self._counted(window)
-        shares = resampled(counts, generator)
-        rate: Floats = np.zeros(DRAWS + 1)
+        shares = _resampled(counts, generator)
+        rate: Floats = np.zeros(_DRAWS + 1)
         right = expit(self._right @ cells.T) * (1 - cells[:, _REFUSED])
         # The mixture cannot place refusals if the reference has hardly any, so they are counted as out of scope.
         placed = shares * (self._knows_refusals | (cells[:, _REFUSED] == 0))
@@ -111,27 +110,29 @@ class WindowEstimator:
         placed = np.where(rest > 0, placed / np.maximum(rest, 1e-300), shares)
         if self.knows_scope:
             rate = self._oos_rate(cells, placed)
-            right *= 1 - shifted_to(self._out_of_scope @ cells.T, placed, np.clip(rate, 1e-4, 1 - 1e-4))
+            right *= 1 - _shifted_to(self._out_of_scope @ cells.T, placed, np.clip(rate, 1e-4, 1 - 1e-4))
         accepted, error = cells[:, _ACCEPTED] == 1, None
         if accepted.any():
             error = Interval.of(1 - _mean(right[:, accepted], shares[:, accepted], counts[accepted].sum(), generator))
-        mixture = (1 - rate[:, None]) * self._kinds[0] + rate[:, None] * self._kinds[1]
+        mixed = (1 - rate[:, None]) * self._kinds[0] + rate[:, None] * self._kinds[1]
         # Clearer messages than the reference's, such as repeats of remembered ones, do no harm.
-        gaps = [_gaps(abs(cells[:, each]), placed, abs(self._cells[:, each]), mixture) for each in (_SCOPE, _RIGHT)]
+        gaps = [_gaps(abs(cells[:, each]), placed, abs(self._cells[:, each]), mixed) for each in (_SCOPE, _RIGHT)]
         odd, times = np.unique(window.odd_words, return_counts=True)
+        usual_odd = self.reference.readings.odd_words
         return Estimate(
             oos_rate=Interval.of(1 - rest[:, 0] * (1 - rate)) if self.knows_scope else None,
             accuracy=Interval.of(_mean(right, shares, len(window), generator)),
             accepted=None if self._accept_at is None else Interval.of(shares @ accepted),
             accepted_error=error,
             borderline=_largest(np.hstack(gaps)),
-            misspelt=_largest(-_gaps(odd, resampled(times * 1.0, generator), self._odd_words, mixture)),
+            misspelt=_largest(-_gaps(odd, _resampled(times * 1.0, generator), usual_odd, mixed)),
         )
 
-    def weights(self, estimate: Estimate) -> Floats:
-        """Each reference row's share of a window that has this estimate's share out of scope."""
+    def expected_unaccepted(self, estimate: Estimate) -> Floats:
+        """Each reference row's share of a window that has this estimate, and 0 for a row that is accepted."""
         rate = estimate.oos_rate.value if estimate.oos_rate else 0.0
-        return np.asarray((1 - rate) * self._kinds[0][0] + rate * self._kinds[1][0])
+        shares = (1 - rate) * self._kinds[0][0] + rate * self._kinds[1][0]
+        return np.asarray(shares * ~self.accepts(self.reference.readings))
 
     def accepts(self, readings: Readings) -> Booleans:
         """Which of these messages the export accepts."""
@@ -167,7 +168,7 @@ class WindowEstimator:
 def _mean(chances: Floats, shares: Floats, rows: float, generator: np.random.Generator) -> Floats:
     """Draws of the share of rows that come out right, with the luck of the rows themselves."""
     shares = shares / shares.sum(1, keepdims=True)
-    luck = np.r_[0, generator.normal(size=DRAWS)] * np.sqrt((shares * chances * (1 - chances)).sum(1) / rows)
+    luck = np.r_[0, generator.normal(size=_DRAWS)] * np.sqrt((shares * chances * (1 - chances)).sum(1) / rows)
     return np.asarray((shares * chances).sum(1) + luck)
 
 

@@ -1,17 +1,16 @@
 """Rows for people to label, and the figures that the random ones give when they come back."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
 from scipy import stats
 
-from calibrant.arrays import Integers
+from calibrant.arrays import Booleans, Integers
 from calibrant.data.labels import match_label
-from calibrant.data.predictions.table import Answer
-from calibrant.data.tables.reading import PICKED_BECAUSE, is_picked
+from calibrant.data.tables.own import PICKED_BECAUSE, is_picked
 from calibrant.deploy.runtime.answerers import TableOptions
 from calibrant.errors import InputError
 from calibrant.files.table import tables_in
@@ -44,8 +43,12 @@ def sheets_to_label(
     messages = logs.messages(np.array([*audited, *reasons]))
 
     def line(row: int) -> dict[str, object]:
-        when = {} if times is None else {_TIME: _iso_time(int(times[row]))}
-        return {**when, **_cells(messages[row], export), _LABEL: ""}
+        """A message under the names by which `run` and `predict` find its columns."""
+        seconds = NO_TIME if times is None else int(times[row])
+        time = "" if seconds == NO_TIME else datetime.fromtimestamp(seconds, UTC).isoformat()
+        when = {} if times is None else {_TIME: time}
+        texts = dict(zip(("text", "text_pair"), messages[row].example, strict=False))
+        return {**when, **texts, **export.predictor.answerer.cells(messages[row]), _LABEL: ""}
 
     seen, picked = {messages[row].example for row in audited}, []
     for row, reason in reasons.items():
@@ -63,7 +66,10 @@ def measure(
     # Where each is first seen. Notes go to Prefect, so they quote no cell.
     unknown_labels: dict[str, str] = {}
     keep = [_LABEL] if isinstance(window_at, str) else [_LABEL, _TIME]
-    for path in _random_samples(labels, say):
+    for path in tables_in(labels):
+        if is_picked(path, None, None):
+            say(f"{path.name} was not drawn at random, so it measures nothing; add its rows to the training data.")
+            continue
         answers = export.predictor.predict_file(path, TableOptions(keep=keep, say=say))
         for row, (message, answer) in enumerate(answers, 1):
             label, *time = message.kept
@@ -83,34 +89,15 @@ def measure(
         say(f"{len(unknown_labels)} label(s) that the classifier lacks count as out of scope, as in {places}.")
     if not outcomes:
         say(f"{labels} has no labelled row of a random sample, so nothing was measured.")
-    return {window: _measured(np.array(rows)) for window, rows in outcomes.items()}
+    return {window: _audit_figures(*np.array(rows).T) for window, rows in outcomes.items()}
 
 
-def _iso_time(seconds: int) -> str:
-    return "" if seconds == NO_TIME else datetime.fromtimestamp(seconds, UTC).isoformat()
+def _audit_figures(outside: Booleans, right: Booleans, accepted: Booleans) -> AuditFigures:
+    error = _share(~right[accepted]) if accepted.any() else None
+    return AuditFigures(len(outside), _share(outside), _share(right), error)
 
 
-def _cells(message: Answer, export: MonitoredExport) -> Mapping[str, object]:
-    """A message under the names by which `run` and `predict` find its columns."""
-    return dict(zip(("text", "text_pair"), message.example, strict=False)) | export.predictor.answerer.cells(message)
-
-
-def _random_samples(labels: Path, say: Callable[[str], None]) -> Iterator[Path]:
-    for path in tables_in(labels):
-        if is_picked(path, None, None):
-            say(f"{path.name} was not drawn at random, so it measures nothing; add its rows to the training data.")
-        else:
-            yield path
-
-
-def _measured(outcomes: np.ndarray) -> AuditFigures:
-    outside, right, accepted = outcomes.T
-    return AuditFigures(
-        len(outcomes), _share(outside), _share(right), _share(~right[accepted]) if accepted.any() else None
-    )
-
-
-def _share(hits: np.ndarray) -> Interval:
+def _share(hits: Booleans) -> Interval:
     """With Clopper and Pearson's exact interval."""
     low, high = stats.binomtest(int(hits.sum()), len(hits)).proportion_ci()
     return Interval(float(hits.mean()), float(low), float(high))

@@ -1,7 +1,7 @@
 """Logs as an export answers them. A scored log holds about 30 bytes a message, and no text."""
 
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from hashlib import blake2b
 from itertools import islice
@@ -113,19 +113,17 @@ class Logs:
 
     def messages(self, rows: Integers) -> dict[int, Answer]:
         """Reads these rows again. A file that has none of them is not opened."""
-        return dict(self._read(np.unique(rows)))
-
-    def usual_intent(self, rows: Integers) -> str:
-        """The intent that most of these rows are nearest to."""
-        return self.predictor.label_names[int(np.bincount(self.scores.intent[rows]).argmax())]
-
-    def _read(self, rows: Integers) -> Iterator[tuple[int, Answer]]:
+        found: dict[int, Answer] = {}
         start = 0
         for path, size in self.sizes.items():
             if wanted := set(rows[(rows >= start) & (rows < start + size)].tolist()):
                 read = islice(self.predictor.read_messages(path, self.form.options()), max(wanted) - start + 1)
-                found = [(row, message) for row, message in enumerate(read, start) if row in wanted]
-                if len(found) < len(wanted):
+                found |= {row: message for row, message in enumerate(read, start) if row in wanted}
+                if not wanted <= found.keys():
                     raise InputError(f"{path} was cut short while it was read; run again")
-                yield from found
             start += size
+        return found
+
+    def usual_intent(self, rows: Integers) -> str:
+        """The intent that most of these rows are nearest to."""
+        return self.predictor.label_names[int(np.bincount(self.scores.intent[rows]).argmax())]

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.preprocessing import normalize
 
 from calibrant.arrays import Booleans, Floats, Integers
 from calibrant.deploy.export.reference_rows import ReferenceRows, plain_words
@@ -33,19 +35,23 @@ class Topic:
     growth: Interval
 
 
-def growing_topics(texts: Sequence[str], weight: float, reference: ReferenceRows, expected: Floats) -> list[Topic]:
+def growing_topics(texts: Sequence[str], share: float, reference: ReferenceRows, expected: Floats) -> list[Topic]:
     """The topics among `texts` that have grown, by falling growth.
 
     Args:
         texts: Messages that were not accepted, or a random sample of them.
-        weight: The share of the window that each of them stands for.
+        share: The share of the window that they stand for together.
         reference: The rows to compare with.
         expected: The share of the window that each reference row stands for, and 0 for one that is accepted.
     """
-    names, has_word = _words_by_row(texts)
+    if not any(map(plain_words, texts)):
+        return []
+    weight = float(share) / len(texts)
+    counter = CountVectorizer(analyzer=plain_words, dtype=np.float64)
+    has_word, names = sparse.csc_array(counter.fit_transform(texts)), counter.get_feature_names_out().tolist()
     usual, variance = (_sum_by_word(names, reference, expected**power) for power in (1, 2))
-    vectors, free = _tf_idf(has_word), np.ones(len(texts), bool)
-    topics = []
+    vectors = sparse.csr_array(normalize(has_word.multiply(np.log((len(texts) + 1) / has_word.sum(0)))))
+    free, topics = np.ones(len(texts), bool), []
     for _ in range(_GROUPS):
         seen = weight * (has_word.T @ free)
         surprise = (seen - usual) / np.sqrt(weight * seen + variance + _FEWEST_MESSAGES * weight**2)
@@ -66,25 +72,11 @@ def growing_topics(texts: Sequence[str], weight: float, reference: ReferenceRows
     return sorted(topics, key=lambda topic: -topic.growth.value)
 
 
-def _words_by_row(texts: Sequence[str]) -> tuple[list[str], sparse.csc_array]:
-    """The texts' words, and texts × words of which has which."""
-    pairs = [(row, word) for row, text in enumerate(texts) for word in plain_words(text)]
-    names, columns = np.unique(np.array([word for _, word in pairs], object), return_inverse=True)
-    rows = np.array([row for row, _ in pairs], np.int64)
-    return names.tolist(), sparse.csc_array((np.ones(len(rows)), (rows, columns)), (len(texts), len(names)))
-
-
 def _sum_by_word(names: Sequence[str], reference: ReferenceRows, values: Floats) -> Floats:
     """For each of these words, the sum of the values of the reference rows that have it."""
     hashes, places = np.unique(reference.words, return_inverse=True)
     sums = dict(zip(hashes.tolist(), np.bincount(places, values[reference.word_rows]).tolist(), strict=True))
     return np.array([sums.get(word_hash(name), 0.0) for name in names])
-
-
-def _tf_idf(has_word: sparse.csc_array) -> sparse.csr_array:
-    weighted = has_word.multiply(np.log((has_word.shape[0] + 1) / has_word.sum(0)))
-    lengths = np.sqrt(weighted.power(2).sum(1))
-    return sparse.csr_array(weighted.multiply(1 / np.maximum(lengths, 1e-12)[:, None]))
 
 
 def _spread(members: Booleans, vectors: sparse.csr_array, free: Booleans) -> Floats:

@@ -5,7 +5,7 @@ An alarm needs a whole interval past a margin.
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from calibrant.deploy.export.reference_rows import ReferenceRows
 from calibrant.deploy.runtime.predictor import Predictor
 from calibrant.errors import InputError
 from calibrant.hashing import file_digest
-from calibrant.monitoring.estimate import Estimate, Interval, WindowEstimator
+from calibrant.monitoring.estimate import Estimate, Interval, TrafficMixture
 from calibrant.monitoring.logs import Logs
 from calibrant.monitoring.topics import Topic, growing_topics
 
@@ -63,10 +63,14 @@ def judge(
 
     `measured_error` comes from labelled rows.
     """
-    errors = _errors(estimate, measured_error, promise) if promise else ()
+    findings = [*_errors(estimate, measured_error, promise)] if promise else []
+    for topic in topics:
+        name = f" ({', '.join(topic.words)})" if topic.words else ""
+        reason = f"a topic{name} has grown by {topic.growth.value:.0%} of all messages"
+        findings += _past(topic.growth, _NEW_TOPIC, reason)
     too_few = Verdict(WARNING, f"too few messages to judge, where {FEWEST_MESSAGES} are needed")
-    changes = _changes(estimate) if estimate else [too_few]
-    findings = sorted([*errors, *_topics(topics), *changes], key=lambda finding: finding.status != ALARM)
+    findings += _changes(estimate) if estimate else [too_few]
+    findings.sort(key=lambda finding: finding.status != ALARM)
     return Verdict(findings[0].status if findings else OK, "; ".join(finding.reason for finding in findings))
 
 
@@ -81,13 +85,6 @@ def _errors(estimate: Estimate | None, measured: Interval | None, promise: Promi
             status, chance = (ALARM, "is probably") if error.low > bound or cause else (WARNING, "may be")
             figure = f"{error.value:.1%} ({error.low:.1%} to {error.high:.1%}){cause}"
             yield Verdict(status, f"the error bound of {bound:.1%} {chance} broken: the {kind} error is {figure}")
-
-
-def _topics(topics: Sequence[Topic]) -> Iterator[Verdict]:
-    for topic in topics:
-        name = f" ({', '.join(topic.words)})" if topic.words else ""
-        reason = f"a topic{name} has grown by {topic.growth.value:.0%} of all messages"
-        yield from _past(topic.growth, _NEW_TOPIC, reason)
 
 
 def _changes(estimate: Estimate) -> Iterator[Verdict]:
@@ -163,20 +160,20 @@ class MonitoredExport:
         self.accept_at = certificate.accept_at if certificate else None
         bound = certificate.max_error if certificate else None
         self.promise = Promise(bound, certificate.oos_rate) if certificate and bound else None
-        self.estimator = WindowEstimator(self.reference, self.accept_at)
+        self.mixture = TrafficMixture(self.reference, self.accept_at)
 
     def limits(self) -> Iterator[str]:
         """In words, what this export does not let the monitor see."""
         if self.promise is None:
             yield "This export promises no error bound, so only a change in the traffic can raise an alarm."
-        if not self.estimator.knows_scope:
+        if not self.mixture.knows_scope:
             yield "This export has too few out-of-scope rows to estimate their share; label some, and export again."
         if not self.reference.had_texts:
             yield "This export's rows had no texts, so groups are ranked by size and raise no alarm."
 
     def assess(self, logs: Logs, windows: Sequence[Window], with_texts: bool = True) -> Iterator[Assessment]:
         """Without texts, no word of any message is in the results."""
-        accepted = self.estimator.accepts(logs.scores.readings)
+        accepted = self.mixture.accepts(logs.scores.readings)
         for start in range(0, len(windows), _WINDOWS_A_READ):
             batch = windows[start : start + _WINDOWS_A_READ]
             samples = [logs.sample(each.rows[~accepted[each.rows]], MOST_GROUPED) for each in batch]
@@ -186,26 +183,19 @@ class MonitoredExport:
                 if len(window.rows) < FEWEST_MESSAGES:
                     yield Assessment(window, judge(None, [], self.promise, measured))
                     continue
-                estimate = self.estimator.estimate(logs.scores.readings.take(window.rows))
+                estimate = self.mixture.estimate(logs.scores.readings.take(window.rows))
+                expected = self.mixture.expected_unaccepted(estimate)
                 texts = [" ".join(messages[row].example) for row in sample.tolist()]
-                topics = topics_of(self.reference, self.estimator, estimate, texts, 1 - accepted[window.rows].mean())
+                topics = growing_topics(texts, 1 - accepted[window.rows].mean(), self.reference, expected)
                 groups = tuple(_group(topic, logs, sample, texts, with_texts) for topic in topics)
                 compared = [group.topic for group in groups] if self.reference.had_texts else []
                 yield Assessment(window, judge(estimate, compared, self.promise, measured), estimate, groups)
 
 
-def topics_of(
-    reference: ReferenceRows, estimator: WindowEstimator, estimate: Estimate, texts: Sequence[str], share: float
-) -> list[Topic]:
-    """The growing topics among `texts`, a random sample of the `share` of a window that was not accepted."""
-    expected = estimator.weights(estimate) * ~estimator.accepts(reference.readings)
-    return growing_topics(texts, float(share) / len(texts), reference, expected) if texts else []
-
-
 def _group(topic: Topic, logs: Logs, sample: Integers, texts: Sequence[str], with_texts: bool) -> Group:
     rows = sample[topic.members]
     if not with_texts:
-        return Group(Topic((), topic.members, topic.share, topic.growth), rows, logs.usual_intent(rows), ())
+        return Group(replace(topic, words=()), rows, logs.usual_intent(rows), ())
     distinct = list(dict.fromkeys(texts[member][:_LONGEST_EXAMPLE] for member in topic.members))
     # Spread over its more typical half, since the very first are often one message reworded.
     examples = distinct[:: max(len(distinct) // (2 * _EXAMPLES), 1)][:_EXAMPLES]

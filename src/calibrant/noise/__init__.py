@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
+from calibrant.catalogue import Registry
 from calibrant.hashing import seed_of
-from calibrant.registry import Registry
 
 __all__ = ["Corrupt", "Noise"]
 

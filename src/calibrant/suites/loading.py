@@ -44,9 +44,8 @@ def suite_from_options(
     Raises InputError for options that do not go together.
     """
     tables = _given(data=data, train=train, traffic=traffic)
-    reading = _given(
-        text=text, label=label, out_of_scope=[""] if out_of_scope == "" else out_of_scope, encoding=encoding
-    )
+    outside = [""] if out_of_scope == "" else out_of_scope
+    reading = _given(text=text, label=label, out_of_scope=outside, encoding=encoding)
     answers = _given(predictions=predictions, predicted=predicted, score=score)
     usage = _given(head=head or None, prefix=prefix, trust_pickle=trust_pickle or None)
     risk = _given(oos_rate=oos_rate, max_error=max_error, vouch=vouch or None, reference_encoder=reference_encoder)
@@ -67,9 +66,8 @@ def suite_from_options(
         )
     table = Path(predictions or traffic or data or train or "").expanduser().absolute()
     # A model beside a table of predictions is judged on the same messages.
-    dataset = (
-        _given(name=name or table.stem, file=data, train=train, traffic=traffic or (model and predictions)) | reading
-    )
+    sample = traffic or (model and predictions)
+    dataset = _given(name=name or table.stem, file=data, train=train, traffic=sample) | reading
     network = _given(id=model, finetune="head" if head else None, prefix=prefix, trust_pickle=trust_pickle or None)
     models = [entry for entry in (answers, network) if entry]
     noise = {} if predictions else {"noise": {"keyboard": [1, 3]}}

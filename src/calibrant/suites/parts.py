@@ -1,24 +1,14 @@
 """What a suite is made of: kinds of value, sections with keys, and parts written as `name` or `{name, options}`."""
 
 import inspect
-from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar, get_type_hints
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    TypeAdapter,
-    ValidationError,
-    ValidationInfo,
-    model_validator,
-)
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
-from calibrant.catalogue import DISTANCES, METHODS, distance_signal
+from calibrant.catalogue import DISTANCES, METHODS, Registry, distance_signal
 from calibrant.errors import unknown_name
 from calibrant.models.recipe import SngpSettings
 from calibrant.noise import NOISES
@@ -51,10 +41,10 @@ Noises = Annotated[dict[str, Several[int]], AfterValidator(_known_levels)]
 TablePath = Annotated[Location, AfterValidator(from_suite_folder)]
 
 
-class Section(BaseModel):
+class Section(pydantic.BaseModel):
     """A mapping that refuses unknown keys, naming the nearest right one."""
 
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
     # The key that a bare value stands for.
     shorthand: ClassVar[str | None] = None
 
@@ -74,6 +64,8 @@ class Section(BaseModel):
 
 
 class Part(Section):
+    """A name with options, whose types are checked."""
+
     shorthand = "name"
     name: Name
     # What the results call it. By default its name, with any options in brackets.
@@ -90,8 +82,8 @@ class Part(Section):
             if key not in types:
                 raise unknown_name(f"option of {name}", str(key), [*types, "name", "label"])
             try:
-                options[key] = TypeAdapter(types[key]).validate_python(given[key])
-            except ValidationError as error:
+                options[key] = pydantic.TypeAdapter(types[key]).validate_python(given[key])
+            except pydantic.ValidationError as error:
                 raise ValueError(f"{key} of {name} is {given[key]!r}; {error.errors()[0]['msg'].lower()}") from None
         listed = ",".join(f"{key}={f'{v:g}' if isinstance(v, float) else v}" for key, v in options.items())
         return {"name": name, "label": given.get("label", f"{name}({listed})" if listed else name), "options": options}
@@ -101,33 +93,28 @@ class Part(Section):
         raise NotImplementedError
 
 
-def _constructor_types(kind: Callable[..., Any]) -> dict[str, Any]:
-    return {
-        name: Any if parameter.annotation is parameter.empty else parameter.annotation
-        for name, parameter in inspect.signature(kind, eval_str=True).parameters.items()
-    }
+class _EstimatorPart(Part):
+    """Its options are the arguments of a registered estimator's constructor."""
 
+    registry: ClassVar[Registry[Any]]
 
-class MethodSpec(Part):
     @classmethod
     def _option_types(cls, name: str) -> dict[str, Any]:
-        return _constructor_types(METHODS.get(name))
+        parameters = inspect.signature(cls.registry.get(name), eval_str=True).parameters
+        return {key: Any if each.annotation is each.empty else each.annotation for key, each in parameters.items()}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        METHODS.get(self.name)(**self.options).check_settings()
+        self.registry.get(self.name)(**self.options).check_settings()
         return self
 
 
-class DistanceSpec(Part):
-    @classmethod
-    def _option_types(cls, name: str) -> dict[str, Any]:
-        return _constructor_types(DISTANCES.get(name))
+class MethodSpec(_EstimatorPart):
+    registry = METHODS
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        DISTANCES.get(self.name)(**self.options).check_settings()
-        return self
+
+class DistanceSpec(_EstimatorPart):
+    registry = DISTANCES
 
     @property
     def signal(self) -> Signal:

@@ -10,7 +10,6 @@ from calibrant.calibration.partition import FIT_SHARE, OOS_FIT_SHARE
 from calibrant.calibration.spec import OWN
 from calibrant.data import DATASETS, Corpus, Reader, Rows
 from calibrant.data.corpus import NO_ROWS, Example
-from calibrant.data.tables.dividing import firsts
 from calibrant.errors import InputError, UnavailableError
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, UNLABELLED_SET, Sampling
 from calibrant.storage.runs.run_outputs import CALIBRATION, OWN_SOURCE, SPARE_OUT_OF_SCOPE, SPARE_VALIDATION, TRAIN
@@ -116,9 +115,8 @@ class PlannedData:
     def source_rows(self, source: str) -> Rows:
         if source not in self._sources:
             rows = self.corpora.get(source).train
-            self._sources[source] = _as_source(
-                rows if self.corpus.train.paired else rows.joined(), self.seed, self.taken
-            )
+            rows = rows if self.corpus.train.paired else rows.joined()
+            self._sources[source] = _as_source(rows, self.seed, self.taken)
         return self._sources[source]
 
     def left_out(self) -> Iterator[str]:
@@ -136,10 +134,8 @@ def rows_by_purpose(
     corpus: Corpus, spec: DatasetSpec, suite: Suite, seed: int, taken: frozenset[Example] = frozenset()
 ) -> dict[str, Rows]:
     """The sets that train, fit, certify and test, by their stored names. An empty one is left out."""
-    named = (
-        _from_traffic(corpus.traffic, spec) if len(corpus.traffic) else _from_splits(corpus, spec, suite, seed, taken)
-    )
-    named = {TRAIN: corpus.train.at_most(spec.limit.train, seed), **named}
+    named = {TRAIN: corpus.train.at_most(spec.limit.train, seed)}
+    named |= _from_traffic(corpus.traffic, spec) if corpus.traffic else _from_splits(corpus, spec, suite, seed, taken)
     return {name: rows for name, rows in named.items() if len(rows)}
 
 
@@ -167,7 +163,7 @@ def _from_splits(
         if not len(getattr(corpus, split)):
             raise InputError(f"{spec.name} has no usable {split} rows; give it more, and distinct, texts")
     validation, certifies = corpus.validation.at_most(spec.limit.validation, seed), suite.max_error is not None
-    own = firsts(_as_source(corpus.out_of_scope_own.at_most(spec.limit.validation, seed), seed, taken))
+    own = _as_source(corpus.out_of_scope_own.at_most(spec.limit.validation, seed), seed, taken).distinct()
     fitting = min(suite.calibration_size, math.ceil(len(validation) * (FIT_SHARE if certifies else 1)))
     calibration, spare = validation.divide(fitting, seed)
     own_fitting = min(math.ceil(len(own) * OOS_FIT_SHARE), max(suite.ood_sizes)) if certifies else len(own)

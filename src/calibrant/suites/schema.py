@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -9,7 +10,6 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    PrivateAttr,
     SerializeAsAny,
     ValidationInfo,
     field_validator,
@@ -20,7 +20,8 @@ from calibrant.calibration.spec import OWN
 from calibrant.catalogue import CLASSIFIERS
 from calibrant.classifiers.base import Classifier
 from calibrant.data import DATASETS
-from calibrant.data.tables.own import TABLE_SHIFTS, OwnData
+from calibrant.data.tables.dividing import TABLE_SHIFTS
+from calibrant.data.tables.own import OwnData
 from calibrant.errors import unknown_name
 from calibrant.models.checkpoints.folders import locate
 from calibrant.noise import NOISES
@@ -39,23 +40,13 @@ from calibrant.suites.parts import (
     from_suite_folder,
 )
 
-_OUR_SETS = {
-    "train",
-    "calibration",
-    "test",
-    "traffic",
-    "out_of_scope",
-    "noise_mean",
-    "own_source",
-    "unlabelled",
-    *TABLE_SHIFTS,
-}
+_OUR_SETS = ("train", "calibration", "test", "traffic", "out_of_scope", "noise_mean", "own_source", "unlabelled")
 
 
 def _unused_name(shift: str) -> str:
     noise, _, level = shift.rpartition("-")
     is_noise = noise in NOISES.names() and level.isdigit()
-    if shift.lower() in _OUR_SETS or shift.startswith("spare") or "/" in shift or is_noise:
+    if shift.lower() in _OUR_SETS + TABLE_SHIFTS or shift.startswith("spare") or "/" in shift or is_noise:
         raise ValueError(f"{shift!r} is kept for one of calibrant's own sets of rows; call the shift something else")
     return shift
 
@@ -106,7 +97,7 @@ class DatasetSpec(Section):
     encoding: Name | None = None
     """Of the dataset's text files, such as `cp1251`. By default it is detected."""
     # A dataset whose classifiers all bring their own rows needs only a name.
-    _needs_no_tables: bool = PrivateAttr(default=False)
+    _needs_no_tables: bool = False
 
     @field_validator("train", "validation", "test")
     @classmethod
@@ -119,7 +110,7 @@ class DatasetSpec(Section):
         return given if isinstance(given, dict) else dict.fromkeys(Limits.model_fields, given)
 
     @model_validator(mode="after")
-    def _known(self) -> Self:
+    def _file_goes_alone(self) -> Self:
         if self.file and (self.hub or self.train or self.validation or self.test):
             raise ValueError("file is one table to be split, so it goes with none of hub, train, validation and test")
         return self
@@ -143,21 +134,9 @@ class DatasetSpec(Section):
         """The user's own data, or None for a built-in dataset."""
         if not (self.file or self.train or self.hub or self._needs_no_tables):
             return None
-        return OwnData(
-            name=self.name,
-            train=self.file or self.train or ("train" if self.hub else None),
-            validation=self.validation,
-            test=self.test,
-            hub=self.hub,
-            config=self.config,
-            text=self.text,
-            label=self.label,
-            out_of_scope=self.out_of_scope or (),
-            out_of_scope_file=self.out_of_scope_file,
-            traffic=self.traffic,
-            shifts=self.shifts,
-            encoding=self.encoding,
-        )
+        settings = {field.name: getattr(self, field.name) for field in fields(OwnData)}
+        train = self.file or self.train or ("train" if self.hub else None)
+        return OwnData(**settings | {"train": train, "out_of_scope": self.out_of_scope or ()})
 
 
 def _of_its_kind(entry: Any, info: ValidationInfo) -> Classifier:

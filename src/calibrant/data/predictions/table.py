@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import islice, product
 from pathlib import Path
 from typing import NamedTuple
@@ -40,6 +40,12 @@ class AnswerColumns:
     predicted: str | None
     score: str | None
     probabilities: Mapping[str, str]
+
+    @cached_property
+    def wanted(self) -> list[Column]:
+        """Those that hold the answer, to come last in a record."""
+        names = (self.predicted, self.score, *self.probabilities)
+        return [Column("predictions", (name,) if name else (), required=False) for name in names]
 
 
 @dataclass(frozen=True)
@@ -97,11 +103,9 @@ class AnswerTable:
             prefixes = sorted({match[0] for name in free if (match := _PROBABILITY_PREFIX.match(name))})
             choices = [*(after(prefix, free) for prefix in prefixes), known({name: name for name in free})]
             return next((found for found in choices if len(known(found)) > 1), {})
-        if isinstance(self.probabilities, str):
-            if len(found := after(self.probabilities, free)) < 2:
-                raise InputError(
-                    f"{self.path}: no two columns start with {self.probabilities!r}; check `probabilities`"
-                )
+        if isinstance(prefix := self.probabilities, str):
+            if len(found := after(prefix, free)) < 2:
+                raise InputError(f"{self.path}: no two columns start with {prefix!r}; check `probabilities`")
             return found
         if absent := [name for name in self.probabilities if name not in free]:
             raise no_such_column([free], [Column("probabilities", (absent[0],))], self.path)
@@ -141,13 +145,10 @@ class AnswerParser:
         self._known, self._out_of_scope = list(dict.fromkeys([*labels, *out_of_scope])), out_of_scope
         self._classes = class_names(columns.probabilities.values())
         self.label_of = lru_cache(maxsize=2**15)(self._label_of)
-        names = (columns.predicted, columns.score, *columns.probabilities)
-        # To come last in a record.
-        self.wanted = [Column("predictions", (name,) if name else (), required=False) for name in names]
 
     def parse(self, record: Record, texts: int) -> Answer:
         """The record's first `texts` cells are its text."""
-        columns, own = self._columns, len(self.wanted)
+        columns, own = self._columns, len(self._columns.wanted)
         said, scored, *cells = record.cells[-own:]
         # Two columns may spell one class.
         chances: dict[str, float] = defaultdict(float)
@@ -214,6 +215,6 @@ def read_answers(
     """Streams one answer a row from a table that needs no true labels. `labels` are the classifier's classes."""
     columns = table.columns(table.header(text, encoding), [*labels, *out_of_scope], None, needs_label=False)
     parser, texts = AnswerParser(table.path, columns, labels, out_of_scope), text_columns(text)
-    wanted = [*texts, *(Column("--keep", (name,)) for name in keep), *parser.wanted]
+    wanted = [*texts, *(Column("--keep", (name,)) for name in keep), *columns.wanted]
     for record in read_table(Path(table.path), wanted, encoding, say):
         yield parser.parse(record, len(texts))

@@ -13,9 +13,9 @@ from calibrant.data.corpus import Corpus, Example
 from calibrant.data.hub import Reader
 from calibrant.data.labels import class_names, match_label
 from calibrant.data.predictions.table import LABEL_LIKE, Answer, AnswerColumns, AnswerParser, AnswerTable, is_fallback
-from calibrant.data.tables.dividing import cite
-from calibrant.data.tables.own import OwnData
-from calibrant.data.tables.reading import SAMPLE, Labelled, labelled, refuse_picked, table_records, without_tail
+from calibrant.data.tables.dividing import divide
+from calibrant.data.tables.labelled import Labelled, cite
+from calibrant.data.tables.own import TRAFFIC_MAY_LACK, OwnData
 from calibrant.errors import InputError
 from calibrant.files.columns import Column, matches, text_columns
 from calibrant.text import same_text
@@ -43,12 +43,11 @@ def load_answers(own: OwnData, table: AnswerTable, reader: Reader) -> tuple[Corp
     columns = table.columns(header, nameable, own.label, needs_label=not tables.traffic)
 
     truth = [Column("label", (columns.label,))] if columns.label else []
-    blank = AnswerParser(table.path, columns, (), ())
-    records = list(table_records(table.path, [*texts, *truth, *blank.wanted], own.encoding, reader, SAMPLE))
+    records = list(own.records(table.path, [*truth, *columns.wanted], reader, TRAFFIC_MAY_LACK))
     if truth:
-        refuse_picked(table.path, own.text, own.encoding)
-        records = without_tail(records, len(texts), own.blank_is_outside, reader)
-        traffic = [labelled(record, len(texts), own.blank_is_outside) for record in records]
+        own.refuse_picked(table.path)
+        kept = own.labelled(records, reader)
+        records, traffic = [record for record, _ in kept], [row for _, row in kept]
         known |= {row.label for row in traffic if row.label}
     labels = sorted(set(class_names(sorted(known)).values()))
     parser = AnswerParser(table.path, columns, labels, own.out_of_scope)
@@ -64,23 +63,22 @@ def load_answers(own: OwnData, table: AnswerTable, reader: Reader) -> tuple[Corp
             "spell them alike, or name the right column with `predicted`"
         )
     # A label may be out of scope although only the classifier uses it.
-    refused = {record.cells[-len(parser.wanted)].strip() for record in records} | set(columns.probabilities.values())
+    refused = {record.cells[-len(columns.wanted)].strip() for record in records} | set(columns.probabilities.values())
     only_said = [name for name in own.out_of_scope if match_label(name, labels) is None]
     only_said = [name for name in only_said if match_label(name, sorted(refused)) is not None]
-    own = replace(own, out_of_scope=[*own.out_of_scope, *filter(is_fallback, labels)])
-    tables = replace(tables, validation=[], test=[], traffic=traffic)
-    corpus = own.divide(tables, reader, {*said, *labels, *only_said})
+    outside = [*own.out_of_scope, *filter(is_fallback, labels)]
+    tables = replace(tables, out_of_scope_labels=outside, validation=[], test=[], traffic=traffic)
+    corpus = divide(tables, reader, {*said, *labels, *only_said})
     arrays = _as_arrays(answers, corpus.label_names, columns)
-    notes = (*corpus.notes, *_doubts(arrays, corpus, traffic, Path(table.path).name, bool(own.out_of_scope)))
+    notes = (*corpus.notes, *_doubts(arrays, corpus, traffic, Path(table.path).name, bool(outside)))
     return replace(corpus, notes=notes).without_leaks(reader.dropped), arrays
 
 
 def _labels_in(table: AnswerTable, header: list[str], own: OwnData) -> set[str]:
     """The labels that columns of probabilities could be named after."""
     names = [header[i] for i in matches(header, [own.label] if own.label else LABEL_LIKE)]
-    wanted = [*text_columns(own.text), *(Column("label", (name,), required=False) for name in names)]
-    records = table_records(table.path, wanted, own.encoding, Reader(None))
-    return {cell for record in records for cell in record.cells[len(wanted) - len(names) :] if cell.strip()}
+    records = own.records(table.path, [Column("label", (name,), required=False) for name in names], Reader(None))
+    return {cell for record in records for cell in record.cells[len(record.cells) - len(names) :] if cell.strip()}
 
 
 def _joined(traffic: list[Labelled], answers: list[Answer], path: str) -> tuple[list[Labelled], list[Answer]]:

@@ -1,124 +1,102 @@
-"""Numbers the labels of a user's tables, cuts the splits that they lack, and keeps each text to one split."""
+"""Gives each row of a user's tables its purpose: cuts the splits that they lack, and keeps each text to one split."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import partial
 
 import numpy as np
 
-from calibrant.arrays import OUT_OF_SCOPE, UNLABELLED
-from calibrant.data.corpus import LEAKED, Corpus, Example, Rows
+from calibrant.data.corpus import LEAKED, NO_ROWS, Corpus, Example, Rows, concatenate, divide_by_scope
 from calibrant.data.hub import Reader
-from calibrant.data.labels import class_names, label_key, match_label
-from calibrant.data.tables.reading import MOST_CLASSES, NO_CLASS, Labelled
-from calibrant.errors import InputError
-from calibrant.files.columns import is_name
+from calibrant.data.tables.labelled import Labelled, Numbering, about_rows, about_sample, about_splits
 from calibrant.hashing import seed_of
 from calibrant.text import same_text
 
+# With traffic to calibrate and score on, a given validation or test table becomes a shift of this name.
+TABLE_SHIFTS = ("validation_table", "test_table")
 _TRAIN_SHARE = 0.6
 
 
 @dataclass(frozen=True)
-class Numbering:
-    """Every class in order, those of them that are out of scope, and the class of each spelling."""
+class Tables:
+    """A dataset's rows as they were read. A table that was not given is empty."""
 
-    names: list[str]
-    outside: frozenset[str]
-    number_of: Mapping[str | None, int]
-
-    @classmethod
-    def of(
-        cls, tables: Sequence[list[Labelled]], predicted: Iterable[str], out_of_scope: Iterable[str], dataset: str
-    ) -> "Numbering":
-        """A class takes its commonest spelling in the first table that has it. Refuses classes that cannot be meant."""
-        commonest = (label for table in tables for label, _ in Counter(row.label for row in table).most_common())
-        name_of = class_names([NO_CLASS, *filter(None, commonest), *sorted(predicted)])
-        names, outside = sorted(set(name_of.values())), {NO_CLASS}
-        for label in out_of_scope:
-            if (found := match_label(label, names)) is None:
-                known = cite(names[1:], [row for table in tables for row in table], most=30)
-                raise InputError(f"unknown out-of-scope label of {dataset} {label!r}; use one of: {known}")
-            outside.add(names[found])
-        inside = {label_key(name) for name in names if name not in outside}
-        if not 2 <= len(inside) <= MOST_CLASSES:
-            raise InputError(
-                f"{dataset} has {len(inside)} class(es), and needs 2 to {MOST_CLASSES:,}; "
-                "check the column named by `label`"
-            )
-        # On a scale that has a sign it is a class. Elsewhere it stands for no label, or for no class.
-        if "-1" in inside and "-2" not in inside and not inside <= {"-1", "0", "1"}:
-            raise InputError(
-                f"{dataset} has the label -1; name it with `out_of_scope` if no class fits those rows, "
-                "empty it if they are unlabelled, or rename it if it is a class"
-            )
-        number = {name: i for i, name in enumerate(names)}
-        return cls(names, frozenset(outside), {label: number[name] for label, name in name_of.items()})
-
-    def rows(self, table: list[Labelled]) -> Rows:
-        """Numbered among all classes, out-of-scope ones included."""
-        numbers = [self.number_of.get(row.label, UNLABELLED) for row in table]
-        return Rows([row.example for row in table], np.array(numbers, np.int64))
-
-    def by_scope(self, table: list[Labelled]) -> Rows:
-        """Numbered among the in-scope classes, with -1 for the others and -2 for no label."""
-        rows, inside = self.rows(table), np.array([name not in self.outside for name in self.names])
-        numbers = np.where(inside, np.cumsum(inside) - 1, OUT_OF_SCOPE)
-        return Rows(rows.examples, np.where(rows.labels == UNLABELLED, UNLABELLED, numbers[rows.labels]))
-
-    def shift(self, name: str, table: list[Labelled], reader: Reader) -> Rows:
-        """The in-scope rows of a table that adds no class of its own."""
-        find = cache(lambda label: match_label(label, self.names))
-        spelling = {number: label for label, number in self.number_of.items()}
-        known = self.by_scope([row._replace(label=spelling[i]) for row in table if (i := find(row.label)) is not None])
-        inside = known.where(known.labels != OUT_OF_SCOPE)
-        if not len(inside):
-            raise InputError(f"no row of the shift {name} has one of the dataset's classes; check its labels")
-        reader.dropped[f"an unknown label in the shift {name}"] += len(table) - len(known)
-        reader.dropped[f"out of scope in the shift {name}"] += len(known) - len(inside)
-        return inside
+    name: str
+    out_of_scope_labels: Sequence[str]
+    train: list[Labelled]
+    validation: list[Labelled]
+    test: list[Labelled]
+    out_of_scope: list[Labelled]
+    traffic: list[Labelled]
+    shifts: Mapping[str, list[Labelled]]
 
 
-def cite(labels: Sequence[str], rows: Collection[Labelled], most: int = 5) -> str:
-    """Lists labels. One that may be a message in the wrong column, since no two texts share it, is told by its line."""
+def divide(tables: Tables, reader: Reader, predicted: Iterable[str] = ()) -> Corpus:
+    """Gives each row its purpose. `predicted` labels are classes even if no row has them."""
+    shifts = dict(tables.shifts)
+    if tables.traffic:
+        named = zip(TABLE_SHIFTS, (tables.validation, tables.test), strict=True)
+        shifts |= {name: rows for name, rows in named if rows}
+        tables = replace(tables, validation=[], test=[])
+    given = (tables.train, tables.validation, tables.test, tables.traffic)
+    numbering = Numbering.of(given, predicted, tables.out_of_scope_labels, tables.name)
+    train, strays = numbering.rows(tables.train), numbering.rows(tables.out_of_scope)
+    strays = _once_each(strays, "an out-of-scope", reader)
+    if tables.traffic:
+        validation, test = strays, NO_ROWS
+    else:
+        validation, test = numbering.rows(tables.validation), numbering.rows(tables.test)
+        train, validation, test = _three_splits(train, validation, test, reader.seed)
+        calibrating, tested = strays.split(0.5, reader.seed)
+        validation = concatenate([_once_each(validation, "a validation", reader), calibrating])
+        test = concatenate([test, tested])
+    corpus, trained = divide_by_scope(numbering.names, numbering.outside, train, validation, test), _texts_of(train)
+    corpus = replace(_without_overlap(corpus, trained, reader), traffic=numbering.by_scope(tables.traffic))
+    shifted = {
+        name: _unseen(numbering.shift(name, rows, reader), trained, f"also in train, in the shift {name}", reader)
+        for name, rows in shifts.items()
+    }
+    held_out = bool(tables.validation) + bool(tables.test)
+    judged = [row for table in given for row in table if row.label is not None]
+    doubts = (*about_sample(tables.traffic), *about_rows(judged, numbering), *about_splits(corpus, judged))
+    return replace(
+        corpus,
+        is_cut_from_train=not (tables.traffic or held_out),
+        validation_shares=(1.0, 1.0) if tables.traffic else _validation_shares(held_out, bool(len(strays))),
+        # Already read, since the rows that a shift loses are counted with the others.
+        shifts={name: partial(Rows, rows.examples, rows.labels) for name, rows in shifted.items()},
+        notes=tuple(dict.fromkeys([*reader.notes, *doubts])),
+    )
 
-    def shown(label: str) -> str:
-        places = {row.example: row.place for row in rows if row.label and label_key(row.label) == label_key(label)}
-        if is_name(label) or len(places) > 1:
-            return repr(label)
-        return next((f"the label at {place}" for place in places.values()), "a label that is only predicted")
 
-    return ", ".join(map(shown, labels[:most])) + (f" and {len(labels) - most} more" if labels[most:] else "")
-
-
-def three_splits(train: Rows, validation: Rows, test: Rows, seed: int) -> tuple[Rows, Rows, Rows]:
-    """Train, validation and test, of which the last two may be given empty."""
-    if len(validation) and len(test):
-        return train, validation, test
-    if len(validation) or len(test):
-        # Not from train, which a model that is used as it is has seen.
-        return train, *split_apart(validation if len(validation) else test, 0.5, seed)
-    train, rest = split_apart(train, _TRAIN_SHARE, seed)
-    return train, *split_apart(rest, 0.5, seed)
-
-
-def validation_shares(held_out_tables: int, has_out_of_scope_file: bool) -> tuple[float, float]:
+def _validation_shares(held_out_tables: int, has_out_of_scope_file: bool) -> tuple[float, float]:
     """Of the in-scope and the out-of-scope rows that a user adds, the shares that become validation rows."""
     inside = ((1 - _TRAIN_SHARE) / 2, 0.5, 1.0)[held_out_tables]
     # A single table's out-of-scope training rows calibrate too.
     return inside, 0.5 if has_out_of_scope_file else inside + _TRAIN_SHARE * (not held_out_tables)
 
 
-def split_apart(rows: Rows, share: float, seed: int) -> tuple[Rows, Rows]:
+def _three_splits(train: Rows, validation: Rows, test: Rows, seed: int) -> tuple[Rows, Rows, Rows]:
+    """Train, validation and test, of which the last two may be given empty."""
+    if len(validation) and len(test):
+        return train, validation, test
+    if len(validation) or len(test):
+        # Not from train, which a model that is used as it is has seen.
+        return train, *_split_apart(validation if len(validation) else test, 0.5, seed)
+    train, rest = _split_apart(train, _TRAIN_SHARE, seed)
+    return train, *_split_apart(rest, 0.5, seed)
+
+
+def _split_apart(rows: Rows, share: float, seed: int) -> tuple[Rows, Rows]:
     """By a hash of each text, within each label.
 
     So repeats go to one side, or the test would reward remembering them, and new rows move few old ones.
     """
     members: dict[int, list[Example]] = defaultdict(list)
     spellings = _first_spellings(rows)
-    distinct = firsts(Rows(spellings, rows.labels))
+    distinct = Rows(spellings, rows.labels).distinct()
     for example, label in zip(distinct.examples, distinct.labels.tolist(), strict=True):
         members[label].append(example)
     chosen: set[Example] = set()
@@ -129,44 +107,38 @@ def split_apart(rows: Rows, share: float, seed: int) -> tuple[Rows, Rows]:
     return rows.where(keep), rows.where(~keep)
 
 
-def texts_of(*parts: Rows) -> set[str]:
+def _texts_of(*parts: Rows) -> set[str]:
     """Their texts, whatever the case and spacing."""
     return {same_text(*example) for rows in parts for example in rows.examples}
 
 
-def unseen(rows: Rows, seen: set[str], reason: str, reader: Reader) -> Rows:
-    """The rows whose text is not among `texts_of` some others. The rest are counted."""
+def _unseen(rows: Rows, seen: set[str], reason: str, reader: Reader) -> Rows:
+    """The rows whose text is not among `_texts_of` some others. The rest are counted."""
     kept = rows.where(np.array([same_text(*example) not in seen for example in rows.examples], bool))
     return _counted(rows, kept, reason, reader)
 
 
-def once_each(rows: Rows, kind: str, reader: Reader) -> Rows:
+def _once_each(rows: Rows, kind: str, reader: Reader) -> Rows:
     """Copies of a text are not independent draws, and would make a threshold look surer than it is."""
-    return _counted(rows, firsts(_in_one_spelling(rows)), f"a repeat of {kind} text", reader)
+    return _counted(rows, _in_one_spelling(rows).distinct(), f"a repeat of {kind} text", reader)
 
 
-def without_overlap(corpus: Corpus, trained: set[str], reader: Reader) -> Corpus:
+def _without_overlap(corpus: Corpus, trained: set[str], reader: Reader) -> Corpus:
     """No row that trained is tested, and none that trained or is tested calibrates."""
     test, strays = (
-        unseen(rows, trained, "test text also in train", reader) for rows in (corpus.test, corpus.out_of_scope_test)
+        _unseen(rows, trained, "test text also in train", reader) for rows in (corpus.test, corpus.out_of_scope_test)
     )
-    tested = texts_of(test, strays)
+    tested = _texts_of(test, strays)
     # The training table's out-of-scope rows are in `trained`, and are themselves here to calibrate.
-    own = unseen(corpus.out_of_scope_own, tested | texts_of(corpus.train), LEAKED, reader)
+    own = _unseen(corpus.out_of_scope_own, tested | _texts_of(corpus.train), LEAKED, reader)
     return replace(
         corpus,
-        validation=unseen(corpus.validation, tested | trained, LEAKED, reader),
+        validation=_unseen(corpus.validation, tested | trained, LEAKED, reader),
         test=test,
         out_of_scope_test=strays,
         # Planning takes out exact copies, after it has drawn its sample.
         out_of_scope_own=_counted(own, _in_one_spelling(own), "a repeat of an out-of-scope text", reader),
     )
-
-
-def firsts(rows: Rows) -> Rows:
-    """Without exact copies."""
-    first_of = {example: i for i, example in reversed(list(enumerate(rows.examples)))}
-    return rows.take(np.array(sorted(first_of.values()), np.int64))
 
 
 def _first_spellings(rows: Rows) -> list[Example]:

@@ -1,59 +1,32 @@
-"""A user's own dataset, from files or from the Hub, and what they should know of it before trusting its figures."""
+"""A user's own dataset, from files or from the Hub. Rows that are left out are counted by reason."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import compress, islice
+from pathlib import Path
 
-from calibrant.data.corpus import NO_ROWS, Corpus, Rows, concatenate, divide_by_scope
+from calibrant.data.corpus import Corpus
 from calibrant.data.hub import HubDataset, Reader
-from calibrant.data.labels import label_key
-from calibrant.data.tables.dividing import (
-    Numbering,
-    cite,
-    once_each,
-    texts_of,
-    three_splits,
-    unseen,
-    validation_shares,
-    without_overlap,
-)
-from calibrant.data.tables.reading import (
-    NO_CLASS,
-    SAMPLE,
-    Labelled,
-    by_split,
-    hub_records,
-    labelled,
-    refuse_picked,
-    table_records,
-    without_tail,
-)
+from calibrant.data.tables.dividing import Tables, divide
+from calibrant.data.tables.labelled import MOST_CLASSES, NO_CLASS, Labelled
 from calibrant.errors import InputError
-from calibrant.files.columns import label_column, text_columns
-from calibrant.files.table_file import GARBLED
-from calibrant.text import same_text
+from calibrant.files.columns import Column, label_column, matches, text_columns
+from calibrant.files.grids import read_arrow
+from calibrant.files.nested import split_of
+from calibrant.files.table import Record, read_table, records_of, tables_in
 
-# With traffic to calibrate and score on, a given validation or test table becomes a shift of this name.
-TABLE_SHIFTS = ("validation_table", "test_table")
-_ENOUGH_TO_CALIBRATE = 200
-_REMEDIES = {
-    "label": 'label them, or if no class fits them say so with --out-of-scope "" (in a suite, out_of_scope: "")',
-    "text": "fill it in, or remove those that are not messages",
-    "answer": "add their answers to the table of predictions",
-}
+# What a row of traffic may lack. Leaving it out could hide an error from the certificate.
+TRAFFIC_MAY_LACK = ("text", "label")
+# Prodigy keeps the suggestions that its annotator turned down.
+_VERDICT = Column("answer", ("answer",), required=False)
+# The column that marks the rows which `calibrant monitor` picked for being hard.
+PICKED_BECAUSE = "picked_because"
+MOST_BYTES, MOST_ROWS = 4 * 2**30, 10_000_000
 
-
-@dataclass(frozen=True)
-class Tables:
-    """A dataset's rows as they were read. A table that was not given is empty."""
-
-    train: list[Labelled]
-    validation: list[Labelled]
-    test: list[Labelled]
-    out_of_scope: list[Labelled]
-    traffic: list[Labelled]
-    shifts: Mapping[str, list[Labelled]]
+# The rows of a JSON file or a folder that names its splits, by split. Any other table is all under "".
+Splits = dict[str, list[Labelled]]
 
 
 @dataclass(frozen=True)
@@ -82,143 +55,172 @@ class OwnData:
 
     def load(self, reader: Reader) -> Corpus:
         """Reads the tables and divides their rows."""
-        return self.divide(self.read(reader), reader)
+        return divide(self.read(reader), reader)
 
     def read(self, reader: Reader) -> Tables:
         """Reads every table that is given."""
-        texts = text_columns(self.text)
-        wanted = [*texts, label_column(self.label)]
-
-        def splits_in(table: str | None, hub: str | None = None, is_sample: bool = False) -> dict[str, list[Labelled]]:
-            if table is None:
-                return {"": []}
-            may_lack = SAMPLE if is_sample else ("label",) if self.blank_is_outside else ()
-            if hub:
-                records = hub_records(HubDataset(hub, self.config or "", (), ""), table, wanted, reader, may_lack)
-            else:
-                records = table_records(table, wanted, self.encoding, reader, may_lack)
-            splits = by_split(without_tail(records, -1, self.blank_is_outside, reader), hub or table)
-            return {split: [labelled(r, -1, self.blank_is_outside) for r in rows] for split, rows in splits.items()}
-
-        def pick(split: str, table: str | None, splits: dict[str, list[Labelled]]) -> list[Labelled]:
-            if "" not in splits and split not in splits:
-                raise InputError(f"{table} holds splits, but none for {split}; add it, or give another table")
-            return splits.get(split) or splits[""]
-
-        first = splits_in(self.train, self.hub)
+        first = self._splits_in(self.train, reader, self.hub)
         validation, test = (
-            pick(split, table, splits_in(table, self.hub)) if table else first.get(split, [])
+            _pick(split, table, self._splits_in(table, reader, self.hub)) if table else first.get(split, [])
             for split, table in (("validation", self.validation), ("test", self.test))
         )
-        strays = table_records(self.out_of_scope_file, texts, self.encoding, reader) if self.out_of_scope_file else ()
+        strays = self.records(self.out_of_scope_file, [], reader) if self.out_of_scope_file else ()
         if self.traffic:
-            refuse_picked(self.traffic, self.text, self.encoding)
+            self.refuse_picked(self.traffic)
+        traffic = self._splits_in(self.traffic, reader, is_traffic=True)
         return Tables(
-            train=pick("train", self.train, first),
+            name=self.name,
+            out_of_scope_labels=self.out_of_scope,
+            train=_pick("train", self.train, first),
             validation=validation,
             test=test,
             out_of_scope=[Labelled(record.cells, NO_CLASS, record.place) for record in strays],
-            traffic=[row for _, rows in sorted(splits_in(self.traffic, is_sample=True).items()) for row in rows],
-            shifts={name: pick("test", table, splits_in(table)) for name, table in self.shifts.items()},
+            traffic=[row for split in sorted(traffic) for row in traffic[split]],
+            shifts={name: _pick("test", table, self._splits_in(table, reader)) for name, table in self.shifts.items()},
         )
 
-    def divide(self, tables: Tables, reader: Reader, predicted: Iterable[str] = ()) -> Corpus:
-        """Gives each row its purpose. `predicted` labels are classes even if no row has them."""
-        shifts = dict(tables.shifts)
-        if tables.traffic:
-            named = zip(TABLE_SHIFTS, (tables.validation, tables.test), strict=True)
-            shifts |= {name: rows for name, rows in named if rows}
-            tables = replace(tables, validation=[], test=[])
-        given = (tables.train, tables.validation, tables.test, tables.traffic)
-        numbering = Numbering.of(given, predicted, self.out_of_scope, self.name)
-        train, strays = numbering.rows(tables.train), numbering.rows(tables.out_of_scope)
-        strays = once_each(strays, "an out-of-scope", reader)
-        if tables.traffic:
-            validation, test = strays, NO_ROWS
+    def records(self, table: str, more: list[Column], reader: Reader, may_lack: Sequence[str] = ()) -> Iterator[Record]:
+        """A file's or folder's texts and `more` columns, where every required cell but `may_lack` is filled in."""
+        path, wanted = Path(table), [*text_columns(self.text), *more]
+        _refuse_oversized(path)
+        has_verdicts = not any(matches(column.names, _VERDICT.names) for column in wanted)
+        records = read_table(path, [*wanted, _VERDICT] if has_verdicts else wanted, self.encoding, reader.notes.append)
+        return _usable(records, wanted, table, path.name, reader, may_lack)
+
+    def labelled(self, records: Iterable[Record], reader: Reader) -> list[tuple[Record, Labelled]]:
+        """Records whose text is followed by a label, without each file's tail that nobody has labelled yet."""
+        records, at = list(records), len(text_columns(self.text))
+        last = {record.file: i for i, record in enumerate(records) if record.cells[at].strip()}
+        reached = [i <= last.get(record.file, -1) for i, record in enumerate(records)]
+        # If the tails are the only blanks, they are the ones that the user means, as in a table sorted by label.
+        keeps_tails = self.blank_is_outside and all(record.cells[at].strip() for record in compress(records, reached))
+        rows = []
+        for record, is_reached in zip(records, reached, strict=True):
+            example, name, file = record.cells[:at], record.cells[at].strip(), record.file.name
+            lacks = "text" if not all(example) else "" if name or self.blank_is_outside else "label"
+            if is_reached or keeps_tails:
+                rows.append((record, Labelled(example, None if lacks else name, f"{file}, {record.place}", lacks)))
+            else:
+                reader.dropped[f"no label in {file}"] += 1
+        return rows
+
+    def refuse_picked(self, table: str) -> None:
+        """For a table that stands for the traffic, since a certificate holds only on a random sample."""
+        for file in tables_in(Path(table)):
+            if is_picked(file, self.text, self.encoding):
+                raise InputError(
+                    f"{file} holds rows that were picked, not drawn at random, so it cannot stand for the traffic; "
+                    "use audit.csv for that, and add these to the training rows"
+                )
+
+    def _splits_in(self, table: str | None, reader: Reader, hub: str | None = None, is_traffic: bool = False) -> Splits:
+        if table is None:
+            return {"": []}
+        may_lack = TRAFFIC_MAY_LACK if is_traffic else ("label",) if self.blank_is_outside else ()
+        if hub:
+            dataset, where = reader.fetch(HubDataset(hub, self.config or "", (), ""), table), f"{hub} ({table})"
+            _refuse_too_many(len(dataset), where)
+            wanted, arrow = (*text_columns(self.text), label_column(self.label)), dataset.with_format("arrow")
+            rows = read_arrow(dataset.features.arrow_schema, lambda _: arrow.iter(4096), wanted, where)
+            records = _usable(records_of(rows, wanted, where), wanted, where, table, reader, may_lack)
         else:
-            validation, test = numbering.rows(tables.validation), numbering.rows(tables.test)
-            train, validation, test = three_splits(train, validation, test, reader.seed)
-            calibrating, tested = strays.split(0.5, reader.seed)
-            validation = concatenate([once_each(validation, "a validation", reader), calibrating])
-            test = concatenate([test, tested])
-        corpus, trained = divide_by_scope(numbering.names, numbering.outside, train, validation, test), texts_of(train)
-        corpus = replace(without_overlap(corpus, trained, reader), traffic=numbering.by_scope(tables.traffic))
-        shifted = {
-            name: unseen(numbering.shift(name, rows, reader), trained, f"also in train, in the shift {name}", reader)
-            for name, rows in shifts.items()
-        }
-        held_out = bool(tables.validation) + bool(tables.test)
-        judged = [row for table in given for row in table if row.label is not None]
-        doubts = (*about_sample(tables.traffic), *about_rows(judged, numbering), *about_splits(corpus, judged))
-        return replace(
-            corpus,
-            is_cut_from_train=not (tables.traffic or held_out),
-            validation_shares=(1.0, 1.0) if tables.traffic else validation_shares(held_out, bool(len(strays))),
-            shifts={name: _already_read(rows) for name, rows in shifted.items()},
-            notes=tuple(dict.fromkeys([*reader.notes, *doubts])),
-        )
+            records = self.records(table, [label_column(self.label)], reader, may_lack)
+        return _by_split(self.labelled(records, reader), hub or table)
 
 
-def _already_read(rows: Rows) -> Callable[[], Rows]:
-    # Not on demand, since the rows that a shift loses are counted with the others.
-    return partial(rows.slice, 0, len(rows))
+def is_picked(file: Path, text: Sequence[str] | None, encoding: str | None) -> bool:
+    """Whether a file holds rows that were picked, and so are no sample of the traffic."""
+    first = islice(read_table(file, text_columns(text), encoding), 1)
+    return any(matches(record.header, [PICKED_BECAUSE]) for record in first)
 
 
-def calibration_warning(rows: int) -> str | None:
-    """A line if so few rows calibrate that the fit cannot be trusted."""
-    if rows >= _ENOUGH_TO_CALIBRATE:
-        return None
-    return f"only {rows} rows calibrate, too few to trust the fit; give it at least {_ENOUGH_TO_CALIBRATE}"
+def _by_split(rows: Iterable[tuple[Record, Labelled]], where: str) -> Splits:
+    parts: Splits = defaultdict(list)
+    for record, row in rows:
+        parts[record.part].append(row)
+    has_splits, splits = len(set(map(split_of, parts)) - {None}) > 1, defaultdict(list)
+    for part, members in parts.items():
+        if (split := split_of(part) if has_splits else "") is None:
+            raise InputError(f"{where} holds splits, and {part!r}, which is not one; move it, or name each table")
+        splits[split] += members
+    return dict(splits) or {"": []}
 
 
-def about_sample(traffic: list[Labelled]) -> Iterator[str]:
-    """The rows that cannot be judged."""
-    for lacks, remedy in _REMEDIES.items():
-        if places := [row.place for row in traffic if row.lacks == lacks]:
-            yield (
-                f"{len(places)} row(s) of traffic have no {lacks}, such as {places[0]}; they count as wrong in the "
-                f"certificate and are left out of the figures, so {remedy}"
-            )
+def _pick(split: str, table: str | None, splits: Splits) -> list[Labelled]:
+    if "" not in splits and split not in splits:
+        raise InputError(f"{table} holds splits, but none for {split}; add it, or give another table")
+    return splits.get(split) or splits[""]
 
 
-def about_rows(rows: list[Labelled], numbering: Numbering) -> Iterator[str]:
-    """What shows only before repeats are dropped and rows are divided."""
-    first: dict[str, Labelled] = {}
-    conflicts: dict[str, str] = {}
-    for row in rows:
-        earlier = first.setdefault(text := same_text(*row.example), row)
-        if numbering.number_of[earlier.label] != numbering.number_of[row.label]:
-            conflicts.setdefault(text, f"{earlier.place} and at {row.place}")
-    if conflicts:
-        where = next(iter(conflicts.values()))
-        yield f"{len(conflicts)} text(s) have two labels, such as that at {where}; keep the right one"
-    if garbled := [row.place for row in first.values() if any(map(GARBLED.search, row.example))]:
-        yield (
-            f"{len(garbled)} text(s) look garbled, such as that at {garbled[0]}; "
-            "they are used as they are, so export them again as UTF-8"
-        )
-    spellings = Counter(numbering.number_of[label] for label in {row.label for row in rows})
-    merged = sorted(numbering.names[number] for number, count in spellings.items() if count > 1)
-    # That 1.0 is 1 needs no saying.
-    if merged := [name for name in merged if any(map(str.isalpha, name))]:
-        yield f"several spellings were read as one class for {cite(merged, rows)}; rename any that is another class"
+def _usable(
+    records: Iterable[Record], wanted: Sequence[Column], where: str, name: str, reader: Reader, may_lack: Sequence[str]
+) -> Iterator[Record]:
+    required = [(i, column) for i, column in enumerate(wanted) if column.required]
+    last, last_column = required[-1]
+
+    @cache
+    def is_header_name(label: str) -> bool:
+        """Each distinct label comes here once, so a column of ids or texts is refused early."""
+        if is_header_name.cache_info().currsize > 3 * MOST_CLASSES:
+            raise InputError(f"{where} has over {MOST_CLASSES:,} classes; check the column named by `label`")
+        return bool(matches([label], last_column.names))
+
+    count = filled = 0
+    for record in records:
+        cells = record.cells
+        empty = [column.setting for i, column in required if not cells[i].strip()]
+        is_turned_down = cells[len(wanted) :] in (("reject",), ("ignore",))
+        if needed := [setting for setting in empty if setting not in may_lack]:
+            reader.dropped[f"no {needed[0]} in {name}"] += 1
+        elif is_turned_down and may_lack != TRAFFIC_MAY_LACK:
+            reader.dropped[f"the answer is reject or ignore in {name}"] += 1
+        elif (last_column.setting != "label" or is_header_name(cells[last])) and all(
+            matches([cells[i]], column.names) for i, column in required
+        ):
+            reader.dropped[f"a repeated header in {name}"] += 1
+        else:
+            _refuse_too_many(count := count + 1, where)
+            if is_turned_down and last_column.setting == "label":
+                cells, empty = (*cells[:last], "", *cells[last + 1 :]), ["label"]
+            filled += not empty
+            yield record._replace(cells=cells[: len(wanted)])
+    if not filled:
+        raise InputError(f"{where} has no row with every one of its cells filled in; check `text` and `label`")
 
 
-def about_splits(corpus: Corpus, rows: list[Labelled]) -> Iterator[str]:
-    """What shows once they are divided."""
-    if set(map(label_key, corpus.label_names)) == {"-1", "0", "1"}:
-        yield "the label '-1' is taken for a class; name it with `out_of_scope`, or empty it if it means no label"
-    trained = {same_text(*example) for example in corpus.train.examples}
-    if seen := sum(same_text(*example) in trained for example in corpus.traffic.examples):
-        yield (
-            f"{seen} of {len(corpus.traffic)} traffic texts are also in train; if they were copied there from this "
-            "sample they flatter the figures, so remove them from train"
-        )
-    splits, remedy = {"train": corpus.train, "validation": corpus.validation, "test": corpus.test}, "remove the class"
-    if len(corpus.traffic):
-        # A sample of traffic is expected to miss the rarer classes.
-        splits, remedy = {"train": corpus.train} if trained else {}, "name it with `out_of_scope`"
-    for name, split in splits.items():
-        present = set(split.labels.tolist())
-        if missing := [label for number, label in enumerate(corpus.label_names) if number not in present]:
-            yield f"{name} has no rows of {cite(missing, rows)}; add some, or {remedy}"
+def _refuse_oversized(path: Path) -> None:
+    """Takes a file or a folder of them."""
+    tables = tables_in(path)
+    if sum(table.stat().st_size for table in tables) > MOST_BYTES:
+        raise InputError(f"{path} is over {MOST_BYTES >> 30} GiB; give a sample of its rows")
+    _refuse_too_many(sum(map(_rows_at_least, tables)), path)
+
+
+def _refuse_too_many(rows: int, table: object) -> None:
+    if rows > MOST_ROWS:
+        raise InputError(f"{table} has over {MOST_ROWS:,} rows; give a sample of them")
+
+
+def _rows_at_least(table: Path) -> int:
+    """A file that cannot be opened counts for nothing here: its reader says what is wrong with it."""
+    import pyarrow.parquet
+
+    try:
+        if table.suffix.lower() == ".parquet":
+            return int(pyarrow.parquet.read_metadata(table).num_rows)
+        # A .json file may spread a row over many lines, and a workbook has no lines.
+        return 0 if table.suffix.lower() in (".json", ".xlsx") else _unquoted_lines(table) - 1
+    except (OSError, ValueError, pyarrow.ArrowException):
+        return 0
+
+
+def _unquoted_lines(table: Path) -> int:
+    lines, in_quotes = 0, False
+    with table.open("rb") as file:
+        for block in iter(partial(file.read, 2**20), b""):
+            between_quotes = block.replace(b'\\"', b"").split(b'"')
+            lines += b"".join(between_quotes[in_quotes::2]).count(b"\n")
+            in_quotes ^= len(between_quotes) % 2 == 0
+            if lines > MOST_ROWS + 1:
+                break
+    return lines
