@@ -1,15 +1,28 @@
-"""The four answers that a report opens with."""
+"""The sections that a report opens with: four answers, then what is certified and an explorer of other thresholds."""
 
-import shlex
+import math
 from collections.abc import Iterator
 from functools import partial
 
 from calibrant.calibration.candidates import SELECTORS
-from calibrant.calibration.summaries import no_threshold
+from calibrant.calibration.summaries import described, no_threshold
 from calibrant.certificate import Certificate
-from calibrant.dashboards.blocks import KEYS, PER_MODEL, About, Paragraph, Row, Section, Source, percent
-from calibrant.dashboards.thresholds import CERTIFICATES, foremost
+from calibrant.dashboards import charts
+from calibrant.dashboards.blocks import (
+    KEYS,
+    PER_MODEL,
+    About,
+    Block,
+    BlockMaker,
+    Cells,
+    Paragraph,
+    Row,
+    command_line,
+    in_percent,
+    percent,
+)
 
+_CERTIFICATES = "FROM certificates ORDER BY max_error"
 _CHOICE = f"""SELECT {KEYS}, training, series, validation_brier, chosen, clearly_behind
 FROM featured_cells ORDER BY validation_brier, series"""
 _MODELS = f"(SELECT DISTINCT run_id, {KEYS} FROM featured_cells)"
@@ -24,8 +37,13 @@ _NEXT = f"""SELECT *,
        (run_id, dataset, model) IN (SELECT (run_id, dataset, model) FROM baseline_checks WHERE outcome = 'worse')
            AND run_id NOT IN (SELECT run_id FROM baselines) AS is_worse,
        (SELECT count(*) FROM checkpoints WHERE run_id = m.run_id) AS checkpoints
-FROM {_MODELS} m LEFT JOIN ({CERTIFICATES}) USING (run_id, {KEYS})"""
+FROM {_MODELS} m LEFT JOIN ({_CERTIFICATES}) USING (run_id, {KEYS})"""
+_EXPLORER = f"""SELECT {KEYS}, d.accept_at, decision, n_right, d.n_wrong, n_out_of_scope, oos_rate,
+       min(max_error) FILTER (certified AND c.accept_at = d.accept_at) AS certified_error
+FROM decision_counts d JOIN certificates c USING ({KEYS})
+GROUP BY ALL ORDER BY d.accept_at, decision"""
 _OUTCOMES = {
+    None: "No earlier run to compare.",
     "worse": "Yes. It is worse than the baseline.",
     "unsettled": "Perhaps. It lost more than the tolerance, on too few rows to be sure.",
     "not_worse": "No.",
@@ -34,16 +52,39 @@ _OUTCOMES = {
 }
 
 
-def answers(source: Source) -> Section:
+def answers(make: BlockMaker) -> Iterator[Block]:
     brier = "The Brier score is the mean squared gap between the stated confidence and being right."
     none = "Nothing is certified for this model. Run its suite again, which trains nothing that it has."
-    blocks = [
-        source.words(About("choice", "Which method?", PER_MODEL, brier), _CHOICE, _method),
-        source.words(About("thousand", "How much traffic can be accepted?", PER_MODEL, "", none), CERTIFICATES, _share),
-        source.words(About("baseline", "Has it got worse?", PER_MODEL), _BASELINE, _since_baseline),
-        source.words(About("next", "What next?", PER_MODEL), _NEXT, partial(_next_steps, source.store)),
-    ]
-    return Section("Answers", blocks)
+    yield make.words(About("choice", "Which method?", PER_MODEL, brier), _CHOICE, _method)
+    yield make.words(About("thousand", "How much traffic can be accepted?", PER_MODEL, "", none), _CERTIFICATES, _share)
+    yield make.words(About("baseline", "Has it got worse?", PER_MODEL), _BASELINE, _since_baseline)
+    yield make.words(About("next", "What next?", PER_MODEL), _NEXT, partial(_next_steps, make.store))
+
+
+def thresholds(make: BlockMaker) -> Iterator[Block]:
+    none = "This model has no thresholds. The answer on traffic, at the top, says why."
+    explanation = (
+        "The chosen method, on the rows that its certificate was measured on. Only the diamonds are certified, and "
+        "only at the share out of scope that was stated. Every other point is a measurement, with no promise. "
+        "The last three columns divide each decision's own messages."
+    )
+    about = About("explorer", "Try a threshold", PER_MODEL, explanation, none)
+    yield Block(about, "explorer", _EXPLORER, make.fetch(_EXPLORER), spec=charts.explorer())
+
+    explanation = (
+        "With the chosen method. Several lines share the risk, so that you may pick any after looking. That is why "
+        "each has a higher confidence, and may accept less or ask for more labels, than the same error on its own."
+    )
+    cells: Cells = {
+        "Errors at most %": in_percent("max_error"),
+        "Accept from": lambda row: f"{row['accept_at']:.4f}" if row["certified"] else "not certified",
+        "Accepted %": lambda row: in_percent("test_accepted")(row) if row["certified"] else "",
+        "Errors seen %": in_percent("test_error"),
+        "More labels needed": lambda row: row["labels_needed"] or ("" if row["certified"] else "out of reach"),
+    }
+    about = About("certificates", "What can be certified", PER_MODEL, explanation, none)
+    yield make.table(about, f"FROM ({_CERTIFICATES}) WHERE max_error IS NOT NULL", cells)
+    yield make.words(About("certificate", "The certificate", PER_MODEL), _CERTIFICATES, _promise)
 
 
 def _method(cells: list[Row]) -> Iterator[Paragraph]:
@@ -59,7 +100,7 @@ def _method(cells: list[Row]) -> Iterator[Paragraph]:
 
 
 def _share(levels: list[Row]) -> Iterator[Paragraph]:
-    row = foremost(levels)
+    row = _foremost(levels)
     found = Certificate.from_json(row)
     if not found.certified:
         yield Paragraph("None with a promise, yet.", "trouble")
@@ -75,9 +116,7 @@ def _share(levels: list[Row]) -> Iterator[Paragraph]:
             f"{round(1000 * (found.test_clarified or 0))} and rejects {rejected}."
         )
     if found.held_on_test is False:
-        yield Paragraph(
-            f"The test rows had {percent(found.test_error)}% errors, which chance could explain.", "trouble"
-        )
+        yield Paragraph(f"The test rows had {percent(found.test_error)}% errors, which may be chance.", "trouble")
     if len(levels) > 1:
         yield Paragraph(
             f"The suite states no error, so {len(levels)} were tried at once, and this is the lowest that passed. "
@@ -89,9 +128,7 @@ def _share(levels: list[Row]) -> Iterator[Paragraph]:
 def _since_baseline(checks: list[Row]) -> Iterator[Paragraph]:
     first = checks[0]
     is_trouble = first["outcome"] in ("worse", "unsettled", "not_compared") and not first["is_baseline"]
-    yield Paragraph(
-        _OUTCOMES.get(first["outcome"], "No earlier run to compare."), "trouble" if is_trouble else "headline"
-    )
+    yield Paragraph(_OUTCOMES[first["outcome"]], "trouble" if is_trouble else "headline")
     for check in (check for check in checks if check["outcome"]):
         training = f" ({check['training']})" if len(checks) > 1 else ""
         yield Paragraph(f"Against run {check['baseline_run_id']}{training}: {check['detail'] or 'the same results'}.")
@@ -103,7 +140,7 @@ def _since_baseline(checks: list[Row]) -> Iterator[Paragraph]:
 
 
 def _next_steps(store: str, levels: list[Row]) -> Iterator[Paragraph]:
-    row = foremost(levels)
+    row = _foremost(levels)
     if row["failures"]:
         yield Paragraph(
             f"{row['failures']} step(s) of the suite's last run failed. Mend the causes, which are under "
@@ -111,7 +148,7 @@ def _next_steps(store: str, levels: list[Row]) -> Iterator[Paragraph]:
         )
     if row["is_worse"]:
         yield Paragraph("Find what changed before you ship it. If the loss is meant, make this run the baseline:")
-        yield Paragraph(shlex.join(["calibrant", "baseline", row["run_id"], "--store", store]), "command")
+        yield Paragraph(command_line("baseline", row["run_id"], store=store), "command")
     elif row["held_on_test"] is False:
         yield Paragraph("Check that the validation rows are drawn as the test rows are, before you rely on the bound.")
     elif row["certified"]:
@@ -121,24 +158,27 @@ def _next_steps(store: str, levels: list[Row]) -> Iterator[Paragraph]:
     elif row["labels_needed"]:
         yield Paragraph(f"Label about {row['labels_needed']:,} more messages, and run the suite again.")
     else:
-        yield Paragraph(
-            "Do as the answer on traffic says, and run the suite again. Mistakes shows where the model fails."
-        )
+        yield Paragraph("Do as the answer on traffic says, and run the suite again. Mistakes shows where it fails.")
 
 
 def _export_command(row: Row, store: str, is_one_of_many: bool) -> str:
-    words = [
-        "calibrant",
-        "export",
-        row["run_id"],
-        "--store",
-        store,
-        "--out",
-        f"bot-{row['run_id']}",
-        f"--method={row['series']}",
-    ]
-    words += ["--max-error", f"{row['max_error']:g}"]
+    options = {"store": store, "out": f"bot-{row['run_id']}", "method": row["series"], "max_error": row["max_error"]}
     # The levels hold all at once only at their own, higher confidence.
-    words += ["--confidence", f"{row['confidence']:g}"] if is_one_of_many and not row["on_traffic"] else []
-    words += [f"--{key}={row[key]}" for key in SELECTORS] if row["checkpoints"] > 1 else []
-    return shlex.join(words)
+    options["confidence"] = row["confidence"] if is_one_of_many and not row["on_traffic"] else None
+    options |= {key: row[key] for key in SELECTORS if row["checkpoints"] > 1}
+    return command_line("export", row["run_id"], **options)
+
+
+def _promise(levels: list[Row]) -> Iterator[Paragraph]:
+    if (row := _foremost(levels))["certified"]:
+        yield Paragraph(f"For {row['series']}.")
+        yield from map(Paragraph, described(Certificate.from_json(row)))
+    else:
+        yield Paragraph("There is none yet. The answer on traffic, at the top, says what one would take.")
+
+
+def _foremost(levels: list[Row]) -> Row:
+    """Of a model's certificates, the one with the lowest error, or else the one that is nearest to hand."""
+    if certified := [row for row in levels if row["certified"]]:
+        return min(certified, key=lambda row: row["max_error"])
+    return min(levels, key=lambda row: (row["labels_needed"] or math.inf, -(row["max_error"] or 0)))

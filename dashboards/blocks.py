@@ -1,12 +1,13 @@
 """What a report is made of. The page and the figure files are two renderings of the same blocks."""
 
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Row = dict[str, Any]
-# A table's headings, each with what it shows of a row.
-Cells = dict[str, Callable[[Row], Any]]
+# A table's headings, each with the column that it shows, or a function of the row.
+Cells = dict[str, str | Callable[[Row], Any]]
 
 # The columns of the `summary` view.
 HEADINGS = {
@@ -91,7 +92,7 @@ class Report:
 
 
 @dataclass(frozen=True)
-class Source:
+class BlockMaker:
     """Makes blocks from queries."""
 
     fetch: Callable[[str], list[Row]]
@@ -108,8 +109,12 @@ class Source:
         return Block(about, "words", sql, rows)
 
     def table(self, about: About, sql: str, cells: Cells) -> Block:
+        def text(cell: str | Callable[[Row], Any], row: Row) -> str:
+            value = row.get(cell) if isinstance(cell, str) else cell(row)
+            return "" if value is None else str(value)
+
         rows = [
-            {key: row[key] for key in about.by} | {heading: _text(cell(row)) for heading, cell in cells.items()}
+            {key: row[key] for key in about.by} | {heading: text(cell, row) for heading, cell in cells.items()}
             for row in self.fetch(sql)
         ]
         return Block(about, "table", sql, rows, list(cells))
@@ -130,12 +135,20 @@ def with_interval(value: float | None, low: float | None, high: float | None) ->
     return "" if value is None else f"{percent(value)} ({percent(low)}–{percent(high)})"
 
 
+def with_ends(column: str) -> Callable[[Row], str]:
+    """For a column whose interval is in COLUMN_low and COLUMN_high."""
+    return lambda row: with_interval(row[column], row[f"{column}_low"], row[f"{column}_high"])
+
+
+def command_line(*words: str, **options: object) -> str:
+    """A command of calibrant's, to paste into a shell. Options that are None or False are left out."""
+    given = {name: value for name, value in options.items() if value is not None and value is not False}
+    flags = ("--" + name.replace("_", "-") + ("" if value is True else f"={value}") for name, value in given.items())
+    return shlex.join(["calibrant", *words, *flags])
+
+
 def _grouped(rows: list[Row], by: tuple[str, ...]) -> dict[tuple[str, ...], list[Row]]:
     groups: dict[tuple[str, ...], list[Row]] = {}
     for row in rows:
         groups.setdefault(tuple(row[key] for key in by), []).append(row)
     return groups
-
-
-def _text(value: Any) -> str:
-    return "" if value is None else str(value)

@@ -1,4 +1,4 @@
-"""Vega-Lite specifications that compare methods, and the colours that methods keep throughout."""
+"""Vega-Lite specifications of the charts, and the colours that methods keep throughout."""
 
 import json
 from itertools import cycle
@@ -6,7 +6,8 @@ from typing import Any
 
 from calibrant.dashboards.blocks import Row
 
-Spec = dict[str, Any]
+# A Vega-Lite specification, or a part of one.
+Vega = dict[str, Any]
 
 # These stay apart under each kind of colour blindness, which a test simulates. Shapes say the same again.
 COLOURS = {
@@ -23,7 +24,7 @@ COLOURS = {
 }
 _SPARE = ("#EE3377", "#661100", "#6699CC", "#117733", "#999933", "#44AA99")
 _SHAPES = ("circle", "square", "triangle-up", "diamond", "cross", "triangle-down", "triangle-right", "triangle-left")
-WIDTH, _HEIGHT, _PANEL = 420, 240, 170
+_WIDTH, _HEIGHT, _PANEL = 420, 240, 170
 _CONFIG = {
     "font": "sans-serif",
     "view": {"stroke": None},
@@ -32,10 +33,11 @@ _CONFIG = {
     "header": {"labelFontSize": 12, "labelFontWeight": "bold", "labelLimit": 200, "title": None},
 }
 _BY_METHOD = {"field": "method", "type": "nominal"}
-POINT = {"type": "point", "filled": True, "size": 50, "opacity": 1}
+_POINT = {"type": "point", "filled": True, "size": 50, "opacity": 1}
+_RING = {"type": "point", "color": "black", "strokeWidth": 2, "opacity": 1}
 
 
-def fitted_to(spec: Spec, rows: list[Row]) -> tuple[Spec, list[Row]]:
+def fitted_to(spec: Vega, rows: list[Row]) -> tuple[Vega, list[Row]]:
     """Gives these rows' methods their colours and shapes, and dashes to the part of a series that those do not show."""
     if "method" not in rows[0]:
         return spec, rows
@@ -52,7 +54,7 @@ def fitted_to(spec: Spec, rows: list[Row]) -> tuple[Spec, list[Row]]:
     ranges = {"color": colours, "shape": [_SHAPES[place % len(_SHAPES)] for place in places]}
     has_variants = len({row["variant"] for row in rows}) > 1
 
-    def finish(part: Spec) -> Spec:
+    def finish(part: Vega) -> Vega:
         for channel, values in ranges.items():
             if isinstance(part.get(channel), dict) and part[channel].get("field") == "method":
                 part[channel]["scale"] = {"domain": methods, "range": values}
@@ -63,131 +65,148 @@ def fitted_to(spec: Spec, rows: list[Row]) -> tuple[Spec, list[Row]]:
     return json.loads(json.dumps(spec), object_hook=finish), rows
 
 
-def share(field: str, title: str, **scale: Any) -> Spec:
-    return {
-        "field": field,
-        "type": "quantitative",
-        "title": title,
-        "axis": {"format": "~%", "tickCount": 5},
-        "scale": scale,
-    }
+def share(field: str, title: str, **scale: Any) -> Vega:
+    """An axis in percent."""
+    return number(field, title, format="~%", tickCount=5) | {"scale": scale}
 
 
-def number(field: str, title: str, **axis: Any) -> Spec:
+def number(field: str, title: str, **axis: Any) -> Vega:
     return {"field": field, "type": "quantitative", "title": title, "axis": axis, "scale": {"zero": False}}
 
 
-def moment(field: str, title: str) -> Spec:
+def moment(field: str, title: str) -> Vega:
     return {"field": field, "type": "temporal", "title": title, "axis": {"tickCount": 3}, "scale": {"type": "utc"}}
 
 
-def lines(x: Spec, y: Spec, *, marked_every: int = 1, panels: str | None = None, under: Spec | None = None) -> Spec:
+def lines(x: Vega, y: Vega, *, marked_every: int = 1, panels: str | None = None, under: Vega | None = None) -> Vega:
     """A line for each series: the method's colour and shape, dashed by its variant."""
     shared = {"x": x, "y": y, "color": _BY_METHOD, "detail": {"field": "series"}}
     dashes = {"field": "variant", "type": "nominal", "legend": {"symbolType": "stroke", "symbolSize": 400}}
-    line = {"mark": {"type": "line", "clip": True}, "encoding": shared | {"strokeDash": dashes}}
+    line = _layer({"type": "line", "clip": True}, **shared, strokeDash=dashes)
     # The unmarked points are there too, for the pointer to find.
     shown = {"condition": {"test": f"datum.place % {marked_every} == 0", "value": 1}, "value": 0}
-    marks = {
-        "transform": [{"window": [{"op": "row_number", "as": "place"}], "groupby": ["series"]}],
-        "mark": POINT,
-        "encoding": shared | {"shape": _BY_METHOD, "opacity": shown, "tooltip": tooltip_of("series", x, y)},
-    }
-    return framed({"layer": [*([under] if under else []), line, marks]}, panels)
+    marks = _layer(_POINT, **shared, shape=_BY_METHOD, opacity=shown, tooltip=_tooltip("series", x, y))
+    marks["transform"] = [{"window": [{"op": "row_number", "as": "place"}], "groupby": ["series"]}]
+    return _chart([*([under] if under else []), line, marks], panels)
 
 
-def dots_by_shift() -> Spec:
-    x = share("value", "Percent")
-    rows: Spec = {
-        "field": "rows_of",
-        "type": "nominal",
-        "title": None,
-        "sort": None,
-        "axis": {"labelLimit": 90, "grid": True},
-    }
-    shared = {
-        "y": rows | {"axis": rows["axis"] | {"tickBand": "extent"}},
-        "yOffset": {"field": "series"},
-        "color": _BY_METHOD,
-    }
-    ends = [x | {"field": "low", "title": "From"}, x | {"field": "high", "title": "To"}]
-    tooltip = [{"field": "rows_of", "title": "Rows"}, *tooltip_of("series", x, *ends)]
-    layers = [
-        {"mark": "rule", "encoding": shared | {"x": x | {"field": "low"}, "x2": {"field": "high"}}},
-        {"mark": POINT, "encoding": shared | {"x": x, "shape": _BY_METHOD, "tooltip": tooltip}},
-    ]
-    spec = framed({"layer": layers}, "figure", WIDTH)
-    spec["spec"]["height"] = {"step": 9, "for": "offset"}
-    return spec
-
-
-def grey_line(x: Spec, y: Spec, detail: str) -> Spec:
+def grey_line(x: Vega, y: Vega, detail: str) -> Vega:
+    """A layer to draw under `lines`."""
     mark = {"type": "line", "color": "#dddddd", "strokeWidth": 7, "clip": True}
-    return {"mark": mark, "encoding": {"x": x, "y": y | {"aggregate": "mean"}, "detail": {"field": detail}}}
+    return _layer(mark, x=x, y=y | {"aggregate": "mean"}, detail={"field": detail})
 
 
-def variants_of_dac(x: Spec, y: Spec, field: str, panels: str | None = None) -> Spec:
+def dots_by_shift() -> Vega:
+    x, axis = share("value", "Percent"), {"labelLimit": 90, "grid": True, "tickBand": "extent"}
+    y = {"field": "rows_of", "type": "nominal", "title": None, "sort": None, "axis": axis}
+    shared: Vega = {"y": y, "yOffset": {"field": "series"}, "color": _BY_METHOD}
+    tooltip = [{"field": "rows_of", "title": "Rows"}, *_tooltip("series", x, *_ends(x))]
+    intervals = _layer("rule", **shared, x=x | {"field": "low"}, x2={"field": "high"})
+    dots = _layer(_POINT, **shared, x=x, shape=_BY_METHOD, tooltip=tooltip)
+    return _chart([intervals, dots], "figure", _WIDTH, {"step": 9, "for": "offset"})
+
+
+def variants_of_dac(x: Vega, y: Vega, field: str, panels: str | None = None) -> Vega:
     """All in DAC's colour, so the shape tells them apart."""
     kind, colour = {"field": field, "type": "nominal"}, COLOURS["dac"]
-    dots = {"x": x, "y": y, "shape": kind, "tooltip": tooltip_of(field, x, y)}
-    layers = [
-        {"mark": {"type": "line", "color": colour, "strokeWidth": 1}, "encoding": {"x": x, "y": y, "detail": kind}},
-        {"mark": {"type": "point", "color": colour, "size": 70, "opacity": 1}, "encoding": dots},
-    ]
-    return framed({"layer": layers}, panels)
+    line = _layer({"type": "line", "color": colour, "strokeWidth": 1}, x=x, y=y, detail=kind)
+    dot = {"type": "point", "color": colour, "size": 70, "opacity": 1}
+    return _chart([line, _layer(dot, x=x, y=y, shape=kind, tooltip=_tooltip(field, x, y))], panels)
 
 
-def reliability() -> Spec:
+def reliability() -> Vega:
     x = share("confidence", "Stated confidence", domain=[0, 1])
     y = share("accuracy", "Share right, or share of rows", domain=[0, 1])
-    colour = _BY_METHOD | {"legend": None}
-    histogram: Spec = {
-        "x": x | {"field": "bin_low"},
-        "x2": {"field": "bin_high"},
-        "y": y | {"field": "share"},
-        "y2": {"datum": 0},
-    }
-    diagonal = {"x": {"datum": 0}, "y": {"datum": 0}, "x2": {"datum": 1}, "y2": {"datum": 1}}
-    rows = {"field": "n", "title": "Rows"}
-    tooltip = [*tooltip_of("series", x, y | {"title": "Share right"}), rows]
+    colour, rows = _BY_METHOD | {"legend": None}, {"field": "n", "title": "Rows"}
+    bins: Vega = {"x": x | {"field": "bin_low"}, "x2": {"field": "bin_high"}, "y": y | {"field": "share"}}
     ends = [x | {"field": "bin_low", "title": "Confidence from"}, x | {"field": "bin_high", "title": "To"}]
-    histogram["tooltip"] = [*tooltip_of("series", *ends, y | {"field": "share", "title": "Share of rows"}), rows]
+    bins["tooltip"] = [*_tooltip("series", *ends, y | {"field": "share", "title": "Share of rows"}), rows]
+    diagonal: Vega = {"x": {"datum": 0}, "y": {"datum": 0}, "x2": {"datum": 1}, "y2": {"datum": 1}}
     layers = [
-        {"mark": {"type": "bar", "opacity": 0.25, "stroke": "white"}, "encoding": histogram | {"color": colour}},
-        {"mark": {"type": "rule", "color": "#bbbbbb", "strokeDash": [4, 3]}, "encoding": diagonal},
-        {"mark": "line", "encoding": {"x": x, "y": y, "color": colour}},
-        {"mark": POINT, "encoding": {"x": x, "y": y, "color": colour, "tooltip": tooltip}},
+        _layer({"type": "bar", "opacity": 0.25, "stroke": "white"}, **bins, y2={"datum": 0}, color=colour),
+        _layer({"type": "rule", "color": "#bbbbbb", "strokeDash": [4, 3]}, **diagonal),
+        _layer("line", x=x, y=y, color=colour),
+        _layer(_POINT, x=x, y=y, color=colour, tooltip=[*_tooltip("series", x, y | {"title": "Share right"}), rows]),
     ]
-    spec = framed({"layer": layers}, "series", _PANEL, _PANEL)
+    spec = _chart(layers, "series", _PANEL, _PANEL)
     spec["facet"]["sort"] = {"field": "position", "op": "min"}
     return spec | {"columns": 4}
 
 
-def front() -> Spec:
+def front() -> Vega:
+    """The values of φ that DAC tried, with the Pareto front and the one that it chose."""
     x, y = share("ece", "ECE on fitting rows", zero=False), share("missed", "1 – PRAUC", zero=False)
-    position = {
-        "x": x,
-        "y": y,
-        "tooltip": [{"field": "phi", "title": "φ", "format": ".3g"}, *tooltip_of("series", x, y)],
-    }
+    tooltip = [{"field": "phi", "title": "φ", "format": ".3g"}, *_tooltip("series", x, y)]
     colour = {"condition": {"test": "datum.on_front", "value": COLOURS["dac"]}, "value": "#cccccc"}
-    ring = {"type": "point", "size": 220, "color": "black", "strokeWidth": 2, "opacity": 1}
+    tried = _layer({"type": "circle", "size": 18}, x=x, y=y, tooltip=tooltip, color=colour)
+    chosen = _layer(_RING | {"size": 220}, "datum.chosen", x=x, y=y, tooltip=tooltip)
+    return _chart([tried, chosen], "series") | {"resolve": {"scale": {"x": "independent", "y": "independent"}}}
+
+
+def explorer() -> Vega:
+    """For the points that the page's explorer of thresholds computes."""
+    x, y = share("accepted", "Share accepted", domain=[0, 1]), share("error", "Errors among the accepted")
+    tooltip = [{"field": "accept_at", "title": "Accept from"}, *_tooltip("standing", x, y)]
+    label = {"type": "text", "align": "right", "dx": -10, "dy": -14}
     layers = [
-        {"mark": {"type": "circle", "size": 18}, "encoding": position | {"color": colour}},
-        {"transform": [{"filter": "datum.chosen"}], "mark": ring, "encoding": position},
+        _layer({"type": "line", "color": "#777777", "strokeDash": [4, 3]}, x=x, y=y),
+        _layer(_POINT | {"opacity": 0}, x=x, y=y, tooltip=tooltip),
+        _layer(_POINT | {"shape": "diamond", "size": 140, "color": COLOURS["dac"]}, "datum.promise", x=x, y=y),
+        _layer(label, "datum.promise", x=x, y=y, text={"field": "promise"}),
+        _layer(_RING | {"size": 320}, "datum.is_current", x=x, y=y),
     ]
-    return framed({"layer": layers}, "series") | {"resolve": {"scale": {"x": "independent", "y": "independent"}}}
+    return _chart(layers)
 
 
-def framed(spec: Spec, panels: str | None, width: int = 260, height: int = 200) -> Spec:
+def estimates(order: list[str]) -> Vega:
+    """A monitored export's figures over time, in panels of that order."""
+    x, y, blue = moment("started", "Window's start (UTC)"), share("value", "Percent", zero=False), COLOURS["dac"]
+    colour, shape = (
+        {"field": "status", "type": "nominal", "scale": {"domain": ["ok", "warning", "alarm"], "range": values}}
+        for values in ([blue, COLOURS["ts"], COLOURS["platt"]], ["circle", "square", "triangle-up"])
+    )
+    band: Vega = {"x": x, "y": y | {"field": "low"}, "y2": {"field": "high"}}
+    tooltip = [{"field": "period"}, *_tooltip("status", y | {"title": "Estimate"}, *_ends(y))]
+
+    def where_known(field: str, mark: Vega, is_readable: bool = True) -> Vega:
+        readout: Vega = {"tooltip": _tooltip("period", y | {"field": field, "title": field.title()})}
+        shown = readout if is_readable else {}
+        return _layer(mark | {"color": "black"}, f"isValid(datum.{field})", x=x, y=y | {"field": field}, **shown)
+
+    layers = [
+        _layer({"type": "area", "color": blue, "opacity": 0.15}, **band),
+        # One window alone has no area and no line.
+        _layer({"type": "rule", "color": blue, "opacity": 0.3}, **band),
+        _layer({"type": "line", "color": blue, "strokeWidth": 1}, x=x, y=y),
+        where_known("bound", {"type": "line", "interpolate": "step-after", "strokeDash": [5, 4]}, is_readable=False),
+        where_known("bound", {"type": "tick", "orient": "horizontal", "size": 10}),
+        _layer(_POINT | {"size": 90}, x=x, y=y, color=colour, shape=shape, tooltip=tooltip),
+        where_known("measured", _POINT | {"shape": "cross", "size": 90}),
+    ]
+    spec = _chart(layers, "figure", _WIDTH, 160)
+    spec["facet"]["sort"], spec["resolve"]["scale"] = order, {"y": "independent"}
+    return spec | {"columns": 2}
+
+
+def _layer(mark: Vega | str, where: str | None = None, /, **encoding: Any) -> Vega:
+    """`where` is a Vega expression that picks its rows."""
+    return {"mark": mark, "encoding": encoding} | ({"transform": [{"filter": where}]} if where else {})
+
+
+def _chart(layers: list[Vega], panels: str | None = None, width: int = 260, height: int | Vega = 200) -> Vega:
+    """With `panels`, there is one of that size for each value of that field."""
     if panels is None:
-        return spec | {"width": WIDTH, "height": _HEIGHT, "config": _CONFIG}
-    facet, inner = {"field": panels, "type": "nominal"}, spec | {"width": width, "height": height}
+        return {"layer": layers, "width": _WIDTH, "height": _HEIGHT, "config": _CONFIG}
+    facet, inner = {"field": panels, "type": "nominal"}, {"layer": layers, "width": width, "height": height}
     axes = {"axis": {"x": "independent", "y": "independent"}, "scale": {"x": "independent"}}
     return {"facet": facet, "spec": inner, "columns": 3, "resolve": axes, "config": _CONFIG}
 
 
-def tooltip_of(name: str, *axes: Spec) -> list[Spec]:
+def _ends(axis: Vega) -> list[Vega]:
+    return [axis | {"field": "low", "title": "From"}, axis | {"field": "high", "title": "To"}]
+
+
+def _tooltip(name: str, *axes: Vega) -> list[Vega]:
     formats = [{"format": ".1%"} if axis["axis"].get("format") == "~%" else {} for axis in axes]
     shown = [{key: axis[key] for key in ("field", "type", "title")} for axis in axes]
     return [{"field": name}, *(axis | form for axis, form in zip(shown, formats, strict=True))]

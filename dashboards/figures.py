@@ -32,10 +32,8 @@ def write_figures(folder: Path, report: Report, *sources: Path) -> int:
             elif block.kind == "table":
                 columns = [column for column in block.columns if any(row.get(column) for row in rows)]
                 lines = [columns, *([row.get(column, "") for column in columns] for row in rows)]
-                written[f"{name}.tex"], written[f"{name}.md"] = (
-                    latex_table(lines).encode(),
-                    markdown_table(lines).encode(),
-                )
+                written[f"{name}.tex"] = latex_table(lines).encode()
+                written[f"{name}.md"] = markdown_table(lines).encode()
     for name, content in written.items():
         if (path := folder / name).exists() and (old := path.read_bytes()) != content and not _is_signed(old, name):
             raise InputError(f"{path} is not as calibrant wrote it; remove it, or give --figures another folder")

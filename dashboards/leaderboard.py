@@ -1,7 +1,6 @@
 """The methods ranked on test rows, with intervals and ties."""
 
 from collections.abc import Callable, Iterator
-from operator import itemgetter
 
 from calibrant.dashboards import charts
 from calibrant.dashboards.blocks import (
@@ -10,11 +9,10 @@ from calibrant.dashboards.blocks import (
     PER_SHIFT,
     About,
     Block,
+    BlockMaker,
     Cells,
     Paragraph,
     Row,
-    Section,
-    Source,
     in_percent,
     percent,
     with_interval,
@@ -57,16 +55,16 @@ _FIGURES = """(SELECT * REPLACE (if((eval_set, metric) = ('traffic', 'brier'), '
  FROM leaderboard)"""
 
 
-def leaderboard(source: Source) -> Section:
-    return Section("Leaderboard", [_verdict(source), _overview(source), _every_shift(source), _of_one_shift(source)])
+def leaderboard(make: BlockMaker) -> Iterator[Block]:
+    yield from (_verdict(make), _overview(make), _every_shift(make), _of_one_shift(make))
 
 
-def _verdict(source: Source) -> Block:
+def _verdict(make: BlockMaker) -> Block:
     sql = f"""SELECT {KEYS}, eval_set, method, series, value, rank, behind_by, behind_low, behind_high
 FROM {_FIGURES} WHERE metric IN ('brier_top', 'auroc') AND NOT is_noise
 ORDER BY eval_set = 'out_of_scope', eval_set = 'test', eval_set <> 'traffic', eval_set, behind_by, series"""
     explanation = "These rankings are on test rows, and do not decide the choice of method."
-    return source.words(About("verdict", "", PER_MODEL, explanation), sql, _rankings)
+    return make.words(About("verdict", "", PER_MODEL, explanation), sql, _rankings)
 
 
 def _rankings(rows: list[Row]) -> Iterator[Paragraph]:
@@ -90,16 +88,16 @@ def _lead(second: Row) -> str:
     return f" Its lead over {second['series']} is {gap} points (95% interval {low} to {high}): {judgement}."
 
 
-def _overview(source: Source) -> Block:
+def _overview(make: BlockMaker) -> Block:
     sql = f"""SELECT {KEYS}, series, l.training, l.method, validation_brier,
        list({{'metric': metric, 'eval_set': eval_set, 'value': value, 'rank': rank}}
             ORDER BY metric, eval_set) AS figures
 FROM {_FIGURES} l LEFT JOIN featured_cells USING ({KEYS}, series)
 WHERE metric IN ('brier_top', 'ece', 'auroc') AND NOT is_noise
 GROUP BY {KEYS}, series, l.training, l.method, validation_brier ORDER BY l.method <> 'uncalibrated', series"""
-    found = source.fetch("SELECT DISTINCT suite, eval_set FROM leaderboard")
+    found = make.fetch("SELECT DISTINCT suite, eval_set FROM leaderboard")
     names = _SHORT_NAMES | {name: name for name in sorted({row["eval_set"] for row in found} - {*_SHORT_NAMES})}
-    cells: Cells = {"Method": itemgetter("series"), "Brier, validation ↓": in_percent("validation_brier")}
+    cells: Cells = {"Method": "series", "Brier, validation ↓": in_percent("validation_brier")}
     for metric, title in (("brier_top", "Brier"), ("ece", "ECE")):
         cells |= {f"{title}, {short} ↓": _figure(metric, name) for name, short in names.items()}
     cells |= {"AUROC ↑": _figure("auroc", "out_of_scope"), "What it is": _described}
@@ -109,7 +107,7 @@ GROUP BY {KEYS}, series, l.training, l.method, validation_brier ORDER BY l.metho
         "best, within chance. Brackets after a method hold its variant: the training, the distance, or the OOD source, "
         "whose rows stood for out-of-scope text in its fit."
     )
-    return source.table(About("overview", "At a glance", PER_MODEL, explanation), sql, cells)
+    return make.table(About("overview", "At a glance", PER_MODEL, explanation), sql, cells)
 
 
 def _figure(metric: str, eval_set: str) -> Callable[[Row], str]:
@@ -125,26 +123,24 @@ def _described(row: Row) -> str:
     return (_METHODS.get(method, "") + _TRAININGS.get(training, "")).removeprefix("; ")
 
 
-def _every_shift(source: Source) -> Block:
+def _every_shift(make: BlockMaker) -> Block:
     sql = f"""SELECT {KEYS}, method, series, if(metric = 'ece', 'ECE', 'Brier score') AS figure, value, low, high,
        if(eval_set = 'test', 'clean', eval_set) AS rows_of
 FROM {_FIGURES} WHERE metric IN ('brier_top', 'ece') AND eval_set <> 'noise_mean'
 ORDER BY eval_set <> 'test', eval_set <> 'traffic', is_noise, eval_set, series"""
-    explanation = (
-        "Clean text, traffic, your own shifts, then each noise. Further left is better; lines are 95% intervals."
-    )
+    explanation = "Clean text, traffic, your own shifts, then each noise. Left is better; lines are 95% intervals."
     about = About("shifts", "Every shift and noise", PER_MODEL, explanation, "No method here gives a confidence.")
-    return source.chart(about, sql, charts.dots_by_shift())
+    return make.chart(about, sql, charts.dots_by_shift())
 
 
-def _of_one_shift(source: Source) -> Block:
+def _of_one_shift(make: BlockMaker) -> Block:
     figure = "any_value({'value': value, 'low': low, 'high': high, 'rank': rank})"
     figures = ",\n       ".join(f"{figure} FILTER (metric = '{name}') AS {name}" for name in _METRICS)
     sql = f"""FROM (SELECT {KEYS}, eval_set, series, max(n) AS n,
        any_value(floor) FILTER (metric = 'ece') AS ece_floor,
        {figures}
 FROM {_FIGURES} GROUP BY ALL) ORDER BY brier_top.value, auroc.value DESC, series"""
-    cells: Cells = {"Method": itemgetter("series"), "Rows": itemgetter("n")}
+    cells: Cells = {"Method": "series", "Rows": "n"}
     for name, heading in _METRICS.items():
         cells[heading] = _ranked(name)
         cells |= {"ECE if perfect": in_percent("ece_floor")} if name == "ece" else {}
@@ -153,7 +149,7 @@ FROM {_FIGURES} GROUP BY ALL) ORDER BY brier_top.value, auroc.value DESC, series
         "AURC is the average error as more answers are accepted. Choose the out-of-scope rows above for AUROC, PRAUC "
         "(average precision) and FPR95 (those let in while 95% of in-scope rows are kept)."
     )
-    return source.table(About("leaderboard", "In detail", PER_SHIFT, explanation), sql, cells)
+    return make.table(About("leaderboard", "In detail", PER_SHIFT, explanation), sql, cells)
 
 
 def _ranked(metric: str) -> Callable[[Row], str]:

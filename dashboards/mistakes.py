@@ -1,7 +1,6 @@
 """The section on what the model gets wrong: by intent, and message by message."""
 
-from collections.abc import Callable
-from operator import itemgetter
+from collections.abc import Callable, Iterator
 
 from calibrant.dashboards.blocks import (
     KEYS,
@@ -9,10 +8,9 @@ from calibrant.dashboards.blocks import (
     PER_SHIFT,
     About,
     Block,
+    BlockMaker,
     Cells,
     Row,
-    Section,
-    Source,
     in_percent,
 )
 
@@ -29,11 +27,11 @@ _MADE_OF = f"""(SELECT DISTINCT {KEYS}, h.eval_set, row_set FROM leaderboard h J
     OR (h.eval_set = 'noise_mean' AND r.noise IS NOT NULL))"""
 
 
-def mistakes(source: Source) -> Section:
-    return Section("Mistakes", [_by_answer(source), _by_truth(source), _most_confident(source)])
+def mistakes(make: BlockMaker) -> Iterator[Block]:
+    yield from (_by_answer(make), _by_truth(make), _most_confident(make))
 
 
-def _by_answer(source: Source) -> Block:
+def _by_answer(make: BlockMaker) -> Block:
     sql = f"""FROM intent_decisions SEMI JOIN (FROM certificates) USING ({KEYS}, series)
 ORDER BY accepted_error * accepted * n DESC, error * n DESC, intent"""
     explanation = (
@@ -41,13 +39,13 @@ ORDER BY accepted_error * accepted * n DESC, error * n DESC, intent"""
         "clean and the out-of-scope test rows. The certificate bounds the error over all intents, not that of each. "
         "A suite that states max_error also shows what its threshold accepts."
     )
-    cells: Cells = {"Answered": itemgetter("intent"), "Rows": itemgetter("n"), "Wrong %": in_percent("error")}
+    cells: Cells = {"Answered": "intent", "Rows": "n", "Wrong %": in_percent("error")}
     cells |= {"Accepted %": in_percent("accepted"), "Wrong among the accepted %": in_percent("accepted_error")}
     about = About("intents", "Errors by intent", PER_MODEL, explanation, "This run chose no method for this model.")
-    return source.table(about, sql, cells)
+    return make.table(about, sql, cells)
 
 
-def _by_truth(source: Source) -> Block:
+def _by_truth(make: BlockMaker) -> Block:
     sql = f"""WITH pooled AS (
     SELECT {KEYS}, training, m.eval_set, label, predicted, correct, sum(n) AS n, sum(n * confidence) AS confidence
     FROM confusions c JOIN {_MADE_OF} m USING ({KEYS}) WHERE c.eval_set = row_set GROUP BY ALL
@@ -60,14 +58,10 @@ SELECT {KEYS}, training, eval_set, label, sum(n) AS n, sum(n * correct::INT) / s
 FROM ranked GROUP BY {KEYS}, training, eval_set, label HAVING accuracy < 1
 QUALIFY row_number() OVER (PARTITION BY {KEYS}, training, eval_set ORDER BY accuracy, label) <= 6
 ORDER BY training <> 'standard', training, accuracy, label"""
-    cells: Cells = {**_training(source), "Intent": itemgetter("label"), "Rows": itemgetter("n")}
-    cells |= {
-        "Right %": in_percent("accuracy"),
-        "Confidence %": in_percent("confidence"),
-        "Most often taken for": _taken_for,
-    }
+    cells: Cells = {**_training(make), "Intent": "label", "Rows": "n", "Right %": in_percent("accuracy")}
+    cells |= {"Confidence %": in_percent("confidence"), "Most often taken for": _taken_for}
     none = "No in-scope row here was answered wrongly. Out-of-scope rows have no intent of their own."
-    return source.table(About("classes", "The intents that are missed most", PER_SHIFT, "", none), sql, cells)
+    return make.table(About("classes", "The intents that are missed most", PER_SHIFT, "", none), sql, cells)
 
 
 def _taken_for(row: Row) -> str:
@@ -78,25 +72,25 @@ def _taken_for(row: Row) -> str:
     return f"a tie of {', '.join(labels[:3])}{more} ({times} each)"
 
 
-def _most_confident(source: Source) -> Block:
-    texts = _TEXTS if source.with_texts else {}
+def _most_confident(make: BlockMaker) -> Block:
+    texts = _TEXTS if make.with_texts else {}
     shown = "".join(f", {column}" for column in texts.values())
     sql = f"""SELECT {KEYS}, m.eval_set, training, row_set, "row", confidence, predicted, label{shown}
 FROM mistakes JOIN {_MADE_OF} m USING ({KEYS}) WHERE mistakes.eval_set = row_set
 QUALIFY row_number() OVER (PARTITION BY {KEYS}, training, m.eval_set ORDER BY confidence DESC, row_set, "row") <= 8
 ORDER BY training <> 'standard', training, confidence DESC"""
-    cells: Cells = {**_training(source), "Row": lambda row: f"{row['row_set']} {row['row']}"}
-    cells |= {"Confidence %": in_percent("confidence"), "Said": itemgetter("predicted")}
+    cells: Cells = {**_training(make), "Row": lambda row: f"{row['row_set']} {row['row']}"}
+    cells |= {"Confidence %": in_percent("confidence"), "Said": "predicted"}
     cells |= {"Truth": lambda row: row["label"] or "(out of scope)"}
     cells |= {heading: _shortened(column) for heading, column in texts.items()}
     explanation, none = "What the model itself was surest of, and got wrong.", "No row here was answered wrongly."
-    return source.table(About("mistakes", "The most confident mistakes", PER_SHIFT, explanation, none), sql, cells)
+    return make.table(About("mistakes", "The most confident mistakes", PER_SHIFT, explanation, none), sql, cells)
 
 
-def _training(source: Source) -> Cells:
+def _training(make: BlockMaker) -> Cells:
     """A column for the way of training, if some model has more than one."""
-    several = source.fetch(f"SELECT {KEYS} FROM featured_cells GROUP BY ALL HAVING count(DISTINCT training) > 1")
-    return {"Training": itemgetter("training")} if several else {}
+    several = make.fetch(f"SELECT {KEYS} FROM featured_cells GROUP BY ALL HAVING count(DISTINCT training) > 1")
+    return {"Training": "training"} if several else {}
 
 
 def _shortened(column: str) -> Callable[[Row], str]:

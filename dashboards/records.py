@@ -1,8 +1,7 @@
 """The sections on a suite's earlier runs, and on how its latest was made."""
 
 import json
-from collections.abc import Callable
-from operator import itemgetter
+from collections.abc import Callable, Iterator
 
 from calibrant.dashboards import charts
 from calibrant.dashboards.blocks import (
@@ -12,9 +11,9 @@ from calibrant.dashboards.blocks import (
     PER_SUITE,
     About,
     Block,
+    BlockMaker,
+    Cells,
     Row,
-    Section,
-    Source,
     in_percent,
 )
 
@@ -34,7 +33,7 @@ _ROWS = {
 _LATEST = "run_id IN (SELECT run_id FROM latest_runs)"
 
 
-def history(source: Source) -> Section:
+def history(make: BlockMaker) -> Iterator[Block]:
     recent = f"""FROM summary
 QUALIFY dense_rank() OVER (PARTITION BY suite ORDER BY started_at DESC) <= {_RUNS_SHOWN}
     AND count(DISTINCT run_id) OVER (PARTITION BY {KEYS}) > 1"""
@@ -45,49 +44,39 @@ ORDER BY figure, series, started"""
     spec = charts.lines(when, charts.share("value", "Percent", zero=False), panels="figure")
     spec["resolve"]["scale"]["y"] = "independent"
     by_run = f"SELECT {KEYS}, run_id, series, {', '.join(HEADINGS)}\n{recent} ORDER BY started_at, series"
-    rows = [{HEADINGS.get(key, key): value for key, value in row.items()} for row in source.fetch(by_run)]
+    rows = [{HEADINGS.get(key, key): value for key, value in row.items()} for row in make.fetch(by_run)]
     once = "This model has been in only one run of this suite."
-    over_runs = About("history", "Over the runs", PER_MODEL, f"The suite's last {_RUNS_SHOWN} runs at most.", once)
-    two_runs = About("two-runs", "Two runs side by side", PER_MODEL, "Percent.", once)
-    blocks = [source.chart(over_runs, over_time, spec), Block(two_runs, "two_runs", by_run, rows, [*HEADINGS.values()])]
-    return Section("History", blocks)
+    about = About("history", "Over the runs", PER_MODEL, f"The suite's last {_RUNS_SHOWN} runs at most.", once)
+    yield make.chart(about, over_time, spec)
+    about = About("two-runs", "Two runs side by side", PER_MODEL, "Percent.", once)
+    yield Block(about, "two_runs", by_run, rows, [*HEADINGS.values()])
 
 
-def provenance(source: Source) -> Section:
+def provenance(make: BlockMaker) -> Iterator[Block]:
+    about = About("problems", "Failures, skipped cells and warnings", PER_SUITE, "", "There were none.")
     last_attempt = "run_id IN (SELECT arg_max(run_id, started_at) FROM runs GROUP BY suite)"
-    blocks = [
-        source.table(
-            About("problems", "Failures, skipped cells and warnings", PER_SUITE, "", "There were none."),
-            f"FROM problems WHERE {_LATEST} OR {last_attempt}\nORDER BY kind <> 'failed', subject",
-            {"Kind": itemgetter("kind"), "Where": itemgetter("subject"), "What": itemgetter("message")},
-        ),
-        source.table(
-            About("run", "The run", PER_SUITE), "FROM latest_runs",
-            {"Run": itemgetter("run_id"), "Status": itemgetter("status"), "Device": itemgetter("device"),
-             "calibrant": itemgetter("code_version"), "Libraries": _listed("libraries")},
-        ),
-        source.table(
-            About("checkpoints", "The model", PER_MODEL), f"FROM checkpoints WHERE {_LATEST} ORDER BY training, seed",
-            {"Training": itemgetter("training"), "Seed": itemgetter("seed"),
-             "Fingerprint": itemgetter("model_fingerprint"),
-             "Validation accuracy %": in_percent("validation_accuracy"), "Settings": _listed("settings")},
-        ),
-        source.table(
-            About("methods", "The methods", PER_MODEL), "FROM featured_cells ORDER BY series",
-            {"Method": itemgetter("series"), "OOD source": itemgetter("ood_source"), "OOD rows": itemgetter("ood_size"),
-             "Settings": _listed("settings"), "Fitted": _listed("parameters")},
-        ),
-        source.table(
-            About("rows", "The rows", PER_MODEL),
-            f"SELECT {KEYS}, row_set, max(n) AS n,\n"
-            "       avg(word_edit_rate) AS words, avg(character_edit_rate) AS characters\n"
-            f"FROM row_sets WHERE {_LATEST} GROUP BY ALL ORDER BY words IS NOT NULL, row_set",
-            {"Set": itemgetter("row_set"), "Rows": itemgetter("n"), "Words changed %": in_percent("words"),
-             "Characters changed %": in_percent("characters"),
-             "What it is": lambda row: _ROWS.get(row["row_set"].partition("/")[0], "noisy or shifted test rows")},
-        ),
-    ]  # fmt: skip
-    return Section("How it was made", blocks)
+    sql = f"FROM problems WHERE {_LATEST} OR {last_attempt}\nORDER BY kind <> 'failed', subject"
+    yield make.table(about, sql, {"Kind": "kind", "Where": "subject", "What": "message"})
+
+    cells: Cells = {"Run": "run_id", "Status": "status", "Device": "device", "calibrant": "code_version"}
+    cells["Libraries"] = _listed("libraries")
+    yield make.table(About("run", "The run", PER_SUITE), "FROM latest_runs", cells)
+
+    sql = f"FROM checkpoints WHERE {_LATEST} ORDER BY training, seed"
+    cells = {"Training": "training", "Seed": "seed", "Fingerprint": "model_fingerprint"}
+    cells |= {"Validation accuracy %": in_percent("validation_accuracy"), "Settings": _listed("settings")}
+    yield make.table(About("checkpoints", "The model", PER_MODEL), sql, cells)
+
+    cells = {"Method": "series", "OOD source": "ood_source", "OOD rows": "ood_size"}
+    cells |= {"Settings": _listed("settings"), "Fitted": _listed("parameters")}
+    yield make.table(About("methods", "The methods", PER_MODEL), "FROM featured_cells ORDER BY series", cells)
+
+    sql = f"""SELECT {KEYS}, row_set, max(n) AS n, avg(word_edit_rate) AS words, avg(character_edit_rate) AS characters
+FROM row_sets WHERE {_LATEST} GROUP BY ALL ORDER BY words IS NOT NULL, row_set"""
+    cells = {"Set": "row_set", "Rows": "n", "Words changed %": in_percent("words")}
+    cells["Characters changed %"] = in_percent("characters")
+    cells["What it is"] = lambda row: _ROWS.get(row["row_set"].partition("/")[0], "noisy or shifted test rows")
+    yield make.table(About("rows", "The rows", PER_MODEL), sql, cells)
 
 
 def _listed(column: str) -> Callable[[Row], str]:

@@ -1,31 +1,27 @@
 """Gathers a report's pages from a store."""
 
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from calibrant.dashboards import evidence, records
-from calibrant.dashboards.answers import answers
-from calibrant.dashboards.blocks import KEYS, Page, Report, Source
-from calibrant.dashboards.leaderboard import leaderboard
-from calibrant.dashboards.mistakes import mistakes
-from calibrant.dashboards.monitoring import monitoring
-from calibrant.dashboards.thresholds import thresholds
+from calibrant.dashboards import answers, evidence, leaderboard, mistakes, monitoring, records
+from calibrant.dashboards.blocks import KEYS, Block, BlockMaker, Page, Report, Section
 from calibrant.errors import InputError, unknown_name
 from calibrant.storage.results.database import connect, query
 from calibrant.storage.store import Store
 
-_SECTIONS = (
-    answers,
-    thresholds,
-    leaderboard,
-    evidence.reliability,
-    mistakes,
-    evidence.paper_figures,
-    evidence.reasons,
-    records.history,
-    records.provenance,
-)
+_RUNS_PAGE = {
+    "Answers": answers.answers,
+    "Thresholds": answers.thresholds,
+    "Leaderboard": leaderboard.leaderboard,
+    "Reliability": evidence.reliability,
+    "Mistakes": mistakes.mistakes,
+    "The paper's figures": evidence.paper_figures,
+    "Behind the figures": evidence.reasons,
+    "History": records.history,
+    "How it was made": records.provenance,
+}
+_MONITORING_PAGE = {"Status": monitoring.status, "Over time": monitoring.over_time, "What changed": monitoring.groups}
 # From the cells, so that a run whose figures are damaged still has a page that says so.
 _CHOICES = f"""SELECT {KEYS}, coalesce(eval_set, 'test') AS eval_set
 FROM cell_history LEFT JOIN stored.figures USING (run_id, cell) WHERE run_id IN (SELECT run_id FROM latest_runs)
@@ -48,12 +44,12 @@ def build_report(store: Store, suite: str | None = None, with_texts: bool = True
         if suite is not None and suites and suite not in suites:
             raise unknown_name("suite in this store", suite, suites)
         _prepare(connection, suite)
-        source = Source(partial(query, connection), with_texts, str(store.root))
-        pages = [Page("Runs", source.fetch(_CHOICES), [build(source) for build in _SECTIONS])] if suites else []
-        pages += [monitoring(source)] if suite is None else []
-    if not (pages := [_without_empty_blocks(page) for page in pages if page.choices]):
+        make = BlockMaker(partial(query, connection), with_texts, str(store.root))
+        pages = _page(make, "Runs", _CHOICES, _RUNS_PAGE)
+        pages += _page(make, "Monitoring", monitoring.MONITORED, _MONITORING_PAGE) if suite is None else []
+    if not pages:
         raise empty
-    return Report(source.store, pages)
+    return Report(make.store, pages)
 
 
 def _prepare(connection: Any, suite: str | None) -> None:
@@ -66,9 +62,12 @@ def _prepare(connection: Any, suite: str | None) -> None:
         )
 
 
-def _without_empty_blocks(page: Page) -> Page:
-    """A block that has rows under any filter stays under all of them, so that nothing jumps."""
-    kept = [
-        replace(each, blocks=[b for b in each.blocks if b.rows or each.title == "Answers"]) for each in page.sections
-    ]
-    return replace(page, sections=[section for section in kept if section.blocks])
+def _page(
+    make: BlockMaker, title: str, choices: str, sections: Mapping[str, Callable[[BlockMaker], Iterable[Block]]]
+) -> list[Page]:
+    """The page, unless the query `choices` finds nothing for its filters to offer."""
+    if not (offered := make.fetch(choices)):
+        return []
+    # A block that has rows under any filter stays under all of them, so that nothing jumps.
+    made = (Section(name, [b for b in build(make) if b.rows or name == "Answers"]) for name, build in sections.items())
+    return [Page(title, offered, [section for section in made if section.blocks])]

@@ -8,11 +8,8 @@ from prefect import State, flow, get_run_logger
 from prefect.events import emit_event
 from prefect.states import Completed, Failed
 
-from calibrant._environment import keep_libraries_quiet
-from calibrant.errors import InputError
-from calibrant.flows.benchmark import lasting_store
-from calibrant.flows.inline import state_after
-from calibrant.flows.monitor_pass import Findings, MonitorOptions, watch
+from calibrant.flows.flow_runs import state_after, worker_path, worker_store
+from calibrant.flows.monitor_pass import Findings, MonitorOptions, run_pass
 from calibrant.monitoring.logs import LogFormat
 from calibrant.monitoring.windows import WARNING, MonitoredExport, without_words
 from calibrant.storage.results.monitor_results import Row, outside_reason
@@ -58,20 +55,19 @@ def monitor(
         model: The model's folder or Hub id, if the export holds none.
         store: The store's absolute path. By default the worker's CALIBRANT_STORE.
     """
-    keep_libraries_quiet()
-    opened = lasting_store(store).create()
+    opened = worker_store(store)
     try:
         form = LogFormat(time or None, timezone, time_format or None, text or None, predicted, score, encoding)
-        labelled = _absolute("labels", labels) if labels else None
-        options = MonitorOptions(_absolute("logs", logs), form, every, labels=labelled, no_texts=no_texts)
-        return final_state(watch_aloud(MonitoredExport(_absolute("export", export), model), options, opened))
+        labelled = worker_path("`labels`", labels) if labels else None
+        options = MonitorOptions(worker_path("`logs`", logs), form, every, labels=labelled, no_texts=no_texts)
+        return final_state(logged_pass(MonitoredExport(worker_path("`export`", export), model), options, opened))
     except Exception as error:  # Prefect would log whatever is raised
         return state_after(error, opened)
 
 
-def watch_aloud(monitored: MonitoredExport, options: MonitorOptions, store: Store) -> Findings:
+def logged_pass(monitored: MonitoredExport, options: MonitorOptions, store: Store) -> Findings:
     """Inside a flow run: one pass, with its windows in the run's log and an event for each new alarm."""
-    findings = watch(monitored, options, store, partial(_announce, store))
+    findings = run_pass(monitored, options, store, partial(_announce, store))
     lines = (_status_line(window, outside_reason(window, store)) for window in findings.windows)
     for line in [*findings.notes, *lines]:
         get_run_logger().info("%s", line)
@@ -81,10 +77,9 @@ def watch_aloud(monitored: MonitoredExport, options: MonitorOptions, store: Stor
 def final_state(findings: Findings) -> State[Any]:
     """How a pass shows in Prefect."""
     if alarms := findings.alarms:
-        message = f"{len(alarms)} of {len(findings.windows)} window(s), from {alarms[0]['window']}."
-        return Failed(
-            name="Alarm", message=f"{message} {_status_line(alarms[-1], without_words(alarms[-1]['reason']))}"
-        )
+        count = f"{len(alarms)} of {len(findings.windows)} window(s), from {alarms[0]['window']}"
+        latest = _status_line(alarms[-1], without_words(alarms[-1]["reason"]))
+        return Failed(name="Alarm", message=f"{count}. {latest}")
     warnings = sum(window["status"] == WARNING for window in findings.windows)
     return Completed(message=f"No alarm in {len(findings.windows)} window(s), of which {warnings} have a warning")
 
@@ -98,9 +93,3 @@ def _announce(store: Store, window: Row) -> None:
 
 def _status_line(window: Row, reason: str) -> str:
     return ": ".join(filter(None, (window["window"], window["status"], reason)))
-
-
-def _absolute(name: str, given: str) -> Path:
-    if not (path := Path(given).expanduser()).is_absolute():
-        raise InputError(f"a worker runs in a temporary folder; give the parameter `{name}` an absolute path")
-    return path.resolve()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,12 @@ from calibrant.arrays import Integers
 from calibrant.errors import InputError, one_line, unknown_name
 from calibrant.files.spreadsheet import write_csv
 from calibrant.files.table import tables_in
-from calibrant.hashing import key_of
+from calibrant.hashing import file_digest, key_of
 from calibrant.monitoring.labelling import AUDIT, WORTH_LABELLING, Sheet, measure, sheets_to_label
-from calibrant.monitoring.logs import LogFormat, Logs
+from calibrant.monitoring.logs import LogFormat, Logs, Scores, score_log
 from calibrant.monitoring.times import NO_TIME, PERIODS, one_reading, spans, zone_named
 from calibrant.monitoring.windows import ALARM, FEWEST_MESSAGES, AuditFigures, MonitoredExport, Window
+from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.storage.files import replacing
 from calibrant.storage.results import monitor_results
 from calibrant.storage.results.compaction import compact_if_due
@@ -23,10 +25,10 @@ from calibrant.storage.results.database_file import refresh_database
 from calibrant.storage.results.monitor_results import Row
 from calibrant.storage.runs.history import new_run_id
 from calibrant.storage.store import Store
-from calibrant.tasks.score_logs import score_logs
 
 _VERSION = 1
 _TIMELESS = "no time"
+_SCORES_FILE = "scores.npz"
 
 
 @dataclass(frozen=True)
@@ -73,20 +75,17 @@ class Findings:
         return [row for row in self.windows if row["status"] == ALARM]
 
 
-def watch(
+def run_pass(
     export: MonitoredExport, options: MonitorOptions, store: Store, on_alarm: Callable[[Row], None] = lambda _: None
 ) -> Findings:
     """`on_alarm` is given each window whose alarm is news, and never one that is as it was last time."""
     notes = [*export.limits(), *_unread(options.logs)]
     refresh_database(store)
-    logs = score_logs(store.artifacts, export, options.logs, options.form, notes.append)
+    logs = _score(store.artifacts, export, options, notes.append)
     times = one_reading(logs.scores.day_first, logs.scores.month_first, options.logs) if options.period else None
     about: Row = {"export": str(export.folder), "export_id": export.identity, "logs": str(options.logs)}
-    about |= {
-        "every": options.period,
-        "timezone": options.form.timezone,
-        "max_error": export.promise and export.promise.max_error,
-    }
+    about |= {"every": options.period, "timezone": options.form.timezone}
+    about["max_error"] = export.promise and export.promise.max_error
     given = _windows(options, logs, times, notes.append)
     # A measurement stays until new labels replace it.
     measured = monitor_results.measurements(store, about) | _measure(export, options, given, notes.append)
@@ -111,6 +110,30 @@ def watch(
     except Exception as error:  # MLflow is only a mirror, whatever it raises
         notes.append(f"warning: MLflow was not updated ({one_line(error, 120)}); the next pass will copy the results")
     return findings
+
+
+def _score(artifacts: Artifacts, export: MonitoredExport, options: MonitorOptions, say: Callable[[str], None]) -> Logs:
+    """Only files that are new or changed meet the model, and copies count once. The store keeps no text of them."""
+
+    def build(path: Path, folder: Path) -> dict[str, int]:
+        scores = score_log(export.predictor, export.reference.spelling, path, options.form, say)
+        scores.save(folder / _SCORES_FILE)
+        return {"rows": len(scores.identity)}
+
+    files: dict[Ref, Path] = {}
+    for path in (each for each in tables_in(options.logs) if each.stat().st_size):
+        key = key_of(_VERSION, export.identity, file_digest(path), path.suffix.lower(), asdict(options.form))
+        if (first := files.setdefault(Ref("log", key), path)) != path:
+            say(f"{path.name} is a copy of {first.name}, and was left out.")
+    new = [ref for ref in files if not artifacts.has(ref)]
+    for ref in new:
+        artifacts.ensure(ref, partial(build, files[ref]))
+    sizes = {path: artifacts.facts(ref)["rows"] for ref, path in files.items()}
+    if not sum(sizes.values()):
+        raise InputError(f"{options.logs} holds no messages; give logs that have some")
+    say(f"Scored {len(new)} new or changed file(s) of {len(files)}.")
+    scores = Scores.load([artifacts.path(ref) / _SCORES_FILE for ref in files])
+    return Logs(scores, sizes, export.predictor, options.form)
 
 
 def _unread(logs: Path) -> list[str]:

@@ -16,7 +16,7 @@ from calibrant.storage.results.monitor_results import forget_old_words
 from calibrant.storage.results.result_files import check_table, remember_checks
 from calibrant.storage.results.tables import TABLES
 from calibrant.storage.runs import history
-from calibrant.storage.runs.live import LiveRun, care_lock
+from calibrant.storage.runs.live import LiveRun, cleanup_lock
 from calibrant.storage.store import Store
 
 # Of each suite: the baseline, the last run whatever became of it, the last two with results and the last two whole
@@ -94,7 +94,7 @@ def clean(store: Store, dry_run: bool) -> list[dict[str, Any]]:
 
 @contextmanager
 def _no_runs(store: Store) -> Iterator[None]:
-    with FileLock(care_lock(store)):
+    with FileLock(cleanup_lock(store)):
         if running := [live.run_id for live in LiveRun.all(store) if live.is_alive]:
             raise InputError(f"run {running[0]} is using the store; try again when it has ended")
         yield

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 from helpers import HOSTILE, ROOT, own_suite, record_run, sql, vendor_suite
 
 import calibrant
-from calibrant.flows.monitor_pass import MonitorOptions, watch
+from calibrant.flows.monitor_pass import MonitorOptions, run_pass
 from calibrant.flows.run.gate import apply_gate
 from calibrant.monitoring.logs import LogFormat
 from calibrant.monitoring.windows import MonitoredExport
@@ -21,7 +21,7 @@ def fill(root, model):
     record_run(vendor_suite(ROOT / "examples/answers.csv", model), root)
     calibrant.export("bot", folder / "bot", max_error=0.3, store=root)
     with patch.object(monitor_results, "mirror_windows"):
-        watch(
+        run_pass(
             MonitoredExport(folder / "bot"),
             MonitorOptions(ROOT / "examples/logs", LogFormat(time="time"), "week"),
             store,

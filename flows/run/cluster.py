@@ -12,7 +12,7 @@ from prefect_dask.task_runners import DaskTaskRunner
 
 from calibrant._version import __version__
 from calibrant.errors import InputError, one_line
-from calibrant.flows.run.runners import Runner
+from calibrant.flows.run.runners import StepRunner
 from calibrant.flows.servers.prefect_server import refusal_by_prefect
 from calibrant.models.recipe import Precision
 from calibrant.storage.store import Store
@@ -26,7 +26,7 @@ _SECONDS_BETWEEN_COUNTS = 2
 _SECONDS_WITHOUT_WORKER = 60
 
 
-class ClusterRunner(Runner):
+class ClusterRunner(StepRunner):
     def __init__(self, store: Store, address: str) -> None:
         super().__init__(store)
         self._address = address
@@ -42,7 +42,7 @@ class ClusterRunner(Runner):
             if not self._offers()[role]:
                 raise InputError(self._no_worker(role))
 
-    def turn_on_gpus(self) -> AbstractContextManager[object]:
+    def gpu_lock(self) -> AbstractContextManager[object]:
         # The scheduler gives each GPU one step at a time, whichever run it is of.
         return nullcontext()
 

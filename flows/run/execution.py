@@ -14,14 +14,12 @@ from prefect.events import emit_event
 from calibrant.dashboards.page import render_page
 from calibrant.dashboards.report import build_report
 from calibrant.errors import Problem, describe_failure, one_line
-from calibrant.flows.cancelling import CancelledError, cancellation_check
+from calibrant.flows.flow_runs import CancelledError, raise_if_cancelled
 from calibrant.flows.planning.plan import Plan
 from calibrant.flows.run.gate import apply_gate
-from calibrant.flows.run.progress import Watcher
-from calibrant.flows.run.recording import Recorder
-from calibrant.flows.run.repair import clear_damage
-from calibrant.flows.run.runners import Runner
-from calibrant.flows.run.scheduling import Outcome, Scheduler
+from calibrant.flows.run.recording import Recorder, clear_damage
+from calibrant.flows.run.runners import StepRunner
+from calibrant.flows.run.scheduling import Outcome, ProgressListener, run_steps
 from calibrant.flows.run.summary import Summary, summarise
 from calibrant.flows.servers.recovery import abandon_tasks, recover, settle_tasks
 from calibrant.storage.mlflow_mirror import mark_pending, mirror_pending
@@ -35,10 +33,19 @@ from calibrant.storage.runs.saved_runs import certify_run
 from calibrant.storage.store import Store
 from calibrant.tasks.step import Step
 
-_SECONDS_BETWEEN_UPDATES = 3
+_SECONDS_BETWEEN_UPDATES = 2
 
 
-def execute(plan: Plan, runner: Runner, watcher: Watcher) -> Summary:
+def open_runner(store: Store, dask: str | None) -> StepRunner:
+    """For this machine, or for the Dask scheduler at that address."""
+    if dask is None:
+        return StepRunner(store)
+    from calibrant.flows.run.cluster import ClusterRunner
+
+    return ClusterRunner(store, dask)
+
+
+def execute(plan: Plan, runner: StepRunner, listener: ProgressListener) -> Summary:
     """Call it inside a flow."""
     store, flow_run = runner.store, str(runtime.flow_run.id)
     live = LiveRun(store, history.new_run_id())
@@ -48,8 +55,8 @@ def execute(plan: Plan, runner: Runner, watcher: Watcher) -> Summary:
     runner.start()
     recorder = Recorder(store, plan, live.run_id)
     with _recorded(store, live, plan, flow_run, recorder):
-        scheduler = _run_steps(plan, runner, live, recorder, watcher)
-    gated = _gate(store, plan, live.run_id)
+        submitted = _run_missing(plan, runner, live, recorder, listener)
+    gated = apply_gate(store, plan.suite, live.run_id)
     uncertified = certify_run(store, live.run_id)
     append(store, "problems", live.run_id, list(map(asdict, uncertified)))
     compact_if_due(store)
@@ -62,10 +69,8 @@ def execute(plan: Plan, runner: Runner, watcher: Watcher) -> Summary:
         advice = "its views are out of date; close it, or remove it if it is damaged, then run any `calibrant sql`"
         problems.append(Problem("warning", str(store.database), advice))
     summary = summarise(store, plan, live.run_id, problems)
-    for line in summary.problems_for_prefect:
-        get_run_logger().warning("%s", line)
-    create_markdown_artifact(summary.markdown(), key="results", description=f"Results of run {live.run_id}")
-    settle_tasks(flow_run, expected=len(scheduler.futures))
+    _tell_prefect(plan.suite.name, summary)
+    settle_tasks(flow_run, expected=submitted)
     return summary
 
 
@@ -89,55 +94,44 @@ def _recorded(store: Store, live: LiveRun, plan: Plan, flow_run: str, recorder: 
         history.record_end(store, live.run_id, "failed" if failed else "completed")
 
 
-def _run_steps(plan: Plan, runner: Runner, live: LiveRun, recorder: Recorder, watcher: Watcher) -> Scheduler:
-    missing = plan.missing(runner.store.artifacts)
+def _run_missing(plan: Plan, runner: StepRunner, live: LiveRun, recorder: Recorder, listener: ProgressListener) -> int:
+    """Returns how many steps became Prefect tasks."""
+    missing, ended = plan.missing(runner.store.artifacts), list[Outcome]()
     to_run = {id(step) for step in missing}
-    for step in plan.steps:
-        if id(step) not in to_run:
-            recorder.add(Outcome(step, "reused"))
-    watcher.started(missing, len(plan.steps) - len(missing))
-    publish, ended = _progress_in_prefect(len(missing)), 0
-    check_cancelled = cancellation_check()
+    for step in (step for step in plan.steps if id(step) not in to_run):
+        recorder.add(Outcome(step, "reused"))
+    listener.started(missing, len(plan.steps) - len(missing))
+    bar: Any = create_progress_artifact(0.0, description=f"{len(missing)} step(s) to run")
+    updated_at = time.monotonic()
 
-    def look(steps: list[Step]) -> None:
-        check_cancelled()
-        fractions = [(step, live.progress(step.id)) for step in steps]
-        watcher.running(fractions)
-        publish(ended + sum(fraction for _, fraction in fractions))
+    def show_in_prefect(fraction: float) -> None:
+        # A busy server is no reason to abandon hours of training.
+        with suppress(Exception):
+            update_progress_artifact(bar, 100 * fraction)
 
-    scheduler = Scheduler(missing, runner, live.run_id)
-    for outcome in scheduler.outcomes(look):
-        ended += 1
+    def on_wait(running: list[Step]) -> None:
+        nonlocal updated_at
+        listener.running(fractions := [(step, live.progress(step.id)) for step in running])
+        if time.monotonic() - updated_at > _SECONDS_BETWEEN_UPDATES:
+            raise_if_cancelled()
+            show_in_prefect((len(ended) + sum(fraction for _, fraction in fractions)) / len(missing))
+            updated_at = time.monotonic()
+
+    for outcome in run_steps(missing, runner, live.run_id, on_wait):
+        ended.append(outcome)
         recorder.add(outcome)
-        watcher.ended(outcome)
-    publish(len(missing))
-    return scheduler
+        listener.ended(outcome)
+    show_in_prefect(1.0)
+    return sum(outcome.status != "blocked" for outcome in ended)
 
 
-def _progress_in_prefect(total: int) -> Callable[[float], None]:
-    artifact: Any = create_progress_artifact(0.0, description=f"{total} step(s) to run")
-    published_at = time.monotonic()
-
-    def publish(done: float) -> None:
-        nonlocal published_at
-        if done == total or time.monotonic() - published_at > _SECONDS_BETWEEN_UPDATES:
-            # A busy server is no reason to abandon hours of training.
-            with suppress(Exception):
-                update_progress_artifact(artifact, 100 * done / total if total else 100.0)
-            published_at = time.monotonic()
-
-    return publish
-
-
-def _gate(store: Store, plan: Plan, run_id: str) -> list[Problem]:
-    problems = apply_gate(store, plan.suite, run_id)
-    if regressions := [asdict(problem) for problem in problems if problem.kind == "regression"]:
-        resource = {
-            "prefect.resource.id": f"calibrant.suite.{plan.suite.name}",
-            "prefect.resource.name": plan.suite.name,
-        }
-        emit_event("calibrant.regression", resource, payload={"run_id": run_id, "regressions": regressions})
-    return problems
+def _tell_prefect(suite: str, summary: Summary) -> None:
+    if regressions := list(map(asdict, summary.regressions)):
+        resource = {"prefect.resource.id": f"calibrant.suite.{suite}", "prefect.resource.name": suite}
+        emit_event("calibrant.regression", resource, payload={"run_id": summary.run_id, "regressions": regressions})
+    for line in summary.problems_for_prefect:
+        get_run_logger().warning("%s", line)
+    create_markdown_artifact(summary.markdown(), key="results", description=f"Results of run {summary.run_id}")
 
 
 def _report(store: Store, plan: Plan, run_id: str, recorder: Recorder) -> list[Problem]:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from itertools import chain, cycle
 from statistics import mean
@@ -22,45 +22,36 @@ from calibrant.storage.store import Store
 from calibrant.suites.schema import Suite
 
 _DEFAULT_METHOD = "dac_plus"
+_MODEL = ("dataset", "model", "training")
 
-Outcome = Literal["worse", "unsettled", "not_worse", "unchanged", "not_compared"]
+Verdict = Literal["worse", "unsettled", "not_worse", "unchanged", "not_compared"]
 # A model's seeds, as rows of `checkpoints_of`, by its dataset, name and training.
-_Models = dict[tuple[str, str, str], list[Row]]
-
-
-@dataclass(frozen=True)
-class _Check:
-    """A row of the view `baseline_checks`."""
-
-    baseline_run_id: str
-    dataset: str
-    model: str
-    training: str
-    outcome: Outcome
-    detail: str
+_Models = dict[tuple[str, ...], list[Row]]
 
 
 def apply_gate(store: Store, suite: Suite, run_id: str) -> list[Problem]:
     """For a run that has ended, records each model's check, and a problem for each that did not pass."""
-    baseline, checks = baseline_for(store, suite.name, run_id), []
-    if baseline is not None and baseline != run_id:
-        with connect(store, only_current=True) as connection:
-            old, new = _models_of(connection, baseline), _models_of(connection, run_id)
-            open_run = partial(SavedRun.of, store, connection)
-            for key, seeds in new.items():
-                try:
-                    pairs = _pairs(_like(key, old, new), seeds)
-                    outcome = judge([_compare(open_run, *pair, suite.regression_tolerance) for pair in pairs])
-                except (InputError, RunError) as error:
-                    outcome = "not_compared", describe_failure(error).partition(";")[0]
-                checks.append(_Check(baseline, *key, *outcome))
-    problems = [_problem(check, run_id) for check in checks if check.outcome not in ("not_worse", "unchanged")]
-    append(store, "baseline_checks", run_id, list(map(asdict, checks)))
+    if (baseline := baseline_for(store, suite.name, run_id)) in (None, run_id):
+        return []
+    checks = []
+    with connect(store, only_current=True) as connection:
+        old, new = _models_of(connection, str(baseline)), _models_of(connection, run_id)
+        open_run = partial(SavedRun.of, store, connection)
+        for key, seeds in new.items():
+            try:
+                pairs = _pairs(_like(key, old, new), seeds)
+                outcome, detail = judge([_compare(open_run, *pair, suite.regression_tolerance) for pair in pairs])
+            except (InputError, RunError) as error:
+                outcome, detail = "not_compared", describe_failure(error).partition(";")[0]
+            model = dict(zip(_MODEL, key, strict=True))
+            checks.append(model | {"baseline_run_id": baseline, "outcome": outcome, "detail": detail})
+    problems = [_problem(check, run_id) for check in checks if check["outcome"] not in ("not_worse", "unchanged")]
+    append(store, "baseline_checks", run_id, checks)
     append(store, "problems", run_id, list(map(asdict, problems)))
     return problems
 
 
-def judge(by_seed: list[list[Change]]) -> tuple[Outcome, str]:
+def judge(by_seed: list[list[Change]]) -> tuple[Verdict, str]:
     """A model's outcome from each seed's changes, and the figures behind it in words. Most seeds must agree."""
     if losses := list(_losses(by_seed, {"worse"})):
         return "worse", "; ".join(losses)
@@ -70,27 +61,25 @@ def judge(by_seed: list[list[Change]]) -> tuple[Outcome, str]:
     return "not_worse" if moves else "unchanged", "; ".join(moves)
 
 
-def _problem(check: _Check, run_id: str) -> Problem:
-    subject = "/".join(
-        each for each in (check.dataset, check.model, check.training) if each not in ("standard", "as_is")
-    )
-    accept, baseline = f"`calibrant baseline {run_id}` makes this run the baseline", f"run {check.baseline_run_id}"
-    if check.outcome == "worse":
-        return Problem("regression", subject, f"worse than {baseline}: {check.detail}. If that is meant, {accept}")
-    if check.outcome == "unsettled":
-        message = f"perhaps worse than {baseline}: {check.detail}. More test rows would settle it, or {accept}"
-        return Problem("unsettled", subject, message)
-    return Problem("unsettled", subject, f"not compared with the baseline, as {check.detail}; {accept}")
+def _problem(check: Row, run_id: str) -> Problem:
+    subject = "/".join(check[key] for key in _MODEL if check[key] not in ("standard", "as_is"))
+    accept, detail = f"`calibrant baseline {run_id}` makes this run the baseline", check["detail"]
+    worse = f"worse than run {check['baseline_run_id']}: {detail}"
+    if check["outcome"] == "worse":
+        return Problem("regression", subject, f"{worse}. If that is meant, {accept}")
+    if check["outcome"] == "unsettled":
+        return Problem("unsettled", subject, f"perhaps {worse}. More test rows would settle it, or {accept}")
+    return Problem("unsettled", subject, f"not compared with the baseline, as {detail}; {accept}")
 
 
 def _models_of(connection: Any, run_id: str) -> _Models:
-    models: _Models = defaultdict(list)
+    models: _Models = {}
     for row in checkpoints_of(connection, run_id):
-        models[row["dataset"], row["model"], row["training"]].append(row)
-    return dict(models)
+        models.setdefault(tuple(row[key] for key in _MODEL), []).append(row)
+    return models
 
 
-def _like(key: tuple[str, str, str], old: _Models, new: _Models) -> list[Row]:
+def _like(key: tuple[str, ...], old: _Models, new: _Models) -> list[Row]:
     """The same model in the baseline, or else the only one of that dataset which this run no longer has."""
     if key in old:
         return old[key]
@@ -107,10 +96,8 @@ def _pairs(old: list[Row], new: list[Row]) -> list[tuple[Row, Row]]:
 
 
 def _compare(open_run: Callable[[Row], SavedRun], old: Row, new: Row, tolerance: float) -> list[Change]:
-    if (
-        len({frozenset(cell.key for cell in CheckpointRecord.from_json(row["record"]).cells) for row in (old, new)})
-        == 1
-    ):
+    old_cells, new_cells = ({c.key for c in CheckpointRecord.from_json(row["record"]).cells} for row in (old, new))
+    if old_cells == new_cells:
         return []
     before, after = open_run(old), open_run(new)
     method = _shared_method(before, after)
@@ -130,9 +117,8 @@ def _losses(by_seed: list[list[Change]], verdicts: set[str]) -> Iterator[str]:
     """In words, each figure that has one of these verdicts for more than half of the seeds."""
     for found in _by_metric(change for change in chain(*by_seed) if change.verdict in verdicts).values():
         if len(found) > len(by_seed) / 2:
-            interval = f"by {100 * found[0].low:.1f} to {100 * found[0].high:.1f} points" + ", unpaired" * (
-                not found[0].paired
-            )
+            unpaired = "" if found[0].paired else ", unpaired"
+            interval = f"by {100 * found[0].low:.1f} to {100 * found[0].high:.1f} points{unpaired}"
             detail = interval if len(by_seed) == 1 else f"for {len(found)} of {len(by_seed)} seeds"
             yield f"{_move(found)} ({detail})"
 

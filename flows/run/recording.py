@@ -1,11 +1,11 @@
-"""Lands a run's results in the store's tables, a checkpoint at a time."""
+"""What a run does to the store's tables: it clears damage first, then adds its results a checkpoint at a time."""
 
 import json
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,18 +15,47 @@ from calibrant.calibration.choice import choose
 from calibrant.errors import Problem
 from calibrant.flows.planning.cells import Cell, PlannedCheckpoint
 from calibrant.flows.planning.plan import Plan
+from calibrant.flows.run.scheduling import Outcome
+from calibrant.storage.artifacts import Ref
 from calibrant.storage.results import tables
+from calibrant.storage.results.result_files import check_table, remembered_checks, set_aside
 from calibrant.storage.store import Store
 from calibrant.storage.texts import TEXTS_FILE, TextSet
-
-if TYPE_CHECKING:
-    from calibrant.flows.run.scheduling import Outcome
 
 # Queries slow down with the number of files, so a quick run writes each table once.
 _SECONDS_BETWEEN_WRITES = 60
 
 
+def clear_damage(store: Store, plan: Plan) -> list[Problem]:
+    """Takes damaged results and artifacts out of the way, so that the run makes them again, and warns of each."""
+    problems = []
+    for table in tables.TABLES:
+        files = check_table(store, table, known=remembered_checks(store) if table in tables.SHARED_TABLES else None)
+        for path in [*files.damaged, *files.stray]:
+            set_aside(store, path)
+        remedy = "it was damaged, and is now in set-aside/; only a backup brings back its rows for earlier runs"
+        problems += [Problem("warning", path.relative_to(store.root).as_posix(), remedy) for path in files.damaged]
+    artifacts = store.artifacts
+    stale: set[Ref] = set()
+    for step in plan.steps:
+        if not stale.isdisjoint(step.inputs):
+            stale.update(step.outputs)
+        for ref in step.outputs:
+            if artifacts.path(ref).is_dir() and (damaged := artifacts.damage(ref)):
+                subject = damaged.relative_to(store.root).as_posix()
+                problems.append(Problem("warning", subject, "it was damaged, so this run made it again"))
+                # Training again may give other weights, which the old outputs and thresholds would not fit.
+                if ref.kind == "checkpoint":
+                    stale.add(ref)
+    # The checkpoint last, so that a run that is killed here leaves the damage for the next one to find.
+    for ref in sorted(stale, key=lambda ref: ref.kind == "checkpoint"):
+        artifacts.remove(ref)
+    return list(dict.fromkeys(problems))
+
+
 class Recorder:
+    """Gathers a run's rows, and writes those of each checkpoint whose cells are stored."""
+
     def __init__(self, store: Store, plan: Plan, run_id: str) -> None:
         self._store = store
         self._artifacts = store.artifacts
@@ -45,7 +74,7 @@ class Recorder:
     def has_results(self) -> bool:
         return bool(self._recorded_cells)
 
-    def add(self, outcome: "Outcome") -> None:
+    def add(self, outcome: Outcome) -> None:
         step = outcome.step
         row = {"step": step.name, "stage": step.stage, "role": step.role, "status": outcome.status}
         self._rows["steps"].append(row | outcome.where)
@@ -75,10 +104,10 @@ class Recorder:
     def _add_checkpoint(self, planned: PlannedCheckpoint, cells: list[Cell]) -> None:
         about, checkpoint, reference = planned.dimensions, planned.checkpoint, planned.reference
         described = checkpoint.described(self._artifacts)
-        encoder = (
-            {"reference_encoder": {"location": reference.source.location, **reference.settings}} if reference else {}
-        )
-        described |= {"settings": json.dumps(described["settings"] | encoder), "model_id": planned.classifier.location}
+        settings = dict(described["settings"])
+        if reference:
+            settings["reference_encoder"] = {"location": reference.source.location, **reference.settings}
+        described |= {"settings": json.dumps(settings), "model_id": planned.classifier.location}
         self._rows["checkpoints"].append(about | described | {"classes": json.dumps(asdict(checkpoint.classes))})
         self._rows["records"].append(about | {"suite": self._suite, "record": planned.record.to_json()})
         self._rows["row_sets"] += [about | row for row in self._row_sets(planned)]
@@ -115,13 +144,12 @@ class Recorder:
             tables.publish(self._store, path.stem, ref.key, path)
 
     def _row_sets(self, planned: PlannedCheckpoint) -> Iterator[dict[str, Any]]:
-        data = planned.data
         for each in planned.sets:
             self._publish_texts(each.texts)
             rates = self._artifacts.facts(each.texts.ref) if each.noise else {}
             if rates and not rates["texts_changed"]:
                 advice = "the noise changed no text; it may not suit this script or such short words, so try another"
-                self._note(Problem("warning", f"{data.spec.name}/{each.name}", advice))
+                self._note(Problem("warning", f"{planned.data.spec.name}/{each.name}", advice))
             named = {"row_set": each.name, "fingerprint": each.texts.key, "n": each.texts.size}
             named |= {"outputs": each.outputs.key, "reference_outputs": each.reference and each.reference.key}
             yield named | {"noise": each.noise, "noise_level": each.level} | rates

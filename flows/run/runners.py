@@ -1,4 +1,4 @@
-"""Where steps run: threads of this process, or the workers of a Dask cluster."""
+"""Runs steps in threads of this process. cluster.py extends it to the workers of a Dask cluster."""
 
 import os
 import socket
@@ -25,7 +25,7 @@ _MOST_CPU_THREADS = 4
 _ROWS_WORTH_A_PROCESS = 2000
 
 
-class Runner:
+class StepRunner:
     """This machine: one GPU-role step on each device, and CPU steps beside them."""
 
     def __init__(self, store: Store) -> None:
@@ -42,9 +42,13 @@ class Runner:
         else:
             threading.Thread(target=self._stack.close, daemon=True).start()
 
-    def turn_on_gpus(self) -> AbstractContextManager[object]:
+    def gpu_lock(self) -> AbstractContextManager[object]:
         """Waits until no other deployment of this store uses this machine's GPUs."""
-        return FileLock(self.store.work / f"gpus-{socket.gethostname()}.lock") if _has_gpu() else nullcontext()
+        import torch
+
+        # Counted, not probed: a GPU that another deployment has filled would fail the probe.
+        path = self.store.work / f"gpus-{socket.gethostname()}.lock"
+        return FileLock(path) if torch.cuda.device_count() else nullcontext()
 
     def describe(self) -> tuple[str, Precision]:
         """The kind of device that GPU-role steps get, and the precision that suits it."""
@@ -68,24 +72,12 @@ class Runner:
     def submit(self, step: Step, run_id: str, after: list[Any]) -> Any:
         """Returns Prefect's future. `after` are those of the steps that it needed."""
         # Noise is pure Python, and in a thread it would starve the steps that feed a GPU.
-        aside = isinstance(step, Corrupt) and (_has_gpu() or step.clean.size >= _ROWS_WORTH_A_PROCESS)
+        has_gpu = local_devices() != ("cpu",)
+        aside = isinstance(step, Corrupt) and (has_gpu or step.clean.size >= _ROWS_WORTH_A_PROCESS)
         return self._submit(self._threads, step, run_id, after, aside)
 
-    def _submit(self, runner: Any, step: Step, run_id: str, after: list[Any], aside: bool = False) -> Any:
+    def _submit(self, tasks: Any, step: Step, run_id: str, after: list[Any], aside: bool = False) -> Any:
         # Ids, not futures: Dask would rerun a finished step whose small result died with its worker.
         needs = {"step": {TaskRunResult(id=future.task_run_id) for future in after}}
         parameters = {"step": step, "store": str(self.store.root), "run_id": run_id, "aside": aside}
-        return runner.submit(TASKS[step.stage], parameters, dependencies=needs)
-
-
-def _has_gpu() -> bool:
-    return local_devices() != ("cpu",)
-
-
-def open_runner(store: Store, dask: str | None) -> Runner:
-    """For this machine, or for the Dask scheduler at that address."""
-    if dask is None:
-        return Runner(store)
-    from calibrant.flows.run.cluster import ClusterRunner
-
-    return ClusterRunner(store, dask)
+        return tasks.submit(TASKS[step.stage], parameters, dependencies=needs)

@@ -3,12 +3,13 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from calibrant.errors import describe_failure
-from calibrant.flows.run.runners import Runner
-from calibrant.storage.artifacts import Ref
 from calibrant.tasks.step import Step
+
+if TYPE_CHECKING:
+    from calibrant.flows.run.runners import StepRunner
 
 # Short steps are noticed at once, and long ones are not robbed of the interpreter lock.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.005, 0.25
@@ -23,67 +24,64 @@ class Outcome:
     where: dict[str, Any] = field(default_factory=dict)
 
 
-class Scheduler:
-    def __init__(self, steps: list[Step], runner: Runner, run_id: str) -> None:
-        self._runner = runner
-        self._run_id = run_id
-        self._steps = steps
-        self._needs = _dependencies(steps, runner.store.artifacts.has)
-        self._waiting = list(range(len(steps)))
-        self._running: list[int] = []
-        self._ended: dict[int, Outcome] = {}
-        self.futures: dict[int, Any] = {}
+class ProgressListener:
+    """Told how a run goes. This one does nothing; the command's draws progress bars."""
 
-    def outcomes(self, on_wait: Callable[[list[Step]], None]) -> Iterator[Outcome]:
-        pause = _SHORTEST_PAUSE
-        while self._waiting or self._running:
-            ended = [*self._collect(), *self._advance()]
-            yield from ended
-            pause = _SHORTEST_PAUSE if ended else min(pause * 1.15, _LONGEST_PAUSE)
-            if not ended:
-                on_wait([self._steps[index] for index in self._running])
-                time.sleep(pause)
+    def launched(self, suite: str, device: str, address: str) -> None:
+        """The suite is planned, and can be followed in Prefect at `address`."""
 
-    def _advance(self) -> Iterator[Outcome]:
-        busy = [self._steps[index].role for index in self._running]
-        for index in list(self._waiting):
-            step, needs = self._steps[index], self._needs[index]
-            if any(need not in self._ended for need in needs) or busy.count(step.role) >= self._runner.slots(step.role):
+    def started(self, steps: list[Step], reused: int) -> None:
+        """These steps will run, and `reused` others are already stored."""
+
+    def running(self, fractions: list[tuple[Step, float]]) -> None:
+        """How far each running step has come."""
+
+    def ended(self, outcome: Outcome) -> None:
+        """One step has ended, well or not."""
+
+
+def run_steps(
+    steps: list[Step], runner: "StepRunner", run_id: str, on_wait: Callable[[list[Step]], None]
+) -> Iterator[Outcome]:
+    """Yields each step's outcome as it ends. While nothing ends, `on_wait` is given the steps that are running."""
+    # Steps are known by their place in the list. An output that several could make is awaited from the first.
+    is_stored = runner.store.artifacts.has
+    maker = {ref: i for i in reversed(range(len(steps))) for ref in steps[i].outputs if not is_stored(ref)}
+    waiting = {i: sorted({maker[ref] for ref in step.inputs if ref in maker}) for i, step in enumerate(steps)}
+    futures: dict[int, Any] = {}
+    ended: dict[int, Outcome] = {}
+    pause = _SHORTEST_PAUSE
+    while len(ended) < len(steps):
+        before = len(ended)
+        ended |= {i: end for i in futures if i not in ended and (end := _outcome(steps[i], futures[i], runner))}
+        running = [steps[i] for i in futures if i not in ended]
+        for i, needs in list(waiting.items()):
+            step, is_ready = steps[i], all(need in ended for need in needs)
+            if not is_ready or sum(each.role == step.role for each in running) >= runner.slots(step.role):
                 continue
-            self._waiting.remove(index)
-            if broken := next((self._ended[need] for need in needs if self._ended[need].error), None):
+            del waiting[i]
+            if broken := next((ended[need] for need in needs if ended[need].error), None):
                 cause = broken.error if broken.status == "blocked" else f"not run, because {broken.step.name} failed"
-                yield self._end(index, Outcome(step, "blocked", cause))
+                ended[i] = Outcome(step, "blocked", cause)
             else:
-                self.futures[index] = self._runner.submit(step, self._run_id, [self.futures[need] for need in needs])
-                self._running.append(index)
-                busy.append(step.role)
-
-    def _collect(self) -> Iterator[Outcome]:
-        for index in list(self._running):
-            step, future = self._steps[index], self.futures[index]
-            if future.wrapped_future.done():
-                try:
-                    outcome = Outcome(step, "done", where=future.result())
-                except Exception as error:  # whatever one step raises, the others go on
-                    outcome = Outcome(step, "failed", describe_failure(error))
-            elif reason := self._runner.lost(step.role):
-                future.wrapped_future.cancel()
-                outcome = Outcome(step, "failed", reason)
-            else:
-                continue
-            self._running.remove(index)
-            yield self._end(index, outcome)
-
-    def _end(self, index: int, outcome: Outcome) -> Outcome:
-        self._ended[index] = outcome
-        return outcome
+                futures[i] = runner.submit(step, run_id, [futures[need] for need in needs])
+                running.append(step)
+        if len(ended) > before:
+            yield from list(ended.values())[before:]
+            pause = _SHORTEST_PAUSE
+        else:
+            on_wait(running)
+            time.sleep(pause := min(pause * 1.15, _LONGEST_PAUSE))
 
 
-def _dependencies(steps: list[Step], stored: Callable[[Ref], bool]) -> list[list[int]]:
-    maker: dict[Ref, int] = {}
-    for index, step in enumerate(steps):
-        for ref in step.outputs:
-            if ref not in maker and not stored(ref):
-                maker[ref] = index
-    return [sorted({maker[ref] for ref in step.inputs if ref in maker}) for step in steps]
+def _outcome(step: Step, future: Any, runner: "StepRunner") -> Outcome | None:
+    """None while the step is still running."""
+    if future.wrapped_future.done():
+        try:
+            return Outcome(step, "done", where=future.result())
+        except Exception as error:  # whatever one step raises, the others go on
+            return Outcome(step, "failed", describe_failure(error))
+    if reason := runner.lost(step.role):
+        future.wrapped_future.cancel()
+        return Outcome(step, "failed", reason)
+    return None

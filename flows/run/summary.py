@@ -1,6 +1,7 @@
 """The table that a run ends on."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from calibrant.dashboards.blocks import HEADINGS, HOW_TO_READ, percent
@@ -51,11 +52,8 @@ class Summary:
     @property
     def problems_for_prefect(self) -> list[str]:
         """A line for each problem. Only the gate's are given whole, since any other may quote a message."""
-        return [
-            f"{each.kind}: {each.subject}: "
-            + (each.message if each.kind in ("regression", "unsettled") else "see the view `problems`")
-            for each in self.problems
-        ]
+        whole, pointer = ("regression", "unsettled"), "see the view `problems`"
+        return [str(each if each.kind in whole else replace(each, message=pointer)) for each in self.problems]
 
     @property
     def table(self) -> "DataFrame":
@@ -89,21 +87,10 @@ class Summary:
 
 
 def summarise(store: Store, plan: Plan, run_id: str, problems: list[Problem]) -> Summary:
-    planned = [
-        (
-            each.data.spec.name,
-            each.classifier.label,
-            each.checkpoint.training,
-            cell.method,
-            cell.distance,
-            cell.ood_source,
-        )
-        for each in plan.checkpoints
-        for cell in each.cells
-    ]
-    keys = ("dataset", "model", "training", "method", "distance", "ood_source")
+    labels = itemgetter("dataset", "model", "training", "method", "distance", "ood_source")
+    order = [labels(each.dimensions | vars(cell)) for each in plan.checkpoints for cell in each.cells]
     with connect(store, only_current=True) as connection:
         rows = query(connection, "FROM summary WHERE run_id = ? ORDER BY ood_size", run_id)
         precision = query(connection, _PRECISION, run_id)
-    rows.sort(key=lambda row: planned.index(tuple(row[key] for key in keys)))
+    rows.sort(key=lambda row: order.index(labels(row)))
     return Summary(run_id, rows, problems, plan.suite.fail_on_regression, precision)

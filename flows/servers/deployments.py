@@ -7,20 +7,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import httpx
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas import actions
+from prefect.client.schemas.filters import DeploymentFilter, FlowRunFilter
+from prefect.client.schemas.responses import DeploymentResponse
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.exceptions import ObjectNotFound
 from ruamel.yaml import YAML
 
 from calibrant.errors import InputError, RunError
+from calibrant.flows.servers.recovery import close_in_prefect, recover
 from calibrant.flows.servers.services import Service, python_module
 from calibrant.hashing import key_of
 from calibrant.storage.store import Store
-
-if TYPE_CHECKING:
-    from prefect.client.orchestration import SyncPrefectClient
-    from prefect.client.schemas.responses import DeploymentResponse
-    from prefect.client.schemas.schedules import CronSchedule
 
 POOL = "calibrant"
 _DEFINITIONS = Path(__file__).parents[1] / "prefect.yaml"
@@ -28,7 +30,7 @@ _BENCHMARK = "calibrant.flows.benchmark.benchmark"
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedSuite:
     """A suite of the user's own, as the command line gave it. Without `cron` its schedules stay as they are."""
 
     name: str
@@ -41,10 +43,8 @@ class Served:
         """The suite's name, without the characters that Prefect refuses or reads as a template."""
         return re.sub(r"[/%&><{}*]", "-", self.name)
 
-    def schedule(self) -> "CronSchedule | None":
+    def schedule(self) -> CronSchedule | None:
         """Raises InputError for a bad expression or time zone."""
-        from prefect.client.schemas.schedules import CronSchedule
-
         try:
             return None if self.cron is None else CronSchedule(cron=self.cron, timezone=self.timezone)
         except ValueError as error:
@@ -54,7 +54,7 @@ class Served:
             ) from error
 
 
-def deploy(client: "SyncPrefectClient", store: Store, suites: list[Served]) -> None:
+def deploy(client: SyncPrefectClient, store: Store, suites: list[ServedSuite]) -> None:
     """Creates the pool and the deployments that are missing, and applies what is new on the command line."""
     _create_pool(client)
     definitions = YAML(typ="safe").load(_DEFINITIONS)
@@ -74,7 +74,7 @@ def deploy(client: "SyncPrefectClient", store: Store, suites: list[Served]) -> N
         _apply(client, found[suite.deployment], suite)
 
 
-def deployments(client: "SyncPrefectClient") -> "list[DeploymentResponse]":
+def deployments(client: SyncPrefectClient) -> list[DeploymentResponse]:
     """Those that run calibrant's flows, in whichever pool."""
     found: list[DeploymentResponse] = []
     while page := client.read_deployments(offset=len(found)):
@@ -82,7 +82,7 @@ def deployments(client: "SyncPrefectClient") -> "list[DeploymentResponse]":
     return [each for each in found if (each.entrypoint or "").startswith("calibrant.flows.")]
 
 
-def describe(client: "SyncPrefectClient") -> str:
+def describe(client: SyncPrefectClient) -> str:
     """Each deployment with its active schedules, on one line."""
     described = []
     for each in sorted(deployments(client), key=lambda each: each.name):
@@ -96,10 +96,6 @@ def describe(client: "SyncPrefectClient") -> str:
 @contextmanager
 def working(store: Store, is_only_worker: bool) -> Iterator[Service]:
     """Runs a worker for the block. On a team's server other workers may have runs under way, which are left alone."""
-    from prefect import get_client
-
-    from calibrant.flows.servers.recovery import recover
-
     name = f"{socket.gethostname()}-{key_of(str(store.root))[:8]}"
     options = ["--pool", POOL, "--type", "process", "--name", name, "--install-policy", "never"]
 
@@ -118,13 +114,8 @@ def working(store: Store, is_only_worker: bool) -> Iterator[Service]:
             close_runs()
 
 
-def _free_slots(client: "SyncPrefectClient", worker: str | None) -> None:
+def _free_slots(client: SyncPrefectClient, worker: str | None) -> None:
     """However the worker stopped, none of its runs keeps a deployment's slot."""
-    from prefect.client.schemas.actions import GlobalConcurrencyLimitUpdate
-    from prefect.client.schemas.filters import DeploymentFilter, FlowRunFilter
-
-    from calibrant.flows.servers.recovery import close_in_prefect
-
     unended = FlowRunFilter.model_validate({"state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}})
     for deployment in deployments(client):
         of_deployment = DeploymentFilter.model_validate({"id": {"any_": [deployment.id]}})
@@ -135,28 +126,24 @@ def _free_slots(client: "SyncPrefectClient", worker: str | None) -> None:
         # A slot whose lease was lost is held by no run, and nothing else would ever free it.
         limit = deployment.global_concurrency_limit
         if limit and limit.active_slots and len(orphans) == len(under_way):
-            client.update_global_concurrency_limit(limit.name, GlobalConcurrencyLimitUpdate(active_slots=0))
+            client.update_global_concurrency_limit(limit.name, actions.GlobalConcurrencyLimitUpdate(active_slots=0))
 
 
-def _apply(client: "SyncPrefectClient", deployment: "DeploymentResponse", suite: Served) -> None:
-    from prefect.client.schemas.actions import DeploymentScheduleCreate, DeploymentUpdate
-
+def _apply(client: SyncPrefectClient, deployment: DeploymentResponse, suite: ServedSuite) -> None:
     # A service repeats its command line at each restart, which must not undo changes made in the UI since.
     version = key_of(asdict(suite))
     if deployment.version == version:
         return
-    client.update_deployment(deployment.id, DeploymentUpdate(parameters=deployment.parameters | suite.parameters))
+    parameters = deployment.parameters | suite.parameters
+    client.update_deployment(deployment.id, actions.DeploymentUpdate(parameters=parameters))
     if schedule := suite.schedule():
         for old in deployment.schedules:
             client.delete_deployment_schedule(deployment.id, old.id)
-        client.create_deployment_schedules(deployment.id, [DeploymentScheduleCreate(schedule=schedule)])
-    client.update_deployment(deployment.id, DeploymentUpdate(version=version))
+        client.create_deployment_schedules(deployment.id, [actions.DeploymentScheduleCreate(schedule=schedule)])
+    client.update_deployment(deployment.id, actions.DeploymentUpdate(version=version))
 
 
-def _create_pool(client: "SyncPrefectClient") -> None:
-    from prefect.client.schemas.actions import WorkPoolCreate
-    from prefect.exceptions import ObjectNotFound
-
+def _create_pool(client: SyncPrefectClient) -> None:
     try:
         client.read_work_pool(POOL)
     except ObjectNotFound:
@@ -164,7 +151,7 @@ def _create_pool(client: "SyncPrefectClient") -> None:
 
         # `prefect work-pool create` would have the server fetch this template from GitHub.
         template = ProcessWorker.get_default_base_job_template()
-        client.create_work_pool(WorkPoolCreate(name=POOL, type="process", base_job_template=template))
+        client.create_work_pool(actions.WorkPoolCreate(name=POOL, type="process", base_job_template=template))
 
 
 def _create(store: Store, definitions: dict[str, Any]) -> None:

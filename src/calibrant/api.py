@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from calibrant.certificate import Certificate
     from calibrant.deploy.export.conversion import Conversion
-    from calibrant.flows.run.progress import Watcher
+    from calibrant.flows.run.scheduling import ProgressListener
     from calibrant.flows.run.summary import Summary
 
 Location = str | Path
@@ -44,7 +44,7 @@ def run(
     store: Location | None = None,
     data_dir: Location | None = None,
     dask: str | None = None,
-    watcher: "Watcher | None" = None,
+    watcher: "ProgressListener | None" = None,
     **options: Any,
 ) -> "Summary":
     """Runs a suite, doing only what the store lacks. It also works inside a notebook's event loop.
@@ -68,7 +68,7 @@ def run(
     for name in options.keys() - (known := inspect.signature(suite_from_options).parameters):
         raise unknown_name("argument", name, known)
     loaded = suite_from_options(suite, **options)
-    return run_suite(loaded, Store(store), mirror=data_mirror(data_dir), dask=dask, watcher=watcher)
+    return run_suite(loaded, Store(store), data_mirror(data_dir), dask, watcher)
 
 
 def sql(query: str, *, store: Location | None = None) -> "DataFrame":

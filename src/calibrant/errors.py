@@ -30,6 +30,9 @@ class Problem:
     subject: str
     message: str
 
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.subject}: {self.message}"
+
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
     choices = sorted(known)

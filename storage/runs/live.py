@@ -17,7 +17,7 @@ class RunEndedError(Exception):
     """The run that asked for this work has been stopped."""
 
 
-def care_lock(store: Store) -> Path:
+def cleanup_lock(store: Store) -> Path:
     """Held while files are being removed, so that no run starts then."""
     return store.work / "care.lock"
 
@@ -27,7 +27,7 @@ class LiveRun:
         self.run_id = run_id
         self._folder = store.work / "running" / run_id
         self._lock = self._folder.with_suffix(".lock")
-        self._care_lock = care_lock(store)
+        self._cleanup_lock = cleanup_lock(store)
         self._reported_at = 0.0
         self._fractions: dict[str, float] = {}
 
@@ -40,7 +40,7 @@ class LiveRun:
         """The system frees the lock when the process dies, which is how a crash is told from a slow run."""
         self._lock.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(self._lock):
-            with FileLock(self._care_lock):
+            with FileLock(self._cleanup_lock):
                 self._folder.mkdir()
             try:
                 yield

@@ -1,6 +1,9 @@
 """The report that a store keeps for each run."""
 
-from calibrant.storage.files import write_whole
+from contextlib import suppress
+from pathlib import Path
+
+from calibrant.storage.files import replacing, write_whole
 from calibrant.storage.results.database import connect, query
 from calibrant.storage.store import Store
 
@@ -14,10 +17,20 @@ WHERE made.suite = own.suite AND made.finished_at < own.started_at ORDER BY made
 
 
 def keep_report(store: Store, run_id: str, page: str) -> None:
-    """A report is a megabyte, so that of an unchanged rerun takes the place of the one before."""
+    """A report is a megabyte, so that of an unchanged rerun takes the place of the one before.
+
+    The earlier runs' names become links to it, since MLflow still points to them.
+    """
     store.report_of(run_id).parent.mkdir(exist_ok=True)
     write_whole(store.report_of(run_id), page.encode())
     with connect(store, only_current=True) as connection:
         for previous in query(connection, _PREVIOUS_IF_THE_SAME, run_id):
             if previous["is_same"]:
-                store.report_of(previous["run_id"]).unlink(missing_ok=True)
+                _link_to(store.report_of(run_id), store.report_of(previous["run_id"]))
+
+
+def _link_to(new: Path, old: Path) -> None:
+    # Links to the old one too, because the system follows a chain of only a few.
+    for path in [path for path in new.parent.glob("*.html") if path.resolve() == old]:
+        with suppress(OSError), replacing(path) as draft:
+            draft.symlink_to(new.name)

@@ -9,7 +9,7 @@ import pytest
 from helpers import SHARED, needs_shared
 
 from calibrant.cli.arguments import build_parser
-from calibrant.cli.suite import suite_of
+from calibrant.cli.run import suite_of
 from calibrant.data import DATASETS, Reader
 from calibrant.data.predictions.table import AnswerTable, read_answers
 from calibrant.data.predictions.traffic import load_answers

@@ -20,7 +20,7 @@ import calibrant
 from calibrant.deploy.export.reference_rows import Readings, ReferenceRows, Spelling, pooled_words
 from calibrant.distances._words import word_hash
 from calibrant.errors import InputError
-from calibrant.flows.monitor_pass import MonitorOptions, watch
+from calibrant.flows.monitor_pass import MonitorOptions, run_pass
 from calibrant.monitoring.estimate import TrafficMixture
 from calibrant.monitoring.logs import LogFormat
 from calibrant.monitoring.times import NO_TIME, one_reading, read_time, spans
@@ -198,7 +198,7 @@ def passing(bot, tmp_path, monkeypatch):
 
     def call(logs, form=TIMED, export=bot, **options):
         news, asked = [], MonitorOptions(logs, form, "week" if form.time else None, **options)
-        return watch(MonitoredExport(export), asked, Store(tmp_path / "store").create(), news.append), [
+        return run_pass(MonitoredExport(export), asked, Store(tmp_path / "store").create(), news.append), [
             n["window"] for n in news
         ]
 

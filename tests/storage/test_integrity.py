@@ -14,7 +14,7 @@ from helpers import FIGURES, ROOT, plan_of, run_steps, running, sql, wait_until
 import calibrant
 from calibrant.dashboards.page import render_page
 from calibrant.dashboards.report import build_report
-from calibrant.flows.run.repair import clear_damage
+from calibrant.flows.run.recording import clear_damage
 from calibrant.storage.artifacts import Ref
 from calibrant.storage.housekeeping import verify
 from calibrant.storage.results import tables

@@ -1,16 +1,49 @@
-"""`calibrant thresholds` and `calibrant export`."""
+"""The commands that print what the API's function of the same name finds out about a classifier."""
 
 import shlex
 from argparse import Namespace
-from typing import Any
 
 from calibrant import api
-from calibrant.calibration.summaries import described, no_threshold
+from calibrant.calibration.summaries import HEADLINE_FIGURES, described, no_threshold
 from calibrant.certificate import Certificate
 from calibrant.cli.arguments import options_of
-from calibrant.cli.output import note, percent, print_rows, records, say
+from calibrant.cli.output import note, plain, print_figures, print_rows, records, say
+from calibrant.dashboards.blocks import Row, command_line, percent, with_ends
+from calibrant.errors import FAILED, UNSETTLED
 
-_USUAL = (("method", "dac_plus"),)
+_SHOWN_GROUPS = 3
+_MONITORED = {
+    "oos_rate": "out of scope",
+    "accuracy": "accuracy",
+    "accepted": "accepted",
+    "accepted_error": "accepted error",
+    "measured_accuracy": "measured accuracy",
+    "measured_accepted_error": "measured error",
+}
+
+
+def compare(arguments: Namespace) -> None:
+    frame = api.compare(**options_of(arguments))
+    if arguments.format == "table":
+        _print_comparison(records(frame))
+    else:
+        print_rows(records(frame), arguments.format)
+    note(*frame.attrs["notes"])
+
+
+def _print_comparison(rows: list[Row]) -> None:
+    cells: dict[str, dict[tuple[str, str], str]] = {}
+    for row in rows:
+        mark, margin = "" if row["rank"] == "behind" else "*", percent((row["high"] - row["low"]) / 2)
+        cells.setdefault(row["series"], {})[row["eval_set"], row["metric"]] = f"{mark}{percent(row['value'])}±{margin}"
+    shown = [key for key in HEADLINE_FIGURES if any(key in line for line in cells.values())]
+    lines = ([plain(series), *(line.get(key, "") for key in shown)] for series, line in cells.items())
+    print_figures("Percent, on test rows", (HEADLINE_FIGURES[key] for key in shown), lines)
+    say("\n* best, or tied with it.  ± half the 95% interval.")
+    for floor in [row["floor"] for row in rows if (row["eval_set"], row["metric"]) == ("test", "ece")][:1]:
+        say(f"Perfect calibration would score an ECE of about {percent(floor)} on these rows.")
+    if ("traffic", "ece") in shown:
+        say("Before the AUROC column, dac_plus is scored on its confidence for a text known to be in scope.")
 
 
 def thresholds(arguments: Namespace) -> int:
@@ -28,6 +61,27 @@ def thresholds(arguments: Namespace) -> int:
         return 0
     note(*_advice(first) if first.certified else [no_threshold(first)])
     return int(not first.certified)
+
+
+def _print_levels(method: str, certificates: list[Certificate], arguments: Namespace) -> None:
+    rows: list[Row] = []
+    for each in certificates:
+        accepted, lacking = (percent(each.test_accepted), None) if each.certified else (None, "out of reach")
+        threshold = {"max_error": each.max_error, "accept_at": each.accept_at}
+        rows.append(threshold | {"accepted %": accepted, "more labels": each.labels_needed or lacking})
+    print_rows(rows, "table")
+    if not any(each.certified or each.labels_needed for each in certificates):
+        note(no_threshold(certificates[-1]))
+    # A line that failed for a reason of its own has no number of labels to show for it.
+    note(*(no_threshold(each) for each in certificates if "contradict" in (each.advice or "")))
+    if certified := [each for each in certificates if each.certified]:
+        say(f"\nWhat {method} can certify. The lines hold all at once, so pick any. Each ships with its command:")
+    given = {name: value for name, value in options_of(arguments).items() if (name, value) != ("method", "dac_plus")}
+    outputs = given.pop("outputs")
+    for each in certified:
+        # Its confidence is higher than was asked, since the lines share the risk.
+        options = given | {"max_error": each.max_error, "confidence": each.confidence}
+        say("  " + command_line("export", outputs, "--out", "bot", **options))
 
 
 def export(arguments: Namespace) -> None:
@@ -51,33 +105,36 @@ def _advice(certificate: Certificate) -> list[str]:
     return [f"warning: {certificate.advice}"] if certificate.advice else []
 
 
-def _print_levels(method: str, certificates: list[Certificate], arguments: Namespace) -> None:
-    def line(each: Certificate) -> dict[str, object]:
-        accepted = percent(each.test_accepted) if each.certified and each.test_accepted is not None else None
-        lacking = each.labels_needed or (None if each.certified else "out of reach")
-        return {
-            "max_error": each.max_error,
-            "accept_at": each.accept_at,
-            "accepted %": accepted,
-            "more labels": lacking,
-        }
-
-    print_rows(list(map(line, certificates)), "table")
-    if not any(each.certified or each.labels_needed for each in certificates):
-        note(no_threshold(certificates[-1]))
-    # A line that failed for a reason of its own has no number of labels to show for it.
-    note(*(no_threshold(each) for each in certificates if "contradict" in (each.advice or "")))
-    commands = [_export_command(arguments, each) for each in certificates if each.certified]
-    if commands:
-        say(
-            f"\nWhat {method} can certify. The lines hold all at once, so pick any. Each ships with its command:",
-            *commands,
-        )
+def check(arguments: Namespace) -> int:
+    frame = api.check(**options_of(arguments))
+    note(*frame.attrs["notes"])
+    print_rows(rows := records(frame), arguments.format, as_percent=("old", "new", "worse_by", "low", "high"))
+    endings = {"worse": "beyond the margin", "unsettled": "which is past the margin, on too few rows to be sure"}
+    for row in (row for row in rows if row["verdict"] in endings):
+        loss, low, high = (percent(row[key]) for key in ("worse_by", "low", "high"))
+        note(f"{row['metric']} is worse by {loss} points (95% interval {low} to {high}), {endings[row['verdict']]}.")
+    verdicts = {row["verdict"] for row in rows}
+    if verdicts.isdisjoint(endings):
+        note(f"Nothing is worse by more than {percent(arguments.margin)} points.")
+    return FAILED if "worse" in verdicts else UNSETTLED if "unsettled" in verdicts else 0
 
 
-def _export_command(arguments: Namespace, line: Certificate) -> str:
-    """With the flags that gave this line. Its confidence is higher than was asked, since the lines share the risk."""
-    options: dict[str, Any] = options_of(arguments) | {"max_error": line.max_error, "confidence": line.confidence}
-    words = ["calibrant", "export", options.pop("outputs"), "--out", "bot", *["--vouch"] * options.pop("vouch")]
-    stated = {name: value for name, value in options.items() if value is not None and (name, value) not in _USUAL}
-    return "  " + shlex.join([*words, *(f"--{name.replace('_', '-')}={value}" for name, value in stated.items())])
+def monitor(arguments: Namespace) -> int:
+    frame = api.monitor(**options_of(arguments))
+    windows, groups = records(frame), frame.attrs["groups"]
+    if arguments.format == "table":
+        cells = {f"{title} %": with_ends(name) for name, title in _MONITORED.items() if frame[name].notna().any()}
+        rows = [row | {title: cell(row) for title, cell in cells.items()} for row in windows]
+        print_rows(rows, "table", ["window", "n", "status", *cells])
+    else:
+        print_rows(windows, arguments.format)
+    note(*(f"{row['window']}: {row['status']}: {row['reason']}." for row in windows if row["reason"]))
+    if growing := [each for each in groups if each["window"] == groups[-1]["window"] and each["growth_low"] > 0]:
+        note(f"Growing among the messages of {growing[0]['window']} that were not accepted:")
+    for group in growing[:_SHOWN_GROUPS]:
+        name, sizes = group["topic"] or f"group {group['rank']}", f"{group['share']:.1%}, up {group['growth']:.1%}"
+        note(f"  {name} ({sizes}; nearest {group['nearest_intent']})", *(f"    {text}" for text in group["examples"]))
+    note(*frame.attrs["notes"])
+    if not arguments.time:
+        note("The logs were one window, which can hide a recent change; --time COLUMN --every week divides them.")
+    return int((frame["status"] == "alarm").any())

@@ -4,16 +4,17 @@ import json
 import math
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
+from calibrant.dashboards.blocks import percent
 from calibrant.files.spreadsheet import write_csv
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
@@ -25,11 +26,11 @@ def plain(text: object, style: str = "") -> Text:
     return Text(_CONTROL.sub(" ", str(text)), style)
 
 
-def note(*messages: str) -> None:
+def note(*messages: object) -> None:
     """Lines on standard error."""
     with suppress(BrokenPipeError):
         for message in messages:
-            print(_CONTROL.sub(" ", message), file=sys.stderr, flush=True)
+            print(_CONTROL.sub(" ", str(message)), file=sys.stderr, flush=True)
 
 
 def say(*lines: str, end: str = "\n") -> None:
@@ -38,29 +39,15 @@ def say(*lines: str, end: str = "\n") -> None:
         print(*lines, sep="\n", end=end)
 
 
-def show(renderable: Any) -> None:
-    console = Console(width=None if sys.stdout.isatty() else _UNBOUNDED, highlight=False)
-    with console.capture() as drawn:
-        console.print(renderable)
-    say(drawn.get(), end="")
-
-
 def records(frame: Any) -> list[dict[str, Any]]:
     """A DataFrame's rows, with None for what is missing."""
     return list(frame.astype(object).where(frame.notna(), None).to_dict("records"))
 
 
-def new_table() -> Table:
-    return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-
-
-def percent(fraction: float) -> str:
-    return f"{fraction * 100:z.1f}"
-
-
 def print_rows(
     rows: Sequence[dict[str, Any]], form: str, columns: Sequence[str] | None = None, as_percent: Sequence[str] = ()
 ) -> None:
+    """In the format that --format names. `columns` are for a result that may have no rows."""
     columns = list(columns or (rows[0] if rows else ()))
     if form == "json":
         say(json.dumps(jsonable(list(rows)), ensure_ascii=False, indent=1))
@@ -68,17 +55,29 @@ def print_rows(
         with suppress(BrokenPipeError):
             write_csv(sys.stdout, [columns, *([row.get(name) for name in columns] for row in rows)])
     else:
-        table = new_table()
+        headings = []
         for name in columns:
-            numeric = any(isinstance(row.get(name), int | float | Decimal) for row in rows)
-            table.add_column(
-                plain(f"{name} %" if name in as_percent else name),
-                justify="right" if numeric else "left",
-                overflow="fold",
-            )
-        for row in rows:
-            table.add_row(*(plain((percent if name in as_percent else _readable)(row[name])) for name in columns))
-        show(table)
+            is_number = any(isinstance(row.get(name), int | float | Decimal) for row in rows)
+            title = plain(f"{name} %" if name in as_percent else name)
+            headings.append(Column(title, justify="right" if is_number else "left", overflow="fold"))
+        shown = {name: percent if name in as_percent else _readable for name in columns}
+        _draw(headings, ([plain(shown[name](row[name])) for name in columns] for row in rows))
+
+
+def print_figures(corner: str, headings: Iterable[str], lines: Iterable[Sequence[Text | str]]) -> None:
+    """A table for people, each of whose lines has a name and then its figures."""
+    figures = (Column(heading.replace(" ", "\n"), justify="right", no_wrap=True) for heading in headings)
+    _draw([Column(corner, overflow="fold"), *figures], lines)
+
+
+def _draw(columns: list[Column], lines: Iterable[Sequence[Text | str]]) -> None:
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for line in lines:
+        table.add_row(*line)
+    console = Console(width=None if sys.stdout.isatty() else _UNBOUNDED, highlight=False)
+    with console.capture() as drawn:
+        console.print(table)
+    say(drawn.get(), end="")
 
 
 def jsonable(value: Any) -> Any:

@@ -1,55 +1,142 @@
-"""`calibrant run`."""
+"""`calibrant run` and `calibrant plan`."""
 
+import inspect
+import time
 from argparse import Namespace
-from typing import TYPE_CHECKING
+from contextlib import closing
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.table import Column
 
 from calibrant import api
+from calibrant._environment import data_mirror
 from calibrant.cli.arguments import options_of
-from calibrant.cli.output import new_table, note, plain, print_rows, show
-from calibrant.cli.progress import ProgressBars
+from calibrant.cli.output import note, plain, print_figures, print_rows
 from calibrant.dashboards.blocks import HEADINGS, HOW_TO_READ
+from calibrant.flows.run.scheduling import Outcome, ProgressListener
 from calibrant.storage.store import Store
-
-if TYPE_CHECKING:
-    from calibrant.flows.run.summary import Summary
+from calibrant.suites.options import suite_from_options
+from calibrant.suites.schema import Suite
+from calibrant.tasks.step import Step
 
 _MOST_FAILURES_SHOWN = 10
+_SECONDS_BETWEEN_LINES = 30
+_WORTH_A_LINE = 5
 
 
 def run(arguments: Namespace) -> int:
-    with ProgressBars() as bars:
+    with closing(ProgressBars()) as bars:
         summary = api.run(**options_of(arguments), watcher=bars)
-    _print_notes(summary, Store(arguments.store))
-    if arguments.format == "table":
-        _print_table(summary)
-    else:
+    failures = [problem for problem in summary.problems if problem.kind == "failed"]
+    note(*(problem for problem in summary.problems if problem.kind != "failed"), *failures[:_MOST_FAILURES_SHOWN])
+    if failures:
+        note(f"{len(failures)} step(s) did not finish (see the view `failures`); the next run does only those.")
+    store = Store(arguments.store)
+    note(f"Run {summary.run_id} is in {store.root}. Look further with `calibrant sql` or `calibrant ui`.")
+    if (report := store.report_of(summary.run_id)).exists():
+        note(f"Report: {report}")
+    note("")
+    if arguments.format != "table":
         print_rows(summary.rows, arguments.format)
+    elif summary.rows:
+        lines: list[list[Any]] = []
+        for title, group in summary.groups().items():
+            lines += [[plain(title, "bold")], *([plain(f"  {method}"), *values] for method, *values in group)]
+        print_figures("Percent", (HEADINGS[metric] for metric in summary.metrics), lines)
+        note(HOW_TO_READ)
     return summary.exit_code
 
 
-def _print_notes(summary: "Summary", store: Store) -> None:
-    failures = [problem for problem in summary.problems if problem.kind == "failed"]
-    others = [problem for problem in summary.problems if problem.kind != "failed"]
-    for problem in others + failures[:_MOST_FAILURES_SHOWN]:
-        note(f"{problem.kind}: {problem.subject}: {problem.message}")
-    if failures:
-        note(f"{len(failures)} step(s) did not finish (see the view `failures`); the next run does only those.")
-    note(f"Run {summary.run_id} is in {store.root}. Look further with `calibrant sql` or `calibrant ui`.")
-    if store.report_of(summary.run_id).exists():
-        note(f"Report: {store.report_of(summary.run_id)}")
-    note("")
+def plan(arguments: Namespace) -> None:
+    """It runs no step."""
+    from calibrant.flows.planning.plan import make_plan
+    from calibrant.tasks.devices import describe_device
+
+    suite, store = suite_of(arguments), Store(arguments.store)
+    store = store.open() if store.exists else store
+    if arguments.dask:
+        from calibrant.flows.run.cluster import ClusterRunner
+
+        device = ClusterRunner(store, arguments.dask).describe()
+    else:
+        device = describe_device()
+    planned = make_plan(suite, data_mirror(arguments.data_dir), *device, store.artifacts)
+    missing = {id(step) for step in planned.missing(store.artifacts)}
+    lines: list[tuple[object, ...]] = []
+    for step in planned.steps:
+        listed = " ".join(f"{name}={value}" for name, value in step.settings.items() if value is not None)
+        settings = step.settings if arguments.format == "json" else listed
+        lines.append((step.stage, step.subject, step.role, "to run" if id(step) in missing else "stored", settings))
+    lines += [("prepare", p.subject, "CPU", "skipped", p.message) for p in planned.problems if p.kind == "skipped"]
+    columns = "stage", "subject", "role", "status", "settings"
+    print_rows([dict(zip(columns, line, strict=True)) for line in lines], arguments.format)
+    note(*(problem for problem in planned.problems if problem.kind != "skipped"))
+    note(f"{len(missing)} step(s) to run on {planned.device}, {len(planned.steps) - len(missing)} already stored")
 
 
-def _print_table(summary: "Summary") -> None:
-    if not summary.rows:
-        return
-    table = new_table()
-    table.add_column("Percent", overflow="fold")
-    for metric in summary.metrics:
-        table.add_column(HEADINGS[metric].replace(" ", "\n"), justify="right", no_wrap=True)
-    for title, lines in summary.groups().items():
-        table.add_row(plain(title, "bold"))
-        for method, *values in lines:
-            table.add_row(plain(f"  {method}"), *values)
-    show(table)
-    note(HOW_TO_READ)
+def suite_of(arguments: Namespace) -> Suite:
+    """Each flag is the option of the same name."""
+    options = inspect.signature(suite_from_options).parameters
+    return suite_from_options(**{name: getattr(arguments, name) for name in options})
+
+
+class ProgressBars(ProgressListener):
+    """Bars on a terminal, and a line now and then in a log."""
+
+    def __init__(self) -> None:
+        console = Console(stderr=True)
+        self._draws = console.is_terminal
+        self._progress = Progress(
+            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, max_width=52)),
+            BarColumn(),
+            TaskProgressColumn(),
+            TimeRemainingColumn(compact=True),
+            console=console,
+            transient=True,
+            refresh_per_second=2,
+            speed_estimate_period=120,
+            disable=not self._draws,
+        )
+        self._bars: dict[str, TaskID] = {}
+        self._ended = self._total = 0
+        self._logged_at = time.monotonic()
+
+    def close(self) -> None:
+        if self._draws:
+            self._progress.stop()
+
+    def launched(self, suite: str, device: str, address: str) -> None:
+        note(f"Running {suite} on {device}. Watch it at {address}")
+        if self._draws:
+            self._progress.start()
+
+    def started(self, steps: list[Step], reused: int) -> None:
+        self._total = len(steps)
+        note(f"{len(steps)} step(s) to run, {reused} already stored")
+
+    def running(self, fractions: list[tuple[Step, float]]) -> None:
+        for step, fraction in fractions:
+            if step.id not in self._bars:
+                title = f"{self._ended + len(self._bars) + 1}/{self._total} {plain(step.name)}"
+                self._bars[step.id] = self._progress.add_task(title, total=1.0)
+            self._progress.update(self._bars[step.id], completed=fraction)
+        if not self._draws and time.monotonic() - self._logged_at > _SECONDS_BETWEEN_LINES:
+            self._logged_at = time.monotonic()
+            for bar in self._progress.tasks:
+                left = bar.time_remaining
+                note(f"{bar.description}: {bar.percentage:.0f}%" + (f", {_duration(left)} left" if left else ""))
+
+    def ended(self, outcome: Outcome) -> None:
+        self._ended += 1
+        if (bar := self._bars.pop(outcome.step.id, None)) is not None:
+            self._progress.remove_task(bar)
+        if outcome.status == "failed":
+            note(f"{outcome.step.name}: failed")
+        elif outcome.where.get("seconds", 0) > _WORTH_A_LINE:
+            note(f"{outcome.step.name}: done in {_duration(outcome.where['seconds'])}")
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"

@@ -1,55 +1,54 @@
 """`calibrant ui` and `calibrant serve`. Both stay in the foreground until Ctrl-C."""
 
 import os
+import secrets
 import time
 from argparse import Namespace
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from calibrant.dashboards.server import serving_report
+from prefect.client.orchestration import get_client
+
+from calibrant._environment import data_mirror
 from calibrant.errors import InputError, without_secrets
 from calibrant.flows.servers import deployments
-from calibrant.flows.servers.prefect_server import PrefectServer, password_file, prefect_session
+from calibrant.flows.servers.prefect_server import password_file, prefect_session
+from calibrant.flows.servers.recovery import recover
 from calibrant.flows.servers.services import HOST, Service, free_port, only_serving, web_app
 from calibrant.storage.mlflow_mirror import create_local, local_uri
 from calibrant.storage.results.database_file import refresh_database
 from calibrant.storage.store import Store
 
-_PREFECT_PORT, _MLFLOW_PORT, _REPORT_PORT = 4200, 5000, 8050
+_PORTS = {"prefect": 4200, "mlflow": 5000, "report": 8050}
 
 
 def ui(arguments: Namespace) -> None:
     store = Store(arguments.store).open_to_write()
     with ExitStack() as stack:
-        server, services, addresses = _open_servers(stack, store)
-        from calibrant.flows.servers.recovery import recover
-
+        servers = _Servers(stack, store)
         recover(store)
-        _stay(store, server, services, addresses)
+        servers.stay()
 
 
 def serve(arguments: Namespace) -> None:
-    suites = _suites(arguments)
-    store = Store(arguments.store).create()
-    with ExitStack() as stack:
-        stack.enter_context(only_serving(store))
-        server, services, addresses = _open_servers(stack, store)
-        from prefect import get_client
-
-        os.environ["CALIBRANT_STORE"] = str(store.root)
-        if arguments.data_dir:
-            os.environ["CALIBRANT_DATA_DIR"] = str(arguments.data_dir)
-        if not server.is_own:
+    mirror = data_mirror(arguments.data_dir)
+    suites, store = _suites(arguments, mirror), Store(arguments.store).create()
+    with only_serving(store), ExitStack() as stack:
+        servers = _Servers(stack, store)
+        if mirror:
+            os.environ["CALIBRANT_DATA_DIR"] = str(mirror)
+        if not servers.prefect.is_own:
             # Any worker of the team's pool may take the run, and its own store may be another.
             suites = [replace(suite, parameters=suite.parameters | {"store": str(store.root)}) for suite in suites]
         with get_client(sync_client=True) as client:
             deployments.deploy(client, store, suites)
-            addresses["Deployments"] = deployments.describe(client)
-        _stay(store, server, [*services, stack.enter_context(deployments.working(store, server.is_own))], addresses)
+            servers.addresses["Deployments"] = deployments.describe(client)
+        servers.services.append(stack.enter_context(deployments.working(store, servers.prefect.is_own)))
+        servers.stay()
 
 
-def _suites(arguments: Namespace) -> list[deployments.Served]:
+def _suites(arguments: Namespace, mirror: Path | None) -> list[deployments.ServedSuite]:
     """Read now, so that a mistake in one shows at once and not at night."""
     if not arguments.suites:
         for flag in ("cron", "dask"):
@@ -58,41 +57,51 @@ def _suites(arguments: Namespace) -> list[deployments.Served]:
         return []
     from calibrant.suites.loading import load_suite
 
-    suites: dict[str, deployments.Served] = {}
+    suites: dict[str, deployments.ServedSuite] = {}
     for given in arguments.suites:
         path = Path(given).expanduser()
-        options = {"data_dir": arguments.data_dir, "dask": arguments.dask}
+        options = {"data_dir": mirror, "dask": arguments.dask}
         parameters = {name: str(value) for name, value in options.items() if value}
         parameters["suite"] = str(path.absolute()) if path.is_file() else given
-        suite = deployments.Served(load_suite(given).name, parameters, arguments.cron, arguments.timezone)
+        suite = deployments.ServedSuite(load_suite(given).name, parameters, arguments.cron, arguments.timezone)
         suite.schedule()
         if suites.setdefault(suite.deployment, suite) != suite:
             raise InputError(f"two suites are named {suite.name!r}; give {given} a `name:` of its own")
     return list(suites.values())
 
 
-def _open_servers(stack: ExitStack, store: Store) -> tuple[PrefectServer, list[Service], dict[str, str]]:
-    refresh_database(store)
-    prefect = stack.enter_context(prefect_session(store, _PREFECT_PORT))
-    services: list[Service] = [prefect]
-    if not (mlflow := os.environ.get("MLFLOW_TRACKING_URI")):
-        runs_page = create_local(store)
-        os.environ |= {"CALIBRANT_MLFLOW_URI": local_uri(store), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-        port = free_port(_MLFLOW_PORT)
-        services.append(stack.enter_context(Service(store, "mlflow", web_app("mlflow", port))))
-        services[-1].wait_for(f"http://{HOST}:{port}/health")
-        mlflow = f"http://{HOST}:{port}{runs_page}"
-    prefect.wait()
-    report = stack.enter_context(serving_report(store, HOST, free_port(_REPORT_PORT)))
-    return prefect, services, {"Prefect": prefect.url, "MLflow": without_secrets(mlflow), "Report": report}
+class _Servers:
+    """Prefect, MLflow and the report, until `stack` closes. A team's own servers are used, and not started."""
 
+    def __init__(self, stack: ExitStack, store: Store) -> None:
+        self._stack, self._store = stack, store
+        refresh_database(store)
+        self.prefect = stack.enter_context(prefect_session(store, _PORTS["prefect"]))
+        self.services: list[Service] = [self.prefect]
+        token = secrets.token_hex(24)
+        os.environ |= {"CALIBRANT_STORE": str(store.root), "CALIBRANT_REPORT_TOKEN": token}
+        report = f"{self._start('report')}/?token={token}"
+        if not (mlflow := os.environ.get("MLFLOW_TRACKING_URI")):
+            runs_page = create_local(store)
+            os.environ |= {"CALIBRANT_MLFLOW_URI": local_uri(store), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+            mlflow = self._start("mlflow") + runs_page
+        self.prefect.wait()
+        self.addresses = {"Prefect": self.prefect.url, "MLflow": without_secrets(mlflow), "Report": report}
 
-def _stay(store: Store, prefect: PrefectServer, services: list[Service], addresses: dict[str, str]) -> None:
-    if prefect.is_own:
-        addresses["Prefect's password is in"] = str(password_file(store))
-    with suppress(KeyboardInterrupt):
-        print(*(f"{name}: {address}" for name, address in addresses.items()), "Ctrl-C stops.", sep="\n", flush=True)
-        while True:
-            time.sleep(0.5)
-            for service in services:
-                service.check_alive()
+    def stay(self) -> None:
+        """Prints the addresses, and returns at Ctrl-C. Raises RunError if a server stops."""
+        lines = [f"{name}: {address}" for name, address in self.addresses.items()]
+        if self.prefect.is_own:
+            lines.append(f"Prefect's password is in: {password_file(self._store)}")
+        with suppress(KeyboardInterrupt):
+            print(*lines, "Ctrl-C stops.", sep="\n", flush=True)
+            while True:
+                time.sleep(0.5)
+                for service in self.services:
+                    service.check_alive()
+
+    def _start(self, name: str) -> str:
+        port = free_port(_PORTS[name])
+        self.services.append(self._stack.enter_context(Service(self._store, name, web_app(name, port))))
+        self.services[-1].wait_for(f"http://{HOST}:{port}/health")
+        return f"http://{HOST}:{port}"

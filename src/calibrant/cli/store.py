@@ -1,19 +1,67 @@
-"""`calibrant store ...` and `calibrant baseline`."""
+"""The commands that read a store or look after it: `sql`, `report`, `baseline` and `store ...`."""
 
+import sys
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from calibrant.cli.output import note, print_rows
-from calibrant.errors import RunError, one_line
+from calibrant.errors import InputError, RunError, one_line
 from calibrant.storage import housekeeping
 from calibrant.storage.mlflow_mirror import mark_pending, mirror_pending
 from calibrant.storage.results import compaction
 from calibrant.storage.results.database import connect
 from calibrant.storage.results.database_file import export_database, refresh_database
 from calibrant.storage.results.monitor_results import mark_windows_pending, mirror_windows
+from calibrant.storage.results.named_queries import answer, named_queries
 from calibrant.storage.results.tables import create_tables
+from calibrant.storage.runs.history import accept_baseline
 from calibrant.storage.store import Store
+
+
+def sql(arguments: Namespace) -> None:
+    if arguments.list:
+        print_rows([{"name": name, "shows": each.purpose} for name, each in named_queries().items()], arguments.format)
+        return
+    if not arguments.query:
+        raise InputError("give a query, as in `calibrant sql 'FROM summary'`, or see `calibrant sql --list`")
+    text = sys.stdin.read().strip() if arguments.query == "-" else arguments.query
+    # Not through the API's DataFrame, which would turn decimals, lists and nulls into other things.
+    if (table := answer(Store(arguments.store), text)).column_names:
+        print_rows(table.to_pylist(), arguments.format, table.column_names)
+
+
+def report(arguments: Namespace) -> None:
+    # Here, because they import SciPy, which a query should not wait for.
+    from calibrant.dashboards.figures import write_figures
+    from calibrant.dashboards.page import write_page
+    from calibrant.dashboards.report import build_report
+
+    store = Store(arguments.store).open()
+    path = arguments.out or store.root / "report.html"
+    if path.suffix.lower() not in (".html", ".htm") or not path.parent.is_dir():
+        raise InputError(f"cannot write {path}; give --out an .html file in a folder that exists")
+    if (figures := arguments.figures) and figures.exists() and not figures.is_dir():
+        raise InputError(f"{figures} is a file; give --figures a folder")
+    built = build_report(store, arguments.suite, not arguments.no_texts)
+    sources = [] if arguments.no_texts else [store.results]
+    with _writing(path, "--out"):
+        write_page(path, built, *sources)
+    print(path)
+    if figures:
+        with _writing(figures, "--figures"):
+            note(f"Wrote {write_figures(figures, built, *sources)} files to {figures}")
+
+
+@contextmanager
+def _writing(path: Path, flag: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write {path} ({error.strerror}); give {flag} another place") from error
 
 
 def size(arguments: Namespace) -> None:
@@ -48,8 +96,6 @@ def verify(arguments: Namespace) -> int:
 
 
 def baseline(arguments: Namespace) -> None:
-    from calibrant.storage.runs.history import accept_baseline
-
     suite, run_id = accept_baseline(_writable(arguments), arguments.run)
     print(f"Run {run_id} is now the baseline of {suite}.")
 

@@ -1,17 +1,19 @@
-"""Work of this process as a Prefect flow run, with its result and its errors handed back as they are."""
+"""What both flows need of a Prefect flow run: starting one in this process, noticing a cancel, and ending it."""
 
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx
-from prefect import flow
-from prefect.client.schemas.objects import State
-from prefect.exceptions import PrefectException
+from prefect import State, flow, get_client, runtime
+from prefect.exceptions import ObjectNotFound, PrefectException
 from prefect.states import Cancelled
 
-from calibrant.errors import RunError, describe_failure, one_line
-from calibrant.flows.cancelling import CancelledError
+from calibrant._environment import keep_libraries_quiet
+from calibrant.errors import InputError, RunError, describe_failure, one_line
 from calibrant.storage.store import Store
 from calibrant.tasks.prefect_tasks import failed_state
 
@@ -19,6 +21,33 @@ T = TypeVar("T")
 
 # Dask workers are sent the flow with its parameters and all that its body names, so it may only name functions.
 _WORK: ContextVar[Callable[[], State[Any]]] = ContextVar("work")
+
+
+class CancelledError(RunError):
+    """The flow run was cancelled in Prefect."""
+
+
+def raise_if_cancelled() -> None:
+    """Lets the Cancel button in Prefect stop a run that no worker started. Call it inside the flow."""
+    # A busy server is no reason to abandon hours of training.
+    with suppress(httpx.HTTPError, ObjectNotFound), get_client(sync_client=True) as client:
+        state = client.read_flow_run(runtime.flow_run.id).state
+        if state and (state.is_cancelling() or state.is_cancelled()):
+            raise CancelledError("cancelled in Prefect; finished steps are kept, and a new run goes on from there")
+
+
+def worker_path(parameter: str, given: str) -> Path:
+    """A path that a deployed flow was given."""
+    if not (path := Path(given).expanduser()).is_absolute():
+        raise InputError(f"a worker runs in a temporary folder; give the parameter {parameter} an absolute path")
+    return path.resolve()
+
+
+def worker_store(given: str | None) -> Store:
+    """The store of a deployed flow, which is made if need be."""
+    keep_libraries_quiet()
+    root = given or os.environ.get("CALIBRANT_STORE") or "."
+    return Store(worker_path("`store`, or the worker's CALIBRANT_STORE,", root)).create()
 
 
 def run_as_flow(
