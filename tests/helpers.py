@@ -219,6 +219,13 @@ def saved_arrays(seed=0, noise=1.0, sizes=((600, 0), (900, 400), (900, 300))):
     }
 
 
+def outputs_suite(folder, seed=0, noise=1.0, test_rows=300):
+    """A suite of saved outputs, which runs no model. Another `seed` gives other rows."""
+    np.savez(folder / "outputs.npz", **saved_arrays(seed, noise, ((50, 0), (300, 0), (test_rows, 0))))
+    models = [{"name": "saved", "outputs": str(folder / "outputs.npz")}]
+    return {"name": "own", "datasets": [{"name": "bot"}], "models": models, "methods": ["ts"], "resamples": 200}
+
+
 INTENTS = ("cancel", "hotel", "refund")
 _FILLERS = ["i", "need", "to", "my", "flight", "please", "the", "a", "can", "you", "for", "is", "it", "on", "me", "now"]
 _STRAYS = ["weather", "dog", "car", "time", "what", "best", "how", "who", "city", "train"]

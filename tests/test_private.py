@@ -1,19 +1,35 @@
 """Messages stay in the store, the store is its owner's, and the user's files stay as they are."""
 
+import json
 import os
 import subprocess
 import tempfile
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import duckdb
 import httpx
 import pytest
-from helpers import FIGURES, in_prefect, sql
+from helpers import (
+    FIGURES,
+    answers,
+    command,
+    easy_rows,
+    in_prefect,
+    running,
+    sql,
+    tiny_suite,
+    wait_until,
+    with_answers,
+    write_csv,
+    write_suite,
+)
 
 import calibrant
 from calibrant.errors import RunError
 from calibrant.flows.servers.prefect_server import prefect_session
+from calibrant.flows.servers.services import free_port
 from calibrant.storage.files import replacing_privately
 from calibrant.storage.results import tables
 from calibrant.storage.store import Store
@@ -126,22 +142,23 @@ class Quoting(Step):
         raise ValueError(f"cannot read {self.text}")
 
 
+@pytest.mark.slow
 def test_prefect_asks_for_the_password_and_never_learns_what_an_error_quotes(store_copy, monkeypatch):
     store = Store(store_copy)
     with prefect_session(store) as server:
         from calibrant.flows import benchmark
-        from calibrant.flows.inline import run_as_flow
-        from calibrant.flows.run.runners import Runner
-        from calibrant.flows.run.scheduling import Scheduler
+        from calibrant.flows.flow_runs import run_as_flow
+        from calibrant.flows.run.runners import StepRunner
+        from calibrant.flows.run.scheduling import run_steps
         from calibrant.flows.servers.recovery import settle_tasks
         from calibrant.storage.runs.live import LiveRun
 
         def work():
             from prefect import runtime
 
-            with Runner(store) as runner, LiveRun(store, "run").held():
+            with StepRunner(store) as runner, LiveRun(store, "run").held():
                 runner.start()
-                (outcome,) = Scheduler([Quoting("bot")], runner, "run").outcomes(lambda _: None)
+                (outcome,) = run_steps([Quoting("bot")], runner, "run", lambda _: None)
             settle_tasks(runtime.flow_run.id, 1)
             raise KeyError(outcome.error)
 
@@ -158,3 +175,77 @@ def test_prefect_asks_for_the_password_and_never_learns_what_an_error_quotes(sto
     assert len(in_prefect(store_copy, "SELECT name FROM flow_run WHERE state_type = 'FAILED'")) == 2
     assert (store.work / "failures.log").read_text().count(MARKER) == 3
     assert not any(MARKER.encode() in path.read_bytes() for path in store_copy.glob("prefect/**/*") if path.is_file())
+
+
+def holding_the_marker(*folders):
+    """The files that hold it, also inside an archive, and in the wide characters of NumPy's strings."""
+    spellings = [MARKER.encode(encoding) for encoding in ("utf-8", "utf-16-le", "utf-32-le")]
+
+    def contents(path):
+        yield path.read_bytes()
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                yield from map(archive.read, archive.namelist())
+
+    paths = [path for folder in folders for path in (folder, *folder.rglob("*")) if path.is_file()]
+    assert len(paths) >= len(folders)
+    return [path for path in paths if any(each in content for content in contents(path) for each in spellings)]
+
+
+def marked(rows):
+    return [(f"{text} {MARKER}", *rest) for text, *rest in rows]
+
+
+@pytest.mark.slow
+def test_a_marker_in_every_message_stays_in_the_store(tiny_model, tmp_path):
+    inputs, outside, store = (tmp_path / name for name in ("inputs", "outside", "store"))
+    for folder in (inputs, outside / "temporary", outside / "mlflow"):
+        folder.mkdir(parents=True)
+    # One text has two labels, which a warning is about.
+    train = marked([*easy_rows(300, outside=0), ("cancel the hotel", "cancel"), ("cancel the hotel", "hotel")])
+    dataset = {"name": "bot", "train": write_csv(inputs / "train.csv", train), "out_of_scope": "other"}
+    dataset["traffic"] = write_csv(inputs / "traffic.csv", marked(with_answers(easy_rows(1200, seed=1))))
+    content = tiny_suite(tiny_model, datasets=[dataset], methods=["dac_plus"], oos_rate=None, max_error=0.3)
+    content["models"] = [content["models"][0] | {"name": "own"}, {"name": "vendor", "predictions": dataset["traffic"]}]
+    suite = write_suite(inputs / "suite.yaml", content | {"reference_encoder": str(tiny_model)})
+    # In the second week a new topic arrives, whose words all hold the marker too.
+    usual = [(*row, "2026-03-02") for row in with_answers(easy_rows(600, seed=2))]
+    topic = [(f"cruise{MARKER} cabin{MARKER} {n}", "", "hotel", 0.2, "2026-03-09") for n in range(400)]
+    logged = marked([*usual, *((*row[:-1], "2026-03-09") for row in usual[:300]), *topic])
+    log = write_csv(inputs / "log.csv", logged, ("text", "label", "predicted", "score", "time"))
+
+    port = free_port()
+    env = {name: str(outside / "temporary") for name in ("TMPDIR", "XDG_CACHE_HOME", "HF_HOME")}
+    team = {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{port}"}
+
+    def calibrant_says(*arguments, expect=0, mlflow=team):
+        return command(*arguments, expect=expect, env=env | mlflow, cwd=outside)
+
+    server = "server", "--port", port, "--workers", 1, "--backend-store-uri", "sqlite:///team.db"
+    options = {"env": {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}, "log": outside / "mlflow/log"}
+    with running(*server, module="mlflow", cwd=outside / "mlflow", **options):
+        wait_until(lambda: answers(f"{team['MLFLOW_TRACKING_URI']}/health"))
+        printed = [*calibrant_says("run", suite, "--store", store)]
+        assert "warning: bot" in printed[1] and "train.csv" in printed[1] and "MLflow" not in printed[1]
+        for model in ("own", "vendor"):
+            printed += calibrant_says("export", "tiny", "--model", model, "--out", model, "--mlflow", "--store", store)
+            out, err = calibrant_says("predict", model, log, "--format", "jsonl")
+            answered = list(map(json.loads, out.splitlines()))
+            assert [each.pop("text") for each in answered] == [row[0] for row in logged]
+            printed += [json.dumps(answered), err]
+        monitor = "monitor", "vendor", log, "--time", "time", "--every", "week", "--store", store
+        # Whoever runs it on their own logs is shown the topic, unless they ask not to be.
+        assert MARKER in calibrant_says(*monitor, expect=1)[1]
+        assert (
+            MARKER
+            in sql(store, "SELECT max(reason) AS reason FROM monitor_windows WHERE status = 'alarm'")[0]["reason"]
+        )
+        printed += calibrant_says("store", "mirror", "--store", store, mlflow={})
+        printed += calibrant_says("store", "export", "results.duckdb", "--store", store)
+        printed += calibrant_says("report", "--no-texts", "--out", "report.html", "--store", store)
+        printed += calibrant_says(*monitor, "--no-texts", expect=1)
+
+    assert not [text for text in printed if MARKER in text]
+    assert [name for (name,) in in_prefect(store, "SELECT state_name FROM flow_run")].count("Alarm") == 2
+    assert holding_the_marker(store / "artifacts") and holding_the_marker(store / "reports")
+    assert holding_the_marker(outside, store / "prefect", store / "mlflow", store / "work") == []

@@ -4,19 +4,18 @@ import itertools
 import os
 import shlex
 
-import httpx
 import numpy as np
 import pytest
 from helpers import HOSTILE, sql
+from starlette.testclient import TestClient
 
 import calibrant
 from calibrant.dashboards.charts import COLOURS
 from calibrant.dashboards.figures import write_figures
 from calibrant.dashboards.markup import latex_table, markdown_table
 from calibrant.dashboards.report import build_report
-from calibrant.dashboards.server import serving_report
 from calibrant.errors import InputError
-from calibrant.flows.servers.services import HOST, free_port
+from calibrant.flows.servers import apps
 from calibrant.storage.store import Store
 
 
@@ -57,14 +56,16 @@ def test_no_texts(cli, busy_store, tmp_path):
         assert [word in page for word in ("secret \\u003c", "cruise")] == [not flags] * 2
 
 
-def test_it_is_served_only_at_the_printed_address(finished):
-    with serving_report(Store(finished.store), HOST, free_port(0)) as url:
-        assert "Which method?" in httpx.get(f"{url}&x=1", timeout=60).text
-        assert httpx.get(url.replace("/?", "/other?")).status_code == 404
-        for wrong in (url.partition("?")[0], url[:-1], f"{url}é"):
-            assert httpx.get(wrong).status_code == 403
-        for header in ({"Host": "other.test:8050"}, {"Origin": "http://other.test"}):
-            assert httpx.get(url, headers=header).status_code == 403
+def test_it_is_served_only_at_the_printed_address(finished, monkeypatch):
+    monkeypatch.setenv("CALIBRANT_STORE", str(finished.store))
+    monkeypatch.setenv("CALIBRANT_REPORT_TOKEN", "abc")
+    client = TestClient(apps.report(), "http://127.0.0.1:8050")
+    assert "Which method?" in client.get("/?token=abc&x=1").text
+    assert client.get("/other?token=abc").status_code == 404
+    for wrong in ("/", "/?token=ab", "/?token=abcé"):
+        assert client.get(wrong).status_code == 403
+    for header in ({"Host": "other.test:8050"}, {"Origin": "http://other.test"}):
+        assert client.get("/?token=abc", headers=header).status_code == 403
 
 
 def test_a_report_replaces_only_a_report(cli, finished, tmp_path):

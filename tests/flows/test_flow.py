@@ -1,15 +1,17 @@
 """The real command against real Prefect, DuckDB and MLflow."""
 
 import json
+from importlib.metadata import version
 
 import duckdb
 import numpy as np
 import pytest
-from helpers import FIGURES, command, in_prefect, processes_in, sql
+from helpers import FIGURES, command, in_prefect, outputs_suite, processes_in, record_run, sql
 from mlflow import MlflowClient
 
 from calibrant import metrics
 from calibrant.storage.mlflow_mirror import local_uri
+from calibrant.storage.runs.reports import keep_report
 from calibrant.storage.store import Store
 
 
@@ -57,7 +59,7 @@ def test_the_curve_the_edit_rate_and_the_versions_are_kept(finished):
     ]
     assert 0.05 < sql(finished.store, "FROM row_sets WHERE row_set = 'keyboard-3'")[0]["character_edit_rate"] < 0.2
     (run,) = sql(finished.store, "FROM runs")
-    assert run["status"] == "completed" and json.loads(run["libraries"])["torch"].startswith("2.13.0")
+    assert run["status"] == "completed" and json.loads(run["libraries"])["torch"] == version("torch")
 
 
 def test_prefect_has_named_tasks_their_graph_and_the_table(finished):
@@ -87,6 +89,7 @@ def test_mlflow_has_a_parent_and_a_child_for_each_cell(finished):
     assert not any(client.list_artifacts(run.info.run_id) for run in runs)
 
 
+@pytest.mark.slow
 def test_a_rerun_on_a_moved_store_loads_no_model_and_counts_nothing_twice(finished, store_copy):
     out, err = command(
         "run", finished.suite, "--store", store_copy, "--format", "json", env={"PYTHONPROFILEIMPORTTIME": "1"}
@@ -96,5 +99,15 @@ def test_a_rerun_on_a_moved_store_loads_no_model_and_counts_nothing_twice(finish
     assert len(json.loads(out)) == 4 and sql(store_copy, FIGURES) == finished.figures
     assert len(sql(store_copy, "FROM history")) == 2 * len(finished.figures)
     assert [row["change"] for row in sql(store_copy, "FROM changes")] == [0] * len(finished.figures)
-    (report,) = store_copy.glob("reports/*")
+    (report,) = {path.resolve() for path in store_copy.glob("reports/*")}
     assert f"Report: {report}" in err
+
+
+def test_unchanged_reruns_share_one_report_that_every_runs_link_opens(tmp_path):
+    store, runs = Store(tmp_path / "store"), []
+    for seed in (0, 1, 1, 1):
+        runs.append(record_run(outputs_suite(tmp_path, seed), store.root))
+        keep_report(store, runs[-1], f"page {len(runs)}")
+    moved = Store(store.root.rename(tmp_path / "moved"))
+    assert [moved.report_of(run).read_text() for run in runs] == ["page 1", "page 4", "page 4", "page 4"]
+    assert sum(not path.is_symlink() for path in moved.root.glob("reports/*")) == 2

@@ -1,85 +1,110 @@
 """A run against its suite's baseline."""
 
 import json
+import re
 
 import pytest
-from helpers import own_suite, plan_of, run_steps, sql
+from helpers import command, flow_run, outputs_suite, plan_of, record_run, sql, write_suite
 
 from calibrant.calibration.regression import Change
 from calibrant.dashboards.report import build_report
-from calibrant.flows.run import gate
-from calibrant.flows.run.recording import Recorder
-from calibrant.storage.results import tables
-from calibrant.storage.runs import history
+from calibrant.flows.run.gate import apply_gate, judge
+from calibrant.flows.run.summary import summarise
 from calibrant.storage.store import Store
 
 
-def night(store, run_id, content):
-    """A run without Prefect, and what the gate says of it."""
-    tables.create_tables(store)
-    run_steps(content, store)
-    plan = plan_of(content)
-    history.record_start(store, run_id, plan.suite.name, plan.suite.model_dump_json(), "cpu", "")
-    tables.append(store, "artifacts", run_id, [ref._asdict() for step in plan.steps for ref in step.outputs])
-    Recorder(store, plan, run_id).write()
-    history.record_end(store, run_id, "completed")
-    return gate.apply_gate(store, plan.suite, run_id)
+@pytest.fixture
+def store(tmp_path):
+    return Store(tmp_path / "store")
 
 
-def answer(store, name):
-    (block,) = (block for block in build_report(store).blocks() if block.about.name == name)
-    return " ".join(row["text"] for row in block.rows)
+def night(store, content):
+    """A gated run without Prefect, and how it ends."""
+    content = content | {"fail_on_regression": True}
+    run_id, plan = record_run(content, store.root), plan_of(content)
+    return summarise(store, plan, run_id, apply_gate(store, plan.suite, run_id))
 
 
-@pytest.mark.slow
-def test_shuffled_labels_are_a_regression_until_they_are_accepted(cli, tiny_model, tmp_path):
-    store, content = Store(tmp_path / "store").create(), own_suite(tmp_path, tiny_model)
-    assert night(store, "first", content) == [] and night(store, "again", content) == []
-    own_suite(tmp_path, tiny_model, shuffled=0.5)
-    assert night(store, "tolerated", content | {"regression_tolerance": 0.9}) == []
-    (problem,) = night(store, "worse", content)
-    assert problem.kind == "regression" and "worse than run first: accuracy went from" in problem.message
+def answers(store):
+    blocks = (block for block in build_report(store).blocks() if block.kind == "words")
+    return {block.about.name: " ".join(row["text"] for row in block.rows) for block in blocks}
+
+
+def test_a_worse_model_is_a_regression_until_it_is_accepted(cli, store, tmp_path):
+    content = outputs_suite(tmp_path)
+    first, again = night(store, content), night(store, content)
+    outputs_suite(tmp_path, noise=2.5)
+    tolerated, worse = night(store, content | {"regression_tolerance": 0.9}), night(store, content)
+    assert [each.exit_code for each in (first, again, tolerated, worse)] == [0, 0, 0, 1]
+    (problem,) = worse.regressions
+    assert f"worse than run {first.run_id}: accuracy went from" in problem.message
     outcomes = {row["run_id"]: row["outcome"] for row in sql(store.root, "FROM baseline_checks")}
-    assert outcomes == {"again": "unchanged", "tolerated": "not_worse", "worse": "worse"}
-    assert "Yes. It is worse" in answer(store, "baseline") and "calibrant baseline worse" in answer(store, "next")
+    assert outcomes == {again.run_id: "unchanged", tolerated.run_id: "not_worse", worse.run_id: "worse"}
+    shown = answers(store)
+    assert "Yes. It is worse" in shown["baseline"] and f"calibrant baseline {worse.run_id}" in shown["next"]
 
-    checked = cli("check", "first", "worse", "--method", "ts", "--store", store.root, "--format", "json", expect=1)[0]
+    flags = "--store", store.root
+    checked = cli("check", first.run_id, worse.run_id, "--method", "ts", *flags, "--format", "json", expect=1)[0]
     accuracy = json.loads(checked)[0]
     assert f"(by {100 * accuracy['low']:.1f} to {100 * accuracy['high']:.1f} points)" in problem.message
 
-    # Neither of the last two runs needs the baseline's checkpoint.
-    cli("store", "clean", "--store", store.root)
-    assert [each.kind for each in night(store, "still", content)] == ["regression"]
-    assert "still" in cli("baseline", "own", "--store", store.root)[0]
-    assert night(store, "accepted", content) == [] and sql(store.root, "SELECT run_id FROM baselines") == [
-        {"run_id": "still"}
-    ]
-    assert answer(store, "baseline").startswith("No.")
+    # Neither of the last two runs needs the baseline's outputs.
+    cli("store", "clean", *flags)
+    assert (still := night(store, content)).regressions
+    assert still.run_id in cli("baseline", "own", *flags)[0]
+    assert not night(store, content).problems
+    assert sql(store.root, "SELECT run_id FROM baselines") == [{"run_id": still.run_id}]
+    assert answers(store)["baseline"].startswith("No.")
 
-    cli("store", "clean", "--store", store.root)
-    assert "no longer has" in cli("baseline", "first", "--store", store.root, expect=2)
-
-
-def test_a_baseline_that_cannot_be_read_is_a_warning(finished, store_copy):
-    store = Store(store_copy)
-    (baseline,) = sql(store_copy, "FROM baselines")
-    content = finished.content | {
-        "methods": ["uncalibrated"],
-        "models": [finished.content["models"][0] | {"name": "new"}],
-    }
-    content["resamples"] = 50
-    assert night(store, "renamed", content) == []
-    (path,) = store_copy.glob(f"artifacts/cell/{cell_of(store_copy, baseline['run_id'])}/calibrator.npz")
-    path.write_bytes(b"")
-    (problem,) = night(store, "later", content)
-    assert problem.kind == "warning" and "calibrator.npz is damaged" in problem.message
+    cli("store", "clean", *flags)
+    assert "no longer has" in cli("baseline", first.run_id, *flags, expect=2)
 
 
-def cell_of(store, run_id):
-    return sql(store, "FROM cell_history WHERE run_id = ? AND method = 'uncalibrated'", run_id)[0]["cell"]
+def test_all_new_test_rows_are_compared_unpaired(store, tmp_path):
+    night(store, outputs_suite(tmp_path, noise=1.5))
+    assert not night(store, outputs_suite(tmp_path, seed=1)).problems
+    worse = night(store, outputs_suite(tmp_path, seed=2, noise=4))
+    assert worse.exit_code == 1 and re.search(r"accuracy went from [^;]* points, unpaired", str(worse.regressions))
 
 
-@pytest.mark.parametrize(("verdicts", "count"), [("wt", 0), ("wtt", 0), ("wwt", 1), ("w", 1)])
-def test_most_seeds_must_be_worse(verdicts, count):
-    by_seed = [[Change("accuracy", 9, 0.8, 0.6, 0.2, 0.1, 0.3, {"w": "worse", "t": "tie"}[each])] for each in verdicts]
-    assert len(list(gate._losses(by_seed))) == count
+def test_a_loss_that_few_rows_cannot_settle_does_not_pass(store, tmp_path):
+    night(store, outputs_suite(tmp_path, test_rows=20))
+    unsettled = night(store, outputs_suite(tmp_path, noise=1.4, test_rows=20))
+    (problem,) = unsettled.problems
+    assert unsettled.exit_code == 3 and "More test rows would settle it" in problem.message
+    assert answers(store)["baseline"].startswith("Perhaps.")
+
+
+@pytest.mark.slow
+def test_the_command_exits_3_and_prefect_says_unsettled(store, prefect_env, tmp_path):
+    night(store, outputs_suite(tmp_path, test_rows=20))
+    content = outputs_suite(tmp_path, noise=1.4, test_rows=20) | {"fail_on_regression": True}
+    suite = write_suite(tmp_path / "own.yaml", content)
+    assert "unsettled: bot/saved: perhaps" in command("run", suite, "--store", store.root, env=prefect_env, expect=3)[1]
+    (run,) = sql(store.root, "FROM latest_runs")
+    assert flow_run(prefect_env, run["prefect_flow_run"])["state_name"] == "Unsettled"
+
+
+def test_a_renamed_model_is_compared_and_a_baseline_that_cannot_be_read_does_not_pass(store, tmp_path):
+    first = night(store, content := outputs_suite(tmp_path))
+    content |= {"models": [content["models"][0] | {"name": "new"}], "resamples": 50}
+    assert not night(store, content).problems
+    assert [row["outcome"] for row in sql(store.root, "FROM baseline_checks")] == ["not_worse"]
+    (cell,) = sql(store.root, "FROM cell_history WHERE run_id = ?", first.run_id)
+    (store.root / f"artifacts/cell/{cell['cell']}/calibrator.npz").write_bytes(b"")
+    later = night(store, content)
+    assert later.exit_code == 3 and "calibrator.npz is damaged" in later.problems[0].message
+
+
+@pytest.mark.parametrize(
+    ("seeds", "expected"),
+    [
+        ("worse", "worse"),
+        ("worse tie", "not_worse"),
+        ("worse tie tie", "not_worse"),
+        ("worse worse tie", "worse"),
+        ("worse unsettled tie", "unsettled"),
+    ],
+)
+def test_most_seeds_must_be_worse(seeds, expected):
+    assert judge([[Change("accuracy", 9, 0.8, 0.6, 0.2, 0.1, 0.3, each)] for each in seeds.split()])[0] == expected

@@ -6,48 +6,66 @@ import os
 import shutil
 import socket
 import threading
+from concurrent.futures import Future
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from importlib.resources import files
+from types import SimpleNamespace
 
 import pytest
-from helpers import ROOT, plan_of, sql, tiny_suite, write_suite
+from filelock import FileLock, Timeout
+from helpers import ROOT, command, outputs_suite, plan_of, record_run, sql, write_suite
 
 from calibrant.errors import InputError, RunError
-from calibrant.flows.planning.plan import make_plan
+from calibrant.flows.planning.plan import check_suite_name
+from calibrant.flows.run.runners import StepRunner
+from calibrant.flows.run.scheduling import run_steps
 from calibrant.flows.servers.services import HOST, free_port, only_serving
-from calibrant.flows.suite_identity import refuse_namesake
 from calibrant.storage import mlflow_mirror
+from calibrant.storage.artifacts import Ref
 from calibrant.storage.runs import history
 from calibrant.storage.store import Store
-from calibrant.suites.loading import load_suite, suite_from_options
+from calibrant.suites.loading import suite_from_options
 from calibrant.tasks import devices
 from calibrant.tasks.side_process import run_aside, stop_side_processes
 
 
-def check_name(store, suite):
-    refuse_namesake(Store(store), make_plan(suite, None, "cpu", "float32"))
+def test_two_files_of_one_name_are_kept_apart_but_an_edited_or_moved_suite_is_the_same(tmp_path):
+    store, content = Store(tmp_path / "store"), outputs_suite(tmp_path)
+    run_id = record_run(content, store.root)
+    del content["name"]
+    for folder in ("first", "moved", "other"):
+        (tmp_path / folder).mkdir()
+    first, moved = (write_suite(tmp_path / folder / "own.yaml", content) for folder in ("first", "moved"))
+    other = write_suite(tmp_path / "other/own.yaml", content | {"seeds": [1]})
+    history.record_start(store, run_id, "own", "", "", "", str(first))
+    check_suite_name(store, suite_from_options(moved))
+    with pytest.raises(InputError, match=f"came from {first}, and {other} is another; give this one its own --name"):
+        check_suite_name(store, suite_from_options(other))
+    (table := tmp_path / "own.csv").touch()
+    with pytest.raises(InputError, match=f"{table} is another"):
+        check_suite_name(store, suite_from_options(predictions=table))
+
+    for name in ("own", "second"):
+        for named in (suite_from_options(other, name=name), suite_from_options(predictions=table, name=name)):
+            assert named.name == name
+            check_suite_name(store, named)
+    check_suite_name(store, suite_from_options(write_suite(other, content | {"name": "own"})))
+    check_suite_name(store, suite_from_options(write_suite(first, content | {"seeds": [2]})))
 
 
-def test_a_namesake_is_refused_but_an_edited_or_moved_suite_is_the_same(finished, tiny_model, store_copy, tmp_path):
-    edited = finished.content | {"seeds": [1]}
-    check_name(store_copy, load_suite(str(write_suite(tmp_path / "moved.yaml", edited))))
-    unnamed = {key: value for key, value in edited.items() if key != "name"}
-    with pytest.raises(InputError, match="or `name: tiny` if they are the same"):
-        check_name(store_copy, load_suite(str(write_suite(tmp_path / "tiny.yaml", unnamed))))
-
-    rows = [f"invoice {number} is {label},{label}" for number in range(150) for label in ("paid", "late")]
-    (billing := tmp_path / "tiny.csv").write_text("\n".join(["text,label", *rows]))
-    with pytest.raises(InputError, match=f"came from {finished.suite}, and {billing} is another; rename the file"):
-        check_name(store_copy, suite_from_options(data=billing, model=tiny_model))
-    rewritten = tiny_suite(tiny_model, datasets=[{"name": "billing", "file": str(billing)}], methods=["ts"])
-    suite = load_suite(str(write_suite(tmp_path / "rewritten.yaml", rewritten)))
-    with pytest.raises(InputError, match="a `name:` of its own"):
-        check_name(store_copy, suite)
-    # Once the store knows the file, it may be edited beyond recognition.
-    history.record_start(
-        Store(store_copy), sql(store_copy, "FROM runs")[0]["run_id"], "tiny", "", "", "", str(suite.origin.path)
-    )
-    check_name(store_copy, suite)
+@pytest.mark.slow
+def test_the_command_refuses_a_namesake_until_it_is_given_a_name(prefect_env, tmp_path):
+    content = {key: value for key, value in outputs_suite(tmp_path).items() if key != "name"}
+    (tmp_path / "other").mkdir()
+    first = write_suite(tmp_path / "own.yaml", content)
+    other = write_suite(tmp_path / "other/own.yaml", content | {"seeds": [1]})
+    flags = "--store", tmp_path / "store"
+    command("run", first, *flags, env=prefect_env)
+    assert "--name own if they are the same" in command("run", other, *flags, env=prefect_env, expect=2)[1]
+    command("run", other, "--name", "second", *flags, env=prefect_env)
+    assert sql(tmp_path / "store", "SELECT list(suite ORDER BY started_at) AS s FROM runs") == [
+        {"s": ["own", "second"]}
+    ]
 
 
 def test_serve_refuses_bad_input_before_it_starts_anything(cli, tmp_path):
@@ -75,16 +93,16 @@ def test_no_packaged_file_is_a_link_which_a_zip_would_turn_into_text():
     assert files("calibrant.flows").joinpath("prefect.yaml").read_text() == (ROOT / "prefect.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_only_the_first_call_to_mlflow_is_impatient(tmp_path, monkeypatch):
     class Slow(BaseHTTPRequestHandler):
         def do_POST(self):
             self.rfile.read(int(self.headers["Content-Length"]))
-            threading.Event().wait(0 if "search" in self.path else 2.5)
+            threading.Event().wait(0 if "search" in self.path else 6)
             self.send_response(200)
             self.end_headers()
             self.wfile.write(json.dumps({"experiment_id": "7"}).encode())
 
-    monkeypatch.setattr(mlflow_mirror, "_SECONDS_TO_ANSWER", 2)
     with HTTPServer((HOST, 0), Slow) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://{HOST}:{server.server_port}")
@@ -104,6 +122,53 @@ def test_a_gpu_that_cuda_cannot_start_gives_one_line_and_the_cpu(monkeypatch, ca
         assert devices.local_devices.__wrapped__() == ("cpu",)
     (line,) = caplog.messages
     assert line.startswith("warning: CUDA cannot start on cuda:0, cuda:1 (") and "\n" not in line
+
+
+def test_a_gpu_is_probed_only_once_its_lock_is_held(tmp_path, monkeypatch):
+    import torch
+
+    store, locked = Store(tmp_path).create(), []
+
+    def probe(*_, **__):
+        with pytest.raises(Timeout):
+            FileLock(store.work / f"gpus-{socket.gethostname()}.lock").acquire(timeout=0)
+        locked.append(True)
+        raise RuntimeError("out of memory")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch, "ones", probe)
+    devices.local_devices.cache_clear()
+    try:
+        with StepRunner(store) as runner, runner.gpu_lock():
+            runner.describe()
+    finally:
+        devices.local_devices.cache_clear()
+    assert locked == [True]
+
+
+def test_a_failure_stops_only_the_steps_that_depend_on_it(tmp_path):
+    def step(name, *needs):
+        inputs, outputs = [Ref("cell", need) for need in needs], [Ref("cell", name)]
+        return SimpleNamespace(name=name, role="CPU", inputs=inputs, outputs=outputs)
+
+    class AtOnce(StepRunner):
+        def submit(self, step, run_id, after):
+            future = Future()
+            future.set_exception(RunError("no")) if step.name == "bad" else future.set_result({})
+            return SimpleNamespace(wrapped_future=future, result=future.result)
+
+    steps = [
+        step("first"),
+        step("bad", "first"),
+        step("child", "bad"),
+        step("grandchild", "child"),
+        step("other", "first"),
+    ]
+    ended = {
+        each.step.name: (each.status, each.error) for each in run_steps(steps, AtOnce(Store(tmp_path)), "run", print)
+    }
+    blocked = dict.fromkeys(("child", "grandchild"), ("blocked", "not run, because bad failed"))
+    assert ended == {"first": ("done", None), "bad": ("failed", "no"), "other": ("done", None), **blocked}
 
 
 def test_noise_in_a_side_process_gives_the_same_texts(finished, store_copy):

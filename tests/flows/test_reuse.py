@@ -92,8 +92,8 @@ def test_weights(base, tmp_path):
 
 def test_a_fine_tuned_checkpoint_is_used_as_it_is_with_labels_matched_by_name(base):
     suite, store = base
-    subject = plan_of(suite).checkpoints[0]
-    ready = {"id": str(store.artifacts.path(subject.finetune.ref)), "max_length": 32}
+    planned = plan_of(suite).checkpoints[0]
+    ready = {"id": str(store.artifacts.path(planned.checkpoint.finetune.ref)), "max_length": 32}
     backwards = ready | {"labels": [name.upper() for name in CORPUS.label_names[::-1]]}
 
     def accuracy(model):
@@ -101,5 +101,5 @@ def test_a_fine_tuned_checkpoint_is_used_as_it_is_with_labels_matched_by_name(ba
         assert "finetune" not in [step.stage for step in run_steps(changed, store)]
         return store.artifacts.facts(plan_of(changed).checkpoints[0].cells[0].step.ref)["figures"][0]["value"]
 
-    assert accuracy(ready) == store.artifacts.facts(subject.cells[0].step.ref)["figures"][0]["value"] > 0.3
+    assert accuracy(ready) == store.artifacts.facts(planned.cells[0].step.ref)["figures"][0]["value"] > 0.3
     assert accuracy(backwards) < 0.15

@@ -10,7 +10,7 @@ import pytest
 # The tests' own process is held to one thread.
 COUNT_THREADS = """
 import json, sys, time, types, psutil, torch
-from calibrant.flows.run.runners import Runner
+from calibrant.flows.run.runners import StepRunner
 from calibrant.storage.runs.live import LiveRun
 from calibrant.storage.store import Store
 from calibrant.tasks.prefect_tasks import run_step
@@ -27,7 +27,7 @@ def compute(moment):
     count(moment)
 
 compute("planning")
-with Runner(store) as runner, LiveRun(store, "run").held():
+with StepRunner(store) as runner, LiveRun(store, "run").held():
     runner.start()
     count("before the step")
     run_step(types.SimpleNamespace(id="step", role="GPU", run=lambda place: compute("step")), str(store.root), "run")

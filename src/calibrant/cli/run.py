@@ -17,7 +17,7 @@ from calibrant.cli.output import note, plain, print_figures, print_rows
 from calibrant.dashboards.blocks import HEADINGS, HOW_TO_READ
 from calibrant.flows.run.scheduling import Outcome, ProgressListener
 from calibrant.storage.store import Store
-from calibrant.suites.options import suite_from_options
+from calibrant.suites.loading import suite_from_options
 from calibrant.suites.schema import Suite
 from calibrant.tasks.step import Step
 
