@@ -95,8 +95,8 @@ def test_store_export_holds_words_only_with_texts(cli, finished, store_copy, tmp
 @pytest.mark.parametrize("pattern", ["figures/2*", "predictions/[0-9a-f]*"])
 def test_a_damaged_result_gives_no_partial_answer(pattern, cli, store_copy, tmp_path):
     os.truncate(path := min(store_copy.glob(f"results/{pattern}")), 100)
-    for command in (("sql", "SELECT count(*) FROM predictions"), ("store", "export", tmp_path / "all.duckdb")):
-        out, err = cli(*command, "--store", store_copy, expect=1)
+    for arguments in (("sql", "SELECT count(*) FROM predictions"), ("store", "export", tmp_path / "all.duckdb")):
+        out, err = cli(*arguments, "--store", store_copy, expect=1)
         assert not out and err.count("\n") == 1 and f"{path.name} is damaged" in err
     with pytest.raises(RunError, match=path.name):
         calibrant.sql("latest", store=store_copy)

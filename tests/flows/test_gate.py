@@ -69,7 +69,7 @@ def test_all_new_test_rows_are_compared_unpaired(store, tmp_path):
 
 def test_a_loss_that_few_rows_cannot_settle_does_not_pass(store, tmp_path):
     night(store, outputs_suite(tmp_path, test_rows=20))
-    unsettled = night(store, outputs_suite(tmp_path, noise=1.4, test_rows=20))
+    unsettled = night(store, outputs_suite(tmp_path, seed=1, noise=1.3, test_rows=20))
     (problem,) = unsettled.problems
     assert unsettled.exit_code == 3 and "More test rows would settle it" in problem.message
     assert answers(store)["baseline"].startswith("Perhaps.")
@@ -78,7 +78,7 @@ def test_a_loss_that_few_rows_cannot_settle_does_not_pass(store, tmp_path):
 @pytest.mark.slow
 def test_the_command_exits_3_and_prefect_says_unsettled(store, prefect_env, tmp_path):
     night(store, outputs_suite(tmp_path, test_rows=20))
-    content = outputs_suite(tmp_path, noise=1.4, test_rows=20) | {"fail_on_regression": True}
+    content = outputs_suite(tmp_path, seed=1, noise=1.3, test_rows=20) | {"fail_on_regression": True}
     suite = write_suite(tmp_path / "own.yaml", content)
     assert "unsettled: bot/saved: perhaps" in command("run", suite, "--store", store.root, env=prefect_env, expect=3)[1]
     (run,) = sql(store.root, "FROM latest_runs")

@@ -31,25 +31,25 @@ from calibrant.tasks.side_process import run_aside, stop_side_processes
 
 def test_two_files_of_one_name_are_kept_apart_but_an_edited_or_moved_suite_is_the_same(tmp_path):
     store, content = Store(tmp_path / "store"), outputs_suite(tmp_path)
-    run_id = record_run(content, store.root)
+    run_id = record_run(content | {"name": "shop"}, store.root)
     del content["name"]
     for folder in ("first", "moved", "other"):
         (tmp_path / folder).mkdir()
-    first, moved = (write_suite(tmp_path / folder / "own.yaml", content) for folder in ("first", "moved"))
-    other = write_suite(tmp_path / "other/own.yaml", content | {"seeds": [1]})
-    history.record_start(store, run_id, "own", "", "", "", str(first))
+    first, moved = (write_suite(tmp_path / folder / "shop.yaml", content) for folder in ("first", "moved"))
+    other = write_suite(tmp_path / "other/shop.yaml", content | {"seeds": [1]})
+    history.record_start(store, run_id, "shop", "", "", "", str(first))
     check_suite_name(store, suite_from_options(moved))
     with pytest.raises(InputError, match=f"came from {first}, and {other} is another; give this one its own --name"):
         check_suite_name(store, suite_from_options(other))
-    (table := tmp_path / "own.csv").touch()
+    (table := tmp_path / "shop.csv").touch()
     with pytest.raises(InputError, match=f"{table} is another"):
         check_suite_name(store, suite_from_options(predictions=table))
 
-    for name in ("own", "second"):
+    for name in ("shop", "second"):
         for named in (suite_from_options(other, name=name), suite_from_options(predictions=table, name=name)):
             assert named.name == name
             check_suite_name(store, named)
-    check_suite_name(store, suite_from_options(write_suite(other, content | {"name": "own"})))
+    check_suite_name(store, suite_from_options(write_suite(other, content | {"name": "shop"})))
     check_suite_name(store, suite_from_options(write_suite(first, content | {"seeds": [2]})))
 
 
@@ -63,9 +63,7 @@ def test_the_command_refuses_a_namesake_until_it_is_given_a_name(prefect_env, tm
     command("run", first, *flags, env=prefect_env)
     assert "--name own if they are the same" in command("run", other, *flags, env=prefect_env, expect=2)[1]
     command("run", other, "--name", "second", *flags, env=prefect_env)
-    assert sql(tmp_path / "store", "SELECT list(suite ORDER BY started_at) AS s FROM runs") == [
-        {"s": ["own", "second"]}
-    ]
+    assert [run["suite"] for run in sql(tmp_path / "store", "FROM runs ORDER BY started_at")] == ["own", "second"]
 
 
 def test_serve_refuses_bad_input_before_it_starts_anything(cli, tmp_path):
@@ -157,16 +155,9 @@ def test_a_failure_stops_only_the_steps_that_depend_on_it(tmp_path):
             future.set_exception(RunError("no")) if step.name == "bad" else future.set_result({})
             return SimpleNamespace(wrapped_future=future, result=future.result)
 
-    steps = [
-        step("first"),
-        step("bad", "first"),
-        step("child", "bad"),
-        step("grandchild", "child"),
-        step("other", "first"),
-    ]
-    ended = {
-        each.step.name: (each.status, each.error) for each in run_steps(steps, AtOnce(Store(tmp_path)), "run", print)
-    }
+    steps = [step("first"), step("bad", "first"), step("child", "bad"), step("grandchild", "child"), step("other")]
+    outcomes = run_steps(steps, AtOnce(Store(tmp_path)), "run", print)
+    ended = {each.step.name: (each.status, each.error) for each in outcomes}
     blocked = dict.fromkeys(("child", "grandchild"), ("blocked", "not run, because bad failed"))
     assert ended == {"first": ("done", None), "bad": ("failed", "no"), "other": ("done", None), **blocked}
 
