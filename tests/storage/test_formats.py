@@ -61,7 +61,7 @@ def test_a_store_opens_whole(name, unpack, cli):
         found = sql(root / "store", f"""SELECT "{'", "'.join(columns)}" FROM {view}""")
         assert len(found) == rows or (view in CERTIFIED and found), view
     with duckdb.connect(root / "store/results.duckdb", read_only=True) as shell:
-        assert shell.sql("SELECT count(*) FROM thresholds WHERE n_certifying > 0").fetchone()[0]
+        assert shell.sql("SELECT count(*) FROM thresholds WHERE n_certifying > 0").fetchall() != [(0,)]
     assert verify(Store(root / "store")) == [] and sql(root / "store", "FROM choices WHERE chosen")
     cli("report", "--store", root / "store")
     for row in sql(root / "store", "FROM thresholds WHERE method = 'dac_plus'"):
