@@ -11,9 +11,10 @@ from filelock import FileLock
 
 from calibrant.errors import InputError
 from calibrant.storage.artifacts import Ref
-from calibrant.storage.results import database, database_file
+from calibrant.storage.results import database_file
+from calibrant.storage.results.database import connect_to_runs
 from calibrant.storage.results.monitor_results import forget_old_words
-from calibrant.storage.results.result_files import check_table, remember_checks
+from calibrant.storage.results.result_files import check_table, remembering_checks
 from calibrant.storage.results.tables import TABLES
 from calibrant.storage.runs import history
 from calibrant.storage.runs.live import LiveRun, cleanup_lock
@@ -47,8 +48,11 @@ def verify(store: Store) -> list[Damage]:
         found.append((store.database, "remove it, and any `calibrant sql` writes its views again"))
     if found:
         # Queries would go on trusting a file that decayed without being written.
-        remember_checks(store, set())
-    for run_id, table in history.lost_runs(store):
+        with remembering_checks(store) as known:
+            known.clear()
+    with connect_to_runs(store) as connection:
+        lost = history.lost_runs(store, connection)
+    for run_id, table in lost:
         if not any(path.parent.name == table for path in damaged):
             found.append((store.results / table, f"it has lost a file of run {run_id}, so {history.LOST_REMEDY}"))
     return [Damage(path.relative_to(store.root).as_posix(), remedy) for path, remedy in found]
@@ -77,8 +81,7 @@ def sizes(store: Store) -> list[dict[str, Any]]:
 def clean(store: Store, dry_run: bool) -> list[dict[str, Any]]:
     """Removes what no export and no suite's baseline, latest or previous run uses, and leftovers of killed runs."""
     # A lost record would make needed artifacts look unused.
-    history.require_whole_runs(store)
-    with _no_runs(store), database.connect(store) as connection:
+    with _no_runs(store), history.connect_to_whole_runs(store) as connection:
         referenced = {Ref(*row) for row in connection.execute(_REFERENCED).fetchall()}
         referenced |= {Ref("checkpoint", path.name) for path in store.root.glob("kept/*")}
         doomed = [store.artifacts.path(ref) for ref in store.artifacts if ref not in referenced]

@@ -28,7 +28,7 @@ from calibrant.outputs.source import TEST, Sampling
 from calibrant.signals import REFERENCE
 from calibrant.storage.artifacts import MANIFEST, Ref, write_manifest
 from calibrant.storage.files import write_whole
-from calibrant.storage.results.database import connect, query
+from calibrant.storage.results.database import connect, connect_to_runs, query
 from calibrant.storage.results.database_file import refresh_database
 from calibrant.storage.results.result_files import check_table, set_aside
 from calibrant.storage.results.tables import TABLES, append, create_tables, matches_checksum, with_checksum, write_table
@@ -118,7 +118,7 @@ def _set_aside_certificates(store: Store) -> None:
 def _choose_again(store: Store, shown: list[str]) -> None:
     """0.1 made no choice, and on traffic 0.2 made it on rows that now certify. Earlier runs choose when asked."""
     standings: dict[tuple[object, ...], Standing | None] = {}
-    with connect(store, only_current=True) as connection:
+    with connect_to_runs(store) as connection:
         for row in query(connection, "FROM stored.records"):
             if CheckpointRecord.from_json(row["record"]).outputs.sampling.is_traffic:
                 standings[tuple(row[key] for key in _CHECKPOINT)] = None

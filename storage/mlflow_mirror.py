@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from calibrant._environment import set_defaults
 from calibrant.errors import RunError
-from calibrant.storage.results.database import connect, query
+from calibrant.storage.results.database import connect_to_runs, query
 from calibrant.storage.runs.live import LiveRun
 from calibrant.storage.store import Store
 
@@ -40,7 +40,7 @@ def mark_pending(store: Store, run_id: str) -> None:
 
 def mirror_pending(store: Store, wait_for_report: Callable[[], object] = lambda: None) -> int:
     """Copies each ended run that MLflow lacks, and returns how many. If it raises, they stay pending."""
-    with FileLock(store.work / "mlflow.lock"), connect(store) as connection:
+    with FileLock(store.work / "mlflow.lock"), connect_to_runs(store) as connection:
         client, mirrored = open_client(store), 0
         for marker in sorted((store.work / "unmirrored").glob("*")):
             if LiveRun(store, marker.name).is_alive:

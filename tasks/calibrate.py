@@ -13,7 +13,7 @@ from calibrant.calibration.figures import Scoring, reliability_bins
 from calibrant.calibration.spec import Spec
 from calibrant.calibrators import Detector
 from calibrant.catalogue import METHODS
-from calibrant.outputs.meters import Meter
+from calibrant.outputs.fitted_signal import FittedSignal
 from calibrant.outputs.source import Role, RowSet
 from calibrant.signals import Signal
 from calibrant.storage.artifacts import Ref
@@ -50,7 +50,7 @@ class Index(Step):
     @property
     def settings(self) -> dict[str, Any]:
         train = self.run_outputs.train
-        parameters = Meter.unfitted(self.signal).estimator.get_params()
+        parameters = FittedSignal.unfitted(self.signal).estimator.get_params()
         return {"rows": train and train.texts.size, "on": self.signal.on, **parameters}
 
     def run(self, context: StepContext) -> None:
@@ -58,12 +58,12 @@ class Index(Step):
 
         def fit(folder: Path) -> None:
             (train,) = source.having(Role.TRAIN)
-            meter = Meter.unfitted(self.signal).fit(train.read, train.labels, len(source.classes.names))
-            meter.save(folder / INDEX_FILE)
+            fitted = FittedSignal.unfitted(self.signal).fit(train.read, train.labels, len(source.classes.names))
+            fitted.save(folder / INDEX_FILE)
 
         def measure(rows: RowSet | None, folder: Path) -> None:
             assert rows is not None
-            values, nearest = source.meter(self.signal).measure(rows.read)
+            values, nearest = source.fitted(self.signal).measure(rows.read)
             np.save(folder / "distances.npy", values)
             if nearest is not None:
                 np.save(folder / "nearest.npy", nearest)
@@ -110,11 +110,8 @@ class Calibrate(Step):
     @cached_property
     def inputs(self) -> list[Ref]:
         signals = [self.run_outputs.values_of(signal, rows) for signal in self.signals for rows in self.measured]
-        return [
-            *(rows.texts.ref for rows in self.run_outputs.sets),
-            *(rows.outputs for rows in self.measured),
-            *signals,
-        ]
+        texts = [rows.texts.ref for rows in self.run_outputs.sets]
+        return [*texts, *(rows.outputs for rows in self.measured), *signals]
 
     @property
     def settings(self) -> dict[str, Any]:

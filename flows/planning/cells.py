@@ -9,7 +9,7 @@ from calibrant.calibration.spec import OWN, Spec
 from calibrant.calibrators import DacPlus
 from calibrant.classifiers.base import Checkpoint, Classifier, Planning, checkpoint_name
 from calibrant.errors import InputError, UnavailableError
-from calibrant.outputs.meters import Meter
+from calibrant.outputs.fitted_signal import FittedSignal
 from calibrant.outputs.source import TEST, Role
 from calibrant.signals import REFERENCE, Signal
 from calibrant.storage.runs.records import CheckpointRecord, RecordedCell
@@ -129,7 +129,7 @@ class PlannedCheckpoint:
     def _index(self, signal: Signal, sets: list[StoredRows]) -> Index:
         assert self.outputs.train is not None
         try:
-            Meter.unfitted(signal).estimator.check_rows(self.data.train.size)
+            FittedSignal.unfitted(signal).estimator.check_rows(self.data.train.size)
         except ValueError as error:
             raise InputError(f"{signal} on {self.data.spec.name}: {error}") from error
         return Index(f"{self.name}/{signal}", replace(self.outputs, sets=(self.outputs.train, *sets)), signal)

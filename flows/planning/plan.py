@@ -13,7 +13,7 @@ from calibrant.flows.planning.cells import PlannedCheckpoint
 from calibrant.models.recipe import Precision
 from calibrant.outputs.source import OUT_OF_SCOPE_SET
 from calibrant.storage.artifacts import Artifacts, Ref
-from calibrant.storage.results.database import connect, query
+from calibrant.storage.results.database import connect_to_runs, query
 from calibrant.storage.store import Store
 from calibrant.suites.planned_data import Corpora, PlannedData
 from calibrant.suites.schema import Suite
@@ -67,7 +67,7 @@ def check_suite_name(store: Store, suite: Suite) -> None:
     """A store knows a suite by its name. One that is only named after its file may not take over another's results."""
     if suite.file is None or suite.file.states_name:
         return
-    with connect(store, only_current=True) as connection:
+    with connect_to_runs(store) as connection:
         earlier = [Path(row["origin"]) for row in query(connection, _FILES_OF_SUITE, suite.name)]
     # A file that has been moved or copied is the same suite.
     with suppress(OSError):

@@ -13,7 +13,7 @@ from calibrant.calibration.regression import Change, changes
 from calibrant.calibrators import TopLabelCalibrator
 from calibrant.catalogue import METHODS
 from calibrant.errors import InputError, Problem, RunError, describe_failure
-from calibrant.storage.results.database import connect
+from calibrant.storage.results.database import connect_to_runs
 from calibrant.storage.results.tables import append
 from calibrant.storage.runs.history import baseline_for
 from calibrant.storage.runs.records import CheckpointRecord
@@ -34,7 +34,7 @@ def apply_gate(store: Store, suite: Suite, run_id: str) -> list[Problem]:
     if (baseline := baseline_for(store, suite.name, run_id)) in (None, run_id):
         return []
     checks = []
-    with connect(store, only_current=True) as connection:
+    with connect_to_runs(store) as connection:
         old, new = _models_of(connection, str(baseline)), _models_of(connection, run_id)
         open_run = partial(SavedRun.of, store, connection)
         for key, seeds in new.items():

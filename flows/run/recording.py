@@ -18,7 +18,7 @@ from calibrant.flows.planning.plan import Plan
 from calibrant.flows.run.scheduling import Outcome
 from calibrant.storage.artifacts import Ref
 from calibrant.storage.results import tables
-from calibrant.storage.results.result_files import check_table, remembered_checks, set_aside
+from calibrant.storage.results.result_files import check_table, remembering_checks, set_aside
 from calibrant.storage.store import Store
 from calibrant.storage.texts import TEXTS_FILE, TextSet
 
@@ -30,7 +30,8 @@ def clear_damage(store: Store, plan: Plan) -> list[Problem]:
     """Takes damaged results and artifacts out of the way, so that the run makes them again, and warns of each."""
     problems = []
     for table in tables.TABLES:
-        files = check_table(store, table, known=remembered_checks(store) if table in tables.SHARED_TABLES else None)
+        with remembering_checks(store) as known:
+            files = check_table(store, table, known=known if table in tables.SHARED_TABLES else None)
         for path in [*files.damaged, *files.stray]:
             set_aside(store, path)
         remedy = "it was damaged, and is now in set-aside/; only a backup brings back its rows for earlier runs"

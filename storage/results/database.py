@@ -2,18 +2,19 @@
 
 import glob
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import duckdb
 
-from calibrant.storage.results.result_files import check_table, remember_checks, remembered_checks
+from calibrant.storage.results.result_files import check_table, remembering_checks
 from calibrant.storage.results.tables import RUN_TABLES, SHARED_TABLES, TABLES, sql_types
 from calibrant.storage.store import Store
 
 OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False}
+_VIEWS_OF_RUNS, _VIEWS_OF_FIGURES = ("records", "monitor"), ("summaries", "paper", "detail")
 _LEFT_OUT = "is damaged, and its rows are left out; restore it from a backup, or run its suite again"
 _CURRENT_KEYS = """
 SELECT cell FROM cells UNION SELECT cell FROM cell_history WHERE run_id IN (SELECT run_id FROM latest_runs)
@@ -35,6 +36,15 @@ def connect(store: Store, as_of: str | None = None, only_current: bool = False) 
         as_of: A run, which is then the latest of its suite.
         only_current: Skips the predictions, bins, curves and draws of superseded cells, which no view shows.
     """
+    connection = connect_to_runs(store, as_of)
+    connection.execute(view_definitions(_VIEWS_OF_FIGURES))
+    keys = {key for (key,) in connection.execute(_CURRENT_KEYS).fetchall()} if only_current else None
+    _report_damage(connection, store, _open_shared_tables(connection, store, keys))
+    return connection
+
+
+def connect_to_runs(store: Store, as_of: str | None = None) -> duckdb.DuckDBPyConnection:
+    """Quicker than `connect`: it has only the views of what was run, and the shared tables look empty."""
     connection = duckdb.connect(config=OFFLINE)
     connection.execute("SET enable_progress_bar = false; CREATE SCHEMA stored")
     # Cells are written last, so reading them first gives none without its figures.
@@ -45,15 +55,8 @@ def connect(store: Store, as_of: str | None = None, only_current: bool = False) 
     # Each view that is defined looks at the files of its tables, so the many shared ones come afterwards.
     for name in SHARED_TABLES:
         connection.execute(f"CREATE VIEW stored.{name} AS {_rows_in([], name)}")
-    connection.execute(view_definitions())
-    keys = {key for (key,) in connection.execute(_CURRENT_KEYS).fetchall()} if only_current else None
-    damaged += _open_shared_tables(connection, store, keys)
-    for path in damaged:
-        logging.getLogger("calibrant").warning("warning: %s %s", path, _LEFT_OUT)
-        connection.execute(
-            "INSERT INTO stored.problems SELECT run_id, 'warning', ?, ? FROM latest_runs",
-            [path.relative_to(store.root).as_posix(), f"it {_LEFT_OUT}"],
-        )
+    connection.execute(view_definitions(_VIEWS_OF_RUNS))
+    _report_damage(connection, store, damaged)
     return connection
 
 
@@ -64,10 +67,9 @@ def query(connection: duckdb.DuckDBPyConnection, sql: str, *parameters: object) 
     return [dict(zip(names, row, strict=True)) for row in result.fetchall()]
 
 
-def view_definitions() -> str:
-    """The SQL that defines every view over the tables in the schema `stored`."""
-    scripts = sorted(files("calibrant.storage.results").joinpath("sql").iterdir(), key=lambda script: script.name)
-    return "\n".join(script.read_text("utf-8") for script in scripts)
+def view_definitions(scripts: Sequence[str] = _VIEWS_OF_RUNS + _VIEWS_OF_FIGURES) -> str:
+    """The SQL that defines the views over the tables in the schema `stored`."""
+    return "\n".join((files(__package__) / "sql" / f"{name}.sql").read_text("utf-8") for name in scripts)
 
 
 def load_table(connection: duckdb.DuckDBPyConnection, store: Store, name: str) -> list[Path]:
@@ -83,18 +85,25 @@ def load_table(connection: duckdb.DuckDBPyConnection, store: Store, name: str) -
                 raise
 
 
+def _report_damage(connection: duckdb.DuckDBPyConnection, store: Store, damaged: list[Path]) -> None:
+    for path in damaged:
+        logging.getLogger("calibrant").warning("warning: %s %s", path, _LEFT_OUT)
+        connection.execute(
+            "INSERT INTO stored.problems SELECT run_id, 'warning', ?, ? FROM latest_runs",
+            [path.relative_to(store.root).as_posix(), f"it {_LEFT_OUT}"],
+        )
+
+
 def _open_shared_tables(
     connection: duckdb.DuckDBPyConnection, store: Store, keys: Collection[str] | None
 ) -> list[Path]:
     """These can hold gigabytes, so a file is read again only if it has been written since. Returns the damaged."""
-    known = remembered_checks(store)
-    count, damaged = len(known), []
-    for name in SHARED_TABLES:
-        found = check_table(store, name, keys, known)
-        connection.execute(f"CREATE OR REPLACE VIEW stored.{name} AS {_rows_in(found.sound, name)}")
-        damaged += found.damaged
-    if len(known) > count:
-        remember_checks(store, known)
+    damaged = []
+    with remembering_checks(store) as known:
+        for name in SHARED_TABLES:
+            found = check_table(store, name, keys, known)
+            connection.execute(f"CREATE OR REPLACE VIEW stored.{name} AS {_rows_in(found.sound, name)}")
+            damaged += found.damaged
     return damaged
 
 

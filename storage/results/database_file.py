@@ -6,12 +6,12 @@ from pathlib import Path
 import duckdb
 from filelock import FileLock
 
-from calibrant.errors import InputError, RunError
+from calibrant.errors import InputError
 from calibrant.hashing import key_of
 from calibrant.storage.files import replacing, replacing_privately
 from calibrant.storage.results.database import OFFLINE, connect, quoted, view_definitions
-from calibrant.storage.results.result_files import check_table, remember_checks, remembered_checks
-from calibrant.storage.results.tables import RUN_TABLES, SHARED_TABLES, TABLES, create_tables
+from calibrant.storage.results.result_files import require_sound_results
+from calibrant.storage.results.tables import RUN_TABLES, TABLES, create_tables
 from calibrant.storage.store import Store
 
 # Columns, of any table, that can hold words of a message. A problem's `message` may quote one.
@@ -63,16 +63,6 @@ def is_damaged(store: Store) -> bool:
     except duckdb.Error:
         return not is_open_elsewhere(store)
     return False
-
-
-def require_sound_results(store: Store) -> None:
-    """Raises RunError if any result file is damaged, since a sum without its rows would look like a whole one."""
-    count = len(known := remembered_checks(store))
-    for name in TABLES:
-        for path in check_table(store, name, known=known if name in SHARED_TABLES else None).damaged:
-            raise RunError(f"{path} is damaged; restore it from a backup, or run its suite again")
-    if len(known) > count:
-        remember_checks(store, known)
 
 
 def export_database(store: Store, path: Path, with_texts: bool) -> None:

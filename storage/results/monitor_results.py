@@ -12,7 +12,7 @@ from filelock import FileLock
 from calibrant.monitoring.estimate import Interval
 from calibrant.monitoring.windows import Assessment, AuditFigures, without_words
 from calibrant.storage.mlflow_mirror import experiment_for, open_client
-from calibrant.storage.results.database import connect, query
+from calibrant.storage.results.database import connect_to_runs, query
 from calibrant.storage.results.result_files import check_table
 from calibrant.storage.results.tables import ESTIMATED, MEASURED, append, write_table
 from calibrant.storage.store import Store
@@ -60,7 +60,7 @@ def record(store: Store, run_id: str, windows: Sequence[Row], groups: Sequence[R
 
 def current(store: Store, keys: Collection[str]) -> tuple[list[Row], list[Row]]:
     """The windows with these keys that no later result has replaced, and their groups."""
-    with connect(store, only_current=True) as connection:
+    with connect_to_runs(store) as connection:
         among = "WHERE key IN (SELECT unnest(?::VARCHAR[])) ORDER BY starts_at"
         windows = query(connection, f"FROM monitor_windows {among}", list(keys))
         return windows, query(connection, f"FROM monitor_groups {among}, rank", list(keys))
@@ -72,7 +72,7 @@ def measurements(store: Store, about: Row) -> dict[str, AuditFigures]:
     latest = """FROM stored.monitor_windows
         WHERE labelled > 0 AND export_id = ? AND timezone = ? AND coalesce(every, logs) = coalesce(?, ?)
         QUALIFY row_number() OVER (PARTITION BY "window" ORDER BY recorded_at DESC) = 1"""
-    with connect(store, only_current=True) as connection:
+    with connect_to_runs(store) as connection:
         rows = query(connection, latest, *(about[name] for name in ("export_id", "timezone", "every", "logs")))
 
     def figure(row: Row, name: str) -> Any:
@@ -91,7 +91,7 @@ def forget_old_words(store: Store, dry_run: bool) -> list[Row]:
     """
     removed = {}
     store.work.mkdir(exist_ok=True)
-    with FileLock(store.work / "compaction.lock"), connect(store, only_current=True) as connection:
+    with FileLock(store.work / "compaction.lock"), connect_to_runs(store) as connection:
         since = datetime.now(UTC).replace(tzinfo=None) - _WORDS_KEPT_FOR
         kept = set(
             connection.execute("SELECT run_id, key FROM monitor_windows WHERE recorded_at > ?", [since]).fetchall()
@@ -132,7 +132,7 @@ def mirror_windows(store: Store) -> None:
     with FileLock(store.work / "mlflow.lock"):
         if not (store.work / _PENDING).exists():
             return
-        with connect(store, only_current=True) as connection:
+        with connect_to_runs(store) as connection:
             windows = query(connection, "FROM monitor_windows ORDER BY starts_at")
             ours = {row["key"] for row in query(connection, "SELECT DISTINCT key FROM stored.monitor_windows")}
         for name in {Path(row["export"]).name for row in windows}:

@@ -10,7 +10,8 @@ import pyarrow
 
 from calibrant.errors import InputError, one_line, unknown_name
 from calibrant.storage.results.database import connect
-from calibrant.storage.results.database_file import refresh_database, require_sound_results
+from calibrant.storage.results.database_file import refresh_database
+from calibrant.storage.results.result_files import require_sound_results
 from calibrant.storage.store import Store
 
 

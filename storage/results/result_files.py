@@ -1,14 +1,15 @@
 """Which files under `results/` count. Those that are damaged, or not the store's own, never reach a view."""
 
 import re
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from calibrant.errors import RunError
 from calibrant.storage.artifacts import version_of
 from calibrant.storage.files import write_whole
-from calibrant.storage.results.tables import SHARED_TABLES, matches_checksum
+from calibrant.storage.results.tables import SHARED_TABLES, TABLES, matches_checksum
 from calibrant.storage.store import Store
 
 _OF_A_RUN = re.compile(r"schema-\d+|.+-[0-9a-f]{8}")
@@ -42,18 +43,24 @@ def check_table(
             continue
 
 
-def remembered_checks(store: Store) -> set[str]:
-    """The versions of the files that earlier commands found sound."""
-    try:
-        return set((store.work / "verified").read_text().split())
-    except (OSError, ValueError):
-        return set()
+def require_sound_results(store: Store, tables: Collection[str] = TABLES) -> None:
+    """Raises RunError if a file of these tables is damaged: a sum without its rows would look like a whole one."""
+    with remembering_checks(store) as known:
+        for name in tables:
+            for path in check_table(store, name, known=known if name in SHARED_TABLES else None).damaged:
+                raise RunError(f"{path} is damaged; restore it from a backup, or run its suite again")
 
 
-def remember_checks(store: Store, known: set[str]) -> None:
-    """Does nothing in a store that is read-only."""
-    with suppress(OSError):
-        write_whole(store.work / "verified", "\n".join(known).encode())
+@contextmanager
+def remembering_checks(store: Store) -> Iterator[set[str]]:
+    """The versions of the files that earlier commands found sound. Changes are kept, unless the store is read-only."""
+    path, before = store.work / "verified", set[str]()
+    with suppress(OSError, ValueError):
+        before = set(path.read_text().split())
+    yield (known := set(before))
+    if known != before:
+        with suppress(OSError):
+            write_whole(path, "\n".join(known).encode())
 
 
 def _check_files(paths: list[Path], table: str, known: set[str] | None) -> TableFiles:

@@ -15,8 +15,8 @@ import duckdb
 from calibrant._version import __version__
 from calibrant.errors import InputError, RunError
 from calibrant.storage.artifacts import Ref
-from calibrant.storage.results.database import OFFLINE, connect, load_table, query
-from calibrant.storage.results.result_files import check_table
+from calibrant.storage.results.database import OFFLINE, connect_to_runs, load_table, query
+from calibrant.storage.results.result_files import require_sound_results
 from calibrant.storage.results.tables import RUN_TABLES, append, create_tables
 from calibrant.storage.runs.live import LiveRun
 from calibrant.storage.store import Store
@@ -104,25 +104,26 @@ def run_named(connection: Any, store: Store, name: str) -> dict[str, Any]:
     return runs[back]
 
 
-def lost_runs(store: Store) -> list[tuple[str, str]]:
+def lost_runs(store: Store, connection: Any) -> list[tuple[str, str]]:
     """Each run that matters and has lost rows, with the table that lacks them. Its other tables still name it."""
     under_way = [live.run_id for live in LiveRun.all(store)]
-    with connect(store, only_current=True) as connection:
-        return list(connection.execute(_LOST, [under_way]).fetchall())
+    lost = connection.execute(_LOST, [under_way]).fetchall()
+    # A run may have ended since the connection read its rows.
+    return [(run_id, table) for run_id, table in lost if table != "runs" or len(events_of(store, run_id)) < 2]
 
 
-def require_whole_runs(store: Store) -> None:
+def connect_to_whole_runs(store: Store) -> duckdb.DuckDBPyConnection:
     """Raises RunError if a run's rows are damaged or lost, for callers that must not take an earlier run for it."""
-    for name in RUN_TABLES:
-        for path in check_table(store, name).damaged:
-            raise RunError(f"{path} is damaged; restore it from a backup, or run its suite again")
-    for run_id, table in lost_runs(store):
+    require_sound_results(store, RUN_TABLES)
+    connection = connect_to_runs(store)
+    for run_id, table in lost_runs(store, connection):
         raise RunError(f"{store.results / table} has lost a file of run {run_id}; {LOST_REMEDY}")
+    return connection
 
 
 def baseline_for(store: Store, suite: str, run_id: str) -> str | None:
     """The suite's baseline. If it has none yet, a completed run becomes it: the one before `run_id`, or that one."""
-    with connect(store, only_current=True) as connection:
+    with connect_to_runs(store) as connection:
         for row in query(connection, "FROM baselines WHERE suite = ?", suite):
             return str(row["run_id"])
         for row in query(connection, _FIRST_BASELINE, suite, run_id):
@@ -133,8 +134,7 @@ def baseline_for(store: Store, suite: str, run_id: str) -> str | None:
 
 def accept_baseline(store: Store, name: str) -> tuple[str, str]:
     """Makes a run, named as for `export`, its suite's baseline. Returns the suite's name and the run's id."""
-    require_whole_runs(store)
-    with connect(store, only_current=True) as connection:
+    with connect_to_whole_runs(store) as connection:
         run = run_named(connection, store, name)
         needed = query(connection, "SELECT kind, key FROM stored.artifacts WHERE run_id = ?", run["run_id"])
     if run["status"] != "completed":

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from calibrant.storage.files import replacing, write_whole
-from calibrant.storage.results.database import connect, query
+from calibrant.storage.results.database import connect_to_runs, query
 from calibrant.storage.store import Store
 
 _PREVIOUS_IF_THE_SAME = """
@@ -23,7 +23,7 @@ def keep_report(store: Store, run_id: str, page: str) -> None:
     """
     store.report_of(run_id).parent.mkdir(exist_ok=True)
     write_whole(store.report_of(run_id), page.encode())
-    with connect(store, only_current=True) as connection:
+    with connect_to_runs(store) as connection:
         for previous in query(connection, _PREVIOUS_IF_THE_SAME, run_id):
             if previous["is_same"]:
                 _link_to(store.report_of(run_id), store.report_of(previous["run_id"]))

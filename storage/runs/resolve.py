@@ -125,16 +125,20 @@ def open_pair(
     listed = {key: list(value) if isinstance(value, list | tuple) else [value] for key, value in which.items()}
     if wrong := [key for key, values in listed.items() if len(values) not in (1, 2)]:
         raise InputError(f"--{wrong[0]} chooses one checkpoint for both sides, or one for each; give it once or twice")
-    has_run = not (_is_file(old) and _is_file(new))
-    before, after = (
-        _outputs_or_export(
-            name,
-            store,
-            {} if _is_file(name) and has_run else {key: values[side] for key, values in listed.items()},
-            oos_rate,
-        )
-        for name, side in ((old, 0), (new, -1))
-    )
+
+    def side(name: Location, at: int) -> ModelOutputs | Path:
+        # Beside a run, the choice of checkpoint is not meant for a file.
+        is_for_other = _is_file(name) and not (_is_file(old) and _is_file(new))
+        try:
+            chosen = {} if is_for_other else {key: values[at] for key, values in listed.items()}
+            return open_outputs(name, store, chosen, oos_rate=oos_rate)
+        except InputError:
+            # An export is often named after its suite, and that name still means the run.
+            if (Path(name).expanduser() / MANIFEST).is_file():
+                return Path(name).expanduser().resolve()
+            raise
+
+    before, after = side(old, 0), side(new, -1)
     if isinstance(before, Path):
         if isinstance(after, Path):
             raise InputError("exports hold no test rows, so one side must be a run; check each export against that")
@@ -146,15 +150,3 @@ def open_pair(
         unshared = before.source.columns ^ after.source.columns
         before.source, after.source = before.source.without(unshared), after.source.without(unshared)
     return before, after
-
-
-def _outputs_or_export(
-    name: Location, store: Location | None, which: Mapping[str, Any], oos_rate: float | None
-) -> ModelOutputs | Path:
-    """An export is often named after its suite, and that name still means the run."""
-    try:
-        return open_outputs(name, store, which, oos_rate=oos_rate)
-    except InputError:
-        if (Path(name).expanduser() / MANIFEST).is_file():
-            return Path(name).expanduser().resolve()
-        raise

@@ -18,7 +18,7 @@ from calibrant.deploy.runtime.manifest import Origin
 from calibrant.errors import InputError
 from calibrant.hashing import key_of
 from calibrant.models.formats import FLAGS, Model, format_named
-from calibrant.outputs.meters import Measured, Meter
+from calibrant.outputs.fitted_signal import FittedSignal, SignalValues
 from calibrant.outputs.source import UNLABELLED_SET, OutputSource, Role, RowSet, Sampling
 from calibrant.signals import REFERENCE, Signal
 from calibrant.storage.artifacts import Artifacts, Ref
@@ -87,19 +87,16 @@ class RunOutputs:
         """The signal's estimator, fitted on the training rows."""
         assert self.train is not None
         name = signal.distance if signal.on in ("texts", REFERENCE) else DISTANCES.identity(str(signal.distance))
-        what = name, signal.on, Meter.unfitted(signal).estimator.get_params()
+        what = name, signal.on, FittedSignal.unfitted(signal).estimator.get_params()
         rows = self.train.holding(signal.on), self.train.texts.key, self.classes.column_of
-        return Ref(
-            "index", key_of(_INDEX_VERSION, what, (*rows, len(self.classes.names)) if signal.on == REFERENCE else rows)
-        )
+        classes = [len(self.classes.names)] if signal.on == REFERENCE else []
+        return Ref("index", key_of(_INDEX_VERSION, what, (*rows, *classes)))
 
     def values_of(self, signal: Signal, rows: StoredRows) -> Ref:
         """The artifact that holds the signal's values for these rows."""
-        return (
-            Ref("distances", key_of(self.index_of(signal), rows.outputs))
-            if signal.distance
-            else rows.holding(signal.on)
-        )
+        if signal.distance is None:
+            return rows.holding(signal.on)
+        return Ref("distances", key_of(self.index_of(signal), rows.outputs))
 
     def located_origin(self, artifacts: Artifacts) -> Origin:
         """A model that the store made is recorded by its artifact, since the store may move. This has its folder."""
@@ -135,19 +132,17 @@ class _StoredSource(OutputSource):
     artifacts: Artifacts = field(kw_only=True)
     device: str = field(kw_only=True)
 
-    def _fit_meter(self, signal: Signal) -> Meter:
+    def _fit_signal(self, signal: Signal) -> FittedSignal:
         if signal.distance and self.artifacts.path(index := self.run.index_of(signal)).exists():
-            return Meter.load(signal, self.artifacts.require(index) / INDEX_FILE, self.device)
-        return super()._fit_meter(signal)
+            return FittedSignal.load(signal, self.artifacts.require(index) / INDEX_FILE, self.device)
+        return super()._fit_signal(signal)
 
-    def _measure(self, signal: Signal, rows: RowSet) -> Measured:
-        if (
-            not signal.distance
-            or not self.artifacts.path(ref := self.run.values_of(signal, self.stored[rows])).exists()
-        ):
+    def _measure(self, signal: Signal, rows: RowSet) -> SignalValues:
+        ref = self.run.values_of(signal, self.stored[rows])
+        if not signal.distance or not self.artifacts.path(ref).exists():
             return super()._measure(signal, rows)
         values, nearest = (self.artifacts.require(ref) / f"{name}.npy" for name in ("distances", "nearest"))
-        return Measured(np.load(values), np.load(nearest) if nearest.exists() else None)
+        return SignalValues(np.load(values), np.load(nearest) if nearest.exists() else None)
 
 
 def write_outputs(chunks: Iterator[dict[str, Floats]], rows: int, device: str, folder: Path) -> dict[str, str | int]:

@@ -18,9 +18,9 @@ from calibrant.outputs.source import RowSet
 from calibrant.signals import Signal
 from calibrant.storage.artifacts import Ref
 from calibrant.storage.results.cell_files import CALIBRATOR_FILE
-from calibrant.storage.results.database import connect, query
+from calibrant.storage.results.database import connect_to_runs, query
 from calibrant.storage.results.tables import shared_path, write_for_cell
-from calibrant.storage.runs.history import require_whole_runs, run_named
+from calibrant.storage.runs.history import connect_to_whole_runs, run_named
 from calibrant.storage.runs.records import CheckpointRecord, RecordedCell
 from calibrant.storage.store import Store
 
@@ -42,8 +42,7 @@ class SavedRun(ModelOutputs):
 
         `wanted` has a value or None for any of `SELECTORS`. Raises InputError unless just one checkpoint matches.
         """
-        require_whole_runs(store)
-        with connect(store, only_current=True) as connection:
+        with connect_to_whole_runs(store) as connection:
             run_id = run_named(connection, store, name)["run_id"]
             return cls.of(store, connection, _only_match(checkpoints_of(connection, run_id), wanted))
 
@@ -117,7 +116,7 @@ def certify_run(store: Store, run_id: str) -> list[Problem]:
     With `max_error`, every method has one. Without, each model's chosen method has one for each level of error.
     """
     problems = []
-    with connect(store, as_of=run_id, only_current=True) as connection:
+    with connect_to_runs(store, as_of=run_id) as connection:
         advised = {row["cell"] for row in query(connection, "SELECT cell FROM stored.advised WHERE run_id = ?", run_id)}
         for row in checkpoints_of(connection, run_id):
             subject = "/".join([row["dataset"], row["model"], f"seed-{row['seed']}"])

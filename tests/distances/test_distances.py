@@ -13,7 +13,7 @@ from calibrant.catalogue import DISTANCES
 from calibrant.distances import GaussianMixture, Mahalanobis, NearestNeighbours, UnfamiliarWords, WhitenedNeighbours
 from calibrant.distances._search import least, open_search, sketch_search
 from calibrant.distances._second_opinion import HASHED_NGRAMS, SecondOpinion, ngram_counts
-from calibrant.outputs.meters import Meter
+from calibrant.outputs.fitted_signal import FittedSignal
 from calibrant.signals import Signal
 from calibrant.torch_search import torch_search
 
@@ -149,6 +149,6 @@ def test_a_plugin_that_subclasses_the_neighbours_is_measured_its_own_way():
 
     rows = np.random.default_rng(0).normal(size=(30, 4))
     stock, own = (
-        Meter(Signal("knn"), kind().fit(rows)).measure(lambda _: rows) for kind in (NearestNeighbours, Doubled)
+        FittedSignal(Signal("knn"), kind().fit(rows)).measure(lambda _: rows) for kind in (NearestNeighbours, Doubled)
     )
     assert own.values == pytest.approx(2 * stock.values) and (own.nearest == stock.nearest).all()

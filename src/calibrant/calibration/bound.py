@@ -43,12 +43,12 @@ class Counts:
 
 
 def passes(counts: Counts, risk: Risk, level: float) -> bool:
-    """Whether the p-value is at most `level`. A few pieces of the boundary settle most failures."""
-    return _largest_chance(counts, risk, every=16) <= level and p_value(counts, risk) <= level
+    """Whether the p-value is at most `level`. Coarse pieces can only overstate it, and settle most passes."""
+    return _largest_chance(counts, risk, _BOUNDARY[::32]) <= level or p_value(counts, risk) <= level
 
 
 def p_value(counts: Counts, risk: Risk) -> float:
-    return _largest_chance(counts, risk, every=1)
+    return _largest_chance(counts, risk, _BOUNDARY)
 
 
 def p_value_of_excess(counts: Counts, risk: Risk) -> float:
@@ -69,7 +69,8 @@ def p_value_of_excess(counts: Counts, risk: Risk) -> float:
     return min(float(chances.sum(0).max()) + _SPENT_ON_EXCESS, 1.0)
 
 
-def _largest_chance(counts: Counts, risk: Risk, every: int) -> float:
+def _largest_chance(counts: Counts, risk: Risk, pieces: np.ndarray) -> float:
+    """`pieces` divides the boundary, from 0 to 1."""
     alpha, rate, accepted, outside = risk.max_error, risk.oos_rate, counts.accepted, counts.out_of_scope
     if not accepted or (rate and not outside):
         return 1.0
@@ -97,9 +98,9 @@ def _largest_chance(counts: Counts, risk: Risk, every: int) -> float:
     leaks, most_wrong = leaks[most_wrong >= 0, None], most_wrong[most_wrong >= 0, None]
     # Below this error, the bound holds even if every out-of-scope row is accepted.
     least = max(alpha - outside_weight / inside_weight, 0)
-    boundary = least + (alpha - least) * _BOUNDARY
+    boundary = least + (alpha - least) * pieces
     # The corners under each piece of the boundary, so that the grid cannot miss the largest chance.
-    errors = boundary[:-1:every]
-    leak_rates = np.clip(inside_weight * (alpha - boundary[1::every]) / outside_weight, 0, 1)
+    errors = boundary[:-1]
+    leak_rates = np.clip(inside_weight * (alpha - boundary[1:]) / outside_weight, 0, 1)
     chances = stats.binom.pmf(leaks, outside, leak_rates) * special.bdtr(most_wrong, accepted, errors)
     return min(float(chances.sum(0).max()) + spent, 1.0)

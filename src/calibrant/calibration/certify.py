@@ -83,10 +83,9 @@ class Certifier:
                 return replace(certificate, advice=reason)
             certificate = self._with_accepting(certificate, spec)
         if certificate.accept_at is not None and certificate.certified and test and not on_traffic:
-            reason = objection(self.partition, spec, test.confidences.counts(certificate.accept_at))
-            certificate = (
-                replace(certificate, certified=False, accept_at=None, advice=reason) if reason else certificate
-            )
+            on_test = test.confidences.counts(certificate.accept_at)
+            if reason := objection(self.partition, spec, on_test):
+                certificate = replace(certificate, certified=False, accept_at=None, advice=reason)
         certificate = self._with_counts(self._with_options(self._with_rejecting(certificate)))
         return with_effect(certificate, test) if test else certificate
 
@@ -185,14 +184,12 @@ class Certifier:
 
     def _with_options(self, certificate: Certificate) -> Certificate:
         """Split conformal prediction, on the in-scope rows that would themselves be offered options."""
-        asked = self.certifying.sample.where(
-            self.certifying.inside & certificate.gets_options(self.certifying.evidence)
-        )
+        rows = self.certifying
+        asked = rows.sample.where(rows.inside & certificate.gets_options(rows.evidence))
         rank = math.ceil(round((len(asked) + 1) * _OPTIONS_RATE, 9))
         if rank <= len(asked):
-            of_right_label = self.method.label_chances(asked.logits, asked.distances)[
-                np.arange(len(asked)), asked.labels
-            ]
+            chances = self.method.label_chances(asked.logits, asked.distances)
+            of_right_label = chances[np.arange(len(asked)), asked.labels]
             if option_at := float(np.sort(of_right_label)[-rank]):
                 return replace(certificate, option_at=option_at, options_rate=_OPTIONS_RATE)
         return replace(certificate, option_at=_UNPROMISED_OPTION_AT)

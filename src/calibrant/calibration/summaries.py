@@ -50,11 +50,12 @@ def described(certificate: Certificate) -> Iterator[str]:
             if c.on_traffic
             else "The bound counts each text once, however often it is sent. A sample of traffic certifies messages."
         )
-        yield from ["The rows' owner vouched for them."] * c.vouched
+        if c.vouched:
+            yield "The rows' owner vouched for them."
     else:
         yield "This threshold is your own and is uncertified: no error bound is promised."
     if c.reject_bound:
-        together = f" Both bounds hold together with {(2 * c.confidence - 1) * 100:g}%." * c.certified
+        together = f" Both bounds hold together with {(2 * c.confidence - 1) * 100:g}%." if c.certified else ""
         yield f"With {sure}, at most {c.reject_bound:.1%} of in-scope messages are rejected.{together}"
     if c.option_at is not None:
         yield (
@@ -74,10 +75,8 @@ def _effect(c: Certificate) -> Iterator[str]:
         f"({c.test_rejected_in_scope or 0:.1%} of in-scope messages)."
     )
     if c.test_error is not None:
-        held = {True: ", so the bound held", False: ", which is over the bound, but by no more than chance", None: ""}[
-            c.held_on_test
-        ]
-        yield f"Errors among the accepted: {c.test_error:.1%}{held}."
+        held = {True: ", so the bound held", False: ", which is over the bound, but by no more than chance", None: ""}
+        yield f"Errors among the accepted: {c.test_error:.1%}{held[c.held_on_test]}."
     if c.observed_error is not None and abs((c.observed_oos_rate or 0) - c.oos_rate) > _DIFFERENT_SHARE:
         yield (
             f"Those figures are weighted to the stated {c.oos_rate:.1%} out of scope. Of the rows themselves, "

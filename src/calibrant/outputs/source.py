@@ -13,7 +13,7 @@ from calibrant.calibrators._base import Sample
 from calibrant.classes import Classes
 from calibrant.errors import InputError
 from calibrant.outputs.columns import ReadColumn
-from calibrant.outputs.meters import Measured, Meter
+from calibrant.outputs.fitted_signal import FittedSignal, SignalValues
 from calibrant.outputs.training_texts import TrainingTexts
 from calibrant.signals import Signal
 
@@ -80,8 +80,8 @@ class OutputSource:
     columns: frozenset[str]
     train_columns: frozenset[str]
     sampling: Sampling = field(default_factory=Sampling)
-    _meters: dict[Signal, Meter] = field(default_factory=dict, kw_only=True)
-    _measured: dict[tuple[Signal, RowSet], Measured] = field(default_factory=dict, kw_only=True)
+    _fitted: dict[Signal, FittedSignal] = field(default_factory=dict, kw_only=True)
+    _measured: dict[tuple[Signal, RowSet], SignalValues] = field(default_factory=dict, kw_only=True)
 
     def having(self, *roles: Role) -> list[RowSet]:
         return [rows for rows in self.sets if rows.role in roles]
@@ -93,16 +93,16 @@ class OutputSource:
         """The same source, as if it lacked these columns."""
         return replace(self, columns=self.columns - set(columns))
 
-    def meter(self, signal: Signal) -> Meter:
+    def fitted(self, signal: Signal) -> FittedSignal:
         """The signal, fitted on the training rows."""
-        if signal not in self._meters:
+        if signal not in self._fitted:
             try:
-                self._meters[signal] = self._fit_meter(signal)
+                self._fitted[signal] = self._fit_signal(signal)
             except ValueError as error:
                 raise InputError(f"cannot fit {signal}: {error}") from error
-        return self._meters[signal]
+        return self._fitted[signal]
 
-    def measure(self, signal: Signal, rows: RowSet) -> Measured:
+    def measure(self, signal: Signal, rows: RowSet) -> SignalValues:
         if (signal, rows) not in self._measured:
             self._measured[signal, rows] = self._measure(signal, rows)
         return self._measured[signal, rows]
@@ -125,11 +125,11 @@ class OutputSource:
             return np.zeros(len(rows.labels), bool)
         return self.training_texts.unreadable(flagged, rows.read("texts"))
 
-    def _fit_meter(self, signal: Signal) -> Meter:
-        meter = Meter.unfitted(signal)
+    def _fit_signal(self, signal: Signal) -> FittedSignal:
+        fitted = FittedSignal.unfitted(signal)
         for train in self.having(Role.TRAIN):
-            meter.fit(train.read, train.labels, len(self.classes.names))
-        return meter
+            fitted.fit(train.read, train.labels, len(self.classes.names))
+        return fitted
 
-    def _measure(self, signal: Signal, rows: RowSet) -> Measured:
-        return self.meter(signal).measure(rows.read)
+    def _measure(self, signal: Signal, rows: RowSet) -> SignalValues:
+        return self.fitted(signal).measure(rows.read)

@@ -19,7 +19,7 @@ from calibrant.deploy.runtime import manifest as layout
 from calibrant.deploy.runtime.manifest import Manifest, SavedModel
 from calibrant.errors import InputError
 from calibrant.models.formats import Columns, Example, Model
-from calibrant.outputs.meters import Meter
+from calibrant.outputs.fitted_signal import FittedSignal
 from calibrant.outputs.source import OutputSource, Role, RowSet
 from calibrant.outputs.training_texts import TrainingTexts
 from calibrant.signals import REFERENCE
@@ -47,14 +47,19 @@ class CachedModel:
         return self._known[key]
 
 
-def rerun(outputs: ModelOutputs, model: CachedModel | None, reference: CachedModel | None) -> OutputSource:
-    """A set is run when it is first read, and no index or distance is reused. Without a model, its columns stay."""
+def rerun(
+    outputs: ModelOutputs, model: CachedModel | None, reference: CachedModel | None, only: str | None = None
+) -> OutputSource:
+    """The source with its columns, or `only` one, from these models. Where a model is None, its columns stay.
+
+    A set is run when it is first read, and no index or distance is reused.
+    """
 
     def read(rows: RowSet, column: str) -> Any:
-        runner = None if column == "texts" else reference if column == REFERENCE else model
-        if runner is None:
+        maker = reference if column == REFERENCE else model
+        if maker is None or column == "texts" or only not in (None, column):
             return rows.read(column)
-        return runner.outputs(outputs.examples(rows))["embeddings" if column == REFERENCE else column]
+        return maker.outputs(outputs.examples(rows))["embeddings" if column == REFERENCE else column]
 
     source = outputs.source
     sets = [replace(rows, read=cache(partial(read, rows))) for rows in source.sets]
@@ -63,7 +68,7 @@ def rerun(outputs: ModelOutputs, model: CachedModel | None, reference: CachedMod
 
 def as_made_by(outputs: ModelOutputs, saved: SavedModel, are_probabilities: bool) -> OutputSource:
     """Saved outputs, with what their model's tokenizer cannot read. Raises InputError unless it reproduces them."""
-    source, model = outputs.source, saved.open()
+    source, model = outputs.source, CachedModel(saved)
     rows = source.having(Role.FIT)[0]
     examples = outputs.examples(rows)
     longest = np.argsort([-len(text) for (text,) in examples])[:_ROWS_TO_REPRODUCE]
@@ -75,13 +80,8 @@ def as_made_by(outputs: ModelOutputs, saved: SavedModel, are_probabilities: bool
                 f"{saved.location} does not give the saved {column} for the saved texts; give the model that made "
                 "them, with its classes in that order, and the --max-length that it had"
             )
-
-    def read(rows: RowSet, column: str) -> Any:
-        return model.outputs(outputs.examples(rows))[column] if column == "unreadable" else rows.read(column)
-
-    sets = [replace(rows, read=cache(partial(read, rows))) for rows in source.sets]
-    columns = source.columns | ({"unreadable"} if "texts" in source.columns else set())
-    return OutputSource(source.classes, sets, columns, source.train_columns, source.sampling)
+    readable = replace(source, columns=source.columns | {"unreadable"}) if "texts" in source.columns else source
+    return rerun(replace(outputs, source=readable), model, None, only="unreadable")
 
 
 def _are_alike(found: Floats, saved: Floats, column: str, are_probabilities: bool) -> bool:
@@ -115,21 +115,17 @@ class Exported(ModelOutputs):
             for name, record in ((layout.MODEL, manifest.model), (layout.REFERENCE_MODEL, manifest.reference))
         )
         signals = manifest.signals[: manifest.calibrator_signals]
-        meters = {each: Meter.load(each, folder / layout.signal_file(at)) for at, each in enumerate(signals)}
+        fitted = {each: FittedSignal.load(each, folder / layout.signal_file(at)) for at, each in enumerate(signals)}
         answers = other.source.columns - {REFERENCE} if manifest.table else frozenset({"logits", "texts"})
         columns = answers | {each.on for each in signals}
-        source = replace(rerun(other, model, reference), columns=columns, train_columns=columns, _meters=meters)
+        source = replace(rerun(other, model, reference), columns=columns, train_columns=columns, _fitted=fitted)
         method = load_method(manifest.method, folder / layout.CALIBRATOR)
         spec = Spec(manifest.method, method.get_params(), signals[0] if method.takes_distance else Spec().distance)
         calibration = Calibration(spec, Partition.of(source), method, signals)
-        knows_training = layout.TRAINED_ON in manifest.sha256 and not source.sampling.is_traffic
-        if knows_training:
+        count = 0
+        if layout.TRAINED_ON in manifest.sha256 and not source.sampling.is_traffic:
             source.sets, count = _without_trained(source, TrainingTexts.load(folder / layout.TRAINED_ON))
-        warnings = (
-            [f"{count:,} test rows were left out, as the export was trained on them."]
-            if knows_training and count
-            else []
-        )
+        warnings = [f"{count:,} test rows were left out, as the export was trained on them."] if count else []
         return cls(f"the export {folder}", source, scoring=other.scoring, warnings=warnings, calibration=calibration)
 
     def find(self, label: str) -> Candidate:

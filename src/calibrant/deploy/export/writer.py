@@ -51,7 +51,7 @@ def write_export(
     draft.mkdir(0o700 if with_texts else 0o777)
     calibration.calibrator.save(draft / layout.CALIBRATOR)
     for position, signal in enumerate(signals):
-        source.meter(signal).save(draft / layout.signal_file(position))
+        source.fitted(signal).save(draft / layout.signal_file(position))
     _write_examples(source, draft / layout.EXAMPLES, with_texts)
     if origin.model:
         source.training_texts.save(draft / layout.TRAINED_ON)

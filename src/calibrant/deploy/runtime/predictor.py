@@ -28,7 +28,7 @@ from calibrant.hashing import file_digest
 from calibrant.models.checkpoints.folders import locate
 from calibrant.models.formats import Example, format_named
 from calibrant.outputs.columns import as_logits
-from calibrant.outputs.meters import Meter
+from calibrant.outputs.fitted_signal import FittedSignal
 from calibrant.outputs.training_texts import TrainingTexts
 from calibrant.signals import REFERENCE
 from calibrant.text import clean_text
@@ -76,7 +76,9 @@ class Predictor:
         calibrator = load_method(manifest.method, folder / layout.CALIBRATOR)
         assert isinstance(calibrator, TopLabelCalibrator)
         self._calibrator = calibrator
-        self._meters = [Meter.load(each, folder / layout.signal_file(at)) for at, each in enumerate(manifest.signals)]
+        self._fitted = [
+            FittedSignal.load(each, folder / layout.signal_file(at)) for at, each in enumerate(manifest.signals)
+        ]
         has_examples = layout.EXAMPLES in manifest.sha256
         self._examples = json.loads((folder / layout.EXAMPLES).read_text("utf-8")) if has_examples else {}
         checks_reading = manifest.thresholds and manifest.thresholds.checks_reading
@@ -151,7 +153,7 @@ class Predictor:
         columns = {name: untensored(values) for name, values in given.items() if values is not None}
         examples = [] if texts is None else self._examples_of(texts)
         columns |= {} if texts is None else {"texts": [" ".join(each) for each in examples]}
-        for name in ("texts" if each.signal.on == REFERENCE else each.signal.on for each in self._meters_for(columns)):
+        for name in ("texts" if each.signal.on == REFERENCE else each.signal.on for each in self._signals_for(columns)):
             if name not in columns:
                 other_way = "" if name == "embeddings" else ", or export it with --embeddings-only"
                 raise InputError(f"this export also needs {name}; pass them{other_way}")
@@ -200,9 +202,9 @@ class Predictor:
         texts: dict[str, Any] = {"texts": [" ".join(each) for each in examples]}
         return self._decide(self.answerer.outputs(examples, given) | texts, examples)
 
-    def _meters_for(self, columns: Mapping[str, Any]) -> list[Meter]:
+    def _signals_for(self, columns: Mapping[str, Any]) -> list[FittedSignal]:
         """Skips the signals that only find neighbours when the caller gave no embeddings."""
-        return self._meters if "embeddings" in columns else self._meters[: self.manifest.calibrator_signals]
+        return self._fitted if "embeddings" in columns else self._fitted[: self.manifest.calibrator_signals]
 
     def _decide(self, columns: dict[str, Any], examples: list[Example]) -> list[Prediction]:
         manifest, logits = self.manifest, np.asarray(columns["logits"], np.float64)
@@ -212,7 +214,7 @@ class Predictor:
             )
         if manifest.reference:
             columns[REFERENCE] = self._reference.outputs(examples, Given())["embeddings"]
-        measured = [meter.measure(columns.__getitem__) for meter in self._meters_for(columns)]
+        measured = [fitted.measure(columns.__getitem__) for fitted in self._signals_for(columns)]
         signals = np.column_stack([logits[:, :0], *(each.values for each in measured[: manifest.calibrator_signals])])
         unreadable = np.zeros(len(logits), bool)
         if self._training_texts and "unreadable" in columns:

@@ -1,14 +1,5 @@
 -- Curves and examples from the predictions of each suite's latest run, for its lowest seed.
 
-CREATE OR REPLACE VIEW featured_cells AS
-SELECT * FROM cell_history WHERE NOT ablation AND run_id IN (SELECT run_id FROM latest_runs)
-QUALIFY seed = min(seed) OVER (PARTITION BY run_id, dataset, model, training);
-
--- The method to use. Each way of training chooses its own, so this is the best of those on validation rows.
-CREATE OR REPLACE VIEW stored.advised AS
-SELECT * FROM featured_cells WHERE chosen
-QUALIFY row_number() OVER (PARTITION BY suite, dataset, model ORDER BY validation_brier, series) = 1;
-
 CREATE OR REPLACE VIEW certificates AS
 SELECT run_id, suite, dataset, model, training, seed, method, series, c.* EXCLUDE (cell, is_stated)
 FROM stored.advised JOIN stored.certificates c USING (cell);

@@ -18,7 +18,7 @@ _NEAREST_KEPT = 3
 _SPECIAL = {"texts": UnfamiliarWords, REFERENCE: SecondOpinion}
 
 
-class Measured(NamedTuple):
+class SignalValues(NamedTuple):
     """A signal's values for some rows and, if it has such a thing, each row's nearest training rows."""
 
     values: Floats
@@ -26,29 +26,29 @@ class Measured(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Meter:
+class FittedSignal:
     """A signal with the estimator that measures it. That is None where a column is the signal itself."""
 
     signal: Signal
     estimator: Any
 
     @classmethod
-    def unfitted(cls, signal: Signal) -> "Meter":
+    def unfitted(cls, signal: Signal) -> "FittedSignal":
         if signal.distance is None:
             return cls(signal, None)
         kind = _SPECIAL.get(signal.on) or DISTANCES.get(signal.distance)
         return cls(signal, kind(**dict(signal.options)))
 
     @classmethod
-    def load(cls, signal: Signal, path: Path, device: str = "cpu") -> "Meter":
-        meter = cls.unfitted(signal)
-        if meter.estimator is None:
-            return meter
-        estimator = type(meter.estimator).load(path)
+    def load(cls, signal: Signal, path: Path, device: str = "cpu") -> "FittedSignal":
+        fitted = cls.unfitted(signal)
+        if fitted.estimator is None:
+            return fitted
+        estimator = type(fitted.estimator).load(path)
         estimator.device = device
         return cls(signal, estimator)
 
-    def fit(self, train: ReadColumn, labels: Integers, classes: int) -> "Meter":
+    def fit(self, train: ReadColumn, labels: Integers, classes: int) -> "FittedSignal":
         """`labels` are numbered as the model's `classes` columns are."""
         if isinstance(self.estimator, SecondOpinion):
             self.estimator.fit(train(REFERENCE), train("texts"), labels, classes)
@@ -60,18 +60,18 @@ class Meter:
         if self.estimator is not None:
             self.estimator.save(path)
 
-    def measure(self, rows: ReadColumn) -> Measured:
+    def measure(self, rows: ReadColumn) -> SignalValues:
         estimator, column = self.estimator, rows(self.signal.on)
         if estimator is None:
-            return Measured(finite(column, self.signal.on, 2 if self.signal.on == REFERENCE else 1))
+            return SignalValues(finite(column, self.signal.on, 2 if self.signal.on == REFERENCE else 1))
         if isinstance(estimator, UnfamiliarWords):
-            return Measured(estimator.measure(column, np.argmax(rows("logits"), axis=1)))
+            return SignalValues(estimator.measure(column, rows("logits").argmax(1)))
         if isinstance(estimator, SecondOpinion):
-            return Measured(*estimator.measure(column, rows("texts"), np.argmax(rows("logits"), axis=1), _NEAREST_KEPT))
+            return SignalValues(*estimator.measure(column, rows("texts"), rows("logits").argmax(1), _NEAREST_KEPT))
         if not isinstance(estimator, NearestNeighbours):
-            return Measured(estimator.measure(column))
+            return SignalValues(estimator.measure(column))
         lengths, nearest = estimator.neighbours(column, max(estimator.k, _NEAREST_KEPT))
         # One search gives both, unless a plugin measures in a way of its own.
         is_stock = all(getattr(type(estimator), f) is getattr(NearestNeighbours, f) for f in ("measure", "_measure"))
         values = lengths[:, estimator.k - 1] if is_stock else estimator.measure(column)
-        return Measured(values, nearest[:, :_NEAREST_KEPT].astype(np.int32))
+        return SignalValues(values, nearest[:, :_NEAREST_KEPT].astype(np.int32))
