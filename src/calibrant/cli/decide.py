@@ -37,7 +37,7 @@ def _print_comparison(rows: list[Row]) -> None:
         mark, margin = "" if row["rank"] == "behind" else "*", percent((row["high"] - row["low"]) / 2)
         cells.setdefault(row["series"], {})[row["eval_set"], row["metric"]] = f"{mark}{percent(row['value'])}±{margin}"
     shown = [key for key in HEADLINE_FIGURES if any(key in line for line in cells.values())]
-    lines = ([plain(series), *(line.get(key, "") for key in shown)] for series, line in cells.items())
+    lines = ([plain(series), *(plain(line.get(key, "")) for key in shown)] for series, line in cells.items())
     print_figures("Percent, on test rows", (HEADLINE_FIGURES[key] for key in shown), lines)
     say("\n* best, or tied with it.  ± half the 95% interval.")
     for floor in [row["floor"] for row in rows if (row["eval_set"], row["metric"]) == ("test", "ece")][:1]:
