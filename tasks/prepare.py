@@ -42,6 +42,7 @@ class Prepare(Step):
 @dataclass(frozen=True, eq=False)
 class StoreOutputs(Step):
     stage = "prepare"
+    version = 1
     stays_with_flow = True
     columns: Mapping[Ref, Mapping[str, Floats]]
 
