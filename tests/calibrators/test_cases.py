@@ -10,20 +10,19 @@ import torch
 from datasets import Dataset
 
 from calibrant import metrics
-from calibrant.calibration.scored import apply_method
+from calibrant.calibration.figures import Scored
 from calibrant.calibrators import Dac, TemperatureScaling, Uncalibrated
 from calibrant.calibrators._base import Sample
 from calibrant.calibrators._dac import knee
+from calibrant.classifiers.class_names import match_classes
 from calibrant.data import HubDataset, Reader
 from calibrant.distances import NearestNeighbours
 from calibrant.files.columns import label_column, text_columns
 from calibrant.files.table import read_table
-from calibrant.flows.planning.models import match_classes
 from calibrant.models import sngp
 from calibrant.models.checkpoints.source import longest_input
 from calibrant.models.training.finetune import smoothed_targets
 from calibrant.noise import NOISES, Noise
-from calibrant.suites.schema import ModelSpec
 
 CASES = json.loads(Path(__file__).with_name("cases.json").read_text())
 
@@ -35,7 +34,7 @@ def log(probabilities):
 def ece(bins, confidence=None, correct=None, probs=None, labels=None):
     if probs is not None:
         outputs = Sample(log(probs), np.array(labels), np.empty((len(labels), 0)))
-        scored = apply_method(Uncalibrated().fit(outputs.logits, labels), outputs)
+        scored = Scored.by(Uncalibrated().fit(outputs.logits, labels), outputs)
         confidence, correct = scored.confidence, scored.correct
     return metrics.ece(confidence, correct, bins)
 
@@ -87,7 +86,7 @@ def accuracy(model_labels, data_labels, predicted, labels):
     Dataset.from_dict({"text": list(map(str, predicted)), "label": labels}).to_parquet("some/data/default/test.parquet")
     reader = Reader(Path())
     rows = reader.rows(HubDataset("some/data", "default", ("text",), "label"), "test")
-    truth = match_classes(ModelSpec(id="model"), model_labels, data_labels).columns(rows.labels)
+    truth = match_classes("model", model_labels, data_labels).columns(rows.labels)
     return {"accuracy": np.mean(truth == [int(text) for (text,) in rows.examples]), "skipped": reader.dropped.total()}
 
 

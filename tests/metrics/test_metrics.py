@@ -9,15 +9,22 @@ from sklearn import metrics as reference
 from sklearn.calibration import calibration_curve
 
 from calibrant import metrics
-from calibrant.calibration.figures import Figure, Scoring, all_figures, average, reliability_bins, verdict, worsening
-from calibrant.calibration.scored import Scored, apply_method
+from calibrant.calibration.figures import (
+    Figure,
+    Scored,
+    Scoring,
+    all_figures,
+    average,
+    reliability_bins,
+    verdict,
+    worsening,
+)
 from calibrant.calibrators import Uncalibrated
 from calibrant.calibrators._base import Sample
 from calibrant.metrics import _calibration
 from calibrant.metrics._bootstrap import Statistic, resample
-from calibrant.metrics._ranking import Ranking
 from calibrant.metrics._calibration import ece_by_line
-from calibrant.metrics._ranking import prauc_by_line
+from calibrant.metrics._ranking import Ranking, prauc_by_line
 
 # Few distinct values, so that ties are common.
 scores = st.lists(st.integers(-8, 8).map(float), min_size=1, max_size=40)
@@ -80,8 +87,8 @@ def test_reported_figures_agree_with_scikit_learn():
     logits, labels = rows["logits"] / 4, rows["labels"]
     method, everything = Uncalibrated().fit(logits, labels), Sample(logits, labels, np.empty((600, 0)))
     sets = {
-        "test": apply_method(method, everything.where(labels >= 0)),
-        "out_of_scope": apply_method(method, everything.where(labels < 0)),
+        "test": Scored.by(method, everything.where(labels >= 0)),
+        "out_of_scope": Scored.by(method, everything.where(labels < 0)),
     }
     scoring = Scoring(oos_rate=0.3, resamples=20)
     found = {key: figure.value for key, figure in by_name(all_figures(sets, scoring)).items()}
