@@ -1,7 +1,9 @@
 """Another package's calibrator, distance, noise and dataset, found through its entry points."""
 
+import os
+
 import pytest
-from helpers import command, flow_run, sql, tiny_suite, write_suite
+from helpers import ROOT, command, flow_run, sql, tiny_suite, write_suite
 
 MODULE = """
 import os
@@ -54,7 +56,7 @@ def test_plugins_run_and_a_failing_one_stops_only_its_own_cells(tiny_model, pref
     (about / "entry_points.txt").write_text("".join(f"[calibrant.{k}]\n{v}\n" for k, v in ENTRY_POINTS.items()))
     parts = {"datasets": "counting", "methods": ["base_rate", "dac"], "distances": "centre", "noise": {"stutter": 1}}
     suite = write_suite(tmp_path / "suite.yaml", tiny_suite(tiny_model, seeds=[0, 1], **parts))
-    store, env = tmp_path / "store", prefect_env | {"PYTHONPATH": str(tmp_path)}
+    store, env = tmp_path / "store", prefect_env | {"PYTHONPATH": os.pathsep.join(map(str, (tmp_path, ROOT / "src")))}
     landed = "SELECT DISTINCT method, distance FROM results WHERE eval_set = 'stutter-1' ORDER BY ALL"
 
     _, err = command("run", suite, "--store", store, env=env | {"BROKEN": "1"}, expect=1)

@@ -15,10 +15,11 @@ from sklearn.exceptions import NotFittedError
 
 from calibrant import calibrators, metrics
 from calibrant.calibrators import Calibrator, Dac, DacPlus, TemperatureScaling, TopLabelCalibrator
+from calibrant.calibrators._dac_plus_reference import DacPlusWithReference
 from calibrant.catalogue import METHODS
 from calibrant.distances import NearestNeighbours
 from calibrant.models.training.finetune import smoothed_targets
-from calibrant.outputs.health import Health
+from calibrant.signals import REFERENCE, SCORE, Signal
 
 INDEX = NearestNeighbours(normalize=False).fit(simulate(0, 600)["embeddings"])
 
@@ -80,7 +81,7 @@ def test_any_small_sample_fits(name, logits, labels, distances):
     assert np.isfinite(method.score(logits, distances)).all()
 
 
-@pytest.mark.parametrize("module", ["_dac_plus", "_density", "_solvers"])
+@pytest.mark.parametrize("module", ["_dac_plus", "_temperature", "_solvers"])
 def test_gradients_match_their_losses(module, monkeypatch):
     checked = []
 
@@ -91,7 +92,7 @@ def test_gradients_match_their_losses(module, monkeypatch):
         return start
 
     monkeypatch.setattr(f"calibrant.calibrators.{module}.minimise", check)
-    (calibrators.DensityAwareTemperature if module == "_density" else DacPlus)().fit(*rows(1))
+    (calibrators.DensityAwareTemperature if module == "_temperature" else DacPlus)().fit(*rows(1))
     assert checked
 
 
@@ -189,12 +190,16 @@ def test_dac_plus_works_on_logits_alone_and_says_when_a_rate_is_idle():
 
 
 @pytest.mark.parametrize(
-    ("scale", "shuffled", "warning"), [(0.5, False, None), (0.02, False, "under-trained"), (1, True, "near chance")]
+    ("own", "expected"), [(SCORE, [0.9358, 0.9357, 0.7928]), (Signal("knn"), [0.9746, 0.9223, 0.0998])]
 )
-def test_under_training_is_noticed(scale, shuffled, warning):
-    logits, labels, _ = rows(1, outside=0)
-    found = Health.of(logits * scale, labels[::-1] if shuffled else labels).warning()
-    assert found is None if warning is None else warning in found
+def test_dac_plus_with_a_memory_gives_the_confidences_of_release_0_2(own, expected):
+    def signals(drawn):
+        return np.column_stack([np.abs(drawn["embeddings"]).mean(1), drawn["embeddings"]])
+
+    fitting, new, method = simulate(1, 200, 60, noise=1.6), simulate(2, 2, 1, noise=1.6), DacPlusWithReference()
+    method.expect([own, Signal(None, REFERENCE)])
+    method.fit(fitting["logits"], fitting["labels"], signals(fitting))
+    assert method.confidence(new["logits"], signals(new)) == pytest.approx(expected, abs=1e-3)
 
 
 def test_the_library_imports_no_torch():

@@ -144,6 +144,7 @@ def hub_serving(files, busy_for):
     return ThreadingHTTPServer(("127.0.0.1", 0), Hub)
 
 
+@pytest.mark.slow
 def test_a_hub_that_is_busy_at_first_gives_the_mirrors_rows(tmp_path):
     folder, files = tmp_path / "clinc/clinc_oos/plus", {}
     for split in ("train", "validation", "test"):

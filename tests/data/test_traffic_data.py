@@ -43,8 +43,8 @@ def load(**dataset):
 
 def answered(content, columns=None, name="answers.csv", **dataset):
     Path(name).write_text(content)
-    suite = suite_with(dataset, {"predictions": name} | (columns or {}))
-    return load_answers(suite.datasets[0].own, suite.models[0].answers, Reader(None))
+    own = suite_with(dataset, {"predictions": name}).datasets[0].own
+    return load_answers(own, AnswerTable(name, **columns or {}), Reader(None))
 
 
 def test_traffic_is_kept_whole_and_all_of_train_trains():
@@ -219,9 +219,9 @@ def test_real_vendors_tables_need_no_column_named(vendor):
     ("dataset", "model", "message"),
     [
         ({"traffic": "traffic.csv"}, "a/b", "add file, train or hub"),
-        ({}, {"predictions": "a.csv", "epochs": 2}, "epochs is for a model"),
-        ({}, {"predictions": "a.csv", "id": "a/b"}, "id is for a model"),
-        ({"file": "train.csv"}, {"id": "a/b", "score": "s"}, "add predictions"),
+        ({}, {"predictions": "a.csv", "epochs": 2}, "epochs goes with id"),
+        ({}, {"predictions": "a.csv", "id": "a/b"}, "predictions and id each name a classifier"),
+        ({"file": "train.csv"}, {"id": "a/b", "score": "s"}, "score goes with predictions"),
     ],
 )
 def test_keys_that_do_not_go_together(dataset, model, message):
@@ -233,10 +233,10 @@ def test_flags_make_a_suite_that_survives_being_stored():
     flags = ["plan", "--predictions", "answers.csv", "--score", "s", "--encoding", "gbk", "--out-of-scope", "other"]
     suite = suite_of(build_parser().parse_args(flags))
     assert (suite.name, suite.models[0].label, suite.noise) == ("answers", "answers", {})
-    assert suite.models[0].answers == AnswerTable(str(Path("answers.csv").resolve()), score="s")
+    assert (suite.models[0].predictions, suite.models[0].score) == (str(Path("answers.csv").resolve()), "s")
     assert suite.datasets[0].own == OwnData("answers", out_of_scope=["other"], encoding="gbk")
     stored = parse_suite(json.loads(suite.model_dump_json(exclude_unset=True)), Path("/"), "stored")
-    assert stored.coming_from(suite.origin) == suite == pickle.loads(pickle.dumps(suite))
+    assert stored.coming_from(*suite.file) == suite == pickle.loads(pickle.dumps(suite))
     assert suite_from_options(train=Path("train.csv"), traffic="traffic.csv", model="a/b").name == "traffic"
 
 

@@ -96,13 +96,14 @@ def test_the_least_costs_are_found_among_ties_and_in_the_last_columns(seed, colu
     np.testing.assert_array_equal(np.sort(np.take_along_axis(costs, found, 1)), np.sort(costs)[:, :count])
 
 
-def test_numpy_and_torch_find_what_faiss_finds(monkeypatch):
+def test_numpy_and_torch_find_what_faiss_finds():
     faiss = pytest.importorskip("faiss")
-    monkeypatch.setattr("calibrant.distances._search._COSTS_AT_ONCE", 1)
-    reference, queries = simulate(0, 1000)["embeddings"].astype(np.float32), QUERIES.astype(np.float32)
-    expected = np.sort(faiss.knn(queries, reference, 5)[1])
+    # Enough rows that the queries are searched in several blocks.
+    reference, queries = simulate(0, 70_000)["embeddings"].astype(np.float32), QUERIES.astype(np.float32)
+    expected = faiss.knn(queries, reference, 5)[0]
     for search in (open_search(reference, "cpu", 5), torch_search(reference, "cpu")):
-        np.testing.assert_array_equal(np.sort(search(queries, 5)), expected)
+        found = ((reference[search(queries, 5)] - queries[:, None]) ** 2).sum(2)
+        np.testing.assert_allclose(np.sort(found), expected, rtol=1e-3)
 
 
 @given(st.lists(st.text(max_size=30), min_size=1, max_size=4))

@@ -155,8 +155,9 @@ def test_thresholds_get_every_spare_row_and_never_assume_that_all_is_in_scope(tm
     dataset = {"name": "t", "file": str(tmp_path / "t.csv")}
     suite = {"name": "t", "datasets": [dataset], "models": [str(tiny_model)], "calibration_size": 50}
     assert plan_of(suite).checkpoints[0].data.sets["spare_validation"].size == 70
-    with pytest.raises(InputError, match="max_error needs oos_rate"):
-        plan_of(suite | {"datasets": [dataset | {"out_of_scope": "2"}], "max_error": 0.03})
+    # A run that states no share out of scope still gives figures, and no share is assumed for its certificate.
+    (planned,) = plan_of(suite | {"datasets": [dataset | {"out_of_scope": "2"}], "max_error": 0.03}).checkpoints
+    assert {cell.step.spec.oos_rate for cell in planned.cells} == {None}
 
 
 def test_pairs_from_any_hub_dataset(tmp_path):

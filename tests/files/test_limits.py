@@ -3,6 +3,7 @@
 import io
 import random
 import zipfile
+from types import SimpleNamespace
 
 import openpyxl
 import pyarrow as pa
@@ -12,7 +13,6 @@ from rapidfuzz.distance import OSA, Levenshtein
 
 from calibrant.data import Reader
 from calibrant.data.tables.own import OwnData
-from calibrant.data.tables.reading import refuse_oversized
 from calibrant.errors import InputError
 from calibrant.noise import NOISES, rates
 from calibrant.suites.loading import load_suite
@@ -92,21 +92,24 @@ def test_parquet_is_refused_by_its_footer(tmp_path):
 
 
 def test_line_breaks_in_cells_do_not_count_as_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr("calibrant.data.tables.reading.MOST_ROWS", 4)
+    monkeypatch.setattr("calibrant.data.tables.own.MOST_ROWS", 4)
     rows = b'"a\n\n""b""\nc",x\n"d\n\ne",y\n' * 2
     (tmp_path / "t.csv").write_bytes(b"text,label\n" + rows)
     assert load(tmp_path / "t.csv").label_names == ("x", "y")
-    (tmp_path / "t.csv").write_bytes(b"text,label\n" + rows + b"f,x\n")
+    (tmp_path / "t.csv").write_bytes(b"text,label\n" + rows + b"too short\n")
     with pytest.raises(InputError, match="over 4 rows"):
-        refuse_oversized(tmp_path / "t.csv")
+        load(tmp_path / "t.csv")
 
 
 @pytest.mark.parametrize(("noise", "max_words"), [("drop", None), ("drop", 10), ("punctuation", None)])
-def test_a_long_texts_edit_rate_comes_from_short_pieces(noise, max_words):
+def test_a_long_texts_edit_rate_comes_from_short_pieces(noise, max_words, monkeypatch):
     generator = random.Random(0)
     clean = " ".join("".join(generator.choices("abcdefgh", k=generator.randint(1, 5))) for _ in range(10_000))
     (noisy,) = NOISES.get(noise).apply([clean], 3, 0, max_words)
+    lengths = []
+    spy = SimpleNamespace(distance=lambda *pair: lengths.extend(map(len, pair)) or OSA.distance(*pair))
+    monkeypatch.setattr(rates, "OSA", spy)
     found = rates.edit_rates([clean], [noisy])
     assert found["character_edit_rate"] == pytest.approx(OSA.distance(clean, noisy) / len(clean), rel=0.01)
     assert found["word_edit_rate"] == pytest.approx(Levenshtein.distance(clean.split(), noisy.split()) / 1e4, rel=0.01)
-    assert max(len(side) for piece in rates._pieces(clean, noisy) for side in piece) < 10_000
+    assert max(lengths) < 10_000

@@ -5,11 +5,15 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from helpers import ROOT, SHARED, command, needs_shared, plan_of, processes_in, tiny_suite, write_suite
 
 from calibrant.flows.servers.services import free_port
+from calibrant.storage.store import Store
 from calibrant.suites.loading import built_in_suites, load_suite
+from calibrant.tasks.embed import PlannedModel
+from calibrant.tasks.step import StepContext
 
 
 @pytest.mark.parametrize(
@@ -133,7 +137,7 @@ def test_ablations_add_no_training(tiny_model):
     plain, ablated = (plan_of(tiny_suite(tiny_model, ablations=each)) for each in ([], ablations))
     heavy = [[step.outputs for step in plan.steps if step.stage in ("finetune", "embed")] for plan in (plain, ablated)]
     assert heavy[0] == heavy[1]
-    assert [(c.distance, c.step.spec.ood_size) for c in ablated.checkpoints[0].cells if c.ablation] == [
+    assert [(c.distance, c.step.spec.ood_size) for c in ablated.checkpoints[0].cells if c.step.is_ablation] == [
         ("knn", 20),
         ("knn", 50),
         ("gmm", 147),
@@ -144,8 +148,21 @@ def test_training_variants_reach_the_recipe(tiny_model):
     smoothed, sngp = plan_of(
         tiny_suite(tiny_model, training=["label_smoothing", {"name": "sngp", "ridge": 2}])
     ).checkpoints
-    assert smoothed.finetune.recipe.label_smoothing == 0.1 and sngp.finetune.recipe.sngp.ridge == 2
+    assert smoothed.checkpoint.finetune.recipe.label_smoothing == 0.1
+    assert sngp.checkpoint.finetune.recipe.sngp.ridge == 2
     assert sngp.cells[0].step.unfitted().detect_by == "entropy"
+
+
+@pytest.mark.parametrize(("margin", "shift", "warning"), [(9, 0, None), (1, 0, "under-trained"), (9, 1, "near chance")])
+def test_under_training_is_noticed(margin, shift, warning, tiny_model, tmp_path, monkeypatch):
+    store, plan = Store(tmp_path / "store").create(), plan_of(tiny_suite(tiny_model))
+    plan.steps[0].run(StepContext(store))
+    checkpoint = plan.checkpoints[0].checkpoint
+    labels, classes = checkpoint.data.calibration.labels(store.artifacts), len(checkpoint.classes.names)
+    monkeypatch.setattr(PlannedModel, "read", lambda *_: margin * np.eye(classes)[labels - shift])
+    monkeypatch.setattr(PlannedModel, "warnings", lambda *_: ())
+    found = list(checkpoint.warnings_after(store.artifacts))
+    assert warning in found[0] if warning else not found
 
 
 @needs_shared

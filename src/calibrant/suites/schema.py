@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -136,16 +136,18 @@ class DatasetSpec(Section):
             return None
         settings = {field.name: getattr(self, field.name) for field in fields(OwnData)}
         train = self.file or self.train or ("train" if self.hub else None)
-        return OwnData(**settings | {"train": train, "out_of_scope": self.out_of_scope or ()})
+        return replace(OwnData(**settings), train=train, out_of_scope=self.out_of_scope or ())
 
 
 def _of_its_kind(entry: Any, info: ValidationInfo) -> Classifier:
-    """An entry of `models` is of the first kind whose key it has."""
+    """An entry of `models` is of the kind whose key it has."""
     kinds = {key: CLASSIFIERS.get(key) for key in CLASSIFIERS.names()}
     if not isinstance(entry, dict):
         return kinds["id"].model_validate(entry, context=info.context)
     entry = {key: value for key, value in entry.items() if value is not None}
-    own = next((key for key in kinds if key in entry), "id")
+    own, *more = [key for key in kinds if key in entry] or ["id"]
+    if more:
+        raise ValueError(f"{own} and {more[0]} each name a classifier; give each an entry of its own")
     for key in entry.keys() - kinds[own].model_fields:
         for other in (other for other, kind in kinds.items() if key in kind.model_fields):
             raise ValueError(f"{key} goes with {other}, and this entry has {own}; remove one")

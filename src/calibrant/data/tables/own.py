@@ -138,7 +138,8 @@ def _by_split(rows: Iterable[tuple[Record, Labelled]], where: str) -> Splits:
     parts: Splits = defaultdict(list)
     for record, row in rows:
         parts[record.part].append(row)
-    has_splits, splits = len(set(map(split_of, parts)) - {None}) > 1, defaultdict(list)
+    splits: Splits = defaultdict(list)
+    has_splits = len(set(map(split_of, parts)) - {None}) > 1
     for part, members in parts.items():
         if (split := split_of(part) if has_splits else "") is None:
             raise InputError(f"{where} holds splits, and {part!r}, which is not one; move it, or name each table")
