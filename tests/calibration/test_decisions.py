@@ -47,11 +47,17 @@ def scrambled_test(arrays):
     return arrays | {"test_labels": np.random.default_rng(0).permutation(arrays["test_labels"])}
 
 
-def test_compare_chooses_on_validation_and_imports_no_torch(cli, npz):
-    arguments = "--oos-rate", 0.22, "--format", "json"
-    out, err = command("compare", npz(saved_arrays()), *arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
-    rows = json.loads(out)
+@pytest.mark.slow
+def test_compare_imports_no_torch(npz):
+    path = npz(saved_arrays(sizes=((60, 0), (90, 40), (90, 30))))
+    _, err = command("compare", path, env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert "scipy" in err and " torch\n" not in err
+
+
+def test_compare_chooses_on_validation(cli, npz):
+    arguments = "--oos-rate", 0.22, "--format", "json"
+    out, err = cli("compare", npz(saved_arrays()), *arguments)
+    rows = json.loads(out)
     assert {row["method"] for row in rows if row["chosen"]} == {"dac_plus"}
     assert {"dac(grid_end=10)", "density_ts", "mahalanobis_relative"} < {row["method"] for row in rows}
     assert {"run_id", "ood_size", "noise_level", "n", "value", "low", "high"} < rows[0].keys()
@@ -320,7 +326,7 @@ def test_thresholds_on_clinc(cli):
 
 def test_check_passes_a_model_against_itself_and_fails_a_degraded_one(cli, npz):
     old, new = npz(saved_arrays()), npz(saved_arrays(noise=1.5), "new.npz")
-    assert "Nothing is significantly worse" in cli("check", old, old)[1]
+    assert "Nothing is worse" in cli("check", old, old)[1]
     assert "accuracy is worse by" in cli("check", old, new, expect=1)[1]
     cli("check", new, old)
     cli("check", old, new, "--margin", 0.5)

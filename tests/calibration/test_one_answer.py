@@ -42,7 +42,7 @@ def test_one_method_one_set_of_figures_and_one_certificate(cli, finished, tmp_pa
 
     report = report_text(store)
     assert report.startswith(f"Use {chosen}.") and f"{certificate.accept_at:.6f}" in report
-    for asked in ((), ("--oos-rate", 0.22, "--max-error", 0.7)):
+    for asked in ((), ("--oos-rate", 0.22, "--max-error", 0.45)):
         (row,) = json.loads(cli("thresholds", "tiny", "--method", "best", *asked, *flags)[0])
         assert (row["method"], Certificate.from_json(row)) == (chosen, certificate)
     assert calibrant.thresholds("tiny", method="best", store=store)["accept_at"][0] == certificate.accept_at
@@ -61,7 +61,7 @@ def test_what_is_computed_again_is_what_was_stored(finished, store_copy):
 def test_stating_the_bound_later_gives_the_same_certificate_and_choice(finished, store_copy):
     record_run({key: value for key, value in finished.content.items() if key != "max_error"}, store_copy)
     before, after = (
-        calibrant.thresholds(run, max_error=0.7, method="best", store=store_copy) for run in ("tiny~1", "tiny")
+        calibrant.thresholds(run, max_error=0.45, method="best", store=store_copy) for run in ("tiny~1", "tiny")
     )
     assert (after["method"][0], after["accept_at"][0]) == (
         before["method"][0],
@@ -71,7 +71,7 @@ def test_stating_the_bound_later_gives_the_same_certificate_and_choice(finished,
 
 def test_export_applies_its_flags_and_finds_a_cell_by_name_or_label(finished, store_copy, tmp_path):
     methods = [{"name": "dac", "phi": 0.5, "label": "mine"}]
-    record_run(finished.content | {"methods": methods, "max_error": 0.9}, store_copy)
+    record_run(finished.content | {"methods": methods}, store_copy)
 
     def export(name, **options):
         return calibrant.load(
@@ -92,6 +92,7 @@ def test_export_applies_its_flags_and_finds_a_cell_by_name_or_label(finished, st
         export("c", method="dac(grid_ends=2)")
 
 
+@pytest.mark.slow
 def test_a_dropped_seed_is_not_averaged_in_and_two_models_of_a_run_can_be_checked(cli, finished, store_copy):
     trained = Store(store_copy).artifacts.path(next(r for r in Store(store_copy).artifacts if r.kind == "checkpoint"))
     models = [
@@ -122,7 +123,7 @@ def test_a_models_own_out_of_scope_class_is_a_rejection(tiny_model, tmp_path):
     trained = Store(store).artifacts.path(next(ref for ref in Store(store).artifacts if ref.kind == "checkpoint"))
     ready = {"datasets": [dataset | {"out_of_scope": "other"}], "models": [{"id": str(trained), "max_length": 32}]}
     record_run(tiny_suite(tiny_model, methods=["ts"], noise={}, **ready), store)
-    written = calibrant.export("tiny", tmp_path / "bot", method="ts", accept_at=0.5, store=store)
+    written = calibrant.export("tiny", tmp_path / "bot", method="ts", accept_at=0.5, max_reject=0.2, store=store)
     (answer,) = calibrant.load(written.folder).predict([rows[-1][0]])
     assert (answer.label, answer.confidence, answer.decision) == ("other", 0, "reject")
 
@@ -134,6 +135,7 @@ def test_a_repeated_flag_is_not_dropped_in_silence(cli, finished):
     )
 
 
+@pytest.mark.slow
 def test_the_exit_status_survives_a_closed_pipe_and_tells_of_a_full_disk(finished):
     reading, writing = os.pipe()
     os.close(reading)

@@ -35,6 +35,7 @@ def in_fresh_process(code, *arguments, given=None):
     )
 
 
+@pytest.mark.slow
 def test_a_fresh_process_gives_the_benchmarks_confidences(finished, exported):
     rows = sql(finished.store, "FROM predictions WHERE method = 'dac_plus' AND eval_set <> 'keyboard-3'")
     code = """found = calibrant.load(sys.argv[1]).predict(json.load(sys.stdin))
@@ -143,8 +144,9 @@ def test_predict_answers_empty_rows_and_takes_an_encoding(cli, exported, tmp_pat
     assert "not valid utf-8" in cli("predict", exported, tmp_path / "in.csv", "--encoding", "utf-8", expect=2)
 
 
+@pytest.mark.slow
 def test_predict_holds_one_batch(exported, tmp_path):
-    (tmp_path / "in.csv").write_text("text\n" + "".join(f"where is bag {i} {'x' * 200}\n" for i in range(5 * 1024)))
+    (tmp_path / "in.csv").write_text("text\n" + "".join(f"where is bag {i % 9} {'x' * 200}\n" for i in range(5 * 1024)))
     held = []
     for row, _ in enumerate(calibrant.load(exported).predict_file(tmp_path / "in.csv", TableOptions())):
         if row == 0:

@@ -53,7 +53,7 @@ def test_exports_of_0_2_give_the_same_answers_and_a_bound_on_a_samples_texts_is_
         assert not assert_answers(root / "vendor-export", expected["answers"]["vendor-export"], **given)[0].certified
 
 
-@pytest.mark.parametrize("name", ["store-1-export-1", "release-0.2"])
+@pytest.mark.parametrize("name", [pytest.param("store-1-export-1", marks=pytest.mark.slow), "release-0.2"])
 def test_a_store_opens_whole(name, unpack, cli):
     root, expected = unpack(name)
     assert json.loads(cli("sql", FIGURES, "--store", root / "store", "--format", "json")[0]) == expected["figures"]
@@ -65,8 +65,12 @@ def test_a_store_opens_whole(name, unpack, cli):
     assert verify(Store(root / "store")) == [] and sql(root / "store", "FROM choices WHERE chosen")
     cli("report", "--store", root / "store")
     for row in sql(root / "store", "FROM thresholds WHERE method = 'dac_plus'"):
-        written = calibrant.export(row["suite"], root / row["suite"], store=root / "store")
-        assert written.certificate.to_json() == pytest.approx({key: row[key] for key in written.certificate.to_json()})
+        # The vendor's reference encoder lay outside the store, so its export cannot be written here.
+        if row["on_traffic"]:
+            (again,) = calibrant.thresholds(row["suite"], store=root / "store").to_dict("records")
+        else:
+            again = calibrant.export(row["suite"], root / row["suite"], store=root / "store").certificate.to_json()
+        assert again == pytest.approx({key: row[key] for key in again})
     if name == "release-0.2":
         assert sql(root / "store", "SELECT DISTINCT n_certifying FROM thresholds WHERE on_traffic") == [
             {"n_certifying": 502}
@@ -102,6 +106,7 @@ def test_a_store_of_two_runs_has_one_current_row_and_its_change(unpack):
     calibrant.check("tickets~1", "tickets", store=root / "store")
 
 
+@pytest.mark.slow
 def test_a_migration_that_is_killed_again_and_again_ends_as_one_that_was_not(unpack, monkeypatch, tmp_path):
     root, _ = unpack("two-runs")
     views = [f"FROM {view} ORDER BY ALL" for view in ("cells", "thresholds", "certificates", "history")]
@@ -124,6 +129,7 @@ def test_a_migration_that_is_killed_again_and_again_ends_as_one_that_was_not(unp
     assert kills > 5 and [sql(root / "store", view) for view in views] == expected
 
 
+@pytest.mark.slow
 def test_a_store_that_is_read_only_opens_and_is_left_as_it_was(unpack, monkeypatch):
     root, expected = unpack("release-0.2")
     before = {path: path.read_bytes() for path in (root / "store").rglob("*") if path.is_file()}

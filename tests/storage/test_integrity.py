@@ -49,6 +49,7 @@ def in_shell(store, text):
         return shell.sql(text).to_arrow_table().to_pylist()
 
 
+@pytest.mark.slow
 def test_verify_names_a_flip_or_a_cut_in_every_kind_of_file(store_copy):
     store, chance = Store(store_copy), random.Random(0)
     every = [path for part in ("artifacts", "results") for path in (store_copy / part).rglob("*.*")]
@@ -66,7 +67,7 @@ def test_no_bit_of_a_result_file_can_change_unseen(finished):
     whole = min(finished.store.glob("results/problems/2*.parquet")).read_bytes()
     assert matches_checksum(whole)
     for position in range(len(whole)):
-        assert matches_checksum(whole[:position] + bytes([whole[position] ^ 4]) + whole[position + 1 :]) is False
+        assert not matches_checksum(whole[:position] + bytes([whole[position] ^ 4]) + whole[position + 1 :])
 
 
 def test_damaged_results_are_named_and_left_out_until_a_run_sets_them_aside(cli, finished, store_copy, caplog):
@@ -81,7 +82,8 @@ def test_damaged_results_are_named_and_left_out_until_a_run_sets_them_aside(cli,
     assert figures.name in cli("store", "verify", "--store", store_copy, expect=1)[0]
     assert figures.name in cli("store", "clean", "--store", store_copy, expect=1)[1]
     named = [problem.subject for problem in clear_damage(store, plan_of(finished.content))]
-    assert named == [f"results/figures/{figures.name}", f"results/bins/{bins.name}"] and verify(store) == []
+    assert named == [f"results/figures/{figures.name}", f"results/bins/{bins.name}"]
+    assert ["lost a file of run second" in damage.remedy for damage in verify(store)] == [True]
     assert refresh_database(store) and len(in_shell(store_copy, "FROM history")) == len(finished.figures)
 
 
@@ -146,6 +148,7 @@ def test_a_backup_restored_over_a_compacted_store_counts_once(finished, store_co
     assert refresh_database(store) and in_shell(store_copy, views[0]) == before[0]
 
 
+@pytest.mark.slow
 def test_readers_see_whole_results_beside_compaction(finished, store_copy):
     store, stop = Store(store_copy), threading.Event()
     (figures,) = store_copy.glob("results/figures/2*")

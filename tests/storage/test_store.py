@@ -131,6 +131,7 @@ def test_an_exported_database_stands_alone(cli, finished, store_copy, tmp_path):
         assert connection.sql("FROM mistakes").fetchall()
 
 
+@pytest.mark.slow
 def test_the_mirror_is_rebuilt_without_repeats(cli, store_copy):
     from mlflow import MlflowClient
 

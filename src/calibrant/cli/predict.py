@@ -89,7 +89,10 @@ def _predictions(arguments: Namespace) -> Iterator[dict[str, Any]]:
     )
     kept = _kept(arguments)
     with warnings.catch_warnings(record=True, action="once", category=UserWarning) as heard:
-        for row, prediction in calibrant.load(arguments.folder, arguments.model).predict_file(arguments.file, options):
+        predictor = calibrant.load(arguments.folder, arguments.model)
+        if (rule := predictor.manifest.thresholds) and rule.max_error is None:
+            note("warning: this export's threshold is uncertified, so no error bound is promised")
+        for row, prediction in predictor.predict_file(arguments.file, options):
             texts = dict(zip(("text", "text_pair"), row.example, strict=False))
             yield dict(zip(kept, row.kept, strict=True)) | texts | asdict(prediction)
     note(*dict.fromkeys(f"warning: {each.message}" for each in heard or () if each.category is UserWarning))
