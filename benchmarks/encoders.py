@@ -31,7 +31,7 @@ def training(setting: Setting) -> Iterator[Line]:
         corpus = setting.corpus(name)
         rows = corpus.train.take(np.random.default_rng(0).permutation(len(corpus.train)))
         ours, stock = _twins(setting.model, corpus.label_names)
-        texts = ours.encode(rows.examples)
+        texts = ours.tokenise(rows.examples)
         check_gradients(ours, stock, texts[:BATCH], rows.labels[:BATCH])
         lengths = np.array([len(text.ids) for text in texts])
         grouped = get_length_grouped_indices(
@@ -54,7 +54,7 @@ def training(setting: Setting) -> Iterator[Line]:
 def inference(setting: Setting) -> Iterator[Line]:
     ours, stock = _twins(setting.model, ("negative", "positive"))
     pool = setting.corpus("sst2").train.at_most(20_000, 0).examples
-    lengths = np.array([len(text.ids) for text in ours.encode(pool)])
+    lengths = np.array([len(text.ids) for text in ours.tokenise(pool)])
     # Batches as even as sorting a large set makes them, so that a small sample does not wrong the sorted peers.
     order = _spaced(np.argsort(lengths), 4 if setting.quick else 12)
     ordered, shuffle = [pool[i][0] for i in order], np.random.default_rng(0).permutation(len(order))

@@ -40,7 +40,7 @@ def encoder(device: str, toy: bool) -> Iterator[Line]:
     stock: Any = transformers.BertForSequenceClassification(config)
     ours = TransformerNetwork(copy.deepcopy(stock), tokenizer, 256).to(device)
     examples = [(text,) for text in texts]
-    encoded, labels = ours.encode(examples), generator.integers(15, size=len(texts))
+    encoded, labels = ours.tokenise(examples), generator.integers(15, size=len(texts))
 
     def outputs(rows: int, precision: Precision) -> Floats:
         (chunk,) = infer(ours, examples[:rows], precision)

@@ -14,17 +14,17 @@ from calibrant.arrays import Floats, Integers
 from calibrant.models.devices import autocast
 from calibrant.models.network import TransformerNetwork
 from calibrant.models.recipe import Precision, Recipe
-from calibrant.models.tokens import Encoded
+from calibrant.models.tokens import Tokens
 from calibrant.models.training.finetune import Trainer
 
 BATCH = 32
 
 
-def padded(tokenizer: Any, texts: Sequence[Encoded], device: torch.device) -> Any:
+def padded(tokenizer: Any, texts: Sequence[Tokens], device: torch.device) -> Any:
     return tokenizer.pad({"input_ids": [text.ids.tolist() for text in texts]}, return_tensors="pt").to(device)
 
 
-def check_gradients(ours: TransformerNetwork, stock: Any, texts: Sequence[Encoded], labels: Integers) -> None:
+def check_gradients(ours: TransformerNetwork, stock: Any, texts: Sequence[Tokens], labels: Integers) -> None:
     """Gives `stock` our weights, then compares one batch's loss and gradients with dropout off."""
     stock.load_state_dict(ours.model.state_dict())
     loss = Trainer(ours.eval(), Recipe(0.0, 1)).gradients(texts, labels, len(texts), seed=0)
@@ -41,7 +41,7 @@ def check_gradients(ours: TransformerNetwork, stock: Any, texts: Sequence[Encode
 def race_trainer(
     ours: TransformerNetwork,
     stock: Any,
-    texts: Sequence[Encoded],
+    texts: Sequence[Tokens],
     labels: Integers,
     precisions: tuple[Precision, Precision],
 ) -> tuple[float, float]:
@@ -90,7 +90,7 @@ def _now() -> float:
 def _trainer(
     model: Any,
     tokenizer: Any,
-    texts: Sequence[Encoded],
+    texts: Sequence[Tokens],
     labels: Integers,
     precision: Precision,
     after: Callable[[int], None],
@@ -115,7 +115,7 @@ def _trainer(
 def _trainers_loop(
     model: Any,
     tokenizer: Any,
-    texts: Sequence[Encoded],
+    texts: Sequence[Tokens],
     labels: Integers,
     precision: Precision,
     after: Callable[[int], None],

@@ -7,8 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from calibrant.models.checkpoints.source import ModelSource
 from calibrant.models.formats import HEAD
 from calibrant.models.recipe import Recipe
@@ -117,17 +115,20 @@ class FitHead(_Training):
         return {"rows": self.train.size, **self.model.settings}
 
     def build(self, context: StepContext, folder: Path) -> dict[str, Any]:
-        from calibrant.models.encoders import SentenceEncoder, features, save_frozen, with_logits
+        import torch
+
+        from calibrant.models.encoders import SentenceEncoder, save_frozen
         from calibrant.models.training.linear import fit_head
 
         source, rows = self.encoder.folder(context.artifacts), self.train.read(context.artifacts)
-        encoder = SentenceEncoder.load(source, self.encoder.record(context.artifacts), context.device)
-        started = time.monotonic()
-        chunks = list(features(encoder, rows.examples, context.row_counter(len(rows), share=0.5)))
-        embeddings = np.concatenate([chunk["embeddings"] for chunk in chunks])
+        # Opened as a head's encoder, it gives every column but the logits.
+        record = replace(self.encoder.record(context.artifacts), kind=HEAD.name)
+        encoder, started = SentenceEncoder(source, record).on_device(context.device), time.monotonic()
+        columns = encoder.outputs(rows.examples, context.row_counter(len(rows), share=0.5))
+        embeddings = columns["embeddings"]
         head, penalty = fit_head(embeddings, rows.labels, len(self.label_names), lambda f: context.report(0.5 + f / 2))
         save_frozen(source, head, folder)
-        outputs = (with_logits(head, chunk) for chunk in chunks)
-        write = partial(write_outputs, outputs, len(rows), context.device)
+        columns["logits"] = head.columns(torch.as_tensor(embeddings))["logits"].numpy()
+        write = partial(write_outputs, iter([columns]), len(rows), context.device)
         context.artifacts.ensure(self.model.outputs_of(self.train), write)
         return {"penalty": penalty, "seconds": time.monotonic() - started, "device": context.device}

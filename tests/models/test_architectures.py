@@ -91,4 +91,4 @@ def test_any_architecture_trains_resumes_and_reloads(name, tokenizer, tmp_path):
     found = LoadedNetwork(TransformerNetwork.fine_tuned(tmp_path / "tuned", 32), "float32").outputs(examples)["logits"]
     assert found.argmax(1).tolist() == labels.tolist()
     with torch.no_grad():
-        np.testing.assert_allclose(found, network.logits(network.encode(examples)), atol=1e-4)
+        np.testing.assert_allclose(found, network.logits(network.tokenise(examples)), atol=1e-4)

@@ -65,7 +65,7 @@ def test_the_optimizer_sees_gradients_clipped_as_torch_clips_them(limit, tiny_mo
         if isinstance(module, torch.nn.Dropout):
             module.p = 0
     trainer = finetune.Trainer(network, Recipe(1e-3, 1, max_grad_norm=limit))
-    texts = network.encode(EXAMPLES)
+    texts = network.tokenise(EXAMPLES)
     trainer.gradients(texts, LABELS, 12, seed=0)
     weights = [each for each in network.parameters() if each.grad is not None]
     norm = torch.nn.utils.get_total_norm([each.grad for each in weights]).item()

@@ -198,7 +198,7 @@ def test_a_head_embeds_each_training_row_once_and_seeds_share_it(folder, tmp_pat
     with_dense(folder)
     content, store = suite(tmp_path, folder, finetune="head", prefix="a qzx: ") | {"seeds": [0, 1]}, store_in(tmp_path)
     encode, seen = SentenceEncoder.encode, []
-    monkeypatch.setattr(SentenceEncoder, "encode", lambda self, rows: seen.append(rows) or encode(self, rows))
+    monkeypatch.setattr(SentenceEncoder, "encode", lambda self, rows: seen.append(rows) or tokenise(self, rows))
     steps, checkpoint = run_steps(content, store), checkpoint_of(content)
     train = checkpoint.data.train.read(store.artifacts)
     assert seen.count(train.examples) == 1 == [step.stage for step in steps].count("finetune")

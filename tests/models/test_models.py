@@ -64,12 +64,12 @@ def test_outputs_and_gradients_match_the_stock_padded_model(family, attend, toke
     )
     if family not in ("bert", "electra"):
         del batch["token_type_ids"]
-    expected, found = stock(**batch, output_hidden_states=True), network(network.encode(pairs))
+    expected, found = stock(**batch, output_hidden_states=True), network(network.tokenise(pairs))
     states, mask = expected.hidden_states[-1], batch["attention_mask"][..., None]
     state = (states * mask).sum(1) / mask.sum(1) if family == "modernbert-mean" else states[:, 0]
     torch.testing.assert_close(found.logits, expected.logits, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(found.state, state, atol=1e-4, rtol=1e-4)
-    for logits in (network.logits(network.encode(pairs)), expected.logits):
+    for logits in (network.logits(network.tokenise(pairs)), expected.logits):
         logits.square().mean().backward()
     for ours, theirs in zip(network.parameters(), stock.parameters(), strict=True):
         if theirs.grad is not None:
@@ -105,7 +105,7 @@ def test_layers_share_their_masks(tokenizer, monkeypatch):
     attend = packing.scaled_dot_product_attention
     monkeypatch.setattr(packing, "attend_by_run", packing.attend_at_once)
     monkeypatch.setattr(packing, "scaled_dot_product_attention", lambda *a, **k: masks.append(a[3]) or attend(*a, **k))
-    network(network.encode(TRAIN.examples[:9]))
+    network(network.tokenise(TRAIN.examples[:9]))
     assert len(masks) == 2 and masks[0] is masks[1] is not None
 
 
@@ -123,7 +123,7 @@ def test_no_layer_sees_padding(tiny_model):
         lambda _, x, y: seen.append(y.shape[:2].numel())
     )
     outputs(network, TRAIN.examples[:50])
-    assert sum(seen) == sum(len(text.ids) for text in network.encode(TRAIN.examples[:50]))
+    assert sum(seen) == sum(len(text.ids) for text in network.tokenise(TRAIN.examples[:50]))
 
 
 def test_inference_keeps_the_order_across_chunks_and_repeats(tiny_model, monkeypatch):
@@ -171,7 +171,7 @@ def test_running_out_of_memory_keeps_the_effective_batch(tiny_model):
 
         network.model.base_model.register_forward_pre_hook(limit, with_kwargs=True)
         trainer = Trainer(network, RECIPE)
-        loss = trainer.step(network.encode(TRAIN.examples[::16]), TRAIN.labels[::16], 0, 10)
+        loss = trainer.step(network.tokenise(TRAIN.examples[::16]), TRAIN.labels[::16], 0, 10)
         return trainer.micro_batch, loss, [parameter.grad for parameter in network.parameters()]
 
     whole, pieces = one_step(32), one_step(5)

@@ -27,7 +27,7 @@ def test_the_last_layer_alone_moves_faster(tiny_model):
     network = TransformerNetwork.pretrained(tiny_model, ["a", "b"], 16, 0)
     before = {name: value.clone() for name, value in network.named_parameters()}
     trainer = Trainer(network, Recipe(1e-3, 1, warmup=0, weight_decay=0, head_speedup=10))
-    trainer.step(network.encode([("my flight",), ("a hotel",)]), np.array([0, 1]), 0, 1)
+    trainer.step(network.tokenise([("my flight",), ("a hotel",)]), np.array([0, 1]), 0, 1)
     moved = {name: (value - before[name]).abs().max().item() for name, value in network.named_parameters()}
     assert {name for name, step in moved.items() if step > 5e-3} == {"model.classifier.weight", "model.classifier.bias"}
 

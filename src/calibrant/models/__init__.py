@@ -1,5 +1,5 @@
 """Finds, trains and runs models. Start at `formats.open_model`; torch is imported only when a model is opened.
 
-`network` runs a transformers classifier and `encoders` a sentence encoder. Both take texts through `tokens`, and
-then in batches through `devices`.
+`network` is a transformers classifier and `encoders` a sentence encoder. Both are a `devices.TorchModel`, which
+tokenises texts and runs them in batches.
 """

@@ -1,18 +1,20 @@
 """Runs torch models alike on a CPU and a GPU: mixed precision, seeding, and batches that fit in memory."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from calibrant.models.fast.cpu_layers import cpu_capabilities
-from calibrant.models.formats import Columns, Example, in_chunks
+from calibrant.models.fast.cpu_layers import cpu_capabilities, lay_out_weights
+from calibrant.models.formats import Columns, Example, Model, in_chunks
 from calibrant.models.recipe import Precision
-from calibrant.models.tokens import Encoded
+from calibrant.models.tokens import Tokens, describe_tokens, tokenise
 
 T = TypeVar("T")
 
@@ -21,22 +23,76 @@ LOADING = threading.Lock()
 # On a CPU, larger batches fall out of the cache.
 _TOKENS_PER_BATCH = {"cpu": 1024, "cuda": 32768}
 
-Forward = Callable[[list[Encoded]], Mapping[str, Tensor]]
 
+class TorchModel(nn.Module, Model):
+    """A tokenizer and a transformers `model`. A subclass says what one batch gives."""
 
-def default_device() -> str:
-    """Where an export runs."""
-    return "cuda" if torch.cuda.is_available() else "cpu"
+    # Goes before each text.
+    prefix = ""
+    precision: Precision = "float32"
+    has_template = False
+    embeddings_only = False
+
+    def __init__(self, model: Any, tokenizer: Any, max_length: int) -> None:
+        super().__init__()
+        self.model: Any = model
+        self.tokenizer, self.max_length = tokenizer, max_length
+
+    @abstractmethod
+    def forward(self, texts: Sequence[Tokens]) -> dict[str, Tensor]:
+        """One batch's columns, of which `mean_embeddings` is the last."""
+
+    @abstractmethod
+    def forward_inputs(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The same for one unpadded text, from `model`'s arguments, in a form that can be traced."""
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def on_device(self, device: str | None) -> Self:
+        if device is None and not torch.cuda.is_available() and lacks_native(self.precision):
+            warnings.warn(
+                f"this export was calibrated in {self.precision}, which this CPU only emulates, and slowly; "
+                "export with --runtime onnx to calibrate and serve in float32",
+                stacklevel=3,
+            )
+        self.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        lay_out_weights(self.model.base_model, self.precision)
+        return self
+
+    def tokenise(self, examples: Sequence[Example]) -> list[Tokens]:
+        return tokenise(self.tokenizer, examples, self.max_length, self.prefix)
+
+    def chunks(self, examples: Sequence[Example], on_rows: Callable[[int], None]) -> Iterator[Columns]:
+        budget = _TOKENS_PER_BATCH[self.eval().device.type]
+
+        def run(distinct: list[Example]) -> Columns:
+            nonlocal budget
+            texts = self.tokenise(distinct)
+            columns, budget = fit_in_memory(partial(self._in_batches, texts, on_rows), budget)
+            if self.embeddings_only:
+                return {"embeddings": columns["embeddings"]}
+            adds_tokens = bool(self.prefix) or self.has_template
+            return columns | describe_tokens(self.tokenizer, self.max_length, adds_tokens, distinct, texts)
+
+        return in_chunks(examples, run, on_rows)
+
+    @torch.inference_mode()
+    def _in_batches(self, texts: list[Tokens], on_rows: Callable[[int], None], budget: int) -> Columns:
+        """Texts of like length share a batch of at most `budget` tokens."""
+        order = np.argsort([len(text.ids) for text in texts], kind="stable")
+        results = []
+        for batch in _batches([texts[i] for i in order], budget):
+            results.append({name: values.float().cpu().numpy() for name, values in self(batch).items()})
+            on_rows(len(batch))
+        return {name: np.concatenate([result[name] for result in results])[np.argsort(order)] for name in results[0]}
 
 
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:
-    if precision == "float32":
-        return in_float32(device)
-    return torch.autocast(device.type, dtype=getattr(torch, precision))
-
-
-def in_float32(device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, enabled=False)
+    """With float32, it suspends any mixed precision around it."""
+    is_mixed = precision != "float32"
+    return torch.autocast(device.type, getattr(torch, precision) if is_mixed else None, enabled=is_mixed)
 
 
 def lacks_native(precision: Precision) -> bool:
@@ -66,41 +122,8 @@ def fit_in_memory(work: Callable[[int], T], size: int) -> tuple[T, int]:
         size = (size + 1) // 2
 
 
-def in_batches(
-    examples: Sequence[Example],
-    encode: Callable[[list[Example]], list[Encoded]],
-    forward: Forward,
-    device: torch.device,
-    on_rows: Callable[[int], None],
-    describe: Callable[[list[Example], list[Encoded]], Columns] = lambda examples, texts: {},
-) -> Iterator[Columns]:
-    """Runs a torch model over `examples`, in batches of like length that fit the device, and yields chunks of rows.
-
-    `forward` gives the model's columns for one batch, and `describe` any that come from the tokens alone.
-    """
-    budget = _TOKENS_PER_BATCH[device.type]
-
-    def run(distinct: list[Example]) -> Columns:
-        nonlocal budget
-        texts = encode(distinct)
-        columns, budget = fit_in_memory(partial(_run, forward, texts, on_rows), budget)
-        return columns | describe(distinct, texts)
-
-    return in_chunks(examples, run, on_rows)
-
-
-@torch.inference_mode()
-def _run(forward: Forward, texts: list[Encoded], on_rows: Callable[[int], None], budget: int) -> Columns:
-    order = np.argsort([len(text.ids) for text in texts], kind="stable")
-    results = []
-    for batch in _batches([texts[i] for i in order], budget):
-        results.append({name: values.float().cpu().numpy() for name, values in forward(batch).items()})
-        on_rows(len(batch))
-    return {name: np.concatenate([result[name] for result in results])[np.argsort(order)] for name in results[0]}
-
-
-def _batches(texts: list[Encoded], budget: int) -> Iterator[list[Encoded]]:
-    batch: list[Encoded] = []
+def _batches(texts: list[Tokens], budget: int) -> Iterator[list[Tokens]]:
+    batch: list[Tokens] = []
     for text in texts:
         if batch and (len(batch) + 1) * len(text.ids) > budget:
             yield batch

@@ -4,7 +4,6 @@ Nothing here imports torch until a model is opened.
 """
 
 import shutil
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
@@ -60,10 +59,14 @@ class Model(ABC):
     def chunks(self, examples: Sequence[Example], on_rows: Callable[[int], None]) -> Iterator[Columns]:
         """Its format's columns for consecutive chunks of `examples`. `on_rows` hears how many more rows are done."""
 
-    def outputs(self, examples: Sequence[Example]) -> Columns:
+    def outputs(self, examples: Sequence[Example], on_rows: Callable[[int], None] = lambda rows: None) -> Columns:
         """Its format's columns for one or more `examples`. No row depends on the others."""
-        chunks = list(self.chunks(examples, lambda rows: None))
+        chunks = list(self.chunks(examples, on_rows))
         return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+
+    def on_device(self, device: str | None) -> Self:
+        """Readies it for inference on `device`, or on the best one if that is None."""
+        return self
 
 
 def in_chunks(
@@ -93,8 +96,11 @@ class ModelFormat:
     fetch: Callable[[str], Path]
     # Those of a folder's files that decide the outputs. Some may be in subfolders.
     files: Callable[[Path], list[Path]]
-    # "module:name" of what makes a `Model` from a folder, a `ModelRecord` and a device's name.
+    # "module:name" of what makes a `Model` from a folder and a `ModelRecord`.
     loader: str
+
+    def load(self, folder: Path, record: ModelRecord) -> Any:
+        return resolve_name(self.loader)(folder, record)
 
     def fingerprint(self, folder: Path) -> str:
         """A name for the content of the model in `folder`."""
@@ -116,7 +122,7 @@ READY = ModelFormat(
     columns=_ALL_COLUMNS,
     fetch=folders.fetch,
     files=folders.model_files,
-    loader="calibrant.models.network:LoadedNetwork.load",
+    loader="calibrant.models.network:TransformerNetwork.load",
 )
 # No classifier: a frozen sentence encoder, which gives a second opinion on one.
 ENCODER = ModelFormat(
@@ -124,7 +130,7 @@ ENCODER = ModelFormat(
     columns=("embeddings",),
     fetch=encoder_folders.fetch_encoder,
     files=encoder_folders.encoder_files,
-    loader="calibrant.models.encoders:SentenceEncoder.load",
+    loader="calibrant.models.encoders:SentenceEncoder",
 )
 # A frozen sentence encoder under a linear head.
 HEAD = ModelFormat(
@@ -132,7 +138,7 @@ HEAD = ModelFormat(
     columns=_ALL_COLUMNS,
     fetch=encoder_folders.fetch_encoder,
     files=encoder_folders.files_with_head,
-    loader="calibrant.models.encoders:EncoderWithHead.load",
+    loader="calibrant.models.encoders:SentenceEncoder.with_head",
 )
 SETFIT = replace(HEAD, name="setfit")
 # What an export makes of any of those for ONNX Runtime. Of an encoder, it gives only the embeddings.
@@ -143,30 +149,17 @@ ONNX = ModelFormat(
     files=folders.onnx_files,
     loader="calibrant.models.onnx.runtime:OnnxModel.load",
 )
-FORMATS = {each.name: each for each in (READY, HEAD, SETFIT, ENCODER, ONNX)}
+_FORMATS = {each.name: each for each in (READY, HEAD, SETFIT, ENCODER, ONNX)}
 
 
 def format_named(name: str) -> ModelFormat:
     """The format that a record names. Raises InputError for one that only a later calibrant knows."""
-    if name not in FORMATS:
+    if name not in _FORMATS:
         raise InputError(f"this calibrant has no kind of model called {name!r}; upgrade calibrant")
-    return FORMATS[name]
+    return _FORMATS[name]
 
 
 def open_model(folder: Path, record: ModelRecord, device: str | None = None) -> Model:
-    """Loads the model in `folder`, of any format. The caller checks its fingerprint.
-
-    It runs in the record's precision, in which it was calibrated. Without a `device`, a torch model takes a GPU if
-    there is one, and warns if it is left with a CPU that is slow in that precision.
-    """
-    load: Callable[[Path, ModelRecord, str], Model] = resolve_name(format_named(record.kind).loader)
-    if device is None and record.kind != ONNX.name:
-        devices = resolve_name("calibrant.models.devices")
-        device = devices.default_device()
-        if device == "cpu" and devices.lacks_native(record.precision):
-            warnings.warn(
-                f"this export was calibrated in {record.precision}, which this CPU only emulates, and slowly; "
-                "export with --runtime onnx to calibrate and serve in float32",
-                stacklevel=2,
-            )
-    return load(folder, record, device or "cpu")
+    """Loads the model in `folder`, of any format, in the record's precision. The caller checks its fingerprint."""
+    model: Model = format_named(record.kind).load(folder, record)
+    return model.on_device(device)

@@ -5,22 +5,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from calibrant.arrays import Floats, Integers
+from calibrant.arrays import Integers
+from calibrant.models.formats import Columns, Example
 
 _TEXTS_AT_ONCE = 2048
 
 
-class Encoded(NamedTuple):
+class Tokens(NamedTuple):
+    """One example's tokens."""
+
     ids: Integers
     type_ids: Integers
     # Whether the text went on past `max_length`.
     cut: bool = False
 
 
-def encode(tokenizer: Any, examples: Sequence[tuple[str, ...]], max_length: int, prefix: str = "") -> list[Encoded]:
+def tokenise(tokenizer: Any, examples: Sequence[Example], max_length: int, prefix: str = "") -> list[Tokens]:
     # No model takes a text of no tokens, which is what GPT-2's tokenizer makes of an empty one.
     nothing = [tokenizer.eos_token_id or tokenizer.unk_token_id or 0]
-    encoded = []
+    texts = []
     for start in range(0, len(examples), _TEXTS_AT_ONCE):
         sides = [list(side) for side in zip(*examples[start : start + _TEXTS_AT_ONCE], strict=True)]
         sides[0] = [prefix + text for text in sides[0]]
@@ -28,13 +31,13 @@ def encode(tokenizer: Any, examples: Sequence[tuple[str, ...]], max_length: int,
         for row, ids in enumerate(batch["input_ids"]):
             types = batch["token_type_ids"][row] if ids and "token_type_ids" in batch else [0] * len(ids or nothing)
             cut = len(ids) >= max_length and (not batch.encodings or bool(batch.encodings[row].overflowing))
-            encoded.append(Encoded(np.array(ids or nothing, np.int32), np.array(types, np.int8), cut))
-    return encoded
+            texts.append(Tokens(np.array(ids or nothing, np.int32), np.array(types, np.int8), cut))
+    return texts
 
 
 def describe_tokens(
-    tokenizer: Any, max_length: int, adds_tokens: bool, examples: Sequence[tuple[str, ...]], texts: Sequence[Encoded]
-) -> dict[str, Floats]:
+    tokenizer: Any, max_length: int, adds_tokens: bool, examples: Sequence[Example], texts: Sequence[Tokens]
+) -> Columns:
     """The columns `tokens_per_word`, `unreadable` and `cut`, for `examples` that the model saw as `texts`.
 
     The first is how finely the tokenizer had to cut what the model saw: typos fall into many pieces. A text is
@@ -46,7 +49,7 @@ def describe_tokens(
     # GPT-2's unknown token is its end token, and its tokenizer of bytes knows every text.
     unknown = None if unknown == tokenizer.eos_token_id else unknown
     rows = []
-    bare = encode(tokenizer, examples, max_length) if adds_tokens else texts
+    bare = tokenise(tokenizer, examples, max_length) if adds_tokens else texts
     for example, text, shown in zip(examples, bare, texts, strict=True):
         ids = text.ids[~np.isin(text.ids, special)].tolist()
         seen = tokenizer.decode(ids) if len(text.ids) >= max_length else " ".join(example)

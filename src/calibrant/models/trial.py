@@ -32,12 +32,12 @@ def load_once(source: ModelSource, max_length: int, labels: tuple[str, ...] | No
 def _try_classifier(folder: Path, max_length: int, labels: tuple[str, ...] | None) -> list[str]:
     with _refusing(folder):
         if labels is None:
-            network = TransformerNetwork.fine_tuned(folder, max_length)
+            network = TransformerNetwork.load(folder, ModelRecord("", max_length, embedding="head"))
         else:
             network = TransformerNetwork.pretrained(folder, labels, max_length, seed=0)
     if not network.packed and max_length <= _LONGEST_TRIED:
         with _refusing(folder, f"lower max_length from {max_length}"), torch.no_grad():
-            network(network.encode([("a " * max_length,)]))
+            network(network.tokenise([("a " * max_length,)]))
     warnings = _tokenizer_warnings(network.tokenizer)
     if "auto_map" in read_config(config_folder(folder)):
         stock = type(network.model).__name__

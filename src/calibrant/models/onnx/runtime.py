@@ -19,7 +19,7 @@ from calibrant.errors import RunError, one_line
 from calibrant.hashing import key_of
 from calibrant.models.checkpoints.folders import GRAPH, PROBES, TOKENIZER, TOKENIZER_SETTINGS, WEIGHTS, read_json
 from calibrant.models.formats import Columns, Example, Model, ModelRecord, in_chunks
-from calibrant.models.tokens import Encoded, describe_tokens, encode
+from calibrant.models.tokens import Tokens, describe_tokens, tokenise
 
 # One text is too little work for more.
 _MOST_THREADS = 4
@@ -41,7 +41,7 @@ class OnnxModel(Model):
         self._tokenizer = PlainTokenizer(folder, max_length)
 
     @classmethod
-    def load(cls, folder: Path, record: ModelRecord, device: str) -> Self:
+    def load(cls, folder: Path, record: ModelRecord) -> Self:
         """Raises RunError unless this machine and these libraries give what was certified."""
         model, probes = cls(folder, record.max_length, record.prefix), read_json(folder / PROBES)
         remedy = "export it again on this machine"
@@ -49,7 +49,7 @@ class OnnxModel(Model):
             raise RunError(f"this release of tokenizers cuts texts otherwise than {folder} expects; {remedy}")
         model._graph = Graph(folder)
         try:
-            found = model._graph.columns(model.encode(SHORT_PROBES))["embeddings"]
+            found = model._graph.columns(model.tokenise(SHORT_PROBES))["embeddings"]
         except Exception as error:  # ONNX Runtime's errors share no base class
             version, cause = onnxruntime.__version__, one_line(error, 100)
             raise RunError(f"onnxruntime {version} cannot run {folder} ({cause}); upgrade it, or {remedy}") from error
@@ -57,12 +57,12 @@ class OnnxModel(Model):
             raise RunError(f"here, {folder} gives outputs that are {gap:.1%} off those it was certified on; {remedy}")
         return model
 
-    def encode(self, examples: Sequence[Example]) -> list[Encoded]:
-        return encode(self._tokenizer, examples, self._max_length, self._prefix)
+    def tokenise(self, examples: Sequence[Example]) -> list[Tokens]:
+        return tokenise(self._tokenizer, examples, self._max_length, self._prefix)
 
     def chunks(self, examples: Sequence[Example], on_rows: Callable[[int], None]) -> Iterator[Columns]:
         def run(distinct: list[Example]) -> Columns:
-            columns = self._graph.columns(texts := self.encode(distinct))
+            columns = self._graph.columns(texts := self.tokenise(distinct))
             if "logits" in columns:
                 columns |= describe_tokens(self._tokenizer, self._max_length, bool(self._prefix), distinct, texts)
             on_rows(len(distinct))
@@ -76,7 +76,7 @@ class OnnxModel(Model):
         (folder / PROBES).write_text(json.dumps(probes), "utf-8")
 
     def _probe_tokens(self) -> str:
-        texts = self.encode([*SHORT_PROBES, *ODD_PROBES, ("so long " * self._max_length,)])
+        texts = self.tokenise([*SHORT_PROBES, *ODD_PROBES, ("so long " * self._max_length,)])
         return key_of([text.ids.tolist() for text in texts])
 
 
@@ -92,14 +92,14 @@ class Graph:
         self._session: Any = None
         _GRAPHS.add(self)
 
-    def run(self, text: Encoded) -> dict[str, Any]:
+    def run(self, text: Tokens) -> dict[str, Any]:
         """Each output by its name."""
         session = self._session or self._start()
         given = {"input_ids": text.ids, "token_type_ids": text.type_ids}
         found = session.run(self._outputs, {name: given[name].astype(np.int64)[None] for name in self._inputs})
         return dict(zip(self._outputs, found, strict=True))
 
-    def columns(self, texts: Sequence[Encoded]) -> Columns:
+    def columns(self, texts: Sequence[Tokens]) -> Columns:
         rows = list(map(self.run, texts))
         return {name: np.concatenate([row[name] for row in rows]) for name in self._outputs}
 
