@@ -13,6 +13,7 @@ from calibrant.models.fast.cpu_layers import cpu_capabilities
 _STAGES = {
     "training": "encoders",
     "inference": "encoders",
+    "optimisations": "encoders",
     "precision": "precision",
     "search": "search",
     "scale": "search",

@@ -16,9 +16,9 @@ from calibrant.arrays import Floats, Integers
 from calibrant.models.checkpoints.folders import fetch
 from calibrant.models.devices import lacks_native
 from calibrant.models.fast.cpu_layers import lay_out_weights
-from calibrant.models.fast.shortcuts import used_tokens_only
-from calibrant.models.network import TransformerNetwork, infer
-from calibrant.models.recipe import Precision
+from calibrant.models.network import TransformerNetwork
+from calibrant.models.recipe import Precision, Recipe
+from calibrant.models.training.finetune import Trainer, used_tokens_only
 
 # Trainer sorts this many batches at a time.
 _GROUPED_BATCHES = 50
@@ -85,6 +85,34 @@ def inference(setting: Setting) -> Iterator[Line]:
     yield _in_bfloat16(setting.model, ordered)
 
 
+def optimisations(setting: Setting) -> Iterator[Line]:
+    """What each of our optimisations gains by itself, on CLINC150."""
+    corpus, rounds = setting.corpus("clinc"), 9
+    rows = corpus.train.take(np.random.default_rng(0).permutation(len(corpus.train)))
+    padded, packed, trimmed = (_twins(setting.model, corpus.label_names)[0] for _ in range(3))
+    padded.packed = False
+    padded.model.set_attn_implementation("sdpa")
+    texts, recipe = packed.tokenise(rows.examples), Recipe(2e-5, 1, precision=_fastest_precision())
+
+    def steps(network: TransformerNetwork) -> Iterator[float]:
+        trainer = Trainer(network, recipe)
+        for step in range(rounds):
+            batch = slice(step * BATCH, (step + 1) * BATCH)
+            yield trainer.step(texts[batch], rows.labels[batch], step, rounds)
+
+    with used_tokens_only(trimmed, texts):
+        seconds, _ = alternate(rounds, *(partial(next, steps(each)) for each in (padded, packed, trimmed)))
+    stage = f"A training step in {recipe.precision}"
+    yield Line.ratio(f"{stage}, packed", "Padded", seconds[1], seconds[0])
+    yield Line.ratio(f"{stage}, with only the used tokens' embeddings", "With all of them", seconds[2], seconds[1])
+    lay_out_weights(trimmed.model.base_model, "float32")
+    sample = [text for (text,) in rows.examples[: 12 * BATCH]]
+    seconds, _ = alternate(5, *(partial(_outputs, each, sample) for each in (trimmed, packed)))
+    yield Line.ratio(
+        "Inference in float32, through oneDNN", "Through torch's default", seconds[0], seconds[1]
+    )
+
+
 def _in_bfloat16(model: str, ordered: list[str]) -> Line:
     stage, peer = "Logits and embeddings in bfloat16, sst2", "A sorted bfloat16 loop"
     if _fastest_precision() != "bfloat16":
@@ -132,8 +160,9 @@ def _twins(model: str, labels: Sequence[str]) -> tuple[TransformerNetwork, Any]:
 
 
 def _outputs(ours: TransformerNetwork, texts: Sequence[str], precision: Precision = "float32") -> Floats:
-    chunks = infer(ours, [(text,) for text in texts], precision)
-    return np.concatenate([np.c_[chunk["logits"], chunk["embeddings"]] for chunk in chunks])
+    ours.precision = precision
+    found = ours.outputs([(text,) for text in texts])
+    return np.column_stack([found["logits"], found["embeddings"]])
 
 
 def _spaced(order: Integers, count: int) -> Integers:

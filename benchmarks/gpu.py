@@ -21,7 +21,7 @@ import transformers
 from benchmarks.stock import BATCH, batched_loop, check_gradients, race_trainer
 from benchmarks.timing import Line, alternate
 from calibrant.arrays import Floats
-from calibrant.models.network import TransformerNetwork, infer
+from calibrant.models.network import TransformerNetwork
 from calibrant.models.recipe import Precision
 from calibrant.torch_search import torch_search
 
@@ -43,8 +43,9 @@ def encoder(device: str, toy: bool) -> Iterator[Line]:
     encoded, labels = ours.tokenise(examples), generator.integers(15, size=len(texts))
 
     def outputs(rows: int, precision: Precision) -> Floats:
-        (chunk,) = infer(ours, examples[:rows], precision)
-        return np.column_stack([chunk["logits"], chunk["embeddings"]])
+        ours.precision = precision
+        found = ours.outputs(examples[:rows])
+        return np.column_stack([found["logits"], found["embeddings"]])
 
     check_gradients(ours, stock, encoded[:BATCH], labels[:BATCH])
     yield Line("Loss and gradients, float32", "the padded model on the CPU", "equal", "")

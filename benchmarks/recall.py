@@ -16,7 +16,7 @@ from calibrant.data import Rows
 from calibrant.data.corpus import concatenate
 from calibrant.distances import NearestNeighbours, WhitenedNeighbours
 from calibrant.models.checkpoints.folders import fetch
-from calibrant.models.network import TransformerNetwork, infer
+from calibrant.models.network import TransformerNetwork
 from calibrant.models.recipe import Recipe
 from calibrant.models.training.finetune import fine_tune
 
@@ -34,8 +34,8 @@ def recall(setting: Setting) -> Iterator[Line]:
     test = concatenate([corpus.test, others.test.at_most(1000, 0).out_of_scope()])
 
     def outputs(rows: Rows) -> list[Floats]:
-        chunks = list(infer(classifier, rows.examples))
-        return [np.concatenate([chunk[name] for chunk in chunks]) for name in ("logits", "embeddings")]
+        found = classifier.outputs(rows.examples)
+        return [found["logits"], found["embeddings"]]
 
     (_, reference), (fit_logits, fit_vectors), (logits, vectors) = map(outputs, (corpus.train, fit, test))
     inside, correct = test.labels >= 0, logits.argmax(1) == test.labels
@@ -59,7 +59,7 @@ def wide_recall(setting: Setting) -> Iterator[Line]:
     corpus = setting.corpus("sst2")
     encoder = TransformerNetwork.pretrained(fetch(MINILM), corpus.label_names, 256, seed=0)
     reference, queries = (
-        np.concatenate([chunk["embeddings"] for chunk in infer(encoder, rows.examples)])
+        encoder.outputs(rows.examples)["embeddings"]
         for rows in (corpus.train, concatenate([corpus.validation, corpus.test.at_most(2000, 0)]))
     )
     yield from against_faiss(reference, queries)

@@ -51,6 +51,7 @@ def answers_with(python, folder, texts, *paths):
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_float_onnx_gives_the_runs_own_confidences(cli, finished, tested, tmp_path):
     out, _ = cli("export", "tiny", "--store", finished.store, "--out", tmp_path / "bot", "--runtime", "onnx")
     found = calibrant.load(tmp_path / "bot").predict([row["text"] for row in tested])

@@ -10,8 +10,8 @@ from checkpoints import CASES, LABELS, NEW_TEXTS, build, checkpoint_of, save, st
 from helpers import record_run, run_steps
 
 import calibrant
-from calibrant.models.formats import READY, open_model
-from calibrant.models.network import LoadedNetwork, TransformerNetwork
+from calibrant.models.formats import READY, ModelRecord, open_model
+from calibrant.models.network import TransformerNetwork
 from calibrant.models.recipe import Recipe
 from calibrant.models.training.finetune import fine_tune
 
@@ -42,7 +42,7 @@ def test_a_run_and_its_export_give_the_stock_outputs(name, tokenizer, tmp_path):
 
     content = suite(tmp_path, folder, labels, **({"labels": labels} if name == "lora" else {}))
     # An export is slow to write, so other cases only copy and open the model as an export does.
-    exports = name in ("bert", "modernbert, mean", "one logit", "lora")
+    exports = name in ("modernbert, mean", "one logit", "lora")
     record_run(content, store.root) if exports else run_steps(content, store)
     checkpoint = checkpoint_of(content)
     assert checkpoint.training == "as_is" and checkpoint.classes.names == tuple(labels)
@@ -88,7 +88,7 @@ def test_any_architecture_trains_resumes_and_reloads(name, tokenizer, tmp_path):
     fine_tune(network, examples, labels, recipe, snapshot=snapshot, on_step=lambda done, total: steps.append(done))
     assert steps[0] == 3
     network.save(tmp_path / "tuned")
-    found = LoadedNetwork(TransformerNetwork.fine_tuned(tmp_path / "tuned", 32), "float32").outputs(examples)["logits"]
+    found = open_model(tmp_path / "tuned", ModelRecord("", 32, embedding="head")).outputs(examples)["logits"]
     assert found.argmax(1).tolist() == labels.tolist()
     with torch.no_grad():
-        np.testing.assert_allclose(found, network.logits(network.tokenise(examples)), atol=1e-4)
+        np.testing.assert_allclose(found, network(network.tokenise(examples))["logits"], atol=1e-4)

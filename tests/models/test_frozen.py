@@ -18,7 +18,7 @@ from sklearn.svm import SVC
 import calibrant
 from calibrant.errors import InputError
 from calibrant.models.encoders import SentenceEncoder
-from calibrant.models.formats import ENCODER, FORMATS, ModelRecord, open_model
+from calibrant.models.formats import ENCODER, ModelRecord, format_named, open_model
 from calibrant.models.onnx.convert import convert
 from calibrant.models.training.linear import fit_head
 from calibrant.suites.loading import suite_from_options
@@ -187,9 +187,9 @@ def test_a_head_fits_on_one_row_a_class_and_a_class_without_any():
 
 def exported(content, store, target):
     """The run's model, copied and opened as an export's is."""
-    checkpoint = checkpoint_of(content).model
-    record = checkpoint.record(store.artifacts)
-    FORMATS[record.kind].copy(checkpoint.folder(store.artifacts), target)
+    model = checkpoint_of(content).model
+    record = model.record(store.artifacts)
+    format_named(record.kind).copy(model.folder(store.artifacts), target)
     assert {path.suffix for path in target.rglob("*.*")} - {".jinja"} == {".json", ".safetensors"}
     return open_model(target, record)
 
@@ -197,8 +197,8 @@ def exported(content, store, target):
 def test_a_head_embeds_each_training_row_once_and_seeds_share_it(folder, tmp_path, monkeypatch):
     with_dense(folder)
     content, store = suite(tmp_path, folder, finetune="head", prefix="a qzx: ") | {"seeds": [0, 1]}, store_in(tmp_path)
-    encode, seen = SentenceEncoder.encode, []
-    monkeypatch.setattr(SentenceEncoder, "encode", lambda self, rows: seen.append(rows) or tokenise(self, rows))
+    tokenise, seen = SentenceEncoder.tokenise, []
+    monkeypatch.setattr(SentenceEncoder, "tokenise", lambda self, rows: seen.append(rows) or tokenise(self, rows))
     steps, checkpoint = run_steps(content, store), checkpoint_of(content)
     train = checkpoint.data.train.read(store.artifacts)
     assert seen.count(train.examples) == 1 == [step.stage for step in steps].count("finetune")
@@ -216,7 +216,7 @@ def test_a_fine_tuned_model_keeps_its_prefix_too(tiny_model, tmp_path):
     assert checkpoint_of(plain).finetune.ref != checkpoint_of(content).finetune.ref
     run_steps(content, store := store_in(tmp_path))
     model = exported(content, store, tmp_path / "copy")
-    found, model.network.prefix = model.outputs([("my bag",)]), ""
+    found, model.prefix = model.outputs([("my bag",)]), ""
     np.testing.assert_array_equal(found["logits"], model.outputs([("hotel my bag",)])["logits"])
 
 
@@ -286,22 +286,27 @@ def test_a_head_that_would_be_misread_is_refused(head, width, message, folder, t
         plan_of(suite(tmp_path, folder, trust_pickle=True))
 
 
-@pytest.mark.parametrize("options", [{"finetune": "head", "prefix": "query: "}, {"trust_pickle": True}])
-def test_both_kinds_go_from_a_run_to_a_checked_export(options, folder, tmp_path):
-    as_setfit(folder, LogisticRegression(C=1000).fit(encoded(folder, SETFIT_TEXTS), LABELS))
-    content = suite(tmp_path, folder, **options) | {"methods": ["ts", "dac_plus"], "max_error": 0.9}
+def test_an_export_of_a_head_answers_as_its_run_did_and_a_check_finds_a_worse_setfit(folder, tmp_path):
     store, bot = tmp_path / "store", tmp_path / "bot"
+    content = suite(tmp_path, folder, finetune="head", prefix="query: ") | {"methods": ["dac_plus"]}
     run = record_run(content, store)
-    (thresholds,) = calibrant.thresholds(run, store=store).to_dict("records")
-    assert calibrant.export(run, bot, store=store).certificate.accept_at == thresholds["accept_at"]
+    calibrant.export(run, bot, texts=True, store=store)
+    rows = sql(store, "FROM predictions WHERE eval_set = 'test'")
+    # Each text gets another class's label.
+    as_setfit(folder, LogisticRegression(C=1000).fit(encoded(folder, SETFIT_TEXTS), np.roll(LABELS, 1)))
+    worse = record_run(suite(tmp_path, folder, trust_pickle=True) | {"methods": ["dac_plus"]}, store)
+    calibrant.export(worse, tmp_path / "setfit", store=store)
     shutil.rmtree(folder)
 
-    rows = sql(store, "FROM predictions WHERE method = 'dac_plus' AND eval_set = 'test'")
     answers = calibrant.load(bot).predict([row["text"] for row in rows])
     assert rows and [answer.label for answer in answers] == [row["predicted"] for row in rows]
     np.testing.assert_allclose([each.confidence for each in answers], [row["confidence"] for row in rows], atol=1e-3)
-    assert not any(example.text.startswith("query") for answer in answers for example in answer.nearest)
-    assert {path.suffix for path in bot.rglob("*.*")} == {".json", ".npz", ".safetensors"}
+    nearest = [example.text for answer in answers for example in answer.nearest]
+    assert nearest and not any(text.startswith("query") for text in nearest)
+    for export in (bot, tmp_path / "setfit"):
+        assert {path.suffix for path in export.rglob("*.*")} == {".json", ".npz", ".safetensors"}
+    table = calibrant.check(run, tmp_path / "setfit", store=store)
+    assert set(table[table["metric"] == "accuracy"]["verdict"]) == {"worse"}
 
 
 def test_a_reference_encoder_is_tried_while_planning(folder, tiny_model, tmp_path):

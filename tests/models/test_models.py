@@ -3,12 +3,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from helpers import INTENTS, easy_rows
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from calibrant.data import DATASETS, Reader
 from calibrant.errors import InputError
 from calibrant.models.fast import packing
-from calibrant.models.network import TransformerNetwork, infer
+from calibrant.models.formats import ModelRecord
+from calibrant.models.network import TransformerNetwork
 from calibrant.models.recipe import Recipe, SngpSettings, default_epochs, default_learning_rate
 from calibrant.models.training.finetune import Trainer, fine_tune
 
@@ -48,14 +50,16 @@ def fresh(model, **options):
     return TransformerNetwork.pretrained(model, CORPUS.label_names, 32, seed=0, **options)
 
 
+def loaded(folder):
+    return TransformerNetwork.load(folder, ModelRecord("", 32, embedding="head"))
+
+
 def outputs(network, examples, name="logits"):
-    return np.concatenate([chunk[name] for chunk in infer(network, examples)])
+    return network.outputs(examples)[name]
 
 
-@pytest.mark.parametrize("attend", [packing.attend_by_run, packing.attend_at_once])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_outputs_and_gradients_match_the_stock_padded_model(family, attend, tokenizer, monkeypatch):
-    monkeypatch.setattr(packing, "attend_by_run", attend)
+def test_outputs_and_gradients_match_the_stock_padded_model(family, tokenizer):
     pairs = [(a, b) for (a,), (b,) in zip(TRAIN.examples[:9], TRAIN.examples[100:109], strict=True)]
     stock, network = built(family, tokenizer), TransformerNetwork(built(family, tokenizer), tokenizer, 40)
     assert network.packed == (family != "mpnet")
@@ -67,9 +71,9 @@ def test_outputs_and_gradients_match_the_stock_padded_model(family, attend, toke
     expected, found = stock(**batch, output_hidden_states=True), network(network.tokenise(pairs))
     states, mask = expected.hidden_states[-1], batch["attention_mask"][..., None]
     state = (states * mask).sum(1) / mask.sum(1) if family == "modernbert-mean" else states[:, 0]
-    torch.testing.assert_close(found.logits, expected.logits, atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(found.state, state, atol=1e-4, rtol=1e-4)
-    for logits in (network.logits(network.tokenise(pairs)), expected.logits):
+    torch.testing.assert_close(found["logits"], expected.logits, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(found["embeddings"], state, atol=1e-4, rtol=1e-4)
+    for logits in (found["logits"], expected.logits):
         logits.square().mean().backward()
     for ours, theirs in zip(network.parameters(), stock.parameters(), strict=True):
         if theirs.grad is not None:
@@ -84,7 +88,7 @@ def test_other_families_train_and_reload(family, tokenizer, tmp_path):
     losses = fine_tune(network, TRAIN.examples[::4], TRAIN.labels[::4], RECIPE)
     network.save(tmp_path / "tuned")
     assert losses[1] < losses[0]
-    reloaded = TransformerNetwork.fine_tuned(tmp_path / "tuned", 32)
+    reloaded = loaded(tmp_path / "tuned")
     np.testing.assert_array_equal(outputs(reloaded, TRAIN.examples[:20]), outputs(network, TRAIN.examples[:20]))
 
 
@@ -95,24 +99,16 @@ def test_a_model_that_packs_wrongly_is_padded(tokenizer, monkeypatch):
     assert outputs(network, TRAIN.examples[:5]).shape == (5, 15)
 
 
-def test_a_model_that_packs_wrongly_only_on_a_gpu_is_padded(tokenizer, monkeypatch):
-    monkeypatch.setattr(packing.Pack, "grid_mask", lambda pack, window: None)
+def test_a_model_whose_texts_would_see_each_other_is_padded(tokenizer, monkeypatch):
+    monkeypatch.setattr(packing.Pack, "mask", lambda pack, window: None)
     assert not TransformerNetwork(built("bert", tokenizer), tokenizer, 32).packed
-
-
-def test_layers_share_their_masks(tokenizer, monkeypatch):
-    network, masks = TransformerNetwork(built("bert", tokenizer), tokenizer, 32), []
-    attend = packing.scaled_dot_product_attention
-    monkeypatch.setattr(packing, "attend_by_run", packing.attend_at_once)
-    monkeypatch.setattr(packing, "scaled_dot_product_attention", lambda *a, **k: masks.append(a[3]) or attend(*a, **k))
-    network(network.tokenise(TRAIN.examples[:9]))
-    assert len(masks) == 2 and masks[0] is masks[1] is not None
 
 
 @pytest.mark.parametrize("family", ["bert", "mpnet"])
 def test_logits_keep_32_bits_in_mixed_precision(family, tokenizer):
     network = TransformerNetwork(built(family, tokenizer), tokenizer, 32)
-    full, mixed = (next(infer(network, TRAIN.examples[:20], p))["logits"] for p in ("float32", "bfloat16"))
+    full, network.precision = outputs(network, TRAIN.examples[:20]), "bfloat16"
+    mixed = outputs(network, TRAIN.examples[:20])
     assert 0 < np.abs(full - mixed).max() < 0.2
     assert (torch.tensor(mixed).bfloat16().float().numpy() != mixed).mean() > 0.9
 
@@ -135,7 +131,7 @@ def test_inference_keeps_the_order_across_chunks_and_repeats(tiny_model, monkeyp
 
 def test_a_checkpoint_without_a_head_is_not_used_as_it_is(tiny_model):
     with pytest.raises(InputError, match="would be random"):
-        TransformerNetwork.fine_tuned(tiny_model, 32)
+        loaded(tiny_model)
 
 
 @pytest.mark.parametrize("sngp", [None, SngpSettings(random_features=64)])
@@ -192,13 +188,15 @@ def test_mixed_precision_follows_full_precision(precision, tiny_model):
 
 def test_sngp_bounds_its_norm_and_doubts_what_is_far(tiny_model, tmp_path):
     network = fresh(tiny_model, sngp=SngpSettings(spectral_bound=1.0))
-    fine_tune(network, TRAIN.examples, TRAIN.labels, replace(RECIPE, epochs=10, learning_rate=0.003))
+    texts, names = zip(*easy_rows(200, outside=0, wrong=0), strict=True)
+    examples, labels = [(text,) for text in texts], np.array([INTENTS.index(name) for name in names])
+    fine_tune(network, examples, labels, replace(RECIPE, epochs=8, learning_rate=0.003))
     network.save(tmp_path)
-    reloaded = TransformerNetwork.fine_tuned(tmp_path, 32)
+    reloaded = loaded(tmp_path)
     head = reloaded.sngp
-    assert (outputs(reloaded, TRAIN.examples).argmax(1) == TRAIN.labels).mean() > 0.6
+    assert (outputs(reloaded, examples).argmax(1) == labels).mean() > 0.9
     assert 0.99 < torch.linalg.matrix_norm(head.dense.weight, 2) <= 1.0001
-    states = torch.as_tensor(outputs(reloaded, TRAIN.examples, "embeddings"))
+    states = torch.as_tensor(outputs(reloaded, examples, "embeddings"))
     away = torch.randn(states.shape, generator=torch.Generator().manual_seed(0))
     variances = [head.variance(head.features(states + step * away)).mean().item() for step in (0, 0.5, 1, 3)]
     assert variances == sorted(variances) and variances[-1] > 3 * variances[0]

@@ -50,8 +50,8 @@ def convert(folder: Path, record: ModelRecord, target: Path, typical: Sequence[E
         expected = [source.outputs([example]) for example in checks]
         model = _traced(source, converted.tokenise(checks[-1:])[0])
         graph = _saved(model, target)
-        for text, wanted in zip(converted.tokenise(checks), expected, strict=True):
-            _require_same(graph.run(text), wanted)
+        for example, wanted in zip(checks, expected, strict=True):
+            _require_same(graph.run(converted.tokenise([example])[0]), wanted)
         probes = converted.tokenise(SHORT_PROBES)
         exact = graph.columns(probes)["embeddings"]
         if int8:

@@ -9,7 +9,7 @@ import torch
 
 from calibrant.models.fast import cpu_layers
 from calibrant.models.formats import ModelRecord, open_model
-from calibrant.models.network import TransformerNetwork, infer
+from calibrant.models.network import TransformerNetwork
 from calibrant.models.recipe import Recipe
 from calibrant.models.training import finetune
 from calibrant.tasks.devices import describe_device
@@ -32,10 +32,10 @@ def fresh(model):
 
 def test_laid_out_weights_give_the_same_outputs(tiny_model, onednn):
     network = fresh(tiny_model)
-    plain = next(infer(network, EXAMPLES))
+    plain = network.outputs(EXAMPLES)
     cpu_layers.lay_out_weights(network.model.base_model, "float32")
     assert any("forward" in vars(layer) for layer in network.modules())
-    for name, values in next(infer(network, EXAMPLES)).items():
+    for name, values in network.outputs(EXAMPLES).items():
         np.testing.assert_allclose(values, plain[name], atol=1e-5)
 
 
