@@ -108,9 +108,7 @@ def optimisations(setting: Setting) -> Iterator[Line]:
     lay_out_weights(trimmed.model.base_model, "float32")
     sample = [text for (text,) in rows.examples[: 12 * BATCH]]
     seconds, _ = alternate(5, *(partial(_outputs, each, sample) for each in (trimmed, packed)))
-    yield Line.ratio(
-        "Inference in float32, through oneDNN", "Through torch's default", seconds[0], seconds[1]
-    )
+    yield Line.ratio("Inference in float32, through oneDNN", "Through torch's default", seconds[0], seconds[1])
 
 
 def _in_bfloat16(model: str, ordered: list[str]) -> Line:

@@ -332,16 +332,16 @@ def test_offline_an_encoder_is_refused_unless_its_cached_copy_is_known_to_be_who
     assert ENCODER.fetch("some/encoder") == cached
 
 
-@pytest.mark.parametrize("no_texts", [False, True])
-def test_an_unreadable_text_is_accepted_only_if_training_had_it(no_texts, tiny_model, tmp_path):
+def test_an_unreadable_text_is_accepted_only_if_training_had_it(tiny_model, tmp_path):
     content, store = suite(tmp_path, tiny_model, finetune="head"), tmp_path / "store"
     with (tmp_path / "rows.csv").open("a", encoding="utf-8") as table:
         table.write("".join(f"\n{'👍' * n},thanks" for n in range(1, 21)))
     record_run(content, store)
     assert any("20 of 128 texts" in row["message"] for row in sql(store, "FROM problems"))
-    calibrant.export("latest", tmp_path / "bot", method="ts", accept_at=0.5, no_texts=no_texts, store=store)
     data = checkpoint_of(content).data
     trained = next(text for (text,) in data.rows[data.train].examples if "👍" in text)
-    answers = calibrant.load(tmp_path / "bot").predict([f" {trained}", "👎", "ขอบคุณ", "my bag is lost now"])
-    assert [answer.label for answer in answers] == ["thanks", "thanks", "thanks", "baggage"]
-    assert [answer.decision for answer in answers] == ["accept", "clarify", "clarify", "accept"]
+    for option in ("texts", "no_texts"):
+        calibrant.export("latest", tmp_path / option, method="ts", accept_at=0.5, store=store, **{option: True})
+        answers = calibrant.load(tmp_path / option).predict([f" {trained}", "👎", "ขอบคุณ", "my bag is lost now"])
+        assert [answer.label for answer in answers] == ["thanks", "thanks", "thanks", "baggage"]
+        assert [answer.decision for answer in answers] == ["accept", "clarify", "clarify", "accept"]

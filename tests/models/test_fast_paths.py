@@ -1,5 +1,6 @@
 """The fast paths of training and inference give what torch's plain ones give."""
 
+import platform
 import sys
 from contextlib import nullcontext
 
@@ -7,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 
-from calibrant.models.fast import cpu_layers
 from calibrant.models.formats import ModelRecord, open_model
 from calibrant.models.network import TransformerNetwork
 from calibrant.models.recipe import Recipe
@@ -21,9 +21,9 @@ LABELS = np.array([0, 1, 0, 1] * 3)
 @pytest.fixture
 def onednn(monkeypatch):
     """As on a CPU where it is the faster."""
-    if not torch.backends.mkldnn.is_available():
-        pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(cpu_layers, "_is_faster_in_onednn", lambda body, precision: True)
+    if not torch.backends.mkldnn.is_available() or platform.machine() != "x86_64":
+        pytest.skip("needs oneDNN on x86")
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": "AMD", "avx512_f": True}, raising=False)
 
 
 def fresh(model):
@@ -33,7 +33,7 @@ def fresh(model):
 def test_laid_out_weights_give_the_same_outputs(tiny_model, onednn):
     network = fresh(tiny_model)
     plain = network.outputs(EXAMPLES)
-    cpu_layers.lay_out_weights(network.model.base_model, "float32")
+    network.on_device("cpu")
     assert any("forward" in vars(layer) for layer in network.modules())
     for name, values in network.outputs(EXAMPLES).items():
         np.testing.assert_allclose(values, plain[name], atol=1e-5)

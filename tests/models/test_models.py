@@ -122,11 +122,13 @@ def test_no_layer_sees_padding(tiny_model):
     assert sum(seen) == sum(len(text.ids) for text in network.tokenise(TRAIN.examples[:50]))
 
 
-def test_inference_keeps_the_order_across_chunks_and_repeats(tiny_model, monkeypatch):
-    monkeypatch.setattr("calibrant.models.formats._ROWS_PER_CHUNK", 7)
-    network, examples = fresh(tiny_model), [*TRAIN.examples[:10], ("",), *TRAIN.examples[8:12], ("word " * 500,)]
-    alone = np.concatenate([outputs(network, [example], "embeddings") for example in examples])
-    np.testing.assert_allclose(outputs(network, examples, "embeddings"), alone, atol=1e-5)
+def test_inference_keeps_the_order_across_chunks_and_repeats(tiny_model):
+    network, distinct = fresh(tiny_model), [*TRAIN.examples[:10], ("",), ("word " * 500,)]
+    alone = np.concatenate([outputs(network, [example], "embeddings") for example in distinct])
+    rows = np.random.default_rng(0).integers(len(distinct), size=10_000)
+    chunks = list(network.chunks([distinct[row] for row in rows], lambda done: None))
+    assert len(chunks) > 1
+    np.testing.assert_allclose(np.concatenate([chunk["embeddings"] for chunk in chunks]), alone[rows], atol=1e-5)
 
 
 def test_a_checkpoint_without_a_head_is_not_used_as_it_is(tiny_model):
