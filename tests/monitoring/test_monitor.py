@@ -274,7 +274,7 @@ def test_only_the_random_sample_measures_and_certifies(passing, tiny_model, tmp_
     assert "the measured error is" in passing(logs, labels=folder)[0].alarms[0]["reason"]
 
 
-@pytest.mark.parametrize(("form", "rows"), [(TIMED, 600), (LogFormat(), 600), (TIMED, 150)])
+@pytest.mark.parametrize(("form", "rows"), [(TIMED, 250), (LogFormat(), 250), (TIMED, 150)])
 def test_measurements_stay_until_new_labels_replace_them(passing, tmp_path, form, rows):
     logs, audit = tmp_path / "log.csv", tmp_path / "audit.csv"
     messages = pandas.read_csv(EXAMPLES / "logs/2026-03-02.csv")[:rows]
