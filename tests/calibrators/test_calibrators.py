@@ -202,6 +202,7 @@ def test_dac_plus_with_a_memory_gives_the_confidences_of_release_0_2(own, expect
     assert method.confidence(new["logits"], signals(new)) == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_library_imports_no_torch():
     code = "import sys, calibrant.calibrators, calibrant.distances, calibrant.metrics; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -67,7 +67,8 @@ def test_splits_have_the_protocols_sizes(name, seen, sizes):
 
 
 @pytest.mark.parametrize(
-    "name", ["travel", *(pytest.param(n, marks=needs_shared) for n in ("clinc", "imdb", "banking77"))]
+    "name",
+    ["travel", *(pytest.param(n, marks=[needs_shared, pytest.mark.slow]) for n in ("clinc", "imdb", "banking77"))],
 )
 def test_calibration_rows_overlap_nothing(name, tiny_model):
     sources = ["own"] if name == "travel" else ["own", "sst2"]

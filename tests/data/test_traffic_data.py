@@ -69,6 +69,14 @@ def test_traffic_that_was_trained_on_draws_a_warning():
     assert "4 of 4 traffic texts are also in train" in load(file="train.csv", traffic="train.csv").notes[0]
 
 
+def test_rows_that_the_monitor_picked_are_no_sample_of_traffic():
+    picked = "text,label,predicted,picked_because\nhi,late,late,near the threshold\n"
+    with pytest.raises(InputError, match="not drawn at random"):
+        answered(picked)
+    with pytest.raises(InputError, match="not drawn at random"):
+        load(train="train.csv", traffic="answers.csv")
+
+
 def test_a_shift_keeps_its_in_scope_rows_and_changes_no_split():
     plain = load(file="train.csv", out_of_scope="other")
     corpus = load(file="train.csv", out_of_scope="other", shifts={"speech": "speech.csv"})

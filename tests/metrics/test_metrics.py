@@ -165,7 +165,7 @@ def sampled_ece(generator, overconfidence, copies, rows=150):
     return average("noise_mean", figures)
 
 
-@pytest.mark.parametrize("copies", [1, 4])
+@pytest.mark.parametrize("copies", [1, pytest.param(4, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("overconfidence", [0, 0.05, 0.25])
 def test_an_ece_interval_holds_its_figure_and_covers_the_truth_even_near_zero(overconfidence, copies):
     generator, trials, covered, tied = np.random.default_rng(0), 150, 0, 0

@@ -193,8 +193,9 @@ def bot(tmp_path_factory, tiny_model):
 
 @pytest.fixture
 def passing(bot, tmp_path, monkeypatch):
-    """One pass without Prefect or MLflow. Returns its findings, and the windows of the alarms that were news."""
+    """One pass without Prefect, MLflow or results.duckdb. Returns its findings, and the windows of the alarms that were news."""
     monkeypatch.setattr(monitor_results, "mirror_windows", lambda _: None)
+    monkeypatch.setattr("calibrant.flows.monitor_pass.refresh_database", tables.create_tables)
 
     def call(logs, form=TIMED, export=bot, **options):
         news, asked = [], MonitorOptions(logs, form, "week" if form.time else None, **options)
@@ -248,6 +249,7 @@ def test_typos_are_an_alarm(passing, tmp_path):
     assert "typos" in window["reason"]
 
 
+@pytest.mark.slow
 def test_only_the_random_sample_measures_and_certifies(passing, tiny_model, tmp_path):
     logs, folder = EXAMPLES / "logs/2026-03-02.csv", tmp_path / "round"
     passing(logs, to_label=folder)
@@ -274,7 +276,10 @@ def test_only_the_random_sample_measures_and_certifies(passing, tiny_model, tmp_
     assert "the measured error is" in passing(logs, labels=folder)[0].alarms[0]["reason"]
 
 
-@pytest.mark.parametrize(("form", "rows"), [(TIMED, 250), (LogFormat(), 250), (TIMED, 150)])
+@pytest.mark.parametrize(
+    ("form", "rows"),
+    [(TIMED, 250), *(pytest.param(*each, marks=pytest.mark.slow) for each in ((LogFormat(), 250), (TIMED, 150)))],
+)
 def test_measurements_stay_until_new_labels_replace_them(passing, tmp_path, form, rows):
     logs, audit = tmp_path / "log.csv", tmp_path / "audit.csv"
     messages = pandas.read_csv(EXAMPLES / "logs/2026-03-02.csv")[:rows]
@@ -297,6 +302,7 @@ def test_measurements_stay_until_new_labels_replace_them(passing, tmp_path, form
     assert not passing(logs, form, labels=audit)[0].alarms and not passing(logs, form)[0].alarms
 
 
+@pytest.mark.slow
 def test_messages_without_a_time_are_judged_and_measured_too(passing, tmp_path):
     timed, timeless = (pandas.read_csv(EXAMPLES / f"logs/2026-03-{day}.csv") for day in ("02", "23"))
     pandas.concat([timed, timeless.assign(time="")]).to_csv(tmp_path / "log.csv", index=False)
@@ -431,5 +437,5 @@ def test_times_as_programs_print_them(cell):
 def test_a_rotated_log_is_not_skipped_in_silence(passing, tmp_path):
     (logs := tmp_path / "logs").mkdir()
     for name in ("a.csv", "a.csv.1", ".hidden"):
-        shutil.copy(EXAMPLES / "logs/2026-03-02.csv", logs / name)
+        (logs / name).write_text("time,text,predicted,score\n2026-04-06,hello,check_in,0.5\n")
     assert "1 file(s) were not read, such as a.csv.1" in str(passing(logs)[0].notes)

@@ -165,6 +165,7 @@ def test_under_training_is_noticed(margin, shift, warning, tiny_model, tmp_path,
     assert warning in found[0] if warning else not found
 
 
+@pytest.mark.slow
 @needs_shared
 def test_the_papers_grid(tiny_model):
     content = load_suite("paper").model_dump(exclude_unset=True, exclude={"training", "methods", "ablations"})
