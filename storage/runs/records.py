@@ -1,7 +1,6 @@
 """What a run writes down about each checkpoint, so that no command has to work its plan out again."""
 
 from dataclasses import dataclass
-from typing import Self
 
 from pydantic import TypeAdapter
 
@@ -34,8 +33,11 @@ class CheckpointRecord:
     cells: tuple[RecordedCell, ...]
 
     @classmethod
-    def from_json(cls, text: str) -> Self:
-        return TypeAdapter(cls).validate_json(text)
+    def from_json(cls, text: str) -> "CheckpointRecord":
+        return _JSON.validate_json(text)
 
     def to_json(self) -> str:
-        return TypeAdapter(type(self)).dump_json(self).decode()
+        return _JSON.dump_json(self).decode()
+
+
+_JSON = TypeAdapter(CheckpointRecord)

@@ -29,9 +29,8 @@ from calibrant.signals import REFERENCE
 def vendor(tmp_path_factory, tiny_model):
     def build(folder):
         train = write_csv(folder / "train.csv", labelled(CORPUS.train))
-        record_run(
-            table_suite(folder, vendor_rows(), str(tiny_model), train=train) | {"max_error": 0.2}, folder / "store"
-        )
+        limits = {"max_error": 0.2, "max_reject": 0.1}
+        record_run(table_suite(folder, vendor_rows(), str(tiny_model), train=train) | limits, folder / "store")
 
     return built_once(tmp_path_factory, "vendor", build)[0]
 

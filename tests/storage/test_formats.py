@@ -5,6 +5,7 @@ import shutil
 import zipfile
 
 import duckdb
+import pyarrow.parquet as pq
 import pytest
 from helpers import FIGURES, ROOT, sql
 
@@ -138,6 +139,16 @@ def test_a_store_that_is_read_only_opens_and_is_left_as_it_was(unpack, monkeypat
     assert len(calibrant.sql(FIGURES, store=root / "store")) == len(expected["figures"])
     assert calibrant.thresholds("vendor", store=root / "store")["n_certifying"][0] == 502
     assert {path: path.read_bytes() for path in (root / "store").rglob("*") if path.is_file()} == before
+
+
+def test_a_fit_on_another_datasets_rows_is_never_made_again_on_the_datasets_own(unpack):
+    root, _ = unpack("two-runs")
+    for path in root.glob("store/results/cells/2*"):
+        cells = pq.read_table(path)
+        rows = [row | {"ood_source": row["ood_source"] and "sst2"} for row in cells.to_pylist()]
+        pq.write_table(cells.from_pylist(rows, cells.schema), path)
+    with pytest.raises(InputError, match="kept no rows of sst2"):
+        calibrant.export("tickets", root / "bot", oos_rate=0.4, store=root / "store")
 
 
 def test_a_rule_that_this_release_cannot_apply_is_refused(unpack):
