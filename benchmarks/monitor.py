@@ -16,7 +16,7 @@ from benchmarks.monitor_windows import Bot, Rows, draw
 from benchmarks.study import EVIDENCE, write_tables
 from calibrant.dashboards.blocks import percent
 from calibrant.dashboards.markup import markdown_table
-from calibrant.distances._words import words_in
+from calibrant.distances._texts import words_in
 from calibrant.monitoring.windows import ALARM
 
 _SIZE, _RATES, _USUAL_RATE = 2000, (0.05, 0.22, 0.5), 0.22

@@ -12,7 +12,7 @@ from calibrant import metrics
 from calibrant.catalogue import DISTANCES
 from calibrant.distances import GaussianMixture, Mahalanobis, NearestNeighbours, UnfamiliarWords, WhitenedNeighbours
 from calibrant.distances._search import least, open_search, sketch_search
-from calibrant.distances._second_opinion import HASHED_NGRAMS, SecondOpinion, ngram_counts
+from calibrant.distances._texts import HASHED_NGRAMS, SecondOpinion, ngram_counts
 from calibrant.outputs.fitted_signal import FittedSignal
 from calibrant.signals import Signal
 from calibrant.torch_search import torch_search

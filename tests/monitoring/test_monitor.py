@@ -18,7 +18,7 @@ from scipy.special import expit
 
 import calibrant
 from calibrant.deploy.export.reference_rows import Readings, ReferenceRows, Spelling, pooled_words
-from calibrant.distances._words import word_hash
+from calibrant.distances._texts import word_hash
 from calibrant.errors import InputError
 from calibrant.flows.monitor_pass import MonitorOptions, run_pass
 from calibrant.monitoring.estimate import TrafficMixture
@@ -193,7 +193,7 @@ def bot(tmp_path_factory, tiny_model):
 
 @pytest.fixture
 def passing(bot, tmp_path, monkeypatch):
-    """One pass without Prefect, MLflow or results.duckdb. Returns its findings, and the windows of the alarms that were news."""
+    """One pass without Prefect, MLflow or results.duckdb. Returns its findings, and the windows of new alarms."""
     monkeypatch.setattr(monitor_results, "mirror_windows", lambda _: None)
     monkeypatch.setattr("calibrant.flows.monitor_pass.refresh_database", tables.create_tables)
 

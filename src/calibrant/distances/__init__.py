@@ -3,7 +3,7 @@
 from calibrant.distances._base import Distance
 from calibrant.distances._gaussians import GaussianMixture, Mahalanobis, NormalisedMahalanobis, RelativeMahalanobis
 from calibrant.distances._knn import NearestNeighbours, WhitenedNeighbours
-from calibrant.distances._words import UnfamiliarWords
+from calibrant.distances._texts import UnfamiliarWords
 
 __all__ = [
     "Distance",

@@ -36,10 +36,9 @@ class NearestNeighbours(Distance):
         self.probes = probes
 
     def check_settings(self) -> None:
-        if self.k < 1:
-            raise ValueError(f"k must be at least 1, not {self.k}")
-        if self.probes < 1:
-            raise ValueError(f"probes must be at least 1, not {self.probes}")
+        for name, value in (("k", self.k), ("probes", self.probes)):
+            if value < 1:
+                raise ValueError(f"{name} must be at least 1, not {value}")
 
     def check_rows(self, rows: int) -> None:
         if self.k > rows:

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from calibrant.errors import InputError
 from calibrant.files.columns import Column, missing, no_such_column, positions
-from calibrant.files.grids import LONGEST_CELL, read_delimited, read_parquet, read_workbook
-from calibrant.files.nested import read_json, read_rasa
+from calibrant.files.formats import LONGEST_CELL, read_delimited, read_json, read_parquet, read_rasa, read_workbook
 from calibrant.files.table_file import Row, TableFile, as_text
 from calibrant.text import clean_text, mend_text
 

@@ -15,7 +15,7 @@ from sklearn.preprocessing import normalize
 
 from calibrant.arrays import Booleans, Floats, Integers
 from calibrant.deploy.export.reference_rows import ReferenceRows, plain_words
-from calibrant.distances._words import word_hash
+from calibrant.distances._texts import word_hash
 from calibrant.monitoring.estimate import Interval
 
 _GROUPS, _STARTS, _ROUNDS, _FEWEST_MESSAGES, _NAMING_WORDS = 5, 12, 2, 5, 3

@@ -9,7 +9,7 @@ import numpy as np
 from calibrant.arrays import Floats, Integers, finite
 from calibrant.catalogue import DISTANCES
 from calibrant.distances import NearestNeighbours, UnfamiliarWords
-from calibrant.distances._second_opinion import SecondOpinion
+from calibrant.distances._texts import SecondOpinion
 from calibrant.outputs.columns import ReadColumn
 from calibrant.signals import REFERENCE, Signal
 

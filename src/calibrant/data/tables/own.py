@@ -13,8 +13,7 @@ from calibrant.data.tables.dividing import Tables, divide
 from calibrant.data.tables.labelled import MOST_CLASSES, NO_CLASS, Labelled
 from calibrant.errors import InputError
 from calibrant.files.columns import Column, label_column, matches, text_columns
-from calibrant.files.grids import read_arrow
-from calibrant.files.nested import split_of
+from calibrant.files.formats import read_arrow, split_of
 from calibrant.files.table import Record, read_table, records_of, tables_in
 
 # What a row of traffic may lack. Leaving it out could hide an error from the certificate.

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from calibrant.arrays import Booleans, Floats, Integers
-from calibrant.distances._words import word_hash, words_in
+from calibrant.distances._texts import word_hash, words_in
 
 _MOST_ODD_WORDS = 3
 # A word is counted if so many different texts have it, or else so many rows and such a share of them, as "hello" has.
