@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from helpers import HOSTILE, ROOT, own_suite, record_run, sql, vendor_suite
+from helpers import HOSTILE, ROOT, easy_rows, record_run, sql, tiny_suite, vendor_suite, write_csv
 
 import calibrant
 from calibrant.flows.monitor_pass import MonitorOptions, run_pass
@@ -20,22 +20,18 @@ def fill(root, model):
     folder, store = root.parent, Store(root)
     record_run(vendor_suite(ROOT / "examples/answers.csv", model), root)
     calibrant.export("bot", folder / "bot", max_error=0.3, store=root)
+    options = MonitorOptions(ROOT / "examples/logs", LogFormat(time="time"), "week")
     with patch.object(monitor_results, "mirror_windows"):
-        run_pass(
-            MonitoredExport(folder / "bot"),
-            MonitorOptions(ROOT / "examples/logs", LogFormat(time="time"), "week"),
-            store,
-            print,
-        )
+        run_pass(MonitoredExport(folder / "bot"), options, store)
 
-    content = own_suite(folder, model)
-    header, *rows = (folder / "test.tsv").read_text().splitlines()
-    (folder / "voice.tsv").write_text("\n".join([header, *(f"{row} um" for row in rows)]))
+    splits = {"train": easy_rows(200, outside=0), "validation": easy_rows(500, 1), "test": easy_rows(300, 2, wrong=0.1)}
+    dataset = {name: write_csv(folder / f"{name}.csv", rows) for name, rows in splits.items()}
+    spoken = [(f"{text} um", label) for text, label in splits["test"] if label != "other"]
     # The shift's name looks like a noise's.
-    content["datasets"][0] |= {"out_of_scope": "out_of_scope", "shifts": {"voice-2": str(folder / "voice.tsv")}}
+    dataset |= {"name": "bot", "out_of_scope": "other", "shifts": {"voice-2": write_csv(folder / "voice.csv", spoken)}}
+    content = tiny_suite(model, datasets=[dataset], resamples=50)
     methods = ["uncalibrated", {"name": "ts", "label": HOSTILE}, "dac", "dac_plus"]
-    content |= {"name": HOSTILE, "methods": methods, "noise": {"keyboard": [1, 3]}, "oos_rate": 0.05, "confidence": 0.5}
-    content["models"][0] |= {"epochs": 12}
+    content |= {"name": HOSTILE, "methods": methods, "noise": {"keyboard": [1, 3]}, "oos_rate": 0.05}
     ablation = {"methods": ["dac"], "distances": ["knn", "mahalanobis"]}
     for each in (content, content | {"seeds": [0, 1], "ablations": [ablation]}):
         run_id = record_run(each, root)

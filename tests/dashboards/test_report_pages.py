@@ -15,6 +15,7 @@ from calibrant.dashboards.report import build_report
 from calibrant.storage.results.database import connect, query
 from calibrant.storage.store import Store
 
+pytestmark = pytest.mark.slow
 PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True}
 OUT_OF_SIGHT = """[...document.querySelectorAll('main :is(td, svg, pre, p, input), select')]
     .filter(e => e.getBoundingClientRect().right > innerWidth).map(e => e.closest('article, form').id)"""
