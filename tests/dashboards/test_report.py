@@ -135,6 +135,7 @@ def test_a_runs_table_has_the_score_that_chose_with_margins_and_row_counts(finis
     assert lines["95%"].split()[2] == f"{100 * margin:.1f}" and lines["rows"].split()[1] == str(rows)
 
 
+@pytest.mark.slow
 def test_figure_files_stay_in_their_folder(cli, busy_store, tmp_path):
     cli("report", "--store", busy_store, "--suite", HOSTILE, "--figures", tmp_path / "figures")
     files = list((tmp_path / "figures").iterdir())

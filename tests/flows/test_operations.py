@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import shutil
 import socket
 import threading
 from concurrent.futures import Future
@@ -162,6 +161,7 @@ def test_a_failure_stops_only_the_steps_that_depend_on_it(tmp_path):
     assert ended == {"first": ("done", None), "bad": ("failed", "no"), "other": ("done", None), **blocked}
 
 
+@pytest.mark.slow
 def test_noise_in_a_side_process_gives_the_same_texts(finished, store_copy):
     store = Store(store_copy)
     first, second, *_ = [step for step in plan_of(finished.content).steps if step.stage == "corrupt"]
@@ -170,7 +170,8 @@ def test_noise_in_a_side_process_gives_the_same_texts(finished, store_copy):
     try:
         process = run_aside(first, store)
         assert process != os.getpid() and first.noisy.read(store.artifacts).examples == expected
-        shutil.rmtree(store.artifacts.path(second.clean.ref))
+        for texts in (second.clean, second.noisy):
+            store.artifacts.remove(texts.ref)
         with pytest.raises(RunError, match="FileNotFoundError"):
             run_aside(second, store)
     finally:

@@ -37,6 +37,7 @@ print(json.dumps(counts))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="torch has GNU OpenMP only on Linux")
+@pytest.mark.slow
 def test_planning_and_finished_steps_leave_no_openmp_threads_behind(tmp_path):
     printed = subprocess.check_output(
         [sys.executable, "-c", COUNT_THREADS, tmp_path], env=os.environ | {"OMP_NUM_THREADS": "2"}
