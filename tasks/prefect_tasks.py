@@ -2,10 +2,13 @@
 
 import os
 import socket
+import threading
 import time
 import traceback
-from contextlib import nullcontext, suppress
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache, partial
+from queue import SimpleQueue
 from typing import Any
 
 from prefect import State, Task, task
@@ -16,11 +19,11 @@ from calibrant._environment import end_openmp_team, keep_libraries_quiet
 from calibrant.errors import RunError, describe_failure
 from calibrant.storage.runs.live import LiveRun
 from calibrant.storage.store import Store
-from calibrant.tasks.devices import claimed_device
 from calibrant.tasks.side_process import run_aside
 from calibrant.tasks.step import Step, StepContext
 
 STAGES = ("prepare", "corrupt", "finetune", "embed", "index", "calibrate")
+_FINDING_DEVICES = threading.Lock()
 
 
 class _StepError(RunError):
@@ -50,7 +53,7 @@ def _run(step: Step, store: str, run_id: str, aside: bool) -> dict[str, Any]:
     keep_libraries_quiet()
     opened = Store(store).open()
     report = partial(LiveRun(opened, run_id).report, step.id)
-    with claimed_device() if step.role == "GPU" else nullcontext("cpu") as device:
+    with _claimed_device() if step.role == "GPU" else nullcontext("cpu") as device:
         started = time.monotonic()
         report(0.0)
         if aside:
@@ -62,6 +65,31 @@ def _run(step: Step, store: str, run_id: str, aside: bool) -> dict[str, Any]:
                 end_openmp_team()
             process = os.getpid()
     return {"worker": f"{socket.gethostname()}:{process}", "device": device, "seconds": time.monotonic() - started}
+
+
+@contextmanager
+def _claimed_device() -> Iterator[str]:
+    """A GPU-role step has a device to itself. This waits for a free one, and makes it the thread's current one."""
+    import torch
+
+    with _FINDING_DEVICES:
+        free = _free_devices()
+    device = free.get()
+    try:
+        with nullcontext() if device == "cpu" else torch.cuda.device(device):
+            yield device
+    finally:
+        free.put(device)
+
+
+@cache
+def _free_devices() -> SimpleQueue[str]:
+    from calibrant.models.devices import local_devices
+
+    free: SimpleQueue[str] = SimpleQueue()
+    for device in local_devices():
+        free.put(device)
+    return free
 
 
 # The store decides what is reused. Prefect's own cache would miss a changed file behind a path.

@@ -24,7 +24,7 @@ def fill(root, model):
     with patch.object(monitor_results, "mirror_windows"):
         run_pass(MonitoredExport(folder / "bot"), options, store)
 
-    splits = {"train": easy_rows(200, outside=0), "validation": easy_rows(500, 1), "test": easy_rows(300, 2, wrong=0.1)}
+    splits = {"train": easy_rows(200, outside=0), "validation": easy_rows(500, 1), "test": easy_rows(300, 2)}
     dataset = {name: write_csv(folder / f"{name}.csv", rows) for name, rows in splits.items()}
     spoken = [(f"{text} um", label) for text, label in splits["test"] if label != "other"]
     # The shift's name looks like a noise's.

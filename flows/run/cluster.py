@@ -14,9 +14,9 @@ from calibrant._version import __version__
 from calibrant.errors import InputError, one_line
 from calibrant.flows.run.runners import StepRunner
 from calibrant.flows.servers.prefect_server import refusal_by_prefect
+from calibrant.models.devices import describe_device
 from calibrant.models.recipe import Precision
 from calibrant.storage.store import Store
-from calibrant.tasks.devices import describe_device
 from calibrant.tasks.step import Step, WorkerRole
 
 _ROLES: tuple[WorkerRole, ...] = ("GPU", "CPU")

@@ -6,14 +6,15 @@ import threading
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, Self
 
+import torch
 from filelock import FileLock
 from prefect.client.schemas.objects import TaskRunResult
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from calibrant._environment import end_openmp_team
+from calibrant.models.devices import describe_device, local_devices
 from calibrant.models.recipe import Precision
 from calibrant.storage.store import Store
-from calibrant.tasks.devices import describe_device, local_devices
 from calibrant.tasks.prefect_tasks import TASKS
 from calibrant.tasks.prepare import Corrupt
 from calibrant.tasks.side_process import stop_side_processes
@@ -44,8 +45,6 @@ class StepRunner:
 
     def gpu_lock(self) -> AbstractContextManager[object]:
         """Waits until no other deployment of this store uses this machine's GPUs."""
-        import torch
-
         # Counted, not probed: a GPU that another deployment has filled would fail the probe.
         path = self.store.work / f"gpus-{socket.gethostname()}.lock"
         return FileLock(path) if torch.cuda.device_count() else nullcontext()

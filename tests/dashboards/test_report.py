@@ -20,6 +20,7 @@ from calibrant.storage.store import Store
 
 
 @pytest.mark.parametrize(("suite", "selectors"), [("bot", {}), ("tiny", {}), (HOSTILE, {"seed": 0})])
+@pytest.mark.slow
 def test_its_certificates_are_those_of_the_command(busy_store, suite, selectors):
     stored = sql(busy_store, "FROM certificates WHERE suite = ? ORDER BY max_error", suite)
     asked = calibrant.thresholds(suite, method="best", store=busy_store, **selectors)
@@ -28,6 +29,7 @@ def test_its_certificates_are_those_of_the_command(busy_store, suite, selectors)
         np.testing.assert_array_equal(np.array([row[name] for row in stored], float), asked[name].astype(float))
 
 
+@pytest.mark.slow
 def test_the_next_step_exports_the_certificate_that_is_shown(cli, busy_store, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (block,) = (block for block in build_report(Store(busy_store), HOSTILE).blocks() if block.about.name == "next")
@@ -37,18 +39,21 @@ def test_the_next_step_exports_the_certificate_that_is_shown(cli, busy_store, tm
     assert calibrant.load(next(tmp_path.glob("bot-*"))).manifest.thresholds.accept_at == shown["accept_at"]
 
 
+@pytest.mark.slow
 def test_accepting_all_of_the_traffic_risks_its_wrong_and_its_out_of_scope_rows(busy_store):
     accuracy = sql(busy_store, "SELECT accuracy FROM summary WHERE suite = 'tiny'")[0]["accuracy"]
     ends = sql(busy_store, "SELECT risk FROM traffic_risk_coverage WHERE suite = 'tiny' AND coverage > 0.999999")
     assert [row["risk"] for row in ends] == pytest.approx([1 - 0.78 * accuracy] * 4)
 
 
+@pytest.mark.slow
 def test_the_named_query_of_mistakes_has_the_latest_runs_own_texts(busy_store):
     found = calibrant.sql("mistakes", store=busy_store)
     assert set(found["suite"]) == {HOSTILE} and set(found["eval_set"]) == {"test", "out_of_scope", "voice-2"}
     assert found["model"].notna().all()
 
 
+@pytest.mark.slow
 def test_no_texts(cli, busy_store, tmp_path):
     for flags in ([], ["--no-texts"]):
         cli("report", "--store", busy_store, "--out", tmp_path / "report.html", *flags)

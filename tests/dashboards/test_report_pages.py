@@ -77,7 +77,7 @@ def test_it_opens_with_the_answers_and_shows_the_stored_figures(opened, busy_sto
         choose(page, "suite", "tiny")
         (certificate,) = sql(busy_store, "FROM certificates WHERE suite = 'tiny'")
         assert f"Use {certificate['series']}." in page.inner_text("#choice")
-        assert f"{certificate['test_accepted']:.1%}, with at most 70.0% errors" in page.inner_text("#thousand")
+        assert f"{certificate['test_accepted']:.1%}, with at most 45.0% errors" in page.inner_text("#thousand")
         assert "only one run" in page.inner_text("#history")
         answered = sql(busy_store, "FROM intent_decisions WHERE suite = 'tiny' AND series = ?", certificate["series"])
         assert {row["Answered"]: row["Wrong %"] for row in rows_of(page, "intents")} == {

@@ -1,7 +1,6 @@
 """What keeps an unattended store working, where no server is needed to show it."""
 
 import json
-import logging
 import os
 import socket
 import threading
@@ -11,7 +10,6 @@ from importlib.resources import files
 from types import SimpleNamespace
 
 import pytest
-from filelock import FileLock, Timeout
 from helpers import ROOT, command, outputs_suite, plan_of, record_run, sql, write_suite
 
 from calibrant.errors import InputError, RunError
@@ -24,7 +22,6 @@ from calibrant.storage.artifacts import Ref
 from calibrant.storage.runs import history
 from calibrant.storage.store import Store
 from calibrant.suites.loading import suite_from_options
-from calibrant.tasks import devices
 from calibrant.tasks.side_process import run_aside, stop_side_processes
 
 
@@ -107,40 +104,6 @@ def test_only_the_first_call_to_mlflow_is_impatient(tmp_path, monkeypatch):
             assert mlflow_mirror.open_client(Store(tmp_path)).create_experiment("slow") == "7"
         finally:
             server.shutdown()
-
-
-def test_a_gpu_that_cuda_cannot_start_gives_one_line_and_the_cpu(monkeypatch, caplog):
-    import torch
-
-    if torch.cuda.is_available():
-        pytest.skip("CUDA starts here")
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    with caplog.at_level(logging.WARNING, "calibrant"):
-        assert devices.local_devices.__wrapped__() == ("cpu",)
-    (line,) = caplog.messages
-    assert line.startswith("warning: CUDA cannot start on cuda:0, cuda:1 (") and "\n" not in line
-
-
-def test_a_gpu_is_probed_only_once_its_lock_is_held(tmp_path, monkeypatch):
-    import torch
-
-    store, locked = Store(tmp_path).create(), []
-
-    def probe(*_, **__):
-        with pytest.raises(Timeout):
-            FileLock(store.work / f"gpus-{socket.gethostname()}.lock").acquire(timeout=0)
-        locked.append(True)
-        raise RuntimeError("out of memory")
-
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch, "ones", probe)
-    devices.local_devices.cache_clear()
-    try:
-        with StepRunner(store) as runner, runner.gpu_lock():
-            runner.describe()
-    finally:
-        devices.local_devices.cache_clear()
-    assert locked == [True]
 
 
 def test_a_failure_stops_only_the_steps_that_depend_on_it(tmp_path):

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
+from calibrant.models.devices import describe_device
 from calibrant.models.formats import ModelRecord, open_model
 from calibrant.models.network import TransformerNetwork
 from calibrant.models.recipe import Recipe
 from calibrant.models.training import finetune
-from calibrant.tasks.devices import describe_device
 
 EXAMPLES = [("book my flight",), ("a hotel for two nights",), ("cancel it",), ("where is my bag",)] * 3
 LABELS = np.array([0, 1, 0, 1] * 3)

@@ -93,6 +93,8 @@ class RunningCheckpoint(Checkpoint):
 
             if lacks_native(model.precision):
                 yield f"this CPU only emulates {model.precision}, which is slower than float32; remove precision"
+        elif (planning.precision, model.precision) == ("float16", "bfloat16"):
+            yield f"{planning.device} only emulates bfloat16, which is slower than float32; remove precision"
         yield from try_model(model, self.data, planning, self.classes.names if self.finetune else None)
 
     def warnings_after(self, artifacts: Artifacts) -> Iterator[str]:

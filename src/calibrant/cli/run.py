@@ -52,7 +52,7 @@ def run(arguments: Namespace) -> int:
 def plan(arguments: Namespace) -> None:
     """It runs no step."""
     from calibrant.flows.planning.plan import make_plan
-    from calibrant.tasks.devices import describe_device
+    from calibrant.models.devices import describe_device
 
     suite, store = suite_of(arguments), Store(arguments.store)
     store = store.open() if store.exists else store

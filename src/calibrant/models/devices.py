@@ -1,16 +1,18 @@
 """Runs torch models alike on a CPU and a GPU: mixed precision, seeding, and batches that fit in memory."""
 
+import logging
 import threading
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from calibrant.errors import one_line
 from calibrant.models.fast.cpu_layers import cpu_capabilities, lay_out_weights
 from calibrant.models.formats import Columns, Example, Model, in_chunks
 from calibrant.models.recipe import Precision
@@ -51,13 +53,14 @@ class TorchModel(nn.Module, Model):
         return next(self.parameters()).device
 
     def on_device(self, device: str | None) -> Self:
-        if device is None and not torch.cuda.is_available() and lacks_native(self.precision):
+        """Without a `device`, as an export is loaded, it takes the first that works."""
+        if device is None and lacks_native(self.precision, device := local_devices()[0]):
             warnings.warn(
-                f"this export was calibrated in {self.precision}, which this CPU only emulates, and slowly; "
-                "export with --runtime onnx to calibrate and serve in float32",
+                f"this export was calibrated in {self.precision}, which this {'CPU' if device == 'cpu' else 'GPU'} "
+                "only emulates, and slowly; export with --runtime onnx to calibrate and serve in float32",
                 stacklevel=3,
             )
-        self.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self.to(device)
         lay_out_weights(self.model.base_model, self.precision)
         return self
 
@@ -89,14 +92,48 @@ class TorchModel(nn.Module, Model):
         return {name: np.concatenate([result[name] for result in results])[np.argsort(order)] for name in results[0]}
 
 
+@cache
+def local_devices() -> tuple[str, ...]:
+    """The GPUs on which torch can really compute, else the CPU. One line is logged for those that it cannot start."""
+    faults = {f"cuda:{index}": _fault_of(f"cuda:{index}") for index in range(torch.cuda.device_count())}
+    usable = tuple(device for device, fault in faults.items() if fault is None) or ("cpu",)
+    if broken := {device: fault for device, fault in faults.items() if fault}:
+        logging.getLogger("calibrant").warning(
+            "warning: CUDA cannot start on %s (%s), so this uses %s; install a torch built for this GPU and its driver",
+            ", ".join(broken), next(iter(broken.values())), ", ".join(usable),
+        )  # fmt: skip
+    return usable
+
+
+def _fault_of(device: str) -> str | None:
+    """torch also counts GPUs whose driver is too old, or for which it has no kernels. Only running one tells."""
+    try:
+        torch.ones(1, device=device).add_(1).item()
+    except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
+        return one_line(error, 120)
+    return None
+
+
+def describe_device() -> tuple[str, Precision]:
+    """This process's kinds of device, and the fastest precision that suits them all."""
+    devices = local_devices()
+    has_bfloat16 = not any(lacks_native("bfloat16", device) for device in devices)
+    if devices == ("cpu",):
+        return "cpu", "bfloat16" if has_bfloat16 else "float32"
+    return ", ".join(sorted(set(map(torch.cuda.get_device_name, devices)))), "bfloat16" if has_bfloat16 else "float16"
+
+
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:
     """With float32, it suspends any mixed precision around it."""
     is_mixed = precision != "float32"
     return torch.autocast(device.type, getattr(torch, precision) if is_mixed else None, enabled=is_mixed)
 
 
-def lacks_native(precision: Precision) -> bool:
-    """Whether this machine's CPU only emulates `precision`, and so is slower in it than in float32."""
+def lacks_native(precision: Precision, device: str = "cpu") -> bool:
+    """Whether the device only emulates `precision`, and so is slower in it than in float32."""
+    if device != "cpu":
+        # bfloat16 came with Ampere, and every GPU has float16.
+        return precision == "bfloat16" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] < 8
     flags = {"bfloat16": ("avx512_bf16", "amx_bf16", "bf16"), "float16": ("amx_fp16", "fp16_arith")}
     return precision in flags and not any(map(cpu_capabilities().get, flags[precision]))
 
