@@ -58,8 +58,8 @@ def test_a_card_that_emulates_bfloat16_gets_a_warning(generation, precision, tin
     monkeypatch.setattr(devices, "local_devices", lambda: ("cuda:0",))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "the card")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
-    assert (device := devices.describe_device()) == ("the card", precision)
+    assert devices.describe_device() == ("the card", precision)
     content = tiny_suite(tiny_model)
     content["models"][0]["precision"] = "bfloat16"
-    plan = make_plan(parse_suite(content, Path.cwd(), "suite"), None, *device)
+    plan = make_plan(parse_suite(content, Path.cwd(), "suite"), None, "the card", precision)
     assert ("the card only emulates bfloat16" in str(plan.problems)) == (precision == "float16")
