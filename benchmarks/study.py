@@ -49,7 +49,7 @@ def run(suite: Path) -> None:
 
 
 def from_latest_run(view: str, suite: str) -> list[dict[str, Any]]:
-    with connect(Store()) as connection:
+    with connect(Store().open()) as connection:
         return query(connection, f"FROM {view} WHERE run_id IN (SELECT run_id FROM latest_runs WHERE suite = ?)", suite)
 
 

@@ -1,1 +1,1 @@
-"""A store and a schedule left alone: the figures of docs/operations.md."""
+"""A store and a schedule left alone: the figures of docs/evidence/operations.md."""
