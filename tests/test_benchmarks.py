@@ -2,6 +2,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 from helpers import ROOT, SHARED, needs_shared, record_run, sql
 from ruamel.yaml import YAML
 
@@ -13,12 +14,14 @@ runpy.run_module("benchmarks.gpu", run_name="__main__")
 """
 
 
+@pytest.mark.slow
 def test_the_gpu_check_needs_only_torch_transformers_and_numpy():
     done = subprocess.run([sys.executable, "-c", BARE_IMAGE, "--rehearse"], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("\n|") == 6 and "accelerate is missing" in done.stdout
 
 
+@pytest.mark.slow
 @needs_shared
 def test_the_papers_tables_come_from_the_store_beside_the_published_figures(tiny_model, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
