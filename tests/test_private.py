@@ -14,7 +14,6 @@ import pytest
 from helpers import (
     FIGURES,
     answers,
-    command,
     easy_rows,
     in_prefect,
     running,
@@ -197,7 +196,7 @@ def marked(rows):
 
 
 @pytest.mark.slow
-def test_a_marker_in_every_message_stays_in_the_store(tiny_model, tmp_path):
+def test_a_marker_in_every_message_stays_in_the_store(cli, tiny_model, tmp_path, monkeypatch):
     inputs, outside, store = (tmp_path / name for name in ("inputs", "outside", "store"))
     for folder in (inputs, outside / "temporary", outside / "mlflow"):
         folder.mkdir(parents=True)
@@ -215,37 +214,33 @@ def test_a_marker_in_every_message_stays_in_the_store(tiny_model, tmp_path):
     log = write_csv(inputs / "log.csv", logged, ("text", "label", "predicted", "score", "time"))
 
     port = free_port()
-    env = {name: str(outside / "temporary") for name in ("TMPDIR", "XDG_CACHE_HOME", "HF_HOME")}
-    team = {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{port}"}
-
-    def calibrant_says(*arguments, expect=0, mlflow=team):
-        return command(*arguments, expect=expect, env=env | mlflow, cwd=outside)
-
+    for name in ("TMPDIR", "XDG_CACHE_HOME", "HF_HOME"):
+        monkeypatch.setenv(name, str(outside / "temporary"))
+    monkeypatch.setattr(tempfile, "tempdir", str(outside / "temporary"))
+    monkeypatch.chdir(outside)
     server = "server", "--port", port, "--workers", 1, "--backend-store-uri", "sqlite:///team.db"
     options = {"env": {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}, "log": outside / "mlflow/log"}
     with running(*server, module="mlflow", cwd=outside / "mlflow", **options):
-        wait_until(lambda: answers(f"{team['MLFLOW_TRACKING_URI']}/health"))
-        printed = [*calibrant_says("run", suite, "--store", store)]
+        wait_until(lambda: answers(f"http://127.0.0.1:{port}/health"))
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
+        printed = [*cli("run", suite, "--store", store)]
         assert "warning: bot" in printed[1] and "train.csv" in printed[1] and "MLflow" not in printed[1]
-        for model in ("own", "vendor"):
-            printed += calibrant_says("export", "tiny", "--model", model, "--out", model, "--mlflow", "--store", store)
-            out, err = calibrant_says("predict", model, log, "--format", "jsonl")
+        for model, flags in (("own", []), ("vendor", ["--max-error", 0.1, "--mlflow"])):
+            printed += cli("export", "tiny", "--model", model, "--out", model, *flags, "--store", store)
+            out, err = cli("predict", model, log, "--format", "jsonl")
             answered = list(map(json.loads, out.splitlines()))
             assert [each.pop("text") for each in answered] == [row[0] for row in logged]
             printed += [json.dumps(answered), err]
-        monitor = "monitor", "vendor", log, "--time", "time", "--every", "week", "--store", store
-        # Whoever runs it on their own logs is shown the topic, unless they ask not to be.
-        assert MARKER in calibrant_says(*monitor, expect=1)[1]
-        assert (
-            MARKER
-            in sql(store, "SELECT max(reason) AS reason FROM monitor_windows WHERE status = 'alarm'")[0]["reason"]
-        )
-        printed += calibrant_says("store", "mirror", "--store", store, mlflow={})
-        printed += calibrant_says("store", "export", "results.duckdb", "--store", store)
-        printed += calibrant_says("report", "--no-texts", "--out", "report.html", "--store", store)
-        printed += calibrant_says(*monitor, "--no-texts", expect=1)
+        # Its topics and examples are its answer, to whoever gave it the logs.
+        out, err = cli("monitor", "vendor", log, "--time", "time", "--every", "week", "--store", store, expect=1)
+        assert MARKER in err and "MLflow" not in err
+    assert MARKER in str(sql(store, "SELECT reason FROM monitor_windows WHERE status = 'alarm'"))
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    printed += [out, *cli("store", "mirror", "--store", store)]
+    printed += cli("store", "export", "results.duckdb", "--store", store)
+    printed += cli("report", "--no-texts", "--out", "report.html", "--store", store)
 
     assert not [text for text in printed if MARKER in text]
-    assert [name for (name,) in in_prefect(store, "SELECT state_name FROM flow_run")].count("Alarm") == 2
+    assert sorted(in_prefect(store, "SELECT state_name FROM flow_run")) == [("Alarm",), ("Completed",)]
     assert holding_the_marker(store / "artifacts") and holding_the_marker(store / "reports")
     assert holding_the_marker(outside, store / "prefect", store / "mlflow", store / "work") == []
