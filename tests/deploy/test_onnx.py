@@ -151,7 +151,9 @@ def test_beside_the_runtime_the_full_package_is_the_one_imported(int8, tmp_path)
 
 
 @pytest.mark.slow
-def test_a_fresh_environment_with_only_the_runtime_gives_the_same_decisions(int8, finished, tested, tmp_path):
+def test_the_runtime_alone_gives_the_same_decisions(int8, finished, tested, tmp_path, monkeypatch):
+    # Through it, the fresh environment would find the full package.
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
     python, texts = tmp_path / "venv/bin/python", [*(row["text"] for row in tested), "", "你好 👍", "my bag " * 200]
     install = "--python", python, "install", "--quiet", "--constraint", ROOT / "constraints.txt", write_wheel(tmp_path)
