@@ -25,7 +25,7 @@ from calibrant.tasks.step import Step, StepContext
 
 @dataclass(frozen=True)
 class Index(Step):
-    """`run_outputs` has the training rows and the sets to measure."""
+    """Fits a distance on the training rows of `run_outputs`, and measures each of its other sets."""
 
     stage = "index"
     role = "GPU"
@@ -39,7 +39,7 @@ class Index(Step):
     @property
     def inputs(self) -> list[Ref]:
         sets = self.run_outputs.sets
-        read = [*(rows.holding(self.signal.on) for rows in sets), *(rows.outputs for rows in self.measured)]
+        read = [*(rows.artifact_with(self.signal.on) for rows in sets), *(rows.outputs for rows in self.measured)]
         return [*(rows.texts.ref for rows in sets), *read]
 
     @property
@@ -77,7 +77,7 @@ class Index(Step):
 
 @dataclass(frozen=True)
 class Calibrate(Step):
-    """An ablation's cell keeps no predictions, and is no candidate in the choice of method."""
+    """Fits and scores one method. An ablation keeps no predictions, and is no candidate in the choice of method."""
 
     stage = "calibrate"
     artifact_kind = "cell"

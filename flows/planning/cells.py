@@ -22,6 +22,9 @@ from calibrant.tasks.embed import Embed, PlannedModel
 from calibrant.tasks.prepare import Corrupt
 from calibrant.tasks.step import Step
 
+# The suite's own methods, distances and sources: an ablation that changes nothing.
+_MAIN_GRID = Ablation()
+
 
 @dataclass(frozen=True)
 class Cell:
@@ -103,7 +106,7 @@ class PlannedCheckpoint:
         return self.data.ood_sources(asked if self.checkpoint.answers_new_texts else [OWN])
 
     def _default_sources(self) -> Iterator[StoredRows]:
-        for source in self._sources(Ablation()):
+        for source in self._sources(_MAIN_GRID):
             try:
                 blocks = self.data.ood_sample(source, max(self._suite.ood_sizes))[1]
             except UnavailableError:
@@ -135,10 +138,10 @@ class PlannedCheckpoint:
         return Index(f"{self.name}/{signal}", replace(self.outputs, sets=(self.outputs.train, *sets)), signal)
 
     def _cells(self) -> Iterator[Cell]:
-        suite, dataset, own_grid = self._suite, self.data.spec.name, Ablation()
+        suite, dataset = self._suite, self.data.spec.name
         are_stated, training = "methods" in suite.model_fields_set, self.checkpoint.training
         own_defaults = [] if are_stated else list(map(MethodSpec.model_validate, self.checkpoint.default_methods or ()))
-        for grid in (own_grid, *suite.ablations):
+        for grid in (_MAIN_GRID, *suite.ablations):
             if dataset not in (grid.datasets or [dataset]) or training not in (grid.training or [training]):
                 continue
             for method in grid.methods or own_defaults or suite.methods:
@@ -157,7 +160,7 @@ class PlannedCheckpoint:
                 samples: list[tuple[str, int] | None] = [*product(sources, grid.ood_sizes or suite.ood_sizes)] or [None]
                 distances: list[DistanceSpec | None] = [*(grid.distances or suite.distances)]
                 for distance, sample in product(distances if unfitted.takes_distance else [None], samples):
-                    yield self._cell(method, distance, sample, is_ablation=grid is not own_grid)
+                    yield self._cell(method, distance, sample, is_ablation=grid is not _MAIN_GRID)
 
     def _cell(
         self, method: MethodSpec, distance: DistanceSpec | None, sample: tuple[str, int] | None, is_ablation: bool

@@ -45,9 +45,9 @@ def clear_damage(store: Store, plan: Plan) -> list[Problem]:
             if artifacts.path(ref).is_dir() and (damaged := artifacts.damage(ref)):
                 subject = damaged.relative_to(store.root).as_posix()
                 problems.append(Problem("warning", subject, "it was damaged, so this run made it again"))
-                # Training again may give other weights, which the old outputs and thresholds would not fit.
-                if ref.kind == "checkpoint":
-                    stale.add(ref)
+            # Training again may give other weights, which the old outputs and thresholds would not fit.
+            if ref.kind == "checkpoint" and not artifacts.has(ref):
+                stale.add(ref)
     # The checkpoint last, so that a run that is killed here leaves the damage for the next one to find.
     for ref in sorted(stale, key=lambda ref: ref.kind == "checkpoint"):
         artifacts.remove(ref)

@@ -65,8 +65,9 @@ def run(
     from calibrant.storage.store import Store
     from calibrant.suites.loading import suite_from_options
 
-    for name in options.keys() - (known := inspect.signature(suite_from_options).parameters):
-        raise unknown_name("argument", name, known)
+    known = inspect.signature(suite_from_options).parameters
+    if unknown := options.keys() - known:
+        raise unknown_name("argument", min(unknown), known)
     loaded = suite_from_options(suite, **options)
     return run_suite(loaded, Store(store), data_mirror(data_dir), dask, watcher)
 
@@ -169,8 +170,8 @@ def export(
     """Writes a calibrator and its thresholds to the new folder `out`, which `calibrant.load` opens.
 
     Args:
-        outputs: As for `thresholds`, and so are `method` to `vouch`, `store` and `which`. For an .npz, `model`
-            is the folder or Hub id of the model that made it. `oos_rate` alone gives confidences without a decision.
+        outputs: As for `thresholds`, like every argument that the two share. For an .npz, `model` is the folder or
+            Hub id of the model that made it. `oos_rate` alone gives confidences without a decision.
         accept_at: A threshold of your own in the place of `max_error`. It is marked as uncertified.
         texts: Puts the training texts into the export, and so into every answer. `no_texts` overrules it.
         no_model: Keeps the model's fingerprint but not its files.

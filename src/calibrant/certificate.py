@@ -35,7 +35,7 @@ class Evidence:
         return cls(method.confidence(logits, signals), method.in_scope(logits, signals), unreadable)
 
     @property
-    def to_accept(self) -> Floats:
+    def acceptance_score(self) -> Floats:
         """What `accept_at` is compared with. Every threshold is above 0, so nothing with a 0 here is ever accepted."""
         return np.where(self.unreadable, 0.0, self.confidence)
 
@@ -54,6 +54,7 @@ class Certificate:
     advice: str | None = None
     max_error: float | None = None
     oos_rate: float = 0.0
+    # That the bounds hold. It is no message's confidence.
     confidence: float = 0.95
     max_reject: float = 0.02
     test_error: float | None = None
@@ -95,7 +96,7 @@ class Certificate:
         if self.checks_scope and evidence.in_scope is not None:
             rejected |= evidence.in_scope < self.out_of_scope_below
         rejected &= evidence.confidence < accept_at
-        return np.where(evidence.to_accept >= accept_at, "accept", np.where(rejected, "reject", "clarify"))
+        return np.where(evidence.acceptance_score >= accept_at, "accept", np.where(rejected, "reject", "clarify"))
 
     def gets_options(self, evidence: Evidence) -> Booleans:
         """Which messages are offered a menu: those that are clarified, and are probably in scope."""

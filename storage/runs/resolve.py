@@ -37,8 +37,8 @@ def open_outputs(
     name: Location, store: Location | None, which: Mapping[str, Any], vouch: bool = False, **asked: float | None
 ) -> "SavedRun | _FileOutputs":
     """`which` chooses among a run's checkpoints. `asked` has fields of `Spec` that overrule the run's, or None."""
-    for key in which.keys() - SELECTORS:
-        raise unknown_name("argument", key, SELECTORS)
+    if unknown := which.keys() - SELECTORS:
+        raise unknown_name("argument", min(unknown), SELECTORS)
     given: dict[str, Any] = {key: float(value) for key, value in asked.items() if value is not None}
     for key, value in given.items():
         if not _LEAST[key] <= value < 1:

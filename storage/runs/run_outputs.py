@@ -36,11 +36,11 @@ _ROLES = {
     SPARE_OUT_OF_SCOPE: Role.CERTIFY,
     UNLABELLED_SET: Role.CERTIFY,
     f"{CALIBRATION}/": Role.COPY,
-    "source/": Role.SOURCE,
+    "source/": Role.OOD_SOURCE,
 }
 _INDEX_VERSION = 1
 # A run embeds these sets only if one of its methods reads them.
-ON_DEMAND = (Role.TRAIN, Role.COPY, Role.SOURCE)
+ON_DEMAND = (Role.TRAIN, Role.COPY, Role.OOD_SOURCE)
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class StoredRows:
     def role(self) -> Role:
         return _ROLES.get(self.kind, Role.EVALUATE)
 
-    def holding(self, column: str) -> Ref:
+    def artifact_with(self, column: str) -> Ref:
         return self.reference if column == REFERENCE and self.reference else self.outputs
 
 
@@ -88,18 +88,18 @@ class RunOutputs:
         assert self.train is not None
         name = signal.distance if signal.on in ("texts", REFERENCE) else DISTANCES.identity(str(signal.distance))
         what = name, signal.on, FittedSignal.unfitted(signal).estimator.get_params()
-        rows = self.train.holding(signal.on), self.train.texts.key, self.classes.column_of
+        rows = self.train.artifact_with(signal.on), self.train.texts.key, self.classes.column_of
         classes = [len(self.classes.names)] if signal.on == REFERENCE else []
         return Ref("index", key_of(_INDEX_VERSION, what, (*rows, *classes)))
 
     def values_of(self, signal: Signal, rows: StoredRows) -> Ref:
         """The artifact that holds the signal's values for these rows."""
         if signal.distance is None:
-            return rows.holding(signal.on)
+            return rows.artifact_with(signal.on)
         return Ref("distances", key_of(self.index_of(signal), rows.outputs))
 
     def located_origin(self, artifacts: Artifacts) -> Origin:
-        """A model that the store made is recorded by its artifact, since the store may move. This has its folder."""
+        """The origin with its model's present folder. The record has only the artifact, since a store may move."""
         if (model := self.origin.model) is None or model.artifact is None:
             return self.origin
         folder = artifacts.require(Ref("checkpoint", model.artifact))
@@ -172,7 +172,7 @@ class _ColumnReader:
         self._model = cache(self._open)
 
     def read(self, rows: StoredRows, column: str) -> Any:
-        artifacts, ref = self._artifacts, rows.holding(column)
+        artifacts, ref = self._artifacts, rows.artifact_with(column)
         if column == "texts":
             return [" ".join(example) for example in rows.texts.read(artifacts).examples]
         if rows.role in ON_DEMAND and not artifacts.path(ref).exists():
@@ -180,10 +180,10 @@ class _ColumnReader:
         path = artifacts.require(ref) / f"{'embeddings' if column == REFERENCE else column}.npy"
         if column not in FLAGS or path.exists():
             return np.load(path, mmap_mode="r")
-        # Outputs keep their keys from one release to the next, and earlier ones have at most the count of a flag.
+        # Earlier releases stored at most the number of flagged rows. Unless that is 0, the model must say which.
         if artifacts.facts(ref).get(column) == 0:
             return np.zeros(rows.texts.size)
-        return self._model(False).outputs(rows.texts.read(artifacts).examples)[column]
+        return self._model(is_reference=False).outputs(rows.texts.read(artifacts).examples)[column]
 
     def _open(self, is_reference: bool) -> Model:
         saved = self._run.origin.reference if is_reference else self._run.located_origin(self._artifacts).model
@@ -192,7 +192,7 @@ class _ColumnReader:
         return saved.open()
 
     def _embed(self, rows: StoredRows, column: str, folder: Path) -> dict[str, Any]:
-        model, examples = self._model(column == REFERENCE), rows.texts.read(self._artifacts).examples
+        model, examples = self._model(is_reference=column == REFERENCE), rows.texts.read(self._artifacts).examples
         logging.getLogger("calibrant").warning(
             "Embedding %d rows (%s) that the run's own methods did not need", len(examples), rows.name
         )

@@ -1,6 +1,6 @@
 """One checkpoint of a stored run, as commands calibrate it, and the certificates that the views show of it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,7 +29,7 @@ Row = Mapping[str, Any]
 
 @dataclass(kw_only=True)
 class SavedRun(ModelOutputs):
-    """It gives the run's own calibrators and choice wherever what is asked is what the run asked."""
+    """Reuses the run's stored fits and choice, as far as the settings match the run's."""
 
     store: Store
     record: CheckpointRecord
@@ -117,23 +117,24 @@ def certify_run(store: Store, run_id: str) -> list[Problem]:
     """
     problems = []
     with connect_to_runs(store, as_of=run_id) as connection:
+        # Each model's chosen method, for its lowest seed.
         advised = {row["cell"] for row in query(connection, "SELECT cell FROM stored.advised WHERE run_id = ?", run_id)}
         for row in checkpoints_of(connection, run_id):
             subject = "/".join([row["dataset"], row["model"], f"seed-{row['seed']}"])
             try:
-                lines = dict(_stated_lines(SavedRun.of(store, connection, row), advised))
+                stated = _store_certificates(SavedRun.of(store, connection, row), advised)
             except (InputError, RunError) as error:
                 problems.append(Problem("warning", subject, f"has no thresholds: {describe_failure(error)}"))
                 continue
-            if lines and not any(line["certified"] for line in lines.values()):
-                advice = lines.get("dac_plus", next(iter(lines.values())))["advice"]
+            if stated and not any(certificate["certified"] for certificate in stated):
+                advice = max(stated, key=lambda certificate: certificate["method"] == "dac_plus")["advice"]
                 problems.append(Problem("warning", subject, f"no threshold is certified: {advice}"))
     return problems
 
 
-def _stated_lines(run: SavedRun, advised: set[str]) -> Iterator[tuple[str, Row]]:
-    """Certifies a checkpoint's cells, and yields each method's certificate for the stated bound, if there is one."""
-    is_stated, source = run.defaults.max_error is not None, run.source
+def _store_certificates(run: SavedRun, advised: set[str]) -> list[Row]:
+    """Stores those that a checkpoint's cells lack. Returns each cell's for the suite's `max_error`, if it has one."""
+    is_stated, source, stated = run.defaults.max_error is not None, run.source, list[Row]()
     for candidate in run.cells:
         cell = run.recorded[candidate.series].key
         gives_confidence = isinstance(candidate.spec.unfitted(source.columns, False), TopLabelCalibrator)
@@ -148,7 +149,9 @@ def _stated_lines(run: SavedRun, advised: set[str]) -> Iterator[tuple[str, Row]]
                 run.store, "certificates", cell, [c.to_json() | {"is_stated": is_stated} for c in certificates]
             )
         if is_stated:
-            yield candidate.method, pq.read_table(shared_path(run.store, "certificates", cell)).to_pylist()[0]
+            (certificate,) = pq.read_table(shared_path(run.store, "certificates", cell)).to_pylist()
+            stated.append(certificate | {"method": candidate.method})
+    return stated
 
 
 def _only_match(every: list[dict[str, Any]], wanted: Mapping[str, object]) -> Row:

@@ -190,11 +190,15 @@ def test_a_ready_model_is_not_certified_on_a_table_that_it_may_have_learnt(cli, 
     record_run(content, tmp_path)
     assert "trained elsewhere" in refusal(cli, "tiny", "--store", tmp_path, "--method", "ts")
     assert calibrant.thresholds("tiny", store=tmp_path, method="ts", vouch=True)["vouched"][0]
+    record_run(content | {"models": [models[0] | {"finetune": "head"}]}, tmp_path)
+    assert "trained elsewhere" in sql(tmp_path, "FROM thresholds WHERE training = 'head'")[0]["advice"]
     new = write_csv(tmp_path / "new.csv", easy_rows(600, seed=5))
     apart = {"name": "bot", "train": str(folder / "rows.csv"), "test": new, "out_of_scope": "other"}
     for changes, vouched in (({"vouch": True}, True), ({"datasets": [apart]}, False)):
         record_run(content | changes, tmp_path)
-        assert sql(tmp_path, "SELECT certified, vouched FROM thresholds") == [{"certified": True, "vouched": vouched}]
+        assert sql(tmp_path, "SELECT certified, vouched FROM thresholds WHERE training = 'as_is'") == [
+            {"certified": True, "vouched": vouched}
+        ]
 
 
 def test_saved_outputs_are_exported_only_with_the_model_that_made_them(own_run, tmp_path):
@@ -247,6 +251,13 @@ def test_validation_rows_that_trained_certify_nothing_whatever_their_case(tmp_pa
     np.savez(tmp_path / "outputs.npz", **arrays, **texts)
     partition = Partition.of(open_outputs(tmp_path / "outputs.npz", None, {}).source)
     assert not partition.certifying[:600].any() and partition.certifying[600:].sum() > 400
+
+
+def test_training_rows_are_told_by_their_embeddings_when_only_one_side_has_texts(tmp_path):
+    arrays = saved_arrays() | {"validation_texts": np.arange(1300).astype(str)}
+    arrays["validation_embeddings"][:600] = arrays["train_embeddings"]
+    np.savez(tmp_path / "outputs.npz", **arrays)
+    assert not Partition.of(open_outputs(tmp_path / "outputs.npz", None, {}).source).certifying[:600].any()
 
 
 def test_each_line_of_the_table_ships_with_the_command_beside_it(cli, tmp_path, monkeypatch):

@@ -308,7 +308,8 @@ def test_the_bound_is_broken_no_more_often_than_it_allows(confidence, repeats):
         world.sets[0] = source_of(arrays).sets[0]
         found.append(calibrating.calibrate(world, spec).certificate)
     certified = [each for each in found if each.certified]
-    broken = sum(not each.held_on_test for each in certified)
+    # So many test rows expose nearly every false bound, which is then refused. It counts as broken all the same.
+    broken = sum(each.held_on_test is False or "contradict" in (each.advice or "") for each in found)
     over_rejected = sum(each.test_rejected_in_scope > spec.max_reject for each in found)
     print(f"{len(certified)} certified, {broken} broken, {over_rejected} rejected too many")
     assert len(certified) > 0.7 * draws and np.median([each.test_error for each in certified]) > spec.max_error / 2

@@ -90,6 +90,8 @@ def test_export_applies_its_flags_and_finds_a_cell_by_name_or_label(finished, st
     assert (strict.confidence, strict.max_reject) == (0.999, 0.2) and strict.reject_below > usual.reject_below
     with pytest.raises(InputError, match="did you mean 'grid_end'"):
         export("c", method="dac(grid_ends=2)")
+    with pytest.raises(InputError, match="option of dac"):
+        export("c", method="dac(0.1)")
 
 
 @pytest.mark.slow

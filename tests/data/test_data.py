@@ -79,7 +79,11 @@ def test_calibration_rows_overlap_nothing(name, tiny_model):
         sets = (rows.texts for cell in subject.cells for rows in cell.step.run_outputs.sets if rows.role in roles)
         return {example for each in sets for example in subject.data.rows.get(each, NO_ROWS).examples}
 
-    fitted, certifying, elsewhere = texts(Role.FIT, Role.SOURCE), texts(Role.CERTIFY), texts(Role.TRAIN, Role.EVALUATE)
+    fitted, certifying, elsewhere = (
+        texts(Role.FIT, Role.OOD_SOURCE),
+        texts(Role.CERTIFY),
+        texts(Role.TRAIN, Role.EVALUATE),
+    )
     assert fitted and certifying and not (fitted | certifying) & elsewhere and not fitted & certifying
 
 

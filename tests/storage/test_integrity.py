@@ -94,6 +94,12 @@ def test_export_writes_nothing_from_a_damaged_store(pattern, cli, store_copy, tm
     assert f"{path.name} is damaged" in err and [each.name for each in tmp_path.iterdir()] == [store_copy.name]
 
 
+def test_a_removed_checkpoint_takes_with_it_all_that_came_from_it(finished, store_copy):
+    shutil.rmtree(min(store_copy.glob("artifacts/checkpoint/*")))
+    clear_damage(Store(store_copy), plan_of(finished.content))
+    assert {ref.kind for ref in Store(store_copy).artifacts} == {"texts"}
+
+
 def test_a_damaged_checkpoint_is_made_again_with_all_that_came_from_it(finished, store_copy):
     store = Store(store_copy)
     flip(min(store_copy.glob("artifacts/checkpoint/*/model.safetensors")))

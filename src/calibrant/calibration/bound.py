@@ -39,7 +39,8 @@ class Counts:
     def error(self, oos_rate: float) -> float:
         """Among the accepted, when the rows are weighted to traffic with that share out of scope."""
         inside, leaked = (1 - oos_rate) / max(self.in_scope, 1), oos_rate * self.leaked / max(self.out_of_scope, 1)
-        return (inside * self.wrong + leaked) / (inside * self.accepted + leaked)
+        accepted = inside * self.accepted + leaked
+        return (inside * self.wrong + leaked) / accepted if accepted else 0.0
 
 
 def passes(counts: Counts, risk: Risk, level: float) -> bool:
@@ -54,6 +55,8 @@ def p_value(counts: Counts, risk: Risk) -> float:
 def p_value_of_excess(counts: Counts, risk: Risk) -> float:
     """The opposite test: the largest chance of counts as bad as these, if the error is within the limit."""
     alpha, rate, accepted, outside = risk.max_error, risk.oos_rate, counts.accepted, counts.out_of_scope
+    if counts.error(rate) <= alpha:
+        return 1.0
     if not rate or not outside or not counts.in_scope:
         return float(stats.binom.sf(counts.wrong - 1, accepted, alpha))
     # Here A is replaced by an upper bound.

@@ -52,7 +52,7 @@ class Calibration:
 
     @cached_property
     def scored(self) -> dict[str, Scored]:
-        """Every evaluated set, by a calibrator that saw none of its rows: on a traffic sample, that of another fold."""
+        """Every evaluated set, by a fit that saw none of its rows. On traffic, that is a fit without the row's fold."""
         sets, partition = self.source.having(Role.EVALUATE), self.partition
         if not any(rows.name == TEST for rows in sets):
             raise InputError("there are no in-scope test rows to score on; save test_logits and test_labels too")
@@ -69,6 +69,7 @@ class Calibration:
         sample = self.source.sample(rows, self.signals)
         if not folds or not (rows.name in (TEST, OUT_OF_SCOPE_SET) or rows.noise):
             return Scored.by(self.method, sample)
+        # The validation rows that this set is, or is a noisy copy of.
         members = ((self.partition.labels < 0) == (rows.name == OUT_OF_SCOPE_SET)) & ~self.partition.unlabelled
         parts = [(other.method, fold[members]) for other, fold in folds if fold[members].any()]
         scored = Scored.joined([Scored.by(method, sample.where(part)) for method, part in parts])
@@ -81,7 +82,7 @@ def calibrate(source: OutputSource, spec: Spec) -> Calibration:
     Raises InputError if the source lacks what the method needs, and RunError if its solver fails.
     """
     partition = Partition.of(source)
-    return fit(partition, spec, partition.fitting if spec.decides else partition.usable)
+    return fit(partition, spec, partition.to_fit(spec.decides))
 
 
 def out_of_fold(
@@ -119,10 +120,10 @@ def fit(partition: Partition, spec: Spec, rows: Booleans) -> Calibration:
 
 
 def _out_of_scope_rows(partition: Partition, spec: Spec, own: Booleans, signals: tuple[Signal, ...]) -> Sample:
-    source = partition.source
+    source, prefix = partition.source, f"source/{spec.ood_source}/"
     if spec.ood_source == OWN:
         rows = partition.sample(own, signals)
-    elif blocks := [each for each in source.having(Role.SOURCE) if each.name.startswith(f"source/{spec.ood_source}/")]:
+    elif blocks := [each for each in source.having(Role.OOD_SOURCE) if each.name.startswith(prefix)]:
         rows = Sample.of(*(source.sample(block, signals) for block in blocks))
     else:
         raise UnavailableError(f"{spec.method}: the run kept no rows of {spec.ood_source}; run its suite again")

@@ -1,13 +1,12 @@
 """The methods that can be asked of one model's outputs, by name, and the choice among them."""
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
 from calibrant.calibration.calibrate import Calibration, calibrate
-from calibrant.calibration.certify import ERROR_LEVELS, for_any_level
+from calibrant.calibration.certify import ERROR_LEVELS, bonferroni
 from calibrant.calibration.choice import Choice, choose, held_out_brier
 from calibrant.calibration.figures import Scoring
 from calibrant.calibration.objections import objection
@@ -32,7 +31,11 @@ _MORE_OF_DAC = {
 
 @dataclass(frozen=True)
 class Candidate:
-    """A spec under the names that results give it. `series` tells it from other cells of the same `method`."""
+    """A spec under the names that results give it.
+
+    `method` is its label in the suite, such as "dac". `series` adds what tells it from that method's other cells, as in
+    "dac (mahalanobis)".
+    """
 
     series: str
     method: str
@@ -46,7 +49,7 @@ class ModelOutputs:
 
     name: str
     source: OutputSource
-    # What commands start from: the share out of scope and the bound.
+    # The share out of scope and the decision that are asked for. Its method is not used.
     defaults: Spec = field(default_factory=Spec)
     scoring: Scoring = field(default_factory=Scoring)
     cells: list[Candidate] = field(default_factory=list)
@@ -95,7 +98,7 @@ class ModelOutputs:
         asked = self.defaults
         # On a traffic sample, every certificate already allows for the other levels.
         shares_risk = asked.max_error is None and not self.source.sampling.is_traffic
-        confidence = for_any_level(asked.confidence) if shares_risk else asked.confidence
+        confidence = bonferroni(asked.confidence) if shares_risk else asked.confidence
         levels = ERROR_LEVELS if asked.max_error is None else [asked.max_error]
         specs = [replace(asked, max_error=level, confidence=confidence) for level in levels]
         calibration = replace(self, defaults=specs[0]).calibrate(candidate)
@@ -118,7 +121,8 @@ class ModelOutputs:
         if name not in METHODS.names():
             raise unknown_name("method", label, {BEST, *METHODS.names(), *(cell.series for cell in self.cells)})
         kind = METHODS.get(name)
-        options = {key: _value(text) for key, text in re.findall(r"\s*([^=,]*?)\s*=\s*([^,]*)", listed)}
+        given = [each.partition("=") for each in listed.split(",") if each.strip()]
+        options = {key.strip(): _value(text) for key, _, text in given}
         if unknown := options.keys() - kind().get_params():
             raise unknown_name(f"option of {name}", min(unknown), kind().get_params())
         try:

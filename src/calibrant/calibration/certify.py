@@ -20,17 +20,20 @@ from calibrant.certificate import PROBABLY_IN_SCOPE, Certificate, Evidence
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, UNLABELLED_SET, RowSet
 from calibrant.signals import REFERENCE, Signal
 
-# The lines of the table of what can be certified.
+# The bounds that `thresholds` tries when no `max_error` is stated.
 ERROR_LEVELS = (0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4)
 # The thresholds whose decisions are counted for the report. Confident models crowd just below 1.
 _THRESHOLDS_TRIED = (*(step / 100 for step in range(100)), 0.995, 0.999, 1.0)
 _OPTIONS_RATE = 0.95
 # With too few rows to promise anything, the labels that are at least this likely are offered.
 _UNPROMISED_OPTION_AT = 0.1
+# Rows are rejected in the order of one number. It is least for a refusal, then comes the chance of being in scope,
+# shifted below 0, for a row that is probably out of scope, and then the confidence of the others.
+_REFUSAL, _SCOPE_SHIFT = -2.0, -1.0
 
 
-def for_any_level(confidence: float) -> float:
-    """The confidence that each line of the table needs, so that all of them hold at once with `confidence`."""
+def bonferroni(confidence: float) -> float:
+    """The confidence that each of `ERROR_LEVELS` needs, so that all of them hold at once with `confidence`."""
     return round(1 - (1 - confidence) / len(ERROR_LEVELS), 12)
 
 
@@ -48,7 +51,7 @@ class JudgedRows:
 
     @property
     def confidences(self) -> Confidences:
-        values, outside = self.evidence.to_accept, self.outside
+        values, outside = self.evidence.acceptance_score, self.outside
         return Confidences(values[~outside], values[~outside & ~self.sample.correct], values[outside])
 
 
@@ -64,13 +67,16 @@ class Certifier:
         """For the spec's `max_error`, or for its own `accept_at`. `advice` says why if none can be given."""
         source, test = self.partition.source, self.test
         on_traffic = source.sampling.is_traffic
-        is_observed = test is not None and spec.oos_rate is None and (on_traffic or spec.max_error is None)
+        oos_rate = spec.oos_rate or 0.0
+        # The rows' own share stands in only where they are the traffic, or where nothing is promised.
+        if spec.oos_rate is None and test and (on_traffic or spec.max_error is None):
+            oos_rate = float(test.outside.mean())
         certificate = Certificate(
             certified=False,
             accept_at=spec.accept_at,
             reject_below=0.0,
             max_error=spec.max_error,
-            oos_rate=float(test.outside.mean()) if test and is_observed else spec.oos_rate or 0.0,
+            oos_rate=oos_rate,
             confidence=spec.confidence,
             max_reject=spec.max_reject,
             on_traffic=on_traffic,
@@ -132,7 +138,7 @@ class Certifier:
         sampling = self.partition.source.sampling
         proposing, certifying = self._proposing.confidences, self.certifying.confidences
         # The owner of a traffic sample picks an error from the table, so every certificate allows for that.
-        confidence = for_any_level(spec.confidence) if sampling.is_traffic else spec.confidence
+        confidence = bonferroni(spec.confidence) if sampling.is_traffic else spec.confidence
         risk, kind = Risk(spec.max_error or 0.0, spec.oos_rate or 0.0, confidence), "in-scope "
         if spec.oos_rate is None:
             proposing, certifying, kind = proposing.as_one_sample(), certifying.as_one_sample(), ""
@@ -156,14 +162,14 @@ class Certifier:
     def _with_rejecting(self, certificate: Certificate) -> Certificate:
         """Rejects as much as keeps `max_reject`: refusals first, then by the chance of scope, then by confidence."""
         evidence, inside, risk = self.certifying.evidence, self.certifying.inside, 1 - certificate.confidence
-        # One scale in that order: -2, then from -1 to -0.5, then from 0 to 1. An order statistic of it is the limit.
         rank = evidence.confidence
         if certificate.checks_scope and evidence.in_scope is not None:
-            rank = np.where(evidence.in_scope < PROBABLY_IN_SCOPE, evidence.in_scope - 1, rank)
-        ranks = np.sort(np.where(evidence.confidence == 0, -2, rank)[inside])
+            rank = np.where(evidence.in_scope < PROBABLY_IN_SCOPE, evidence.in_scope + _SCOPE_SHIFT, rank)
+        ranks = np.sort(np.where(evidence.confidence == 0, _REFUSAL, rank)[inside])
         rows, sampling = len(ranks), self.partition.source.sampling
+        # The limit is an order statistic: the most in-scope rows that may lie at or below it.
         allowed = int((stats.binom.cdf(np.arange(rows), rows, certificate.max_reject) <= risk).sum())
-        limit, advice = float(ranks[allowed - 1]) if allowed else -2.0, certificate.advice
+        limit, advice = float(ranks[allowed - 1]) if allowed else _REFUSAL, certificate.advice
         if not allowed and certificate.max_reject and advice is None:
             share = (1 - (TRAFFIC_FIT_SHARE if sampling.is_traffic else FIT_SHARE)) * sampling.validation_shares[0]
             lacking = _in_tens((math.log(risk) / math.log1p(-certificate.max_reject) - rows) / share)
@@ -175,11 +181,11 @@ class Certifier:
         return replace(
             certificate,
             advice=advice,
-            rejects_refusals=limit > -2,
-            checks_scope=certificate.checks_scope and limit > -1,
-            out_of_scope_below=PROBABLY_IN_SCOPE if limit >= 0 else just_below(max(limit + 1, 0)),
+            rejects_refusals=limit > _REFUSAL,
+            checks_scope=certificate.checks_scope and limit > _SCOPE_SHIFT,
+            out_of_scope_below=PROBABLY_IN_SCOPE if limit >= 0 else just_below(max(limit - _SCOPE_SHIFT, 0)),
             reject_below=min(just_below(max(limit, 0)), certificate.accept_at or 1.0),
-            reject_bound=float(special.betaincinv(allowed, rows - allowed + 1, 1 - risk)) if limit > -2 else 0.0,
+            reject_bound=float(special.betaincinv(allowed, rows - allowed + 1, 1 - risk)) if limit > _REFUSAL else 0.0,
         )
 
     def _with_options(self, certificate: Certificate) -> Certificate:

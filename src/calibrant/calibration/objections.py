@@ -7,7 +7,7 @@ from calibrant.calibration.partition import Partition
 from calibrant.calibration.spec import Spec
 
 _CLEAR_CONTRADICTION = 0.01
-# A training phrase that customers really send is sent often, so few are among the texts that a sample has once.
+# Real messages that match a training phrase repeat. If most texts that were sent once match, the sample trained it.
 _MOST_COPIED_SHARE, _FEWEST_TO_TELL = 0.5, 20
 _VOUCH = "add --vouch (`vouch: true` in a suite)"
 
@@ -51,8 +51,9 @@ def _doubt(partition: Partition) -> str | None:
                 f"give the successes and the errors together, as a folder, or if it is whole, {_VOUCH}"
             )
     inside = partition.labels >= 0
-    turns = partition.turn[inside]
-    copied = partition.trained_on[inside][np.bincount(turns)[turns] == 1]
+    text_numbers = partition.draw_rank[inside]
+    sent_once = np.bincount(text_numbers)[text_numbers] == 1
+    copied = partition.trained_on[inside][sent_once]
     if len(copied) >= _FEWEST_TO_TELL and copied.mean() > _MOST_COPIED_SHARE:
         return (
             f"{copied.mean():.0%} of the texts that the sample has once are training texts, as if the model had been "

@@ -5,7 +5,7 @@ divided by row: a frequent text is on both sides, and certifies as often as it w
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,42 +41,47 @@ class Partition:
     unlabelled: Booleans
     # Rows whose text is also a training text.
     trained_on: Booleans
-    # Each text's turn among the in-scope or the out-of-scope texts. Repeats share it, and so share a fold.
-    turn: Integers
+    # Each text's place in a seeded shuffle of the in-scope or the out-of-scope texts. Repeats share it, and so a fold.
+    draw_rank: Integers
 
     @classmethod
     def of(cls, source: OutputSource) -> "Partition":
         sets, sampling = source.having(Role.FIT, Role.CERTIFY), source.sampling
         labels = np.concatenate([rows.labels for rows in sets])
-        usable = np.concatenate([np.full(len(rows.labels), rows.role is Role.FIT) for rows in sets])
-        identities = [identity for rows in sets for identity in _identities(source, rows)]
-        taught = {identity for rows in source.having(Role.TRAIN) for identity in _identities(source, rows)}
-        trained_on = np.array([identity in taught for identity in identities], bool)
+        may_fit = np.concatenate([np.full(len(rows.labels), rows.role is Role.FIT) for rows in sets])
+        identities, trained_on = _identities(sets, _known(source, sets)), _trained_on(source, sets)
 
-        hashes = np.array([seed_of("traffic", each) for each in identities]) if sampling.is_traffic else None
-        order = _draw_order(sets) if hashes is None else np.argsort(hashes, kind="stable")
+        # A sample's order comes from its texts, so that the order of its file changes nothing.
+        hashes = np.array([seed_of("traffic", each) for each in identities] if sampling.is_traffic else [])
+        order = np.argsort(hashes, kind="stable") if sampling.is_traffic else _draw_order(sets)
         first_row_of: dict[object, int] = {}
-        for row in order[np.argsort(~usable[order], kind="stable")].tolist():
+        for row in order[np.argsort(~may_fit[order], kind="stable")].tolist():
             first_row_of.setdefault(identities[row], row)
-        # Each row's text, as the row that stands for it, and those rows in the order of the draw.
-        text, distinct = np.array([first_row_of[each] for each in identities]), np.array([*first_row_of.values()])
-        turn, fits = np.zeros(len(labels), np.int64), np.zeros(len(labels), bool)
+        # For each row, the first with its text. And those first rows, in the order of the draw.
+        first_row, distinct = np.array([first_row_of[each] for each in identities]), np.array([*first_row_of.values()])
+        rank, fits = np.zeros(len(labels), np.int64), np.zeros(len(labels), bool)
         for inside, share in ((True, FIT_SHARE), (False, OOS_FIT_SHARE)):
             members = distinct[(labels[distinct] >= 0) == inside]
-            turn[members] = np.arange(len(members))
+            rank[members] = np.arange(len(members))
             fits[members[: len(members) if sampling.is_divided else math.ceil(share * len(members))]] = True
 
-        if hashes is None:
-            unlabelled, fitting = np.zeros(len(labels), bool), (fits & usable)[text] & usable
-            certifying = ~fitting[text] & ~trained_on & (text == np.arange(len(labels)))
+        if sampling.is_traffic:
+            certifying = _drawn_to_certify(hashes, order)
+            usable = may_fit & np.isin(first_row, distinct[:_MOST_TRAFFIC_TO_FIT])
+            # A sample's only CERTIFY set is that of the rows with a blank label.
+            fitting, unlabelled = may_fit & ~certifying, ~may_fit
         else:
-            unlabelled, certifying = ~usable, _drawn_to_certify(hashes, order)
-            fitting, usable = usable & ~certifying, usable & np.isin(text, distinct[:_MOST_TRAFFIC_TO_FIT])
-        return cls(source, labels, usable, fitting, certifying, unlabelled, trained_on, turn[text])
+            usable, unlabelled = may_fit, np.zeros(len(labels), bool)
+            fitting = (fits & may_fit)[first_row] & may_fit
+            certifying = ~fitting[first_row] & ~trained_on & (first_row == np.arange(len(labels)))
+        return cls(source, labels, usable, fitting, certifying, unlabelled, trained_on, rank[first_row])
+
+    def to_fit(self, with_certificate: bool) -> Booleans:
+        return self.fitting if with_certificate else self.usable
 
     @property
     def choosing(self) -> Booleans:
-        return self.fitting & (self.turn < _MOST_TEXTS_TO_CHOOSE)
+        return self.fitting & (self.draw_rank < _MOST_TEXTS_TO_CHOOSE)
 
     @property
     def proposing(self) -> Booleans:
@@ -85,7 +90,7 @@ class Partition:
 
     def folds(self, rows: Booleans, count: int) -> list[Booleans]:
         """`rows` in up to `count` parts, each with its share of the out-of-scope texts."""
-        return [fold for number in range(count) if (fold := rows & (self.turn % count == number)).any()]
+        return [fold for number in range(count) if (fold := rows & (self.draw_rank % count == number)).any()]
 
     def by_set(self, rows: Booleans) -> list[tuple[RowSet, Booleans]]:
         """The sets that have some of these rows, each with its own mask. The first set is always among them."""
@@ -111,10 +116,21 @@ def _draw_order(sets: Sequence[RowSet]) -> Integers:
     return np.concatenate([start + order for start, order in zip(starts, orders, strict=False)])
 
 
-def _identities(source: OutputSource, rows: RowSet) -> list[object]:
-    """Equal for repeats of a text. Without texts, equal embeddings tell."""
-    if rows.has_texts:
-        return [same_text(text) for text in rows.read("texts")]
-    if "embeddings" in (source.train_columns if rows.role is Role.TRAIN else source.columns):
-        return [vector.tobytes() for vector in np.asarray(rows.read("embeddings"), np.float32)]
-    return [(rows.name, row) for row in range(len(rows.labels))]
+def _known(source: OutputSource, sets: Sequence[RowSet]) -> frozenset[str]:
+    """The columns of the validation rows. They may have texts though the test rows, and so the source, lack them."""
+    return source.columns | {"texts"} if sets[0].has_texts else source.columns - {"texts"}
+
+
+def _trained_on(source: OutputSource, sets: Sequence[RowSet]) -> Booleans:
+    shared = _known(source, sets) & source.train_columns
+    taught = set(_identities(source.having(Role.TRAIN), shared))
+    return np.array([identity in taught for identity in _identities(sets, shared)], bool)
+
+
+def _identities(sets: Sequence[RowSet], columns: Collection[str]) -> list[object]:
+    """For each row, a value that is equal for repeats of its text. Without texts, equal embeddings tell."""
+    if "texts" in columns:
+        return [same_text(text) for rows in sets for text in rows.read("texts")]
+    if "embeddings" in columns:
+        return [vector.tobytes() for rows in sets for vector in np.asarray(rows.read("embeddings"), np.float32)]
+    return [(rows.name, row) for rows in sets for row in range(len(rows.labels))]

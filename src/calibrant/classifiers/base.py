@@ -1,4 +1,4 @@
-"""What every kind of classifier provides. Once its outputs are in the store, nothing asks which kind made them.
+"""What every kind of classifier provides. Once its outputs are in the store, calibration asks only for their columns.
 
 A `Classifier` is an entry of a suite's `models`, and its fields are that entry's keys. On a dataset it gives one
 `Checkpoint` for each seed and way of training. A checkpoint says which columns it gives, which steps make them, and
@@ -7,7 +7,7 @@ what an export holds of it.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -38,7 +38,7 @@ class Planning:
 
     suite: "Suite"
     corpora: "Corpora"
-    # The kinds of device that may get the work, and the fastest precision that suits them all.
+    # The kinds of device that may get the work, as in "cpu, cuda", and the fastest precision that suits them all.
     device: str
     precision: Precision
     # What the store already has, if there is one.
@@ -83,11 +83,11 @@ class Classifier(Section, ABC):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Checkpoint(ABC):
-    """One classifier on one dataset, before any of its outputs exist."""
+    """One classifier on one dataset with one seed, before any of its outputs exist. It need not have weights."""
 
-    # Without this it has no noisy copies, and no other dataset as its OOD source.
+    # If False, a run skips the noisy copies, and other datasets as sources of out-of-scope rows.
     answers_new_texts: ClassVar[bool] = True
-    # In place of the suite's defaults, where the suite states none.
+    # Used when the suite names none.
     default_methods: ClassVar[tuple[str, ...] | None] = None
     default_reference_encoder: ClassVar[str | None] = None
 
@@ -95,6 +95,8 @@ class Checkpoint(ABC):
     classes: Classes
     seed: int
     training: str = AS_IS
+    # Whether someone else trained it, and so may have used rows that the dataset takes for new.
+    trained_elsewhere: bool
     # What its outputs have for validation and test rows, and for training rows.
     columns: frozenset[str]
     train_columns: frozenset[str]
@@ -116,7 +118,8 @@ class Checkpoint(ABC):
     @property
     def sampling(self) -> Sampling:
         """How its validation rows came about, which decides whether they can carry a certificate."""
-        return self.data.sampling
+        may_have_trained = self.trained_elsewhere and self.data.corpus.is_cut_from_train
+        return replace(self.data.sampling, may_have_trained=may_have_trained)
 
     def method_options(self, method: str) -> dict[str, Any]:
         """Options that suit it better than the method's own defaults."""
@@ -137,6 +140,7 @@ class SavedCheckpoint(Checkpoint):
 
     answers_new_texts = False
 
+    trained_elsewhere: bool = True
     # Names the content of that file.
     fingerprint: str
     saved: Mapping[TextSet, Mapping[str, Floats]]

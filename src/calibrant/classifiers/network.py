@@ -96,7 +96,7 @@ class Network(Classifier):
         as_is, longest = self._is_used_as_is(source), source.longest_input
         if self.max_length and longest and self.max_length > longest:
             raise InputError(f"{self.id} takes at most {longest} tokens, not {self.max_length}; lower max_length")
-        data, precision = planning.corpora.planned(dataset, train_is_seen=as_is), self._precisions(planning)[0]
+        data, precision = planning.corpora.planned(dataset, train_is_seen=as_is), self._output_precision(planning)
         model = PlannedModel(
             source, None, self.max_length or source.default_length, precision, source.format, self.prefix
         )
@@ -117,7 +117,7 @@ class Network(Classifier):
             )
 
     def _with_head(self, encoder: PlannedModel, data: PlannedData, planning: Planning) -> Iterator[Checkpoint]:
-        """Nothing in the fit is left to chance, so the seeds share one head."""
+        """The fit is deterministic, so the seeds share one head."""
         names = data.corpus.label_names
         step = FitHead(f"{data.spec.name}/{self.label}/{HEAD.name}", data.train, names, encoder)
         for seed in planning.suite.seeds:
@@ -127,22 +127,25 @@ class Network(Classifier):
         names, artifacts = data.corpus.label_names, planning.artifacts
         for training, seed in product(planning.suite.training, planning.suite.seeds):
             name = checkpoint_name(data.spec.name, self.label, training.label, seed)
-            recipes = (self._recipe(model, data, training, seed, each) for each in self._precisions(planning)[1])
+            recipes = (self._recipe(model, data, training, seed, each) for each in self._training_precisions(planning))
             steps = [FineTune(name, data.train, names, model.source, recipe, self.prefix) for recipe in recipes]
-            # A move to another CPU must neither train again nor change results.
+            # Reuse a stored model of any allowed precision, float32 first: another CPU must not train it again.
             stored = [each for each in steps if artifacts is not None and artifacts.has(each.ref)]
             step = min(stored, key=lambda each: each.recipe.precision != "float32", default=steps[0])
             trained = replace(model, trained=step.ref)
             yield RunningCheckpoint.of(trained, step, data, Classes.in_order(names), seed, training.label)
 
-    def _precisions(self, planning: Planning) -> tuple[Precision, Sequence[Precision]]:
-        """That of the scored outputs, and those that will do for training, the preferred one first."""
+    def _output_precision(self, planning: Planning) -> Precision:
         if self.precision != "auto":
-            return self.precision, [self.precision]
-        if "cpu" not in planning.device.split(", "):
-            return planning.precision, [planning.precision]
-        # Outputs stay in float32, so that an export gives what was certified on any CPU.
-        return "float32", [planning.precision, "float32", "bfloat16"]
+            return self.precision
+        # So that an export gives what was certified on any CPU.
+        return "float32" if "cpu" in planning.device.split(", ") else planning.precision
+
+    def _training_precisions(self, planning: Planning) -> Sequence[Precision]:
+        """Those that will do, the preferred one first."""
+        if self.precision == "auto" and "cpu" in planning.device.split(", "):
+            return [planning.precision, "float32", "bfloat16"]
+        return [self._output_precision(planning)]
 
     def _recipe(
         self, model: PlannedModel, data: PlannedData, training: TrainingSpec, seed: int, precision: Precision

@@ -39,9 +39,10 @@ class Outputs(Classifier):
         for seed in suite.seeds:
             named, saved = {}, {}
             for name, rows in rows_by_purpose(corpus, dataset, suite, suite.split_seed + seed).items():
-                split, positions = file.splits[rows.examples[0][0]], [int(row) for _, row in rows.examples]
+                split_name, _ = rows.examples[0]
+                split, positions = file.splits[split_name], [int(position) for _, position in rows.examples]
                 saved[name] = {column: split[column][positions] for column in split.keys() - {"labels", "texts"}}
-                # Without texts, a row's place in the file stands for it.
+                # Without texts, a row goes by its place in the file, as in "test row 7".
                 texts = split["texts"][positions] if "texts" in split else map(" row ".join, rows.examples)
                 named[name] = Rows([(text,) for text in texts], rows.labels)
             data = PlannedData(dataset, planning.corpora, corpus, named, suite.split_seed + seed)

@@ -33,7 +33,7 @@ class _Table(SavedCheckpoint):
 
     @property
     def sampling(self) -> Sampling:
-        return replace(self.data.sampling, came_with_answers=True)
+        return replace(super().sampling, came_with_answers=True)
 
 
 class Predictions(Classifier):

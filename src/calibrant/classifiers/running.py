@@ -1,7 +1,7 @@
 """The checkpoint of a model that calibrant runs, and what it can tell of that model's health."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +11,6 @@ from calibrant.classes import Classes
 from calibrant.classifiers.base import Checkpoint, Planning
 from calibrant.deploy.runtime.manifest import Origin
 from calibrant.models.checkpoints.source import unnamed
-from calibrant.outputs.source import Sampling
 from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.storage.texts import TextSet
 from calibrant.suites.planned_data import PlannedData
@@ -40,6 +39,7 @@ class RunningCheckpoint(Checkpoint):
             classes=classes,
             seed=seed,
             training=training,
+            trained_elsewhere=model.source.was_tuned,
             columns=columns,
             train_columns=columns,
             origin=Origin(model.saved),
@@ -50,13 +50,6 @@ class RunningCheckpoint(Checkpoint):
     @property
     def finetune(self) -> FineTune | None:
         return self.making if isinstance(self.making, FineTune) else None
-
-    @property
-    def sampling(self) -> Sampling:
-        was_trained_elsewhere = self.model.source.head is not None
-        return replace(
-            self.data.sampling, may_have_trained=was_trained_elsewhere and self.data.corpus.is_cut_from_train
-        )
 
     def method_options(self, method: str) -> dict[str, Any]:
         is_sngp = self.finetune is not None and self.finetune.recipe.sngp is not None

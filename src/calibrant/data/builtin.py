@@ -39,7 +39,7 @@ def banking77(reader: Reader) -> Corpus:
         return Corpus(names, train, *test.split(0.5, reader.seed), default_ood_source="clinc")
     generator = np.random.default_rng(seed_of(reader.seed, "held-out intents"))
     held_out = {names[i] for i in generator.permutation(len(names))[:_HELD_OUT_INTENTS]}
-    return divide_by_scope(names, held_out, *train.split(0.85, reader.seed), test)
+    return replace(divide_by_scope(names, held_out, *train.split(0.85, reader.seed), test), is_cut_from_train=True)
 
 
 def travel(reader: Reader) -> Corpus:

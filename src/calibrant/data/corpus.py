@@ -125,7 +125,7 @@ class Corpus:
     notes: tuple[str, ...] = ()
     # The out-of-scope rows of the training table. They are among `out_of_scope_own` too.
     out_of_scope_train: Rows = NO_ROWS
-    # Whether the validation and test rows were cut from the training table.
+    # Whether the validation rows were cut from the training table.
     is_cut_from_train: bool = False
     # Of the in-scope and the out-of-scope rows that a user adds to their files, the shares that become validation rows.
     validation_shares: tuple[float, float] = (1.0, 1.0)

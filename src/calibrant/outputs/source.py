@@ -27,12 +27,12 @@ class Role(Enum):
     TRAIN = auto()
     # Validation rows that may fit a calibrator. The partition keeps some back when thresholds are wanted.
     FIT = auto()
-    # Validation rows that only ever certify.
+    # Validation rows that never fit a calibrator.
     CERTIFY = auto()
     # A noisy copy of the first FIT set, row for row.
     COPY = auto()
     # Another dataset's rows, which stand for out-of-scope text in a fit.
-    SOURCE = auto()
+    OOD_SOURCE = auto()
     # Rows that are only scored.
     EVALUATE = auto()
 
@@ -56,7 +56,7 @@ class RowSet:
 class Sampling:
     """How the validation rows came about."""
 
-    # The FIT sets are already just the rows that may fit beside a certificate.
+    # Planning has already moved the rows that certify from the FIT sets to the CERTIFY sets.
     is_divided: bool = False
     # They are a sample of real traffic, and are also the sets `test` and `out_of_scope`.
     is_traffic: bool = False
@@ -66,7 +66,7 @@ class Sampling:
     may_have_trained: bool = False
     # Their table had the classifier's answers in it, so whoever wrote it could pick rows by outcome.
     came_with_answers: bool = False
-    # The traffic had rows with a blank label, which the run did not keep.
+    # Only in migrated runs: the traffic had rows with a blank label, which were not kept.
     lost_its_blanks: bool = False
 
 

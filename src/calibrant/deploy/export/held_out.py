@@ -23,7 +23,7 @@ def reference_rows_of(calibration: Calibration) -> ReferenceRows | None:
     None if there are too few rows even for such fits.
     """
     partition, spec = calibration.partition, calibration.spec
-    fitted = partition.fitting if spec.decides else partition.usable
+    fitted = partition.to_fit(spec.decides)
     held_out = ~fitted & ~partition.unlabelled
     parts: list[tuple[Detector, Booleans]] = [(calibration.method, held_out)] if held_out.any() else []
     if held_out.sum() < (1 if spec.decides else _ENOUGH_ROWS):

@@ -47,16 +47,16 @@ def write_export(
 ) -> None:
     """Drafts it in `scratch`. Without the model's files, the export still has its fingerprint."""
     source, signals, draft = calibration.source, _with_neighbours(calibration), scratch / "export"
-    reference = origin.reference if any(signal.on == REFERENCE for signal in signals) else None
+    encoder = origin.reference if any(signal.on == REFERENCE for signal in signals) else None
     draft.mkdir(0o700 if with_texts else 0o777)
     calibration.calibrator.save(draft / layout.CALIBRATOR)
     for position, signal in enumerate(signals):
         source.fitted(signal).save(draft / layout.signal_file(position))
     _write_examples(source, draft / layout.EXAMPLES, with_texts)
-    if origin.model:
+    if origin.model or "unreadable" in source.columns:
         source.training_texts.save(draft / layout.TRAINED_ON)
-    if held_out := reference_rows_of(calibration):
-        held_out.save(draft / layout.REFERENCE_ROWS)
+    if for_monitor := reference_rows_of(calibration):
+        for_monitor.save(draft / layout.REFERENCE_ROWS)
     Manifest(
         calibrant=__version__,
         method=calibration.spec.method,
@@ -67,7 +67,7 @@ def write_export(
         model=origin.model.record if origin.model else None,
         sha256={path.name: file_digest(path) for path in sorted(draft.iterdir())},
         takes_pairs=origin.takes_pairs,
-        reference=reference.record if reference else None,
+        reference=encoder.record if encoder else None,
         table=origin.table,
         runtime=origin.runtime,
         text_columns=origin.text_columns,
@@ -76,8 +76,8 @@ def write_export(
     ).write(draft)
     if origin.model and with_model:
         _copy_model(origin.model, draft / layout.MODEL)
-    if reference:
-        _copy_model(reference, draft / layout.REFERENCE_MODEL)
+    if encoder:
+        _copy_model(encoder, draft / layout.REFERENCE_MODEL)
     try:
         draft.rename(folder)
     except OSError as error:

@@ -215,7 +215,8 @@ class Predictor:
         if manifest.reference:
             columns[REFERENCE] = self._reference.outputs(examples, Given())["embeddings"]
         measured = [fitted.measure(columns.__getitem__) for fitted in self._signals_for(columns)]
-        signals = np.column_stack([logits[:, :0], *(each.values for each in measured[: manifest.calibrator_signals])])
+        taken = (each.values for each in measured[: manifest.calibrator_signals])
+        signals = np.column_stack([np.empty((len(logits), 0)), *taken])
         unreadable = np.zeros(len(logits), bool)
         if self._training_texts and "unreadable" in columns:
             unreadable = self._training_texts.unreadable(columns["unreadable"], columns["texts"])

@@ -72,6 +72,8 @@ class ModelSource:
     # None until it has been fine-tuned.
     head: Head | None = None
     pads_left: bool = False
+    # Whether it has been trained for some classes, even if its head is not used.
+    was_tuned: bool = False
 
     def unchanged_folder(self) -> Path:
         """Its folder, provided that it still holds what a run's keys were computed from."""
@@ -97,7 +99,8 @@ def inspect_model(location: str) -> ModelSource:
         longest_input=longest,
         default_length=min(256, longest or 256),
         embedding="first" if reads_first else "head",
-        head=head_of(folder),
+        head=(head := head_of(folder)),
+        was_tuned=head is not None,
         pads_left=pads_left,
     )
 
@@ -107,7 +110,7 @@ def inspect_encoder(location: str) -> ModelSource:
     folder = ENCODER.fetch(location)
     fingerprint, body = ENCODER.fingerprint(folder), encoder_folders.body_folder(folder)
     config = read_config(body)
-    read_shapes(weight_files(body))
+    has_head = _read_head(config, read_shapes(weight_files(body))) is not None
     longest = longest_input(config)
     return ModelSource(
         location=location,
@@ -118,6 +121,7 @@ def inspect_encoder(location: str) -> ModelSource:
         default_length=min(filter(None, [encoder_folders.stated_length(folder), longest]), default=512),
         # It is part of a stored result's key, so only the encoders that need "encode" have it.
         embedding="encode" if encoder_folders.has_own_processing(folder) else "first",
+        was_tuned=has_head or bool(folders.matching(folder, [folders.SETFIT_HEAD, folders.SETFIT_SETTINGS])),
     )
 
 
