@@ -395,8 +395,8 @@ def test_the_command_reaches_prefect_and_mlflow(bot, prefect_env, tmp_path):
     assert "cruise" not in str(client.get_run(runs[0].info.run_id))
 
     # An error quotes its cell to the user alone.
-    (logs / "bad.csv").write_text("time,text,predicted,score\n2026-03-03,hello,check_in,my cruise\n")
-    assert "'my cruise' is not a finite number" in command(*arguments, env=prefect_env, expect=2)[1]
+    (logs / "bad.csv").write_text("time,text,predicted,score\nmy cruise,hello,check_in,0.5\n")
+    assert "cannot read 'my cruise' as a date" in command(*arguments, env=prefect_env, expect=2)[1]
     assert "my cruise" in (tmp_path / "store/work/failures.log").read_text()
 
     def told():
