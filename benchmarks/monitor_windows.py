@@ -8,8 +8,14 @@ from numpy.typing import NDArray
 
 from calibrant.arrays import Booleans, Integers
 from calibrant.calibration.calibrate import Calibration
-from calibrant.deploy.export.held_out import reference_rows_of
-from calibrant.deploy.export.reference_rows import Readings, ReferenceRows, Spelling, is_accepted, pooled_words
+from calibrant.deploy.export.reference_rows import (
+    Readings,
+    ReferenceRows,
+    Spelling,
+    is_accepted,
+    pooled_words,
+    reference_rows_of,
+)
 from calibrant.monitoring.estimate import Estimate, TrafficMixture
 from calibrant.monitoring.topics import growing_topics
 from calibrant.monitoring.windows import MOST_GROUPED, Promise, Verdict, judge

@@ -33,9 +33,8 @@ from calibrant.storage.results.database_file import refresh_database
 from calibrant.storage.results.result_files import check_table, set_aside
 from calibrant.storage.results.tables import TABLES, append, create_tables, matches_checksum, with_checksum, write_table
 from calibrant.storage.runs.live import LiveRun
-from calibrant.storage.runs.records import CheckpointRecord, RecordedCell
 from calibrant.storage.runs.run_outputs import CALIBRATION, TRAIN, RunOutputs, StoredRows
-from calibrant.storage.runs.saved_runs import SavedRun, certify_run, checkpoints_of
+from calibrant.storage.runs.saved_runs import CheckpointRecord, RecordedCell, SavedRun, certify_run, checkpoints_of
 from calibrant.storage.store import Store
 from calibrant.storage.texts import TextSet
 

@@ -12,8 +12,8 @@ from calibrant.errors import InputError, UnavailableError
 from calibrant.outputs.fitted_signal import FittedSignal
 from calibrant.outputs.source import TEST, Role
 from calibrant.signals import REFERENCE, Signal
-from calibrant.storage.runs.records import CheckpointRecord, RecordedCell
 from calibrant.storage.runs.run_outputs import CALIBRATION, ON_DEMAND, TRAIN, RunOutputs, StoredRows
+from calibrant.storage.runs.saved_runs import CheckpointRecord, RecordedCell
 from calibrant.storage.texts import TextSet
 from calibrant.suites.parts import DistanceSpec, MethodSpec
 from calibrant.suites.schema import Ablation

@@ -16,8 +16,7 @@ from calibrant.errors import InputError, Problem, RunError, describe_failure
 from calibrant.storage.results.database import connect_to_runs
 from calibrant.storage.results.tables import append
 from calibrant.storage.runs.history import baseline_for
-from calibrant.storage.runs.records import CheckpointRecord
-from calibrant.storage.runs.saved_runs import Row, SavedRun, checkpoints_of
+from calibrant.storage.runs.saved_runs import CheckpointRecord, Row, SavedRun, checkpoints_of
 from calibrant.storage.store import Store
 from calibrant.suites.schema import Suite
 

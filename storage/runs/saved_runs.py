@@ -1,15 +1,18 @@
-"""One checkpoint of a stored run, as commands calibrate it, and the certificates that the views show of it."""
+"""The record that a run keeps of each checkpoint, and how commands and the views calibrate and certify from it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow.parquet as pq
+from pydantic import TypeAdapter
 
 from calibrant.calibration.calibrate import Calibration
 from calibrant.calibration.candidates import SELECTORS, Candidate, ModelOutputs
 from calibrant.calibration.choice import Choice, Standing
+from calibrant.calibration.figures import Scoring
 from calibrant.calibration.partition import Partition
+from calibrant.calibration.spec import Spec
 from calibrant.calibrators import TopLabelCalibrator
 from calibrant.catalogue import load_method
 from calibrant.deploy.runtime.manifest import Origin
@@ -21,10 +24,44 @@ from calibrant.storage.results.cell_files import CALIBRATOR_FILE
 from calibrant.storage.results.database import connect_to_runs, query
 from calibrant.storage.results.tables import shared_path, write_for_cell
 from calibrant.storage.runs.history import connect_to_whole_runs, run_named
-from calibrant.storage.runs.records import CheckpointRecord, RecordedCell
+from calibrant.storage.runs.run_outputs import RunOutputs
 from calibrant.storage.store import Store
 
 Row = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class RecordedCell:
+    """A method and a distance by their labels, what those meant, and the key of the cell's artifact."""
+
+    method: str
+    distance: str | None
+    spec: Spec
+    key: str
+    # False if its calibrator was fitted on rows that now certify.
+    can_reuse_fit: bool = True
+
+
+@dataclass(frozen=True)
+class CheckpointRecord:
+    """It is stored as JSON in the table `records`. A new field needs a default, and none is ever renamed."""
+
+    outputs: RunOutputs
+    # The share out of scope and the decision that the suite asked for.
+    asked: Spec
+    scoring: Scoring
+    # In the suite's order, without ablations.
+    cells: tuple[RecordedCell, ...]
+
+    @classmethod
+    def from_json(cls, text: str) -> "CheckpointRecord":
+        return _JSON.validate_json(text)
+
+    def to_json(self) -> str:
+        return _JSON.dump_json(self).decode()
+
+
+_JSON = TypeAdapter(CheckpointRecord)
 
 
 @dataclass(kw_only=True)

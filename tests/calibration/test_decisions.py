@@ -1,7 +1,6 @@
 """`compare`, `thresholds` and `check`."""
 
 import json
-import threading
 import zipfile
 
 import numpy as np
@@ -376,20 +375,3 @@ def test_a_run_in_a_store_serves_as_outputs(cli, finished):
     cli("check", "tiny", "latest", *store)
     assert "has only 1 run(s)" in cli("check", "tiny~1", "tiny", *store, expect=2)
     assert "--dataset travel" in cli("compare", "tiny", "--dataset", "other", *store, expect=2)
-
-
-def test_an_interrupted_compare_does_not_wait_for_queued_scoring(monkeypatch, tmp_path):
-    np.savez(tmp_path / "outputs.npz", **saved_arrays())
-    released, scored, fit = threading.Event(), [], calibrating.fit
-
-    def fit_until_dac(partition, spec, rows):
-        if spec.method == "dac":
-            raise KeyboardInterrupt
-        return fit(partition, spec, rows)
-
-    monkeypatch.setattr(calibrating, "fit", fit_until_dac)
-    monkeypatch.setattr(calibrating, "all_figures", lambda *_: scored.append(released.wait(5)))
-    with pytest.raises(KeyboardInterrupt):
-        calibrant.compare(tmp_path / "outputs.npz")
-    assert not scored
-    released.set()

@@ -14,7 +14,7 @@ from calibrant.calibration.figures import Scored
 from calibrant.calibrators import Dac, TemperatureScaling, Uncalibrated
 from calibrant.calibrators._base import Sample
 from calibrant.calibrators._dac import knee
-from calibrant.classifiers.class_names import match_classes
+from calibrant.classifiers.network import match_classes
 from calibrant.data import HubDataset, Reader
 from calibrant.distances import NearestNeighbours
 from calibrant.files.columns import label_column, text_columns

@@ -1,7 +1,6 @@
 """Every method on one model's outputs, scored on test rows, with intervals and ties."""
 
 from collections.abc import Collection
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from calibrant.calibration.calibrate import Calibration, scoring_for
@@ -57,23 +56,15 @@ class Comparison:
 def compare(candidates: ModelOutputs) -> Comparison:
     """A method that cannot be fitted is left out, and the others go on."""
     comparison, scoring = Comparison(), scoring_for(candidates.source, candidates.scoring)
-    pool, pending = ThreadPoolExecutor(1), dict[str, Future[list[Figure]]]()
-    try:
-        for candidate in candidates.everything():
-            try:
-                calibration = candidates.calibrate(candidate)
-            except (InputError, RunError) as error:
-                comparison.left_out.append(str(error))
-                continue
-            # Scored here, so that two threads do not both measure a signal. The resampling overlaps the next fit.
-            if calibration.scored:
-                comparison.candidates[candidate.series] = candidate
-                comparison.calibrations[candidate.series] = calibration
-                pending[candidate.series] = pool.submit(calibration.figures, scoring)
-        comparison.figures = {series: figures.result() for series, figures in pending.items()}
-    finally:
-        # Ctrl-C must not wait for the queue.
-        pool.shutdown(wait=False, cancel_futures=True)
+    for candidate in candidates.everything():
+        try:
+            calibration = candidates.calibrate(candidate)
+        except (InputError, RunError) as error:
+            comparison.left_out.append(str(error))
+            continue
+        comparison.candidates[candidate.series] = candidate
+        comparison.calibrations[candidate.series] = calibration
+        comparison.figures[candidate.series] = calibration.figures(scoring)
     return comparison
 
 

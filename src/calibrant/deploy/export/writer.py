@@ -11,7 +11,7 @@ from pathlib import Path
 
 from calibrant._version import __version__
 from calibrant.calibration.calibrate import Calibration
-from calibrant.deploy.export.held_out import reference_rows_of
+from calibrant.deploy.export.reference_rows import reference_rows_of
 from calibrant.deploy.runtime import manifest as layout
 from calibrant.deploy.runtime.manifest import Manifest, Origin, SavedModel
 from calibrant.errors import InputError
