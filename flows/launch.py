@@ -32,13 +32,11 @@ def run_suite(
         from calibrant.flows.flow_runs import run_as_flow
         from calibrant.flows.planning.plan import check_suite_name, make_plan
         from calibrant.flows.run.execution import execute, open_runner
-        from calibrant.storage.mlflow_mirror import prepare_mirror
 
         # Planned outside the flow, so that bad input never becomes a run.
         check_suite_name(store, suite)
         with open_runner(store, dask) as runner:
             plan = make_plan(suite, mirror, *runner.describe(), store.artifacts)
-            prepare_mirror(store)
             server.wait()
             password = f" (its password is in {password_file(store)})" if server.is_own else ""
             listener.launched(suite.name, plan.device, server.url + password)

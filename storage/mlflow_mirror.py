@@ -5,10 +5,8 @@ import os
 import re
 import sqlite3
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from datetime import UTC, datetime
-from importlib import import_module
 from typing import Any
 
 from filelock import FileLock
@@ -38,7 +36,7 @@ def mark_pending(store: Store, run_id: str) -> None:
     (store.work / "unmirrored" / run_id).touch()
 
 
-def mirror_pending(store: Store, wait_for_report: Callable[[], object] = lambda: None) -> int:
+def mirror_pending(store: Store) -> int:
     """Copies each ended run that MLflow lacks, and returns how many. If it raises, they stay pending."""
     with FileLock(store.work / "mlflow.lock"), connect_to_runs(store) as connection:
         client, mirrored = open_client(store), 0
@@ -47,7 +45,6 @@ def mirror_pending(store: Store, wait_for_report: Callable[[], object] = lambda:
                 continue
             for run in query(connection, "FROM runs WHERE run_id = ?", marker.name):
                 parent = _mirror(client, experiment_for(client, store, run["suite"]), connection, run)
-                wait_for_report()
                 # Only a link, because the report quotes messages.
                 if (report := store.report_of(marker.name)).exists():
                     client.set_tag(parent, "calibrant.report", report.as_uri())
@@ -63,13 +60,6 @@ def create_local(store: Store) -> str:
         newest = max((int(each.experiment_id) for each in open_client(store).search_experiments()), default=0)
     # 0 is MLflow's own, which stays empty, and the first suite to run will be 1.
     return f"/#/experiments/{newest or 1}/runs?workflowType=machine_learning"
-
-
-def prepare_mirror(store: Store) -> None:
-    """Imports MLflow and makes the store's own database, for a caller that would otherwise wait idle."""
-    # Whatever goes wrong will be met again, and reported, when the run is mirrored.
-    with suppress(Exception):
-        import_module("mlflow") if os.environ.get("MLFLOW_TRACKING_URI") else create_local(store)
 
 
 def open_client(store: Store) -> Any:

@@ -1,8 +1,7 @@
 """The body of the flow: runs a plan's missing steps, and records whatever exists when it ends."""
 
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from typing import Any
@@ -60,11 +59,7 @@ def execute(plan: Plan, runner: StepRunner, listener: ProgressListener) -> Summa
     uncertified = certify_run(store, live.run_id)
     append(store, "problems", live.run_id, list(map(asdict, uncertified)))
     compact_if_due(store)
-    # The report's time is DuckDB's and the mirror's is Python's, so they overlap well.
-    with ThreadPoolExecutor(1) as beside:
-        report = beside.submit(_report, store, plan, live.run_id, recorder)
-        unmirrored = _mirror(store, report.result)
-    problems = [*recorder.problems, *gated, *uncertified, *report.result(), *unmirrored]
+    problems = [*recorder.problems, *gated, *uncertified, *_report(store, plan, live.run_id, recorder), *_mirror(store)]
     if not views_are_current:
         advice = "its views are out of date; close it, or remove it if it is damaged, then run any `calibrant sql`"
         problems.append(Problem("warning", str(store.database), advice))
@@ -144,9 +139,9 @@ def _report(store: Store, plan: Plan, run_id: str, recorder: Recorder) -> list[P
     return []
 
 
-def _mirror(store: Store, wait_for_report: Callable[[], object]) -> list[Problem]:
+def _mirror(store: Store) -> list[Problem]:
     try:
-        mirror_pending(store, wait_for_report)
+        mirror_pending(store)
     except Exception as error:  # MLflow is only a mirror, whatever it raises
         advice = "the results are safe, and the next run or `calibrant store mirror` will copy them"
         return [Problem("warning", "MLflow", f"not updated ({one_line(error, 100)}); {advice}")]

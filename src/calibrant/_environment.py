@@ -54,11 +54,6 @@ def keep_libraries_quiet() -> None:
     set_defaults(_NO_CHATTER)
 
 
-def let_idle_threads_sleep() -> None:
-    """OpenBLAS's threads otherwise spin for a tenth of a second after each product, on cores that other work needs."""
-    set_defaults({"OPENBLAS_THREAD_TIMEOUT": "16"})
-
-
 def end_openmp_team() -> None:
     """Ends the OpenMP threads that torch keeps for the calling thread. Its next product starts new ones.
 

@@ -206,7 +206,7 @@ def export(
         candidate = candidates.find(method)
         calibration = candidates.calibrate(candidate)
         if runtime != "torch":
-            calibration, origin, conversion = converted(runtime, candidates, calibration, origin, scratch)
+            calibration, origin, conversion = converted(runtime, calibration, origin, scratch)
         if (certificate := calibration.certificate) and certificate.accept_at is None:
             torch_would = conversion is not None and conversion.torch.accepted is not None
             remedy = "The torch model has one, so try another --runtime. " if torch_would else ""

@@ -78,7 +78,7 @@ def open_for_export(
         claimed = _claimed_model(outputs, str(model), max_length)
         origin = replace(origin, model=claimed)
         if outputs.source.having(Role.FIT)[0].has_texts:
-            outputs.source = as_made_by(outputs, claimed, origin.probability_floor is not None)
+            outputs.source = as_made_by(outputs.source, claimed, origin.probability_floor is not None)
             origin = replace(origin, takes_pairs=False)
         elif outputs.defaults.max_error is not None and not vouch:
             raise InputError(

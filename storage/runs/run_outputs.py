@@ -121,8 +121,8 @@ class RunOutputs:
         # The order in which planning draws the rows that fit, so stating a bound later gives the same partition.
         order = stratified_order(labels, self.split_seed, "limit") if rows.name == CALIBRATION else None
         has_texts = "texts" in (self.train_columns if rows.role is Role.TRAIN else self.columns)
-        read = cache(partial(reader.read, rows))
-        return RowSet(rows.name, rows.role, labels, read, rows.noise, rows.level, order, has_texts)
+        read, examples = cache(partial(reader.read, rows)), lambda: rows.texts.read(artifacts).examples
+        return RowSet(rows.name, rows.role, labels, read, rows.noise, rows.level, order, has_texts, examples)
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """The record that a run keeps of each checkpoint, and how commands and the views calibrate and certify from it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +17,6 @@ from calibrant.calibrators import TopLabelCalibrator
 from calibrant.catalogue import load_method
 from calibrant.deploy.runtime.manifest import Origin
 from calibrant.errors import InputError, Problem, RunError, describe_failure
-from calibrant.outputs.source import RowSet
 from calibrant.signals import Signal
 from calibrant.storage.artifacts import Ref
 from calibrant.storage.results.cell_files import CALIBRATOR_FILE
@@ -127,12 +126,6 @@ class SavedRun(ModelOutputs):
         method = load_method(cell.spec.method, artifacts.require(ref) / CALIBRATOR_FILE)
         signals = tuple(map(Signal.from_json, artifacts.facts(ref)["signals"]))
         return Calibration(self.spec_of(candidate), Partition.of(self.source), method, signals)
-
-    def examples(self, rows: RowSet) -> Sequence[tuple[str, ...]]:
-        if not rows.has_texts:
-            return super().examples(rows)
-        stored = next(each for each in self.record.outputs.sets if each.name == rows.name)
-        return stored.texts.read(self.store.artifacts).examples
 
     def origin(self) -> Origin:
         """What an export needs besides a calibration."""

@@ -1,6 +1,5 @@
 """The methods that can be asked of one model's outputs, by name, and the choice among them."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
@@ -15,8 +14,7 @@ from calibrant.calibration.spec import Spec
 from calibrant.catalogue import METHODS
 from calibrant.certificate import Certificate
 from calibrant.errors import InputError, unknown_name
-from calibrant.outputs.source import OutputSource, RowSet
-from calibrant.text import clean_text
+from calibrant.outputs.source import OutputSource
 
 BEST = "best"
 # What tells one checkpoint of a run from the others.
@@ -109,12 +107,6 @@ class ModelOutputs:
 
     def calibrate(self, candidate: Candidate) -> Calibration:
         return calibrate(self.source, self.spec_of(candidate))
-
-    def examples(self, rows: RowSet) -> Sequence[tuple[str, ...]]:
-        """The rows as a model takes them. Raises InputError if their texts were not saved."""
-        if not rows.has_texts:
-            raise InputError(f"{self.name} lacks some rows' texts, which the model has to read; save every split's")
-        return [(clean_text(text),) for text in rows.read("texts")]
 
     def _from_label(self, label: str) -> Candidate:
         name, _, listed = label.removesuffix(")").partition("(")

@@ -8,7 +8,7 @@ import sys
 from importlib import import_module
 from typing import NoReturn
 
-from calibrant._environment import keep_freed_memory, keep_libraries_quiet, let_idle_threads_sleep, require_full_package
+from calibrant._environment import keep_freed_memory, keep_libraries_quiet, require_full_package
 from calibrant.cli.arguments import build_parser
 from calibrant.errors import BAD_INPUT, FAILED, INTERRUPTED, TERMINATED, InputError, RunError, describe_failure
 
@@ -40,7 +40,6 @@ def main() -> NoReturn:
     gc.set_threshold(100_000)
     keep_freed_memory()
     keep_libraries_quiet()
-    let_idle_threads_sleep()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A scheduler's locale is often ASCII, which cannot hold users' texts.
         sys.stdout.reconfigure(encoding=sys.stdout.encoding if sys.stdout.isatty() else "utf-8", errors="replace")

@@ -1,6 +1,6 @@
 """The source that every calibration reads: sets of rows with explicit roles, and the signals measured on them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
@@ -16,6 +16,7 @@ from calibrant.outputs.columns import ReadColumn
 from calibrant.outputs.fitted_signal import FittedSignal, SignalValues
 from calibrant.outputs.training_texts import TrainingTexts
 from calibrant.signals import Signal
+from calibrant.text import clean_text
 
 TEST, OUT_OF_SCOPE_SET, UNLABELLED_SET = "test", "out_of_scope", "unlabelled"
 
@@ -50,6 +51,16 @@ class RowSet:
     # For a FIT set, a seeded order of its rows: the first ones are never kept back to certify.
     draw_order: Integers | None = None
     has_texts: bool = True
+    # Gives the two sides of each pair, where the column `texts` has them joined.
+    read_examples: Callable[[], Sequence[tuple[str, ...]]] | None = None
+
+    def examples(self) -> Sequence[tuple[str, ...]]:
+        """The rows as a model takes them. Raises InputError if their texts were not saved."""
+        if not self.has_texts:
+            raise InputError(
+                f"the {self.name} rows have no texts for the model to read; save every split's"
+            )
+        return self.read_examples() if self.read_examples else [(clean_text(text),) for text in self.read("texts")]
 
 
 @dataclass(frozen=True)

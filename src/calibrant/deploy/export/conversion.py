@@ -9,7 +9,6 @@ import numpy as np
 
 from calibrant.arrays import Integers
 from calibrant.calibration.calibrate import Calibration, calibrate
-from calibrant.calibration.candidates import ModelOutputs
 from calibrant.deploy.export.rerun import CachedModel, rerun
 from calibrant.deploy.runtime.manifest import MODEL, REFERENCE_MODEL, Origin, Runtime, SavedModel
 from calibrant.errors import InputError, unknown_name
@@ -57,7 +56,7 @@ def runtime_named(name: str) -> Runtime:
 
 
 def converted(
-    runtime: Runtime, outputs: ModelOutputs, with_torch: Calibration, origin: Origin, scratch: Path
+    runtime: Runtime, with_torch: Calibration, origin: Origin, scratch: Path
 ) -> tuple[Calibration, Origin, Conversion]:
     """Converts the models into `scratch`, and fits and certifies the method again on what they give."""
     # A method that only ranks is refused before the long work.
@@ -71,28 +70,23 @@ def converted(
         )
     from calibrant.models.onnx.convert import convert
 
-    typical, is_int8 = _typical_examples(outputs, with_torch), runtime == "onnx-int8"
+    typical, is_int8 = _typical_examples(with_torch), runtime == "onnx-int8"
     new = {
         name: SavedModel(str(scratch / name), convert(saved.folder(), saved.record, scratch / name, typical, is_int8))
         for name, saved in originals.items()
     }
     model, reference = (CachedModel(new[name]) if name in new else None for name in named)
-    calibration = calibrate(rerun(outputs, model, reference), with_torch.spec)
+    calibration = calibrate(rerun(with_torch.source, model, reference), with_torch.spec)
     was, now = _test_answers(with_torch), _test_answers(calibration)
     changed = None if was is None or now is None else float((was != now).mean())
-    conversion = Conversion(
-        runtime, _figures(with_torch, originals.values()), _figures(calibration, new.values()), changed
-    )
-    return (
-        calibration,
-        replace(origin, model=new.get(MODEL), reference=new.get(REFERENCE_MODEL), runtime=runtime),
-        conversion,
-    )
+    before, after = _figures(with_torch, originals.values()), _figures(calibration, new.values())
+    origin = replace(origin, model=new.get(MODEL), reference=new.get(REFERENCE_MODEL), runtime=runtime)
+    return calibration, origin, Conversion(runtime, before, after, changed)
 
 
-def _typical_examples(outputs: ModelOutputs, calibration: Calibration) -> list[Example]:
+def _typical_examples(calibration: Calibration) -> list[Example]:
     """Some of the fitting rows. They shape the int8 model, so no certifying or test row may be among them."""
-    examples = [each for rows in outputs.source.having(Role.FIT, Role.CERTIFY) for each in outputs.examples(rows)]
+    examples = [each for rows in calibration.source.having(Role.FIT, Role.CERTIFY) for each in rows.examples()]
     chosen = np.random.default_rng(0).permutation(np.flatnonzero(calibration.partition.fitting))[:_TYPICAL_ROWS]
     return [examples[row] for row in chosen]
 

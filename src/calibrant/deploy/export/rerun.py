@@ -48,7 +48,7 @@ class CachedModel:
 
 
 def rerun(
-    outputs: ModelOutputs, model: CachedModel | None, reference: CachedModel | None, only: str | None = None
+    source: OutputSource, model: CachedModel | None, reference: CachedModel | None, only: str | None = None
 ) -> OutputSource:
     """The source with its columns, or `only` one, from these models. Where a model is None, its columns stay.
 
@@ -59,18 +59,16 @@ def rerun(
         maker = reference if column == REFERENCE else model
         if maker is None or column == "texts" or only not in (None, column):
             return rows.read(column)
-        return maker.outputs(outputs.examples(rows))["embeddings" if column == REFERENCE else column]
+        return maker.outputs(rows.examples())["embeddings" if column == REFERENCE else column]
 
-    source = outputs.source
     sets = [replace(rows, read=cache(partial(read, rows))) for rows in source.sets]
     return OutputSource(source.classes, sets, source.columns, source.train_columns, source.sampling)
 
 
-def as_made_by(outputs: ModelOutputs, saved: SavedModel, are_probabilities: bool) -> OutputSource:
+def as_made_by(source: OutputSource, saved: SavedModel, are_probabilities: bool) -> OutputSource:
     """Saved outputs, with what their model's tokenizer cannot read. Raises InputError unless it reproduces them."""
-    source, model = outputs.source, CachedModel(saved)
-    rows = source.having(Role.FIT)[0]
-    examples = outputs.examples(rows)
+    model, rows = CachedModel(saved), source.having(Role.FIT)[0]
+    examples = rows.examples()
     longest = np.argsort([-len(text) for (text,) in examples])[:_ROWS_TO_REPRODUCE]
     chosen = np.union1d(longest, np.random.default_rng(0).permutation(len(examples))[:_ROWS_TO_REPRODUCE])
     found = model.outputs([examples[row] for row in chosen])
@@ -81,7 +79,7 @@ def as_made_by(outputs: ModelOutputs, saved: SavedModel, are_probabilities: bool
                 "them, with its classes in that order, and the --max-length that it had"
             )
     readable = replace(source, columns=source.columns | {"unreadable"}) if "texts" in source.columns else source
-    return rerun(replace(outputs, source=readable), model, None, only="unreadable")
+    return rerun(readable, model, None, only="unreadable")
 
 
 def _are_alike(found: Floats, saved: Floats, column: str, are_probabilities: bool) -> bool:
@@ -118,7 +116,7 @@ class Exported(ModelOutputs):
         fitted = {each: FittedSignal.load(each, folder / layout.signal_file(at)) for at, each in enumerate(signals)}
         answers = other.source.columns - {REFERENCE} if manifest.table else frozenset({"logits", "texts"})
         columns = answers | {each.on for each in signals}
-        source = replace(rerun(other, model, reference), columns=columns, train_columns=columns, _fitted=fitted)
+        source = replace(rerun(other.source, model, reference), columns=columns, train_columns=columns, _fitted=fitted)
         method = load_method(manifest.method, folder / layout.CALIBRATOR)
         spec = Spec(manifest.method, method.get_params(), signals[0] if method.takes_distance else Spec().distance)
         calibration = Calibration(spec, Partition.of(source), method, signals)
