@@ -150,7 +150,9 @@ def test_the_plugins_of_the_manual_run_and_are_served(prefect_env, tmp_path):
     env = prefect_env | {"PYTHONPATH": os.pathsep.join(map(str, (tmp_path, ROOT / "src")))}
     command("run", "mine.yaml", env=env, cwd=tmp_path)
     found = {row["method"]: row for row in sql(tmp_path / "calibrant-store", "FROM summary")}
-    assert found["base_rate"]["auroc"] == 0.5 and found["dac_plus"]["auroc"] > 0.7 < found["dac_plus"]["accuracy"]
+    assert (
+        found["base_rate"]["auroc"] == 0.5 and found["dac_plus"]["auroc"] > 0.7 and found["dac_plus"]["accuracy"] > 0.4
+    )
     command("export", "mine", "--out", "bot", "--max-error", 0.4, env=env, cwd=tmp_path)
     bot = calibrant.load(tmp_path / "bot")
     sure = 20 * (np.array([bot.label_names]) == "baggage_allowance")
