@@ -106,6 +106,8 @@ def _trainer(
             train_sampling_strategy="sequential", save_strategy="no", logging_strategy="no", report_to=[],
             disable_tqdm=True, bf16=precision == "bfloat16", use_cpu=model.device.type == "cpu",
         )  # fmt: skip
+        # Trainer would use every GPU, each with a batch of its own, where our side has one. No option says otherwise.
+        arguments._n_gpu = min(arguments.n_gpu, 1)
         trainer = transformers.Trainer(model, arguments, train_dataset=rows, processing_class=tokenizer)
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.add_callback(Turns())

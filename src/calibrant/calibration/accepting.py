@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from calibrant.arrays import Floats
-from calibrant.calibration.bound import Counts, Risk, p_value, passes
+from calibrant.calibration.bound import Counts, Risk, p_value, passes, rough_p_value
 
 _SHARES = np.linspace(0.01, 1, 199)
 # Where the search starts, relative to the most promising acceptance, and each start's part of the risk.
@@ -66,10 +66,11 @@ def rows_lacking(fitting: Confidences, certifying: Confidences, risk: Risk) -> t
     pooled = Confidences(*map(np.concatenate, zip(vars(fitting).values(), vars(certifying).values(), strict=True)))
     inside, outside = len(certifying.inside), len(certifying.outside)
     thresholds, outside_growths = _candidates(fitting)[::8], _GROWTHS if risk.oos_rate else (1,)
+    level = (1 - risk.confidence) / 4
 
     def would_certify(more_in: float, more_out: float) -> bool:
         counts = (pooled.expected(each, inside * more_in, outside * more_out) for each in thresholds)
-        return max(more_in, more_out) > 1 and any(passes(each, risk, (1 - risk.confidence) / 4) for each in counts)
+        return max(more_in, more_out) > 1 and any(rough_p_value(each, risk) <= level for each in counts)
 
     for more_in in (growth for growth in _GROWTHS if would_certify(growth, outside_growths[-1])):
         more_out = next(growth for growth in outside_growths if would_certify(more_in, growth))

@@ -44,8 +44,13 @@ class Counts:
 
 
 def passes(counts: Counts, risk: Risk, level: float) -> bool:
-    """Whether the p-value is at most `level`. Coarse pieces can only overstate it, and settle most passes."""
-    return _largest_chance(counts, risk, _BOUNDARY[::32]) <= level or p_value(counts, risk) <= level
+    """Whether the p-value is at most `level`. The rough one settles most passes."""
+    return rough_p_value(counts, risk) <= level or p_value(counts, risk) <= level
+
+
+def rough_p_value(counts: Counts, risk: Risk) -> float:
+    """Quicker, from fewer pieces of the boundary. It can only be too large."""
+    return _largest_chance(counts, risk, _BOUNDARY[::8])
 
 
 def p_value(counts: Counts, risk: Risk) -> float:

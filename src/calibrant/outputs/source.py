@@ -57,9 +57,7 @@ class RowSet:
     def examples(self) -> Sequence[tuple[str, ...]]:
         """The rows as a model takes them. Raises InputError if their texts were not saved."""
         if not self.has_texts:
-            raise InputError(
-                f"the {self.name} rows have no texts for the model to read; save every split's"
-            )
+            raise InputError(f"the {self.name} rows have no texts for the model to read; save every split's")
         return self.read_examples() if self.read_examples else [(clean_text(text),) for text in self.read("texts")]
 
 
