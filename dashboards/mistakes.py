@@ -2,17 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from calibrant.dashboards.blocks import (
-    KEYS,
-    PER_MODEL,
-    PER_SHIFT,
-    About,
-    Block,
-    BlockMaker,
-    Cells,
-    Row,
-    in_percent,
-)
+from calibrant.dashboards.blocks import KEYS, PER_MODEL, PER_SHIFT, About, Block, BlockMaker, Cells, Row, in_percent
 
 _LONGEST_TEXT = 240
 _TEXTS = {

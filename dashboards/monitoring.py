@@ -3,16 +3,7 @@
 from collections.abc import Iterator
 
 from calibrant.dashboards import charts
-from calibrant.dashboards.blocks import (
-    About,
-    Block,
-    BlockMaker,
-    Cells,
-    Paragraph,
-    Row,
-    in_percent,
-    with_ends,
-)
+from calibrant.dashboards.blocks import About, Block, BlockMaker, Cells, Paragraph, Row, in_percent, with_ends
 from calibrant.monitoring.windows import TOPIC_WORDS
 
 _WINDOWS_SHOWN = 120

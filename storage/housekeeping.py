@@ -1,8 +1,7 @@
 """Looking after a store: checking its files, showing what takes its space, and freeing what nothing needs."""
 
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -81,7 +80,9 @@ def sizes(store: Store) -> list[dict[str, Any]]:
 def clean(store: Store, dry_run: bool) -> list[dict[str, Any]]:
     """Removes what no export and no suite's baseline, latest or previous run uses, and leftovers of killed runs."""
     # A lost record would make needed artifacts look unused.
-    with _no_runs(store), history.connect_to_whole_runs(store) as connection:
+    with FileLock(cleanup_lock(store)), history.connect_to_whole_runs(store) as connection:
+        if running := [live.run_id for live in LiveRun.all(store) if live.is_alive]:
+            raise InputError(f"run {running[0]} is using the store; try again when it has ended")
         referenced = {Ref(*row) for row in connection.execute(_REFERENCED).fetchall()}
         referenced |= {Ref("checkpoint", path.name) for path in store.root.glob("kept/*")}
         doomed = [store.artifacts.path(ref) for ref in store.artifacts if ref not in referenced]
@@ -93,14 +94,6 @@ def clean(store: Store, dry_run: bool) -> list[dict[str, Any]]:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
         # Last, since it needs some free space.
         return removed + forget_old_words(store, dry_run)
-
-
-@contextmanager
-def _no_runs(store: Store) -> Iterator[None]:
-    with FileLock(cleanup_lock(store)):
-        if running := [live.run_id for live in LiveRun.all(store) if live.is_alive]:
-            raise InputError(f"run {running[0]} is using the store; try again when it has ended")
-        yield
 
 
 def _bytes(path: Path) -> int:

@@ -121,8 +121,8 @@ def test_predict_replaces_only_its_own_answers(ending, cli, finished, tmp_path, 
 
     answers = out.read_bytes()
     assert_kept(answers.replace(b"lost", b"late"))
-    # On another machine, only the columns tell.
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another"))
+    reviewed = out.rename(out.with_stem("reviewed"))
+    assert "remove it" in cli(*predict, reviewed, expect=2) and b"late" in reviewed.read_bytes()
     assert_kept(answers.replace(b"\r\n", b",truth\r\n").replace(b"}\n", b', "truth": "bags"}\n'))
     for content in (b"text,label\nhello,greeting\n", b'{"text": "hello"}\n', b"a note", b"\xff\xfe"):
         assert_kept(content)

@@ -14,6 +14,7 @@ from scipy.special import expit
 import calibrant
 from calibrant.calibration.bound import Counts, Risk, p_value_of_excess
 from calibrant.calibration.calibrate import calibrate
+from calibrant.calibration.objections import objection
 from calibrant.calibration.partition import Partition
 from calibrant.calibration.spec import Spec
 from calibrant.calibration.summaries import described
@@ -136,10 +137,11 @@ def test_blank_labels_among_filled_rows_count_as_wrong_and_a_tail_is_left_out(ve
 
 @pytest.mark.parametrize(("right", "words"), [(True, "no wrong answer"), (False, "no right answer")])
 def test_half_of_a_sample_is_not_certified_unless_its_owner_vouches(right, words, cli, vendor, tmp_path):
-    rows = [row for row in with_answers(easy_rows(600, outside=0, wrong=0.5)) if (row[1] == row[2]) == right]
-    store = vendor(rows, out_of_scope=None, max_error=0.15)
+    rows = [row for row in with_answers(easy_rows(900, outside=0, wrong=0.5)) if (row[1] == row[2]) == right]
+    stray = ("cancel it", "hotel" if right else "cancel", "cancel", 0.9)
+    store = vendor([*rows, stray], out_of_scope=None, max_error=0.15)
     assert words in refusal(cli, "bot", "--store", store) and words in sql(store, "FROM thresholds")[0]["advice"]
-    assert sql(store, "FROM summary")[0]["accuracy"] == right
+    assert sql(store, "FROM summary")[0]["accuracy"] == pytest.approx(int(right), abs=0.01)
     if right:
         cli("export", "bot", "--store", store, "--out", tmp_path / "bot", "--vouch")
         assert calibrant.load(tmp_path / "bot").manifest.thresholds.vouched
@@ -147,9 +149,30 @@ def test_half_of_a_sample_is_not_certified_unless_its_owner_vouches(right, words
 
 def test_a_sample_that_was_copied_into_training_is_not_certified(cli, vendor):
     rows = easy_rows(500)
-    store = vendor(with_answers(rows), train=[(text.upper(), label) for text, label in rows])
+    store = vendor(with_answers(rows), train=[(f"{text.upper()} ?!", label) for text, label in rows])
     assert "trained on the sample" in refusal(cli, "bot", "--store", store, "--max-error", 0.3)
     cli("thresholds", "bot", "--store", store, "--max-error", 0.3, "--vouch")
+
+
+def doubt_about(drawn):
+    return objection(Partition.of(sample_of(world_of(3, 10), drawn)), Spec(max_error=0.3))
+
+
+@pytest.mark.parametrize("copies", [2, 3])
+def test_a_sample_that_holds_each_message_several_times_is_not_certified(copies):
+    drawn = np.random.default_rng(0).choice(TEXTS, 500, p=world_of(3, 10)[0])
+    assert f"in the sample {copies} times" in doubt_about(np.tile(drawn, copies))
+
+
+@pytest.mark.parametrize("texts", [30, 100, 1000])
+def test_real_repeats_are_no_copies(texts):
+    assert not any(doubt_about(np.random.default_rng(seed).choice(texts, 1000)) for seed in range(10))
+
+
+def test_blanks_that_sorting_by_label_has_put_last_count_as_wrong(vendor):
+    rows = [(text, label.replace("other", ""), said, 1.0) for text, label, said, _ in with_answers(easy_rows(400))]
+    store = vendor(sorted(rows, key=lambda row: row[1], reverse=True), out_of_scope=None, max_error=0.1)
+    assert sql(store, "SELECT certified, n_certifying FROM thresholds") == [{"certified": False, "n_certifying": 200}]
 
 
 def test_the_limit_on_rejections_is_kept_when_the_classifier_refuses_too_many(vendor, tmp_path):
@@ -253,11 +276,13 @@ def test_validation_rows_that_trained_certify_nothing_whatever_their_case(tmp_pa
     assert not partition.certifying[:600].any() and partition.certifying[600:].sum() > 400
 
 
-def test_training_rows_are_told_by_their_embeddings_when_only_one_side_has_texts(tmp_path):
-    arrays = saved_arrays() | {"validation_texts": np.arange(1300).astype(str)}
-    arrays["validation_embeddings"][:600] = arrays["train_embeddings"]
-    np.savez(tmp_path / "outputs.npz", **arrays)
-    assert not Partition.of(open_outputs(tmp_path / "outputs.npz", None, {}).source).certifying[:600].any()
+@pytest.mark.parametrize("column", ["embeddings", "logits"])
+def test_training_rows_are_told_by_their_outputs_when_only_one_side_has_texts(column, tmp_path):
+    arrays = {name: values for name, values in saved_arrays().items() if column != "logits" or "embed" not in name}
+    arrays[f"validation_{column}"][:600] = arrays[f"train_{column}"]
+    np.savez(tmp_path / "outputs.npz", **arrays, validation_texts=np.arange(1300).astype(str))
+    certifying = Partition.of(open_outputs(tmp_path / "outputs.npz", None, {}).source).certifying
+    assert not certifying[:600].any() and certifying[600:].sum() > 400
 
 
 def test_each_line_of_the_table_ships_with_the_command_beside_it(cli, tmp_path, monkeypatch):

@@ -239,6 +239,12 @@ def test_rounded_probabilities_are_probabilities(digits, npz, tmp_path):
     assert [each.confidence for each in found] == pytest.approx([each.confidence for each in exact], abs=0.025)
 
 
+def test_many_classes_that_round_to_zero_leave_the_confidence_as_it_was():
+    rows = np.c_[np.full(50, 0.92), np.full(50, 0.03), np.zeros((50, 148))]
+    source = source_of({"validation_logits": rows, "validation_labels": np.zeros(50)})
+    assert special.softmax(source.sets[0].read("logits"), 1)[:, 0] == pytest.approx(0.92)
+
+
 def test_test_rows_that_are_training_texts_are_left_out_and_counted(npz):
     arrays = saved_arrays(sizes=((60, 0), (90, 0), (90, 0)))
     texts = {f"{split}_texts": [f"{split} {n}" for n in range(90)] for split in ("validation", "test")}

@@ -9,6 +9,9 @@ from calibrant.calibration.spec import Spec
 _CLEAR_CONTRADICTION = 0.01
 # Real messages that match a training phrase repeat. If most texts that were sent once match, the sample trained it.
 _MOST_COPIED_SHARE, _FEWEST_TO_TELL = 0.5, 20
+# Real repeats leave at most about half of the texts with a multiple of any one count.
+_MULTIPLIED_SHARE = 0.9
+_STRAY_SHARE = 0.005
 _VOUCH = "add --vouch (`vouch: true` in a suite)"
 
 
@@ -45,15 +48,22 @@ def _doubt(partition: Partition) -> str | None:
     if sampling.came_with_answers:
         rows = partition.sample(np.ones_like(partition.usable), ())
         right = rows.correct[~np.isin(rows.logits.argmax(1), source.classes.refusals)]
-        if right.all() or not right.any():
+        if min(right.sum(), (~right).sum()) <= _STRAY_SHARE * len(right):
+            lacking = "wrong" if right.sum() > len(right) / 2 else "right"
             return (
-                f"the table has no {'wrong' if right.all() else 'right'} answer, so it looks like half of a sample; "
-                f"give the successes and the errors together, as a folder, or if it is whole, {_VOUCH}"
+                f"the table has almost no {lacking} answer, so it looks like half of a sample; give a folder with just "
+                f"the successes and the errors, or if it is whole, {_VOUCH}"
             )
     inside = partition.labels >= 0
     text_numbers = partition.draw_rank[inside]
-    sent_once = np.bincount(text_numbers)[text_numbers] == 1
-    copied = partition.trained_on[inside][sent_once]
+    times_sent = np.bincount(text_numbers)
+    usual = int(np.bincount(times_sent[times_sent > 0]).argmax())
+    if usual > 1 and len(times_sent) >= _FEWEST_TO_TELL and np.mean(times_sent % usual == 0) > _MULTIPLIED_SHARE:
+        return (
+            f"nearly every text is in the sample {usual} times or a multiple of that, as in copied files or with a row "
+            f"for each annotator; give each message once, or if they were sent so often, {_VOUCH}"
+        )
+    copied = partition.trained_on[inside][times_sent[text_numbers] == 1]
     if len(copied) >= _FEWEST_TO_TELL and copied.mean() > _MOST_COPIED_SHARE:
         return (
             f"{copied.mean():.0%} of the texts that the sample has once are training texts, as if the model had been "

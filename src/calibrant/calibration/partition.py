@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import regex
 
 from calibrant.arrays import Booleans, Integers
 from calibrant.calibrators._base import Sample
@@ -122,9 +123,24 @@ def _known(source: OutputSource, sets: Sequence[RowSet]) -> frozenset[str]:
 
 
 def _trained_on(source: OutputSource, sets: Sequence[RowSet]) -> Booleans:
-    shared = _known(source, sets) & source.train_columns
-    taught = set(_identities(source.having(Role.TRAIN), shared))
-    return np.array([identity in taught for identity in _identities(sets, shared)], bool)
+    """A false match only costs a curated row its place, so this is looser than a repeat: punctuation is ignored."""
+    shared, train = _known(source, sets) & source.train_columns, source.having(Role.TRAIN)
+    if not shared & {"texts", "embeddings"} and "logits" in shared:
+        taught, own = _vectors(train, "logits"), _vectors(sets, "logits")
+        # Rounded outputs are equal by chance.
+        taught = taught if len(set(taught)) > len(taught) / 2 else []
+    else:
+        taught, own = (list(map(_without_punctuation, _identities(each, shared))) for each in (train, sets))
+    known = set(taught)
+    return np.array([identity in known for identity in own], bool)
+
+
+def _without_punctuation(identity: object) -> object:
+    return (regex.sub(r"[\p{P}\s]", "", identity) or identity) if isinstance(identity, str) else identity
+
+
+def _vectors(sets: Sequence[RowSet], column: str) -> list[object]:
+    return [vector.tobytes() for rows in sets for vector in np.asarray(rows.read(column), np.float32)]
 
 
 def _identities(sets: Sequence[RowSet], columns: Collection[str]) -> list[object]:
@@ -132,5 +148,5 @@ def _identities(sets: Sequence[RowSet], columns: Collection[str]) -> list[object
     if "texts" in columns:
         return [same_text(text) for rows in sets for text in rows.read("texts")]
     if "embeddings" in columns:
-        return [vector.tobytes() for rows in sets for vector in np.asarray(rows.read("embeddings"), np.float32)]
+        return _vectors(sets, "embeddings")
     return [(rows.name, row) for rows in sets for row in range(len(rows.labels))]

@@ -33,7 +33,7 @@ def described(certificate: Certificate) -> Iterator[str]:
     reasons = {
         f"below {c.reject_below:.6f}": c.reject_below > 0,
         f"if its chance of being in scope is under {c.out_of_scope_below:.3g}": c.checks_scope,
-        "if the classifier refused it": c.rejects_refusals and not c.reject_below,
+        "if its confidence is 0": c.rejects_refusals and not c.reject_below,
     }
     rejecting = " or ".join(reason for reason, applies in reasons.items() if applies)
     rejecting = rejecting and f", reject a message {rejecting}"

@@ -12,13 +12,7 @@ from numpy.typing import ArrayLike
 from calibrant.arrays import Booleans, Floats, Integers, unit_length
 from calibrant.calibrators._base import FitRows, Sample, TopLabelCalibrator
 from calibrant.calibrators._dac_plus import IDLE_RATE, UNSTATED_RATE, DacPlus
-from calibrant.calibrators._maths import (
-    expit,
-    log_odds,
-    log_sigmoid,
-    log_softmax,
-    traffic_weights,
-)
+from calibrant.calibrators._maths import expit, log_odds, log_sigmoid, log_softmax, traffic_weights
 from calibrant.calibrators._solvers import rising_logistic, with_intercept
 from calibrant.calibrators._top_label import look_like_chances, score_features, softened
 from calibrant.signals import REFERENCE, SCORE, Signal

@@ -6,11 +6,7 @@ import numpy as np
 
 from calibrant.arrays import Booleans, Floats
 from calibrant.calibrators._base import Calibrator, FitRows, Sample
-from calibrant.calibrators._maths import (
-    check_oos_rate,
-    log_softmax,
-    traffic_weights,
-)
+from calibrant.calibrators._maths import check_oos_rate, log_softmax, traffic_weights
 from calibrant.calibrators._solvers import minimise, with_intercept
 
 _LOWEST, _HIGHEST = 0.01, 100.0

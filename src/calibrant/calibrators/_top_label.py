@@ -4,12 +4,7 @@ import numpy as np
 
 from calibrant.arrays import Booleans, Floats
 from calibrant.calibrators._base import Detector, FitRows, Sample, TopLabelCalibrator
-from calibrant.calibrators._maths import (
-    check_oos_rate,
-    log_odds,
-    logit,
-    traffic_weights,
-)
+from calibrant.calibrators._maths import check_oos_rate, log_odds, logit, traffic_weights
 from calibrant.calibrators._solvers import rising_logistic, with_intercept
 from calibrant.signals import SCORE
 

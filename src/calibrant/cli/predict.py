@@ -1,6 +1,5 @@
 """`calibrant predict`. It holds one batch at a time."""
 
-import csv
 import json
 import sys
 import warnings
@@ -39,7 +38,7 @@ def predict(arguments: Namespace) -> None:
     inputs, existed = tables_in(arguments.file), out.exists()
     if any(map(out.is_relative_to, (arguments.file, arguments.folder))) or (existed and any(map(out.samefile, inputs))):
         raise InputError(f"cannot write {out}, which is an input or in an input's folder; give --out another place")
-    if existed and (not _has_only_answers(out, _kept(arguments)) or _was_edited(out)):
+    if existed and out.stat().st_size and not _is_ours(out):
         raise InputError(f"{out} is not as this command would have left it; remove it, or give --out another name")
     # Excel reads UTF-8 only after a byte-order mark.
     with (
@@ -48,33 +47,18 @@ def predict(arguments: Namespace) -> None:
     ):
         _write(file, _predictions(arguments), form)
     with suppress(OSError, RuntimeError):
-        _last_digest(out).write_text(file_digest(out))
+        _receipt(out).write_text(file_digest(out))
     note(f"Replaced {out}" if existed else f"Wrote {out}")
 
 
-def _has_only_answers(path: Path, kept: list[str]) -> bool:
-    """Whether every row has an answer's columns, and none that this command would not write again."""
-    allowed = {*kept, "text", "text_pair", *_ANSWER, "nearest", "nearest_label", "nearest_text"}
-    needed = {"text", "label", "confidence", "distance", "decision"}
-    csv.field_size_limit(2**31 - 1)
-    with suppress(OSError, ValueError, TypeError, csv.Error), path.open(encoding="utf-8-sig", newline="") as file:
-        if not (first := file.readline()):
-            return True
-        lines = chain([first], file)
-        rows = map(json.loads, lines) if first.startswith("{") else csv.DictReader(lines)
-        header = getattr(rows, "fieldnames", needed)
-        return all(needed <= set(row) <= allowed for row in chain([header], rows))
-    return False
-
-
-def _was_edited(path: Path) -> bool:
-    """A label that was corrected in place adds no column, so only the digest of what was written shows it."""
+def _is_ours(path: Path) -> bool:
+    """A label that was corrected adds no column, so only the digest of what was written here tells."""
     with suppress(OSError, RuntimeError):
-        return path.stat().st_size > 0 and _last_digest(path).read_text() != file_digest(path)
+        return _receipt(path).read_text() == file_digest(path)
     return False
 
 
-def _last_digest(path: Path) -> Path:
+def _receipt(path: Path) -> Path:
     return cache_file(f"predicted-{key_of(str(path))}")
 
 

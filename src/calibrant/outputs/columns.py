@@ -21,7 +21,7 @@ _LEAST_PROBABILITY = 1e-6
 
 
 def floor_if_probabilities(values: Any) -> float | None:
-    """For saved outputs that are probabilities, what their zeros stand for: half of their least other value.
+    """For saved outputs that are probabilities, the most that a zero stands for: half of their least other value.
 
     None for logits. Rounding loses some of a row's sum, the more so with many classes.
     """
@@ -47,7 +47,10 @@ def as_logits(values: Any, name: str, probability_floor: float | None = None) ->
     if probability_floor:
         if (np.abs(logits - 0.5) > 0.5 + 1e-6).any():
             raise ValueError(f"{name} must be probabilities from 0 to 1, as the validation rows' are")
-        logits = np.log(logits.clip(probability_floor))
+        # A row's zeros share the mass that rounding took from it, so that many classes do not drain its confidence.
+        lost, zeros = 1 - logits.sum(-1, keepdims=True), (logits <= 0).sum(-1, keepdims=True)
+        floors = np.minimum(probability_floor, lost.clip(probability_floor) / zeros.clip(1))
+        logits = np.log(np.maximum(logits, floors))
     if logits.ndim != 2 or not logits.shape[1]:
         raise ValueError(f"{name} must have a column for each class, but its shape is {logits.shape}")
     masked = logits <= _MASKED

@@ -156,8 +156,8 @@ def about_splits(corpus: Corpus, rows: list[Labelled]) -> Iterator[str]:
     trained = {same_text(*example) for example in corpus.train.examples}
     if seen := sum(same_text(*example) in trained for example in corpus.traffic.examples):
         yield (
-            f"{seen} of {len(corpus.traffic)} traffic texts are also in train; if they were copied there from this "
-            "sample they flatter the figures, so remove them from train"
+            f"{seen} of {len(corpus.traffic)} traffic texts are also in train, which is fine if people send them; "
+            "if they were copied there from this sample they flatter the figures, so remove them from train"
         )
     splits, remedy = {"train": corpus.train, "validation": corpus.validation, "test": corpus.test}, "remove the class"
     if len(corpus.traffic):

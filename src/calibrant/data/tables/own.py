@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
-from itertools import compress, islice
+from itertools import compress, groupby, islice
 from pathlib import Path
 
 from calibrant.data.corpus import Corpus
@@ -91,8 +91,11 @@ class OwnData:
         records, at = list(records), len(text_columns(self.text))
         last = {record.file: i for i, record in enumerate(records) if record.cells[at].strip()}
         reached = [i <= last.get(record.file, -1) for i, record in enumerate(records)]
-        # If the tails are the only blanks, they are the ones that the user means, as in a table sorted by label.
-        keeps_tails = self.blank_is_outside and all(record.cells[at].strip() for record in compress(records, reached))
+        labels = [(record.file, record.cells[at].strip()) for record in compress(records, reached)]
+        # Sorting by label puts the blanks last, wherever they were.
+        is_sorted = len(last) < len(set(labels)) == len(list(groupby(labels))) < len(labels) / 2
+        # If the tails are the only blanks, they are the ones that the user means.
+        keeps_tails = is_sorted or (self.blank_is_outside and all(name for _, name in labels))
         rows = []
         for record, is_reached in zip(records, reached, strict=True):
             example, name, file = record.cells[:at], record.cells[at].strip(), record.file.name

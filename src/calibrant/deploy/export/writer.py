@@ -13,7 +13,7 @@ from calibrant._version import __version__
 from calibrant.calibration.calibrate import Calibration
 from calibrant.deploy.export.reference_rows import reference_rows_of
 from calibrant.deploy.runtime import manifest as layout
-from calibrant.deploy.runtime.manifest import Manifest, Origin, SavedModel
+from calibrant.deploy.runtime.manifest import Manifest, Origin
 from calibrant.errors import InputError
 from calibrant.hashing import file_digest
 from calibrant.models.formats import format_named
@@ -74,10 +74,9 @@ def write_export(
         probability_floor=origin.probability_floor,
         embeddings_only=source.columns <= {"logits", "embeddings"},
     ).write(draft)
-    if origin.model and with_model:
-        _copy_model(origin.model, draft / layout.MODEL)
-    if encoder:
-        _copy_model(encoder, draft / layout.REFERENCE_MODEL)
+    for name, saved in ((layout.MODEL, origin.model if with_model else None), (layout.REFERENCE_MODEL, encoder)):
+        if saved:
+            format_named(saved.record.kind).copy(saved.folder(), draft / name)
     try:
         draft.rename(folder)
     except OSError as error:
@@ -113,7 +112,3 @@ def _write_examples(source: OutputSource, path: Path, with_texts: bool) -> None:
         texts = train.read("texts") if with_texts and train.has_texts else None
         kept = None if texts is None else [texts[row] for row in inside]
         path.write_text(json.dumps({"labels": train.labels[inside].tolist(), "texts": kept}), "utf-8")
-
-
-def _copy_model(model: SavedModel, target: Path) -> None:
-    format_named(model.record.kind).copy(model.folder(), target)
