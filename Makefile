@@ -9,19 +9,21 @@ KEEP_FAISS_GPU = if [ -e $(WANTS_GPU) ]; then $(BIN)/pip uninstall --quiet --yes
 # A worker holds torch and often a server, so more than a few only run short of memory.
 WORKERS := --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow floors install runtime gpu pins reference bench bench-quick peers paper dac-plus traffic
+.PHONY: demo lint test test-slow floors install runtime gpu pins reference bench bench-quick peers paper dac-plus traffic
 
 demo: $(READY)
 	$(BIN)/calibrant run demo
 
-test: $(READY)
+lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test: $(READY)
 	$(BIN)/pytest $(WORKERS) -m "not slow"
 
-# Killed processes, clusters, schedules and installed wheels.
+# Killed processes, clusters, schedules, installed wheels, simulations, and scenarios that take several seconds.
 test-slow: $(READY)
 	$(BIN)/pytest $(WORKERS) -m slow
 

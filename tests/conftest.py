@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import shutil
@@ -18,6 +19,8 @@ from calibrant.flows.servers.services import free_port
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 keep_libraries_quiet()
+# As the command does, since each collection walks all that torch and Prefect have imported.
+gc.set_threshold(100_000)
 for name in ("PREFECT_API_URL", "PREFECT_PROFILE", "MLFLOW_TRACKING_URI", "CALIBRANT_STORE", "CALIBRANT_DATA_DIR"):
     os.environ.pop(name, None)
 # Never the profiles of whoever runs the tests.

@@ -206,6 +206,7 @@ def test_an_unstated_share_out_of_scope_gives_figures_but_no_certificate_and_zer
     assert "if 0.0% of the traffic is out of scope" in out and "counts each text once" in out
 
 
+@pytest.mark.slow
 def test_a_ready_model_is_not_certified_on_a_table_that_it_may_have_learnt(cli, own_run, tmp_path):
     folder, content, store = own_run
     models = [{"id": str(next(store.glob("artifacts/checkpoint/*"))), "name": "ready"}]

@@ -53,6 +53,7 @@ def test_compare_imports_no_torch(npz):
     assert "scipy" in err and " torch\n" not in err
 
 
+@pytest.mark.slow
 def test_compare_chooses_on_validation(cli, npz):
     arguments = "--oos-rate", 0.22, "--format", "json"
     out, err = cli("compare", npz(saved_arrays()), *arguments)
@@ -324,6 +325,7 @@ def test_the_bound_is_broken_no_more_often_than_it_allows(confidence, repeats):
 
 
 @needs_shared
+@pytest.mark.slow
 def test_thresholds_on_clinc(cli):
     path = SHARED / "outputs/clinc-minilm.npz"
     (row,) = rows_of(cli("thresholds", path, "--oos-rate", 0.22, "--max-error", 0.03, "--format", "json"))
@@ -371,6 +373,7 @@ def test_a_run_without_results_is_not_passed_over(cli, store_copy):
     assert "run broken (failed) has no results" in cli("check", "tiny~1", "tiny", "--store", store_copy, expect=2)
 
 
+@pytest.mark.slow
 def test_a_run_in_a_store_serves_as_outputs(cli, finished):
     store = "--store", finished.store
     rows = rows_of(cli("compare", "latest", *store, "--format", "json"))

@@ -69,6 +69,7 @@ def test_stating_the_bound_later_gives_the_same_certificate_and_choice(finished,
     )
 
 
+@pytest.mark.slow
 def test_export_applies_its_flags_and_finds_a_cell_by_name_or_label(finished, store_copy, tmp_path):
     methods = [{"name": "dac", "phi": 0.5, "label": "mine"}]
     record_run(finished.content | {"methods": methods}, store_copy)
@@ -112,6 +113,7 @@ def test_a_dropped_seed_is_not_averaged_in_and_two_models_of_a_run_can_be_checke
     assert "(travel, cut, as_is, 1) against" in err and "(travel, whole, as_is, 1), on" in err
 
 
+@pytest.mark.slow
 def test_a_models_own_out_of_scope_class_is_a_rejection(tiny_model, tmp_path):
     corpus = DATASETS.get("travel")(Reader(None))
     rows = [
@@ -153,6 +155,7 @@ def test_importing_calibrant_loads_no_library():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_run_embeds_only_what_its_methods_read_and_a_command_adds_the_rest(finished, store_copy):
     store = Store(store_copy)
     for ref in list(store.artifacts):

@@ -83,6 +83,7 @@ def test_a_line_says_when_another_method_was_clearly_better(vendor):
     assert best["method"][0] == "dac_plus" and not best.attrs["notes"]
 
 
+@pytest.mark.slow
 def test_scores_of_any_scale_or_none_or_probabilities(tmp_path):
     def brier(rows, *header, **suite):
         content = table_suite(tmp_path, rows, None, ("text", "label", *header)) | suite
@@ -123,6 +124,7 @@ def test_scores_on_two_scales_are_refused_and_scores_that_fall_draw_a_warning(tm
     assert any("negate them" in problem.message for problem in plan.problems)
 
 
+@pytest.mark.slow
 def test_a_model_on_traffic_with_a_shift_and_a_second_opinion(tiny_model, tmp_path):
     traffic = labelled(CORPUS.validation, CORPUS.out_of_scope_test)
     shifted = [(text.replace("a", "e"), label) for text, label in labelled(CORPUS.test)]

@@ -91,9 +91,8 @@ def test_a_run_stores_what_its_checkpoint_declares_and_records_its_plan(kind, ki
     ("kind", "runtime"),
     [
         *((kind, "torch") for kind in KINDS),
-        ("head", "onnx-int8"),
         *(pytest.param(k, "onnx", marks=pytest.mark.slow) for k in KINDS[:-1]),
-        *(pytest.param(k, "onnx-int8", marks=pytest.mark.slow) for k in KINDS[:-1] if k != "head"),
+        *(pytest.param(k, "onnx-int8", marks=pytest.mark.slow) for k in KINDS[:-1]),
     ],
 )
 def test_predict_on_the_certifying_rows_gives_the_certificates_counts(kind, runtime, kinds, tmp_path):
@@ -136,6 +135,7 @@ def test_predict_on_the_certifying_rows_gives_the_certificates_counts(kind, runt
         assert {name: viewed[name] for name in certificate.to_json()} == pytest.approx(certificate.to_json())
 
 
+@pytest.mark.slow
 def test_saved_outputs_get_seeds_a_report_and_latex(tmp_path):
     arrays = saved_arrays(sizes=((200, 0), (300, 100), (300, 100)))
     np.savez(

@@ -49,6 +49,7 @@ print(json.dumps([[p.label, p.confidence, p.decision] for p in found]))"""
     assert [decision == "accept" for decision in decisions] == [value >= certified["accept_at"] for value in confidence]
 
 
+@pytest.mark.slow
 def test_logits_and_embeddings_need_no_torch(cli, tmp_path):
     np.savez(tmp_path / "outputs.npz", **saved_arrays())
     risk = "--oos-rate", 0.22, "--max-error", 0.05

@@ -142,6 +142,7 @@ def test_the_runtime_asks_for_what_the_project_does():
     assert set(REQUIREMENTS) <= set(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
 
 
+@pytest.mark.slow
 def test_beside_the_runtime_the_full_package_is_the_one_imported(int8, tmp_path):
     with zipfile.ZipFile(write_wheel(tmp_path)) as wheel:
         assert not any(name.startswith("calibrant/") for name in wheel.namelist())

@@ -103,6 +103,7 @@ def test_a_rerun_on_a_moved_store_loads_no_model_and_counts_nothing_twice(finish
     assert f"Report: {report}" in err
 
 
+@pytest.mark.slow
 def test_unchanged_reruns_share_one_report_that_every_runs_link_opens(tmp_path):
     store, runs = Store(tmp_path / "store"), []
     for seed in (0, 1, 1, 1):

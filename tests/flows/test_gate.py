@@ -85,6 +85,7 @@ def test_the_command_exits_3_and_prefect_says_unsettled(store, prefect_env, tmp_
     assert flow_run(prefect_env, run["prefect_flow_run"])["state_name"] == "Unsettled"
 
 
+@pytest.mark.slow
 def test_a_renamed_better_model_passes_unless_the_baseline_cannot_be_read(store, tmp_path):
     first = night(store, content := outputs_suite(tmp_path))
     content |= {"models": [content["models"][0] | {"name": "new"}], "resamples": 50}

@@ -286,6 +286,7 @@ def test_a_head_that_would_be_misread_is_refused(head, width, message, folder, t
         plan_of(suite(tmp_path, folder, trust_pickle=True))
 
 
+@pytest.mark.slow
 def test_an_export_of_a_head_answers_as_its_run_did_and_a_check_finds_a_worse_setfit(folder, tmp_path):
     store, bot = tmp_path / "store", tmp_path / "bot"
     content = suite(tmp_path, folder, finetune="head", prefix="query: ") | {"methods": ["dac_plus"]}

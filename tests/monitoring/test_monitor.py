@@ -206,6 +206,7 @@ def passing(bot, tmp_path, monkeypatch):
     return call
 
 
+@pytest.mark.slow
 def test_a_new_topic_is_an_alarm_from_its_week_on_and_nothing_counts_twice(passing, tmp_path):
     logs = shutil.copytree(EXAMPLES / "logs", tmp_path / "logs")
     last = (logs / "2026-03-23.csv").rename(tmp_path / "last.csv")
@@ -280,6 +281,7 @@ def test_only_the_random_sample_measures_and_certifies(passing, tiny_model, tmp_
     ("form", "rows"),
     [(TIMED, 250), *(pytest.param(*each, marks=pytest.mark.slow) for each in ((LogFormat(), 250), (TIMED, 150)))],
 )
+@pytest.mark.slow
 def test_measurements_stay_until_new_labels_replace_them(passing, tmp_path, form, rows):
     logs, audit = tmp_path / "log.csv", tmp_path / "audit.csv"
     messages = pandas.read_csv(EXAMPLES / "logs/2026-03-02.csv")[:rows]
@@ -314,6 +316,7 @@ def test_messages_without_a_time_are_judged_and_measured_too(passing, tmp_path):
     assert "in no window" in str(passing(EXAMPLES / "logs/2026-03-02.csv", labels=audit)[0].notes)
 
 
+@pytest.mark.slow
 def test_words_are_forgotten_once_replaced_or_old_and_figures_stay(passing, tmp_path, monkeypatch):
     store, logs = Store(tmp_path / "store"), shutil.copy(EXAMPLES / "logs/2026-03-23.csv", tmp_path / "log.csv")
 

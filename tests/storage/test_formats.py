@@ -54,7 +54,8 @@ def test_exports_of_0_2_give_the_same_answers_and_a_bound_on_a_samples_texts_is_
         assert not assert_answers(root / "vendor-export", expected["answers"]["vendor-export"], **given)[0].certified
 
 
-@pytest.mark.parametrize("name", [pytest.param("store-1-export-1", marks=pytest.mark.slow), "release-0.2"])
+@pytest.mark.parametrize("name", ["store-1-export-1", "release-0.2"])
+@pytest.mark.slow
 def test_a_store_opens_whole(name, unpack, cli):
     root, expected = unpack(name)
     assert json.loads(cli("sql", FIGURES, "--store", root / "store", "--format", "json")[0]) == expected["figures"]
@@ -95,6 +96,7 @@ def test_a_stored_suite_trains_and_embeds_nothing_again(name, suite, unpack):
     assert {"embed", "index"} < {step.stage for step in plan.steps}
 
 
+@pytest.mark.slow
 def test_a_store_of_two_runs_has_one_current_row_and_its_change(unpack):
     root, expected = unpack("two-runs")
     stored = "SELECT run_id, method, ood_size, eval_set, metric, value, low, high FROM history ORDER BY ALL"
@@ -141,6 +143,7 @@ def test_a_store_that_is_read_only_opens_and_is_left_as_it_was(unpack, monkeypat
     assert {path: path.read_bytes() for path in (root / "store").rglob("*") if path.is_file()} == before
 
 
+@pytest.mark.slow
 def test_a_fit_on_another_datasets_rows_is_never_made_again_on_the_datasets_own(unpack):
     root, _ = unpack("two-runs")
     for path in root.glob("store/results/cells/2*"):

@@ -70,6 +70,7 @@ def test_no_bit_of_a_result_file_can_change_unseen(finished):
         assert not matches_checksum(whole[:position] + bytes([whole[position] ^ 4]) + whole[position + 1 :])
 
 
+@pytest.mark.slow
 def test_damaged_results_are_named_and_left_out_until_a_run_sets_them_aside(cli, finished, store_copy, caplog):
     store = Store(store_copy)
     repeat_run(store, "second")
@@ -100,6 +101,7 @@ def test_a_removed_checkpoint_takes_with_it_all_that_came_from_it(finished, stor
     assert {ref.kind for ref in Store(store_copy).artifacts} == {"texts"}
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_made_again_with_all_that_came_from_it(finished, store_copy):
     store = Store(store_copy)
     flip(min(store_copy.glob("artifacts/checkpoint/*/model.safetensors")))
@@ -127,6 +129,7 @@ def test_any_text_is_stored(text, tmp_path):
     assert verify(store) == [] and sql(tmp_path, "SELECT message FROM stored.problems") == [{"message": text}]
 
 
+@pytest.mark.slow
 def test_stray_files_are_ignored(cli, finished, store_copy, caplog):
     store, predictions = Store(store_copy), min(store_copy.glob("results/predictions/[0-9a-f]*"))
     count = sql(store_copy, "SELECT count(*) FROM predictions")
@@ -141,6 +144,7 @@ def test_stray_files_are_ignored(cli, finished, store_copy, caplog):
     assert plan_of(finished.content).missing(store.artifacts) == []
 
 
+@pytest.mark.slow
 def test_a_backup_restored_over_a_compacted_store_counts_once(finished, store_copy, tmp_path):
     store = Store(store_copy)
     repeat_run(store, "second")
@@ -192,6 +196,7 @@ def test_compaction_is_due_at_a_dozen_files_and_waits_for_an_open_shell(tmp_path
     assert not list(store.results.glob("problems/run*")) and len(sql(store.root, "FROM stored.problems")) == 12
 
 
+@pytest.mark.slow
 def test_a_released_store_gets_its_checksums_when_first_opened(tmp_path):
     with zipfile.ZipFile(ROOT / "tests/formats/store-1-export-1.zip") as archive:
         archive.extractall(tmp_path)
@@ -203,6 +208,7 @@ def test_a_released_store_gets_its_checksums_when_first_opened(tmp_path):
     assert len(verify(store)) == 2
 
 
+@pytest.mark.slow
 def test_a_report_is_of_its_own_run_and_an_unchanged_rerun_takes_its_place(store_copy):
     store = Store(store_copy)
     (first,) = store_copy.glob("reports/*")
@@ -213,6 +219,7 @@ def test_a_report_is_of_its_own_run_and_an_unchanged_rerun_takes_its_place(store
     assert '"second"' in store.report_of("second").read_text()
 
 
+@pytest.mark.slow
 def test_clean_keeps_the_baseline_and_the_previous_run(cli, store_copy):
     store = Store(store_copy)
     of_baseline, made = set(store.artifacts), [Ref("checkpoint", run_id) for run_id in ("second", "third", "fourth")]
@@ -223,6 +230,7 @@ def test_clean_keeps_the_baseline_and_the_previous_run(cli, store_copy):
     assert set(store.artifacts) == of_baseline | set(made[1:])
 
 
+@pytest.mark.slow
 def test_clean_keeps_the_weights_of_an_export_without_its_model(cli, store_copy, tmp_path):
     store, other = Store(store_copy), Ref("checkpoint", "other")
     cli("export", "tiny", "--store", store_copy, "--out", tmp_path / "bot", "--no-model")

@@ -54,6 +54,7 @@ def test_a_moved_store_opens_and_keeps_the_users_own_tables(cli, finished, store
         assert not connection.execute("FROM duckdb_views() WHERE contains(sql, ?)", [str(finished.store)]).fetchall()
 
 
+@pytest.mark.slow
 def test_every_view_and_named_query_works_full_or_empty(cli, finished, tmp_path):
     refresh_database(Store(tmp_path).create())
     assert len(json.loads(cli("sql", "--list", "--format", "json")[0])) >= 12
@@ -111,6 +112,7 @@ def test_clean_removes_only_what_no_run_uses(cli, store_copy):
     assert next(row for row in sizes if row["part"] == "artifacts/checkpoint")["bytes"] > 100_000
 
 
+@pytest.mark.slow
 def test_compaction_loses_and_doubles_nothing(cli, store_copy):
     store = Store(store_copy)
     for number in range(3):
@@ -144,6 +146,7 @@ def test_the_mirror_is_rebuilt_without_repeats(cli, store_copy):
         assert len(client.search_runs([client.get_experiment_by_name("tiny").experiment_id])) == 5
 
 
+@pytest.mark.slow
 def test_output_is_utf8_in_any_locale(finished):
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     out, _ = command("sql", "SELECT chr(233) AS text", "--format", "csv", "--store", finished.store, env=ascii_only)
