@@ -9,10 +9,10 @@ import numpy as np
 
 from calibrant.calibration.calibrate import calibrate, scoring_for
 from calibrant.calibration.choice import held_out_brier
-from calibrant.calibration.figures import Scoring, reliability_bins
+from calibrant.calibration.figures import Scoring, reliability_bins, undefined_metrics
 from calibrant.calibration.spec import Spec
-from calibrant.calibrators import Detector
-from calibrant.catalogue import METHODS
+from calibrant.calibrators import Calibrator, Detector
+from calibrant.catalogue import METHODS, METRICS
 from calibrant.outputs.fitted_signal import FittedSignal
 from calibrant.outputs.source import Role, RowSet
 from calibrant.signals import Signal
@@ -31,6 +31,10 @@ class Index(Step):
     role = "GPU"
     run_outputs: RunOutputs
     signal: Signal
+
+    @property
+    def parts(self) -> list[str | None]:
+        return [self.signal.distance]
 
     @property
     def measured(self) -> list[StoredRows]:
@@ -90,6 +94,15 @@ class Calibrate(Step):
     def unfitted(self) -> Detector:
         return self.spec.unfitted(self.run_outputs.columns, self.run_outputs.sampling.is_traffic)
 
+    @property
+    def parts(self) -> list[str | None]:
+        return [self.spec.method, self.spec.distance.distance, *self.scoring.metrics]
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        """Those of the suite's further metrics that the method can be scored by."""
+        return self.scoring.metrics if isinstance(self.unfitted(), Calibrator) else ()
+
     @cached_property
     def signals(self) -> tuple[Signal, ...]:
         return self.spec.signals(self.unfitted(), self.run_outputs.columns, self.run_outputs.train_columns)
@@ -102,10 +115,13 @@ class Calibrate(Step):
 
     def key_parts(self) -> tuple[object, ...]:
         outputs = self.run_outputs
-        spec = asdict(self.spec) | {"options": self.unfitted().get_params(), "distance": None}
-        method = METHODS.identity(self.spec.method), type(self.unfitted()).__name__, spec
+        identity, scoring = METHODS.identity(self.spec.method), asdict(self.scoring)
+        spec = asdict(self.spec) | {"method": identity, "options": self.unfitted().get_params(), "distance": None}
+        del scoring["metrics"]
+        metrics = sorted(map(METRICS.identity, self.metrics))
+        method = identity, type(self.unfitted()).__name__, spec
         rows = self.inputs, [each.name for each in outputs.sets], asdict(outputs.sampling), outputs.split_seed
-        return method, rows, asdict(outputs.classes), asdict(self.scoring), self.is_ablation
+        return method, rows, asdict(outputs.classes), scoring, self.is_ablation, *metrics
 
     @cached_property
     def inputs(self) -> list[Ref]:
@@ -131,7 +147,7 @@ class Calibrate(Step):
         return {
             "signals": [asdict(signal) for signal in calibration.signals],
             "parameters": cell_files.parameters(calibration.method),
-            "notes": calibration.method.notes_,
-            "figures": [figure.row() for figure in figures],
+            "notes": [*calibration.method.notes_, *undefined_metrics(figures, self.metrics)],
+            "figures": [figure.stored_row() for figure in figures],
             "held_out_brier": None if validation is None else validation.tolist(),
         }

@@ -99,6 +99,10 @@ class Corrupt(Step):
     max_words: int | None
 
     @property
+    def parts(self) -> list[str | None]:
+        return [self.noise]
+
+    @property
     def noisy(self) -> TextSet:
         how = self.version, NOISES.identity(self.noise), self.level, self.seed, self.max_words
         return TextSet(key_of(how, self.clean.key), key_of(how, self.clean.text_key), self.clean.size)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from calibrant.hashing import key_of
+from calibrant.plugins import own_files
 from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.storage.store import Store
 
@@ -84,6 +85,19 @@ class Step(ABC):
     @property
     def outputs(self) -> list[Ref]:
         return [self.ref]
+
+    @property
+    def parts(self) -> list[str | None]:
+        """The pinned names of the methods, distances, noises and metrics that it runs."""
+        return []
+
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """A user's own code travels with the step, so a worker needs no file, and never meets a later edit."""
+        return vars(self), own_files.sources_of(self.parts)
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+        vars(self).update(state[0])
+        own_files.receive(state[1])
 
     @property
     @abstractmethod

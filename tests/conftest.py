@@ -26,6 +26,7 @@ for name in ("PREFECT_API_URL", "PREFECT_PROFILE", "MLFLOW_TRACKING_URI", "CALIB
 # Never the profiles of whoever runs the tests.
 _PREFECT_HOME = tempfile.TemporaryDirectory()
 os.environ["PREFECT_HOME"] = _PREFECT_HOME.name
+os.environ["XDG_STATE_HOME"] = f"{_PREFECT_HOME.name}/state"
 # Tiny models gain nothing from threads, and one thread gives the same bits in every process.
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 

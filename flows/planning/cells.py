@@ -11,6 +11,7 @@ from calibrant.classifiers.base import Checkpoint, Classifier, Planning, checkpo
 from calibrant.errors import InputError, UnavailableError
 from calibrant.outputs.fitted_signal import FittedSignal
 from calibrant.outputs.source import TEST, Role
+from calibrant.plugins.names import short_name
 from calibrant.signals import REFERENCE, Signal
 from calibrant.storage.runs.run_outputs import CALIBRATION, ON_DEMAND, TRAIN, RunOutputs, StoredRows
 from calibrant.storage.runs.saved_runs import CheckpointRecord, RecordedCell
@@ -54,7 +55,7 @@ class PlannedCheckpoint:
         has_texts = "texts" in checkpoint.columns
         self.reference = planning.once(PlannedModel.encoder, encoder) if encoder and has_texts else None
         self._asked = Spec(**{key: getattr(suite, key) for key in Spec.ASKED if hasattr(suite, key)})
-        self._scoring = Scoring(suite.oos_rate, suite.ece_bins, suite.resamples)
+        self._scoring = Scoring(suite.oos_rate, suite.ece_bins, suite.resamples, tuple(suite.metrics))
 
         self._noise_steps: list[Step] = []
         sets = [self._stored(name, texts) for name, texts in self.data.sets.items()]
@@ -96,10 +97,11 @@ class PlannedCheckpoint:
         asked, seed = self._suite.noise if self.data.spec.noise is None else self.data.spec.noise, self.checkpoint.seed
         copies = [(TEST, noise, level) for noise, levels in asked.items() for level in levels]
         for clean, noise, level in [*copies, *((CALIBRATION, *each) for each in DacPlus.fit_noise)]:
-            name = f"{self.data.spec.name}/{clean}/{noise}-{level}/seed-{seed}"
+            label = short_name(noise)
+            name = f"{self.data.spec.name}/{clean}/{label}-{level}/seed-{seed}"
             step = Corrupt(name, self.data.sets[clean], noise, level, seed, self._suite.noise_max_words)
             self._noise_steps.append(step)
-            yield self._stored(f"{clean}/{noise}-{level}".removeprefix(f"{TEST}/"), step.noisy, noise, level)
+            yield self._stored(f"{clean}/{label}-{level}".removeprefix(f"{TEST}/"), step.noisy, label, level)
 
     def _sources(self, grid: Ablation) -> list[str]:
         asked = grid.ood_sources or self.data.spec.ood_sources or self._suite.ood_sources

@@ -10,8 +10,10 @@ from calibrant.classifiers.running import try_model
 from calibrant.data.tables.labelled import calibration_warning
 from calibrant.errors import InputError, Problem
 from calibrant.flows.planning.cells import PlannedCheckpoint
+from calibrant.flows.planning.plugin_trials import try_plugins
 from calibrant.models.recipe import Precision
 from calibrant.outputs.source import OUT_OF_SCOPE_SET
+from calibrant.plugins.names import short_name
 from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.storage.results.database import connect_to_runs, query
 from calibrant.storage.store import Store
@@ -60,6 +62,7 @@ def make_plan(
         of_reference = try_model(each.reference, each.data, planning) if each.reference else []
         warnings = [*(f"its reference encoder: {w}" for w in of_reference), *each.checkpoint.warnings_before(planning)]
         problems += [Problem("warning", each.classifier.label, warning) for warning in warnings]
+    problems += try_plugins(suite, checkpoints)
     return Plan(suite, device, checkpoints, _without_repeats(steps), list(dict.fromkeys(problems)))
 
 
@@ -88,7 +91,7 @@ def _data_problems(data: PlannedData, suite: Suite) -> Iterator[Problem]:
     yield from (Problem("skipped", f"{name}/{shift}", remedy) for shift, remedy in data.unavailable.items())
     if "methods" not in suite.model_fields_set and not data.sampling.is_traffic and not data.ood_sources(asked_sources):
         yield Problem("skipped", f"{name}/dac", "it needs out-of-scope rows; see `out_of_scope` and `ood_sources`")
-    for source in asked_sources or ():
+    for source in map(short_name, asked_sources or ()):
         if source not in (used := data.ood_sources([source])) and source != name:
             instead = f"; name another source, such as {used[0]}" if used else ""
             yield Problem("skipped", f"{name}/{source}", f"it has no out-of-scope rows of its own{instead}")

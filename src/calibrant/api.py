@@ -186,7 +186,7 @@ def export(
     require_full_package("calibrant.export")
     from calibrant.calibration.summaries import method_notes, no_threshold
     from calibrant.deploy.export.conversion import converted, runtime_named
-    from calibrant.deploy.export.writer import scratch_beside, write_export
+    from calibrant.deploy.export.writer import check_code, scratch_beside, write_export
     from calibrant.storage.housekeeping import keep_checkpoint
     from calibrant.storage.runs.resolve import open_for_export
     from calibrant.storage.store import Store
@@ -205,6 +205,7 @@ def export(
             )
         candidate = candidates.find(method)
         calibration = candidates.calibrate(candidate)
+        check_code(calibration)
         if runtime != "torch":
             calibration, origin, conversion = converted(runtime, calibration, origin, scratch)
         if (certificate := calibration.certificate) and certificate.accept_at is None:

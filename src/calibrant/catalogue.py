@@ -1,13 +1,17 @@
-"""The classifiers, methods and distances that a suite can name. Each loads on first use, so listing them is quick."""
+"""The classifiers, methods, distances and metrics that a suite can name. Each loads on first use."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
-from calibrant.errors import InputError, one_line, unknown_name
+from calibrant.arrays import Floats, Integers
+from calibrant.errors import InputError, describe_failure, unknown_name
+from calibrant.plugins import checks, installed, own_files
+from calibrant.plugins.names import PartName
 from calibrant.signals import Signal
 
 if TYPE_CHECKING:
@@ -19,45 +23,85 @@ T = TypeVar("T")
 
 
 class Registry(Generic[T]):
-    """Built-in parts, plus those that other packages declare under the entry-point `group`."""
+    """Built-in parts, those that other packages declare under the entry-point `group`, and those in users' files.
 
-    def __init__(self, kind: str, group: str, built_in: dict[str, str]) -> None:
+    `check` raises TypeError for an object that cannot serve as such a part.
+    """
+
+    def __init__(self, kind: str, group: str, check: Callable[[Any], None], built_in: dict[str, str]) -> None:
         self.kind = kind
         self._group = group
+        self._check = check
         self._built_in = built_in
+        self._loaded: dict[str, T] = {}
 
     @cached_property
-    def _entries(self) -> dict[str, EntryPoint]:
-        ours = {name: EntryPoint(name, target, self._group) for name, target in self._built_in.items()}
-        theirs = {entry.name: entry for entry in entry_points(group=self._group) if entry.name not in ours}
-        return ours | theirs
+    def _plugins(self) -> dict[str, EntryPoint]:
+        return {entry.name: entry for entry in entry_points(group=self._group) if entry.name not in self._built_in}
 
     def names(self) -> list[str]:
-        return list(self._entries)
+        return [*self._built_in, *self._plugins]
+
+    def pin(self, name: str, folder: Path) -> str:
+        """The name that stands for the code as it is now, for a name that the user gave. A file is sought in `folder`.
+
+        Nothing else reads a user's file, so a name from a store or an export cannot make one run.
+        """
+        if name in self._built_in:
+            return name
+        file, short, _ = PartName.parse(name)
+        with self._loading(short):
+            if file:
+                pinned = own_files.pin((folder / Path(file).expanduser()).resolve(), short)
+            else:
+                pinned = installed.pin(self._plugin(short))
+        self._loaded[pinned] = self._load(pinned)
+        return pinned
 
     def get(self, name: str) -> T:
-        try:
-            return cast(T, self._entry(name).load())
-        except (ImportError, AttributeError) as error:
-            raise InputError(
-                f"the {self.kind} {name!r} does not load ({one_line(error)}); reinstall its package"
-            ) from error
+        if name in self._built_in:
+            return cast(T, resolve_name(self._built_in[name]))
+        return self._loaded[name] if name in self._loaded else self._load(name)
 
     def identity(self, name: str) -> str:
-        """What goes into an artifact's key: a new release of a plugin may give new results."""
-        package = self._entry(name).dist
-        return f"{name}@{package.name}=={package.version}" if package else name
+        """What goes into an artifact's key. For code that is not ours it has the fingerprint, and never a path."""
+        if name in self._built_in:
+            return name
+        parsed = PartName.parse(name)
+        return str(parsed._replace(file=None)) if parsed.fingerprint else installed.pin(self._plugin(name))
 
-    def _entry(self, name: str) -> EntryPoint:
-        if name not in self._entries:
-            raise unknown_name(self.kind, name, self._entries)
-        return self._entries[name]
+    def _load(self, name: str) -> T:
+        parsed = PartName.parse(name)
+        with self._loading(parsed.short):
+            if parsed.file and parsed.fingerprint:
+                part = own_files.load(parsed)
+            else:
+                part = installed.load(self._plugin(parsed.unpinned), parsed.fingerprint)
+            self._check(part)
+        if parsed.fingerprint:
+            self._loaded[name] = part
+        return cast(T, part)
+
+    def _plugin(self, name: str) -> EntryPoint:
+        if name not in self._plugins:
+            raise unknown_name(self.kind, name, self.names())
+        return self._plugins[name]
+
+    @contextmanager
+    def _loading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except (Exception, SystemExit) as error:  # others' code may raise anything
+            raise InputError(f"the {self.kind} {name!r} does not load: {describe_failure(error)}") from error
 
 
 # By the key that marks an entry of `models` as being of that kind.
 CLASSIFIERS: "Registry[type[Classifier]]" = Registry(
     "kind of classifier",
     "calibrant.classifiers",
+    checks.subclass_of("calibrant.classifiers.Classifier"),
     {
         "predictions": "calibrant.classifiers.predictions:Predictions",
         "outputs": "calibrant.classifiers.outputs:Outputs",
@@ -68,6 +112,7 @@ CLASSIFIERS: "Registry[type[Classifier]]" = Registry(
 METHODS: "Registry[type[Detector]]" = Registry(
     "method",
     "calibrant.calibrators",
+    checks.estimator("calibrant.calibrators.Detector"),
     {
         "uncalibrated": "calibrant.calibrators:Uncalibrated",
         "ts": "calibrant.calibrators:TemperatureScaling",
@@ -92,6 +137,7 @@ METHODS: "Registry[type[Detector]]" = Registry(
 DISTANCES: "Registry[type[Distance]]" = Registry(
     "distance",
     "calibrant.distances",
+    checks.estimator("calibrant.distances.Distance"),
     {
         "knn": "calibrant.distances:NearestNeighbours",
         "knn_whitened": "calibrant.distances:WhitenedNeighbours",
@@ -100,6 +146,13 @@ DISTANCES: "Registry[type[Distance]]" = Registry(
         "mahalanobis_normalised": "calibrant.distances:NormalisedMahalanobis",
         "mahalanobis_relative": "calibrant.distances:RelativeMahalanobis",
     },
+)
+
+METRICS: Registry[Callable[[Floats, Integers], float]] = Registry(
+    "metric",
+    "calibrant.metrics",
+    checks.function_of("probabilities", "labels"),
+    {"classwise_ece": "calibrant.metrics:classwise_ece"},
 )
 
 # What a method's name means for traffic, for given scores, or beside a reference encoder. `Spec` chooses among them.

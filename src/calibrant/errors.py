@@ -2,12 +2,17 @@
 
 import difflib
 import re
+import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 # The command's exit codes. A comparison that could not be made, or that the rows cannot settle, is UNSETTLED.
 FAILED, BAD_INPUT, UNSETTLED, INTERRUPTED, TERMINATED = 1, 2, 3, 130, 143
+# The files and folders of plugins and of users' own code that this process has loaded.
+PLUGIN_PATHS: set[str] = set()
+_MOST_FRAMES = 3
 
 
 class InputError(ValueError):
@@ -52,9 +57,19 @@ def one_line(error: BaseException, limit: int = 200) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
-def describe_failure(error: Exception) -> str:
+def place_in_plugin(error: BaseException) -> str:
+    """The innermost calls in a plugin's code that led to the error, as a suffix for its message. Often empty."""
+    frames = [
+        f"{frame.filename}, line {frame.lineno}, in {frame.name}"
+        for frame in reversed(traceback.extract_tb(error.__traceback__))
+        if not PLUGIN_PATHS.isdisjoint([frame.filename, *map(str, Path(frame.filename).parents)])
+    ]
+    return f" (at {', called from '.join(frames[:_MOST_FRAMES])})" if frames else ""
+
+
+def describe_failure(error: BaseException) -> str:
     # By text, because Arrow, safetensors and SQLite each wrap the system's error in their own.
     if any(words in str(error) for words in ("No space left", "Disk quota exceeded", "disk is full")):
         return "the disk is full; free some space (see `calibrant store clean`) and run again"
-    message = one_line(error, 400)
+    message = one_line(error, 1000 if isinstance(error, InputError | RunError) else 400) + place_in_plugin(error)
     return message if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {message}"

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from calibrant.plugins.names import short_name
+
 # The column of a frozen reference encoder's embeddings.
 REFERENCE = "reference_embeddings"
 
@@ -25,7 +27,7 @@ class Signal:
 
     def __str__(self) -> str:
         options = ",".join(f"{name}={value}" for name, value in self.options)
-        name = f"{self.distance}({options})" if options else self.distance
+        name = self.distance and short_name(self.distance) + (f"({options})" if options else "")
         return self.on if name is None else f"{name}:mean" if self.on == "mean_embeddings" else name
 
 

@@ -61,7 +61,8 @@ RUN_TABLES = {
         "settings parameters validation_brier:real chosen:bool clearly_behind:bool"
     ),
     "figures": _schema(
-        "run_id cell eval_set noise noise_level:int n:int metric value:real low:real high:real floor:real"
+        "run_id cell eval_set noise noise_level:int n:int metric value:real low:real high:real floor:real "
+        "higher_is_better:bool metric_code"
     ),
     "checkpoints": _schema(
         "run_id dataset model training seed:int checkpoint model_id model_fingerprint classes settings device "

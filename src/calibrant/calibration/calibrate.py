@@ -11,10 +11,10 @@ from calibrant.calibration.certify import Certifier
 from calibrant.calibration.figures import Figure, Scored, Scoring, all_figures
 from calibrant.calibration.partition import Partition
 from calibrant.calibration.spec import OWN, Spec
-from calibrant.calibrators import Detector, TopLabelCalibrator
+from calibrant.calibrators import Calibrator, Detector, TopLabelCalibrator
 from calibrant.calibrators._base import Sample
 from calibrant.certificate import Certificate
-from calibrant.errors import InputError, RunError, UnavailableError
+from calibrant.errors import InputError, RunError, UnavailableError, place_in_plugin
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, OutputSource, Role, RowSet
 from calibrant.signals import Signal
 
@@ -37,7 +37,7 @@ class Calibration:
     @property
     def calibrator(self) -> TopLabelCalibrator:
         if not isinstance(self.method, TopLabelCalibrator):
-            raise InputError(f"{self.spec.method} only ranks and gives no confidence; use a method such as dac_plus")
+            raise InputError(f"{self.spec.name} only ranks and gives no confidence; use a method such as dac_plus")
         return self.method
 
     @cached_property
@@ -53,26 +53,30 @@ class Calibration:
     @cached_property
     def scored(self) -> dict[str, Scored]:
         """Every evaluated set, by a fit that saw none of its rows. On traffic, that is a fit without the row's fold."""
+        return self._scored(with_probabilities=False)
+
+    def figures(self, scoring: Scoring) -> list[Figure]:
+        noisy = [rows.name for rows in self.source.having(Role.EVALUATE) if rows.noise]
+        takes_metrics = scoring.metrics and isinstance(self.method, Calibrator)
+        return all_figures(self._scored(with_probabilities=True) if takes_metrics else self.scored, scoring, noisy)
+
+    def _scored(self, with_probabilities: bool) -> dict[str, Scored]:
         sets, partition = self.source.having(Role.EVALUATE), self.partition
         if not any(rows.name == TEST for rows in sets):
             raise InputError("there are no in-scope test rows to score on; save test_logits and test_labels too")
         folds = []
         if self.source.sampling.is_traffic:
             folds = list(out_of_fold(partition, self.spec, ~partition.unlabelled, _TRAFFIC_FOLDS, partition.usable))
-        return {rows.name: self._score(rows, folds) for rows in sets}
+        return {rows.name: self._score(rows, folds, with_probabilities) for rows in sets}
 
-    def figures(self, scoring: Scoring) -> list[Figure]:
-        noisy = [rows.name for rows in self.source.having(Role.EVALUATE) if rows.noise]
-        return all_figures(self.scored, scoring, noisy)
-
-    def _score(self, rows: RowSet, folds: list[tuple["Calibration", Booleans]]) -> Scored:
+    def _score(self, rows: RowSet, folds: list[tuple["Calibration", Booleans]], with_probabilities: bool) -> Scored:
         sample = self.source.sample(rows, self.signals)
         if not folds or not (rows.name in (TEST, OUT_OF_SCOPE_SET) or rows.noise):
-            return Scored.by(self.method, sample)
+            return Scored.by(self.method, sample, with_probabilities)
         # The validation rows that this set is, or is a noisy copy of.
         members = ((self.partition.labels < 0) == (rows.name == OUT_OF_SCOPE_SET)) & ~self.partition.unlabelled
         parts = [(other.method, fold[members]) for other, fold in folds if fold[members].any()]
-        scored = Scored.joined([Scored.by(method, sample.where(part)) for method, part in parts])
+        scored = Scored.joined([Scored.by(method, sample.where(part), with_probabilities) for method, part in parts])
         return scored.take(np.argsort(np.concatenate([np.flatnonzero(part) for _, part in parts])))
 
 
@@ -113,9 +117,9 @@ def fit(partition: Partition, spec: Spec, rows: Booleans) -> Calibration:
     try:
         method.fit(whole.logits, whole.labels, whole.distances, shifted=np.arange(len(whole)) >= originals)
     except ValueError as error:
-        raise InputError(f"{spec.method}: {error}") from error
+        raise InputError(f"{spec.name}: {error}{place_in_plugin(error)}") from error
     except RuntimeError as error:
-        raise RunError(f"{spec.method}: {error}; use another method") from error
+        raise RunError(f"{spec.name}: {error}{place_in_plugin(error)}; use another method") from error
     return Calibration(spec, partition, method, signals)
 
 
@@ -126,7 +130,7 @@ def _out_of_scope_rows(partition: Partition, spec: Spec, own: Booleans, signals:
     elif blocks := [each for each in source.having(Role.OOD_SOURCE) if each.name.startswith(prefix)]:
         rows = Sample.of(*(source.sample(block, signals) for block in blocks))
     else:
-        raise UnavailableError(f"{spec.method}: the run kept no rows of {spec.ood_source}; run its suite again")
+        raise UnavailableError(f"{spec.name}: the run kept no rows of {spec.ood_source}; run its suite again")
     # A traffic sample's rows all count, so that they keep their shares.
     if spec.ood_size is None or (source.sampling.is_traffic and spec.ood_source == OWN):
         return rows

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
+from pathlib import Path
 
 from calibrant.calibration.calibrate import Calibration, calibrate
 from calibrant.calibration.certify import ERROR_LEVELS, bonferroni
@@ -13,8 +14,9 @@ from calibrant.calibration.partition import Partition
 from calibrant.calibration.spec import Spec
 from calibrant.catalogue import METHODS
 from calibrant.certificate import Certificate
-from calibrant.errors import InputError, unknown_name
+from calibrant.errors import InputError, place_in_plugin, unknown_name
 from calibrant.outputs.source import OutputSource
+from calibrant.plugins.names import PartName
 
 BEST = "best"
 # What tells one checkpoint of a run from the others.
@@ -57,15 +59,20 @@ class ModelOutputs:
     stored_choice: Choice[str] = field(default_factory=lambda: Choice({}))
 
     def everything(self) -> list[Candidate]:
-        """The run's own cells, then each other method that there is."""
+        """The run's own cells, then each other method that there is. One that does not load becomes a warning."""
         labels = [
             label
             for name in METHODS.names()
             if self.defaults.oos_rate or not name.endswith("_traffic")
             for label in (name, *(_MORE_OF_DAC if name == "dac" else ()))
         ]
-        taken = {cell.method for cell in self.cells}
-        return [*self.cells, *(self._from_label(label) for label in labels if label not in taken)]
+        taken, found = {cell.method for cell in self.cells}, list(self.cells)
+        for label in (label for label in labels if label not in taken):
+            try:
+                found.append(self._from_label(label))
+            except InputError as error:
+                self.warnings = list(dict.fromkeys([*self.warnings, f"warning: {error}"]))
+        return found
 
     def find(self, label: str) -> Candidate:
         """By a cell's series, label or method, by `best`, or by any method's name with options in brackets."""
@@ -73,7 +80,7 @@ class ModelOutputs:
             if (best := self.choice().best) is None:
                 raise InputError(f"{self.name} has too few validation rows to choose a method; name one")
             label = best
-        for name_of in map(attrgetter, ("series", "method", "spec.method")):
+        for name_of in map(attrgetter, ("series", "method", "spec.name")):
             if cells := [cell for cell in self.cells if name_of(cell) == label]:
                 return max(cells, key=_preference)
         return self._from_label(label)
@@ -81,8 +88,14 @@ class ModelOutputs:
     def choice(self) -> Choice[str]:
         """By series."""
         partition = Partition.of(self.source)
-        specs = {each.series: self.spec_of(each) for each in self.cells or self.everything()}
-        return choose({series: held_out_brier(partition, spec) for series, spec in specs.items()})
+        scores = {}
+        for candidate in self.cells or self.everything():
+            try:
+                scores[candidate.series] = held_out_brier(partition, self.spec_of(candidate))
+            except Exception as error:  # a plugin with a bug is no candidate, and `compare` says why
+                if not place_in_plugin(error):
+                    raise
+        return choose(scores)
 
     def spec_of(self, candidate: Candidate) -> Spec:
         """The candidate's method, with the share out of scope and the decision that are asked for now."""
@@ -110,9 +123,9 @@ class ModelOutputs:
 
     def _from_label(self, label: str) -> Candidate:
         name, _, listed = label.removesuffix(")").partition("(")
-        if name not in METHODS.names():
+        if name not in METHODS.names() and not PartName.parse(name).file:
             raise unknown_name("method", label, {BEST, *METHODS.names(), *(cell.series for cell in self.cells)})
-        kind = METHODS.get(name)
+        kind = METHODS.get(pinned := METHODS.pin(name, Path.cwd()))
         given = [each.partition("=") for each in listed.split(",") if each.strip()]
         options = {key.strip(): _value(text) for key, _, text in given}
         if unknown := options.keys() - kind().get_params():
@@ -123,7 +136,7 @@ class ModelOutputs:
             raise InputError(f"{label}: {error}; correct its options") from error
         # The out-of-scope rows that the run's own methods had.
         like = max(self.cells, key=_preference).spec if self.cells else Spec()
-        spec = Spec(name, options, ood_source=like.ood_source, ood_size=like.ood_size)
+        spec = Spec(pinned, options, ood_source=like.ood_source, ood_size=like.ood_size)
         return Candidate(label, label, spec, "knn" if kind.takes_distance else None)
 
 

@@ -1,13 +1,14 @@
 """Every method on one model's outputs, scored on test rows, with intervals and ties."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from calibrant.calibration.calibrate import Calibration, scoring_for
 from calibrant.calibration.candidates import Candidate, ModelOutputs
-from calibrant.calibration.figures import HIGHER_IS_BETTER, Figure, verdict
+from calibrant.calibration.figures import Figure, undefined_metrics, verdict
 from calibrant.calibration.spec import OWN
-from calibrant.errors import InputError, RunError
+from calibrant.catalogue import METRICS
+from calibrant.errors import InputError, RunError, describe_failure, place_in_plugin
 
 BASELINE = "uncalibrated"
 
@@ -56,19 +57,33 @@ class Comparison:
 def compare(candidates: ModelOutputs) -> Comparison:
     """A method that cannot be fitted is left out, and the others go on."""
     comparison, scoring = Comparison(), scoring_for(candidates.source, candidates.scoring)
+    for metric in scoring.metrics:
+        try:
+            METRICS.get(metric)
+        except InputError as error:
+            comparison.left_out.append(str(error))
+            scoring = replace(scoring, metrics=tuple(other for other in scoring.metrics if other != metric))
     for candidate in candidates.everything():
         try:
             calibration = candidates.calibrate(candidate)
+            figures = calibration.figures(scoring)
         except (InputError, RunError) as error:
             comparison.left_out.append(str(error))
-            continue
-        comparison.candidates[candidate.series] = candidate
-        comparison.calibrations[candidate.series] = calibration
-        comparison.figures[candidate.series] = calibration.figures(scoring)
+        except Exception as error:
+            if not place_in_plugin(error):
+                raise
+            comparison.left_out.append(f"{candidate.series}: {describe_failure(error)}")
+        else:
+            comparison.candidates[candidate.series] = candidate
+            comparison.calibrations[candidate.series] = calibration
+            comparison.figures[candidate.series] = figures
+            comparison.left_out += [
+                f"{candidate.series}'s {note}" for note in undefined_metrics(figures, scoring.metrics)
+            ]
     return comparison
 
 
 def _rank(figure: Figure, rivals: Collection[Figure]) -> str:
-    ordered = sorted(rivals, key=lambda rival: rival.value, reverse=figure.metric in HIGHER_IS_BETTER)
+    ordered = sorted(rivals, key=lambda rival: rival.value, reverse=figure.higher_is_better)
     level = [rival for rival in ordered if verdict(rival, ordered[0]) != "worse"]
     return "behind" if not any(rival is figure for rival in level) else "best" if len(level) == 1 else "tie"

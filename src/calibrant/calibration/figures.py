@@ -1,7 +1,9 @@
 """Every figure of one method, with its bootstrap draws."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+import inspect
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
 
 import numpy as np
 
@@ -9,14 +11,19 @@ from calibrant.arrays import Floats, Integers
 from calibrant.calibrators import Calibrator, Detector, TopLabelCalibrator
 from calibrant.calibrators._base import Sample
 from calibrant.calibrators._maths import traffic_weights
+from calibrant.catalogue import METRICS
+from calibrant.errors import InputError
 from calibrant.metrics import _calibration
 from calibrant.metrics._bootstrap import Statistic, biased_interval, interval, mean_of, resample
+from calibrant.metrics._function import FunctionOfRows
 from calibrant.metrics._ranking import Ranking
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST
+from calibrant.plugins.names import PartName, short_name
 
 TRAFFIC, NOISE_MEAN = "traffic", "noise_mean"
 HIGHER_IS_BETTER = ("accuracy", "auroc", "prauc", "prauc_ood")
 _CALIBRATION_ERRORS = ("ece", "ece_mass", "ece_smooth")
+ALWAYS_SCORED = (*HIGHER_IS_BETTER, *_CALIBRATION_ERRORS, "brier", "brier_top", "nll", "aurc", "fpr95", "fpr95_ood")
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,8 @@ class Scoring:
     oos_rate: float | None = None
     ece_bins: int = 10
     resamples: int = 1000
+    # The pinned names of further metrics.
+    metrics: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -41,12 +50,14 @@ class Scored:
     traffic_confidence: Floats | None = None
     log_loss: Floats | None = None
     brier: Floats | None = None
+    # Rows × classes, and so kept only when a further metric needs them.
+    probabilities: Floats | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
 
     @classmethod
-    def by(cls, method: Detector, sample: Sample) -> "Scored":
+    def by(cls, method: Detector, sample: Sample, with_probabilities: bool = False) -> "Scored":
         logits, labels, distances = sample.logits, sample.labels, sample.distances
         predicted, score = method.predict(logits), method.score(logits, distances)
         if not isinstance(method, TopLabelCalibrator):
@@ -60,7 +71,8 @@ class Scored:
         if (labels < 0).any():
             return cls(labels, predicted, score, top, confidence)
         brier = np.maximum((proba**2).sum(1) - 2 * proba[rows, labels] + 1, 0)
-        return cls(labels, predicted, score, top, confidence, -log_proba[rows, labels], brier)
+        kept = proba if with_probabilities else None
+        return cls(labels, predicted, score, top, confidence, -log_proba[rows, labels], brier, kept)
 
     @classmethod
     def joined(cls, parts: Sequence["Scored"]) -> "Scored":
@@ -86,11 +98,24 @@ class Figure:
     draws: Floats
     # For a calibration error: what perfect calibration would score on this many rows.
     floor: float | None = None
+    # For one of `Scoring.metrics`: its pinned name.
+    function: str | None = None
+
+    @property
+    def higher_is_better(self) -> bool:
+        if self.function is None:
+            return self.metric in HIGHER_IS_BETTER
+        return bool(getattr(METRICS.get(self.function), "higher_is_better", False))
 
     @property
     def interval(self) -> tuple[float, float]:
-        low, high = _interval(self.metric, self.value, self.draws)
-        return max(low, 0.0), high
+        low, high = _interval(self, self.value, self.draws)
+        return max(low, 0.0) if self.value >= 0 else low, high
+
+    def stored_row(self) -> dict[str, object]:
+        """With what a query must know to rank it, and to tell whether another run's figure means the same."""
+        code = self.function and PartName.parse(self.function).fingerprint
+        return self.row() | {"higher_is_better": self.higher_is_better, "metric_code": code}
 
     def row(self) -> dict[str, object]:
         low, high = self.interval
@@ -103,7 +128,8 @@ def all_figures(sets: Mapping[str, Scored], scoring: Scoring, noisy: Collection[
     labelled = {name: scored for name, scored in sets.items() if name != OUT_OF_SCOPE_SET}
     figures = [figure for name, scored in labelled.items() for figure in _in_scope(name, scored, scoring)]
     for metric in dict.fromkeys(figure.metric for figure in figures if figure.eval_set in noisy):
-        figures.append(average(NOISE_MEAN, [f for f in figures if f.eval_set in noisy and f.metric == metric]))
+        if len(copies := [f for f in figures if f.eval_set in noisy and f.metric == metric]) == len(noisy):
+            figures.append(average(NOISE_MEAN, copies))
     if OUT_OF_SCOPE_SET in sets:
         figures += _detection(sets[TEST], sets[OUT_OF_SCOPE_SET], scoring)
     if traffic := _mixed(sets, scoring):
@@ -111,11 +137,20 @@ def all_figures(sets: Mapping[str, Scored], scoring: Scoring, noisy: Collection[
     return figures
 
 
+def undefined_metrics(figures: Sequence[Figure], metrics: Sequence[str]) -> Iterator[str]:
+    """In words, where a method with a distribution lacks one of these further metrics."""
+    scored = {(figure.eval_set, figure.metric) for figure in figures}
+    sets = [figure.eval_set for figure in figures if figure.metric == "nll" and figure.eval_set != NOISE_MEAN]
+    for metric in map(short_name, metrics):
+        if lacking := [name for name in sets if (name, metric) not in scored]:
+            yield f"{metric}: it has no figure for {', '.join(lacking)}, being NaN or infinite there or on a resample"
+
+
 def worsening(figure: Figure, reference: Figure) -> tuple[float, float, float]:
     """How much worse `figure` is, with the 95% interval of that paired difference."""
-    sign = -1 if figure.metric in HIGHER_IS_BETTER else 1
+    sign = -1 if figure.higher_is_better else 1
     worse_by = sign * (figure.value - reference.value)
-    return worse_by, *_interval(figure.metric, worse_by, sign * (figure.draws - reference.draws))
+    return worse_by, *_interval(figure, worse_by, sign * (figure.draws - reference.draws))
 
 
 def verdict(figure: Figure, reference: Figure, margin: float = 1e-9) -> str:
@@ -129,7 +164,7 @@ def average(eval_set: str, figures: Sequence[Figure]) -> Figure:
     floors = [figure.floor for figure in figures if figure.floor is not None]
     value, draws = np.mean([f.value for f in figures]), np.mean([f.draws for f in figures], axis=0)
     floor = float(np.mean(floors)) if floors else None
-    return Figure(eval_set, figures[0].metric, figures[0].n, float(value), draws, floor)
+    return replace(figures[0], eval_set=eval_set, value=float(value), draws=draws, floor=floor)
 
 
 def reliability_bins(sets: Mapping[str, Scored], scoring: Scoring) -> list[dict[str, object]]:
@@ -157,8 +192,10 @@ def reliability_bins(sets: Mapping[str, Scored], scoring: Scoring) -> list[dict[
     return rows
 
 
-def _interval(metric: str, value: float, draws: Floats) -> tuple[float, float]:
-    return biased_interval(value, draws) if metric in _CALIBRATION_ERRORS else interval(draws)
+def _interval(figure: Figure, value: float, draws: Floats) -> tuple[float, float]:
+    # Chance may push a further metric one way, as it does an ECE. Where it does not, the allowance is next to nothing.
+    may_drift = figure.metric in _CALIBRATION_ERRORS or figure.function
+    return biased_interval(value, draws) if may_drift else interval(draws)
 
 
 def _in_scope(name: str, scored: Scored, scoring: Scoring) -> list[Figure]:
@@ -175,7 +212,31 @@ def _in_scope(name: str, scored: Scored, scoring: Scoring) -> list[Figure]:
     if scored.log_loss is not None and scored.brier is not None:
         statistics |= {"nll": mean_of(scored.log_loss), "brier": mean_of(scored.brier)}
     statistics["aurc"] = Ranking(scored.score, correct == 1).aurc
-    return _figures(name, statistics, [len(scored)], np.ones(len(scored)), scoring)
+    figures = _figures(name, statistics, [len(scored)], np.ones(len(scored)), scoring)
+    return [*figures, *_further(name, scored, scoring)]
+
+
+def _further(name: str, scored: Scored, scoring: Scoring) -> Iterator[Figure]:
+    """One that is not finite on the rows and on every resample has no interval, and is left out."""
+    if scored.probabilities is None:
+        return
+    for metric in scoring.metrics:
+        statistic = FunctionOfRows(_checked(metric, scoring.ece_bins), scored.probabilities, scored.labels)
+        ((value, draws),) = resample([statistic], [len(scored)], np.ones(len(scored)), scoring.resamples)
+        if np.isfinite([value, *draws]).all():
+            yield Figure(name, short_name(metric), len(scored), value, draws, statistic.floor(value), metric)
+
+
+def _checked(metric: str, ece_bins: int) -> Callable[[Floats, Integers], float]:
+    function = METRICS.get(metric)
+    options = {"ece_bins": ece_bins} if "ece_bins" in inspect.signature(function).parameters else {}
+
+    def call(probabilities: Floats, labels: Integers) -> float:
+        if not isinstance(value := function(probabilities, labels, **options), Real):
+            raise InputError(f"the metric {short_name(metric)} gave a {type(value).__name__}; return one float")
+        return float(value)
+
+    return call
 
 
 def _detection(inside: Scored, outside: Scored, scoring: Scoring) -> list[Figure]:

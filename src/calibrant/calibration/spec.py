@@ -9,6 +9,7 @@ from calibrant.calibrators._dac_plus_reference import DacPlusWithReference
 from calibrant.calibrators._top_label import GivenChance, GivenScore, ScorePlatt, TrafficPlatt
 from calibrant.catalogue import METHODS
 from calibrant.errors import InputError
+from calibrant.plugins.names import short_name
 from calibrant.signals import REFERENCE, Signal
 
 OWN = "own"
@@ -38,6 +39,11 @@ class Spec:
     vouch: bool = False
 
     @property
+    def name(self) -> str:
+        """The method's, without the file and the fingerprint that a pinned name has."""
+        return short_name(self.method)
+
+    @property
     def decides(self) -> bool:
         return self.max_error is not None or self.accept_at is not None
 
@@ -54,7 +60,7 @@ class Spec:
         found = tuple(s for s in wanted if s.on in columns and (s.distance is None or s.on in train_columns))
         if found != wanted and not method.signals_are_optional:
             raise InputError(
-                f"{self.method}: it needs embeddings of the train, validation and test rows; save them, or leave it out"
+                f"{self.name}: it needs embeddings of the train, validation and test rows; save them, or leave it out"
             )
         return found
 
@@ -72,6 +78,6 @@ def _kind(name: str, columns: Collection[str], is_traffic: bool) -> type[Detecto
         return ScorePlatt
     if "probabilities" not in columns:
         raise InputError(
-            f"{name}: it needs each class's probability; with a score, use uncalibrated, platt or dac_plus"
+            f"{short_name(name)}: it needs each class's probability; with a score, use uncalibrated, platt or dac_plus"
         )
     return stock

@@ -4,6 +4,7 @@ import shlex
 from argparse import Namespace
 
 from calibrant import api
+from calibrant.calibration.figures import ALWAYS_SCORED
 from calibrant.calibration.summaries import HEADLINE_FIGURES, described, no_threshold
 from calibrant.certificate import Certificate
 from calibrant.cli.arguments import options_of
@@ -36,9 +37,11 @@ def _print_comparison(rows: list[Row]) -> None:
     for row in rows:
         mark, margin = "" if row["rank"] == "behind" else "*", percent((row["high"] - row["low"]) / 2)
         cells.setdefault(row["series"], {})[row["eval_set"], row["metric"]] = f"{mark}{percent(row['value'])}±{margin}"
-    shown = [key for key in HEADLINE_FIGURES if any(key in line for line in cells.values())]
+    further = {("test", row["metric"]): row["metric"] for row in rows if row["metric"] not in ALWAYS_SCORED}
+    titles = HEADLINE_FIGURES | further
+    shown = [key for key in titles if any(key in line for line in cells.values())]
     lines = ([plain(series), *(plain(line.get(key, "")) for key in shown)] for series, line in cells.items())
-    print_figures("Percent, on test rows", (HEADLINE_FIGURES[key] for key in shown), lines)
+    print_figures("Percent, on test rows", (titles[key] for key in shown), lines)
     say("\n* best, or tied with it.  ± half the 95% interval.")
     for floor in [row["floor"] for row in rows if (row["eval_set"], row["metric"]) == ("test", "ece")][:1]:
         say(f"Perfect calibration would score an ECE of about {percent(floor)} on these rows.")

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from calibrant.catalogue import Registry
 from calibrant.data.corpus import Corpus, Rows
 from calibrant.data.hub import HubDataset, Reader
+from calibrant.plugins import checks
 
 __all__ = ["Corpus", "HubDataset", "Reader", "Rows"]
 
 DATASETS: Registry[Callable[[Reader], Corpus]] = Registry(
     "dataset",
     "calibrant.datasets",
+    checks.function_of("reader"),
     {
         "20news": "calibrant.data.builtin:newsgroups",
         "banking77": "calibrant.data.builtin:banking77",

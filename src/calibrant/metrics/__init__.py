@@ -6,11 +6,11 @@ For detection, in-scope rows are the positives and a higher score means more in-
 import numpy as np
 from numpy.typing import ArrayLike
 
-from calibrant.arrays import Floats, finite
+from calibrant.arrays import Floats, class_labels, finite
 from calibrant.metrics import _calibration, _ranking
 from calibrant.metrics._bootstrap import unweighted
 
-__all__ = ["aurc", "auroc", "ece", "equal_mass_ece", "fpr95", "prauc", "smooth_ece"]
+__all__ = ["aurc", "auroc", "classwise_ece", "ece", "equal_mass_ece", "fpr95", "prauc", "smooth_ece"]
 
 
 def ece(confidence: ArrayLike, correct: ArrayLike, bins: int = 10) -> float:
@@ -26,6 +26,20 @@ def equal_mass_ece(confidence: ArrayLike, correct: ArrayLike, bins: int = 10) ->
 def smooth_ece(confidence: ArrayLike, correct: ArrayLike) -> float:
     """ECE with a Gaussian kernel in place of bins (Błasiok and Nakkiran 2024)."""
     return unweighted(_calibration.smooth(*_outcomes(confidence, correct)))
+
+
+def classwise_ece(probabilities: ArrayLike, labels: ArrayLike, ece_bins: int = 10) -> float:
+    """The mean over the classes of the ECE of each one's probability (Kull et al. 2019), in the bins of `ece`.
+
+    `probabilities` is rows × classes, and `labels` has each row's column.
+    """
+    chances = finite(probabilities, "probabilities", 2)
+    columns = class_labels(labels, *chances.shape)
+    if not chances.size or columns.min() < 0:
+        raise ValueError("classwise ECE needs rows, all of them in scope")
+    if chances.min() < 0 or chances.max() > 1:
+        raise ValueError("probabilities must be between 0 and 1; pass probabilities, not logits or percent")
+    return _calibration.classwise(chances, columns, _bins(ece_bins))
 
 
 def aurc(confidence: ArrayLike, correct: ArrayLike) -> float:

@@ -9,7 +9,7 @@ from calibrant.arrays import Booleans, Floats, Integers
 from calibrant.metrics._bootstrap import Statistic
 
 _GRID = np.linspace(0, 1, 201)
-_FLOOR_DRAWS = 100
+FLOOR_DRAWS = 100
 
 
 class CalibrationError(Statistic):
@@ -22,7 +22,7 @@ class CalibrationError(Statistic):
 
     def floor(self, weights: Floats) -> float:
         """What these confidences would score on average if they were exactly right: chance alone."""
-        chance = np.random.default_rng(0).random((self.rows, _FLOOR_DRAWS))
+        chance = np.random.default_rng(0).random((self.rows, FLOOR_DRAWS))
         residuals = (chance < self._confidence[:, None]) - self._confidence[:, None]
         return float(_total(self._gather @ (residuals * weights[:, None]), self._kernel).mean() / weights.sum())
 
@@ -51,6 +51,17 @@ def smooth(confidence: Floats, correct: Floats) -> CalibrationError:
         middle = (low + high) / 2
         low, high = (middle, high) if _total(gathered, _kernel(middle)) > middle else (low, middle)
     return CalibrationError(confidence, correct, gather, _kernel(high))
+
+
+def classwise(probabilities: Floats, labels: Integers, bins: int) -> float:
+    """Nearly every probability is in its class's first bin, so only the others are binned, and it gets the rest."""
+    rows, classes = probabilities.shape
+    row, column = np.divmod(np.flatnonzero(probabilities > 1 / bins), classes)
+    high = probabilities[row, column]
+    slots = bin_of(high, bins) * classes + column
+    residuals = np.bincount(slots, (labels[row] == column) - high, bins * classes).reshape(bins, classes)
+    first = np.bincount(labels, minlength=classes) - probabilities.sum(0) - residuals.sum(0)
+    return float((np.abs(first).sum() + np.abs(residuals).sum()) / (rows * classes))
 
 
 def ece_by_line(confidence: Floats, correct: Booleans, bins: int = 10) -> Floats:

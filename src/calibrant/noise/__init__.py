@@ -7,6 +7,7 @@ from typing import Any
 
 from calibrant.catalogue import Registry
 from calibrant.hashing import seed_of
+from calibrant.plugins import checks
 
 __all__ = ["Corrupt", "Noise"]
 
@@ -30,6 +31,7 @@ class Noise:
 NOISES: Registry[Noise] = Registry(
     "noise",
     "calibrant.noises",
+    checks.instance_of("calibrant.noise.Noise"),
     {
         "keyboard": "calibrant.noise._builtin:KEYBOARD",
         "random": "calibrant.noise._builtin:RANDOM",

@@ -9,6 +9,7 @@ from ruamel.yaml.constructor import SafeConstructor
 
 from calibrant.errors import InputError, one_line, unknown_name
 from calibrant.files.yaml_text import parse_yaml
+from calibrant.plugins.own_files import forget_modules
 from calibrant.suites.schema import Suite
 
 _BUILT_IN = Path(__file__).parent
@@ -138,6 +139,7 @@ def load_suite(name: str, rename: str | None = None) -> Suite:
 
 def parse_suite(content: dict[str, Any], folder: Path, origin: str) -> Suite:
     """Relative paths start from `folder`. Messages begin with `origin`."""
+    forget_modules()
     try:
         return Suite.model_validate(content, context=folder)
     except ValidationError as error:

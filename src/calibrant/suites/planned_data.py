@@ -10,8 +10,9 @@ from calibrant.calibration.partition import FIT_SHARE, OOS_FIT_SHARE
 from calibrant.calibration.spec import OWN
 from calibrant.data import DATASETS, Corpus, Reader, Rows
 from calibrant.data.corpus import NO_ROWS, Example
-from calibrant.errors import InputError, UnavailableError
+from calibrant.errors import InputError, UnavailableError, describe_failure, place_in_plugin
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, UNLABELLED_SET, Sampling
+from calibrant.plugins.names import PartName, short_name
 from calibrant.storage.runs.run_outputs import CALIBRATION, OWN_SOURCE, SPARE_OUT_OF_SCOPE, SPARE_VALIDATION, TRAIN
 from calibrant.storage.texts import TextSet
 from calibrant.suites.schema import DatasetSpec, Suite
@@ -36,9 +37,22 @@ class Corpora:
         if (name, train_is_seen) not in self._read:
             reader = Reader(self._mirror, self.suite.split_seed, train_is_seen)
             own = next((spec.own for spec in self.suite.datasets if spec.name == name), None)
-            corpus = (own.load if own else DATASETS.get(name))(reader)
+            corpus = own.load(reader) if own else self._from_code(name, reader)
             self._read[name, train_is_seen] = corpus.without_leaks(reader.dropped)
         return self._read[name, train_is_seen]
+
+    def _from_code(self, name: str, reader: Reader) -> Corpus:
+        code = self.suite.dataset_code(name)
+        read = DATASETS.get(code if PartName.parse(code).fingerprint else DATASETS.pin(code, Path.cwd()))
+        try:
+            corpus = read(reader)
+        except Exception as error:
+            if isinstance(error, InputError) or not place_in_plugin(error):
+                raise
+            raise InputError(f"the dataset {name} cannot be read: {describe_failure(error)}") from error
+        if not isinstance(corpus, Corpus):
+            raise InputError(f"the dataset {name} gave a {type(corpus).__name__}; return a calibrant.data.Corpus")
+        return corpus
 
     def planned(self, dataset: DatasetSpec, train_is_seen: bool = False) -> "PlannedData":
         if (key := (dataset.name, train_is_seen)) not in self._planned:
@@ -98,7 +112,7 @@ class PlannedData:
         """A dataset is not out of its own domain, and `own` needs out-of-scope rows."""
         least = _LEAST_TRAFFIC_OUT_OF_SCOPE if self.sampling.is_traffic else 1
         unusable = {self.spec.name} | (set() if len(set(self._sources[OWN].examples)) >= least else {OWN})
-        usable = [name for name in dict.fromkeys(asked or ()) if name not in unusable]
+        usable = [name for name in dict.fromkeys(map(short_name, asked or ())) if name not in unusable]
         return usable or [name for name in [self.corpus.default_ood_source] if name not in unusable]
 
     def ood_sample(self, source: str, size: int) -> tuple[int, dict[str, TextSet]]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
@@ -22,14 +23,16 @@ from calibrant.classifiers.base import Classifier
 from calibrant.data import DATASETS
 from calibrant.data.tables.dividing import TABLE_SHIFTS
 from calibrant.data.tables.own import OwnData
-from calibrant.errors import unknown_name
+from calibrant.errors import InputError, unknown_name
 from calibrant.models.checkpoints.folders import locate
 from calibrant.noise import NOISES
+from calibrant.plugins.names import PartName, short_name
 from calibrant.suites.parts import (
     Count,
     DistanceSpec,
     Location,
     MethodSpec,
+    Metrics,
     Name,
     Noises,
     Section,
@@ -38,9 +41,11 @@ from calibrant.suites.parts import (
     TablePath,
     TrainingSpec,
     from_suite_folder,
+    pinned,
 )
 
 _OUR_SETS = ("train", "calibration", "test", "traffic", "out_of_scope", "noise_mean", "own_source", "unlabelled")
+_KEYS_OF_ANY_DATASET = {"name", "code", "limit", "noise", "ood_sources"}
 
 
 def _unused_name(shift: str) -> str:
@@ -49,6 +54,14 @@ def _unused_name(shift: str) -> str:
     if shift.lower() in _OUR_SETS + TABLE_SHIFTS or shift.startswith("spare") or "/" in shift or is_noise:
         raise ValueError(f"{shift!r} is kept for one of calibrant's own sets of rows; call the shift something else")
     return shift
+
+
+def _pinned_dataset(name: str, info: ValidationInfo) -> str:
+    """Only a file's function is pinned. Results are keyed on a dataset's rows, whatever code read them."""
+    return pinned(DATASETS, name, info) if PartName.parse(name).file else name
+
+
+_DatasetName = Annotated[Name, AfterValidator(_pinned_dataset)]
 
 
 class Limits(Section):
@@ -62,13 +75,16 @@ class DatasetSpec(Section):
 
     shorthand = "name"
     name: Name
-    """A built-in dataset's name, or what the results call your own."""
+    """A built-in dataset's name, or what the results call your own. `mine.py:shop` is short for
+    `{name: shop, code: "mine.py:shop"}`."""
+    code: Location | None = None
+    """The function that reads it, as in `mine.py:shop`."""
     limit: Limits = Limits()
     """The most rows of each split, as a number or as `{train: …, validation: …, test: …}`. The sample is seeded and
     stratified."""
     noise: Noises | None = None
     """In place of the suite's `noise`."""
-    ood_sources: Several[Name] | None = None
+    ood_sources: Several[_DatasetName] | None = None
     """In place of the suite's `ood_sources`."""
     file: TablePath | None = None
     """One table, which is split 60 / 20 / 20 within each label."""
@@ -99,6 +115,17 @@ class DatasetSpec(Section):
     # A dataset whose classifiers all bring their own rows needs only a name.
     _needs_no_tables: bool = False
 
+    @classmethod
+    def _keys(cls, given: dict[Any, Any]) -> dict[Any, Any]:
+        if isinstance(name := given.get("name"), str) and PartName.parse(name).file:
+            given = given | {"name": short_name(name), "code": name}
+        return super()._keys(given)
+
+    @field_validator("code")
+    @classmethod
+    def _pin(cls, given: str | None, info: ValidationInfo) -> str | None:
+        return given and pinned(DATASETS, given, info)
+
     @field_validator("train", "validation", "test")
     @classmethod
     def _table_or_hub_split(cls, given: str | None, info: ValidationInfo) -> str | None:
@@ -113,6 +140,8 @@ class DatasetSpec(Section):
     def _file_goes_alone(self) -> Self:
         if self.file and (self.hub or self.train or self.validation or self.test):
             raise ValueError("file is one table to be split, so it goes with none of hub, train, validation and test")
+        if self.code and (stray := sorted(self.model_fields_set - _KEYS_OF_ANY_DATASET)):
+            raise ValueError(f"{stray[0]} describes tables, and {self.name} is read by your code; remove one")
         return self
 
     def check_models(self, tables: list[str], others: int) -> None:
@@ -120,14 +149,14 @@ class DatasetSpec(Section):
         self._needs_no_tables = not others
         if self.own is not None:
             return
-        if stray := sorted(self.model_fields_set - {"name", "limit", "noise", "ood_sources"}):
+        if stray := sorted(self.model_fields_set - _KEYS_OF_ANY_DATASET):
             raise ValueError(f"{stray[0]} describes your own data; add file, train or hub to {self.name}")
         if tables:
             raise ValueError(
                 f"{self.name} has no train, and is for both {tables[0]} and a model; add train, or list each "
                 "model's datasets"
             )
-        DATASETS.get(self.name)
+        DATASETS.get(self.code or self.name)
 
     @property
     def own(self) -> OwnData | None:
@@ -141,13 +170,17 @@ class DatasetSpec(Section):
 
 def _of_its_kind(entry: Any, info: ValidationInfo) -> Classifier:
     """An entry of `models` is of the kind whose key it has."""
-    kinds = {key: CLASSIFIERS.get(key) for key in CLASSIFIERS.names()}
     if not isinstance(entry, dict):
-        return kinds["id"].model_validate(entry, context=info.context)
+        return CLASSIFIERS.get("id").model_validate(entry, context=info.context)
     entry = {key: value for key, value in entry.items() if value is not None}
-    own, *more = [key for key in kinds if key in entry] or ["id"]
+    own, *more = [key for key in CLASSIFIERS.names() if key in entry] or ["id"]
     if more:
         raise ValueError(f"{own} and {more[0]} each name a classifier; give each an entry of its own")
+    kinds = {own: CLASSIFIERS.get(own)}
+    for other in CLASSIFIERS.names():
+        # A plugin that does not load matters only to a suite that names it.
+        with suppress(InputError):
+            kinds[other] = CLASSIFIERS.get(other)
     for key in entry.keys() - kinds[own].model_fields:
         for other in (other for other, kind in kinds.items() if key in kind.model_fields):
             raise ValueError(f"{key} goes with {other}, and this entry has {own}; remove one")
@@ -165,7 +198,7 @@ class Ablation(Section):
     """The methods to fit."""
     distances: Several[DistanceSpec] | None = None
     """The distances to give them."""
-    ood_sources: Several[Name] | None = None
+    ood_sources: Several[_DatasetName] | None = None
     """The OOD sources to give them."""
     ood_sizes: Several[Count] | None = None
     """How many rows of each source they get."""
@@ -193,11 +226,14 @@ class Suite(Section):
     """The calibration methods to fit and score."""
     distances: Several[DistanceSpec] = Field(default=["knn"], validate_default=True)
     """For the methods that take a distance."""
+    metrics: Metrics = Field(default_factory=list)
+    """Further metrics, for the methods that give each class's probability: `classwise_ece`, or your own, as in
+    `mine.py:top2_ece`."""
     noise: Noises = Field(default_factory=dict)
     """The levels of each kind of noise to score under, as in `{keyboard: [1, 3]}`."""
     noise_max_words: Count | None = None
     """The most words of a text that noise edits. By default there is no cap."""
-    ood_sources: Several[Name] | None = None
+    ood_sources: Several[_DatasetName] | None = None
     """Datasets whose training rows stand for out-of-scope messages in a fit. `own` is the dataset's own out-of-scope
     rows, other than test rows. By default each dataset names its own."""
     ood_sizes: Several[Count] = Field(default=[1000])
@@ -273,10 +309,21 @@ class Suite(Section):
             _among("dataset of this suite", chooser.datasets, datasets)
         for ablation in self.ablations:
             _among("training variant of this suite", ablation.training, [t.label for t in self.training])
-        holders: list[Suite | DatasetSpec | Ablation] = [self, *self.datasets, *self.ablations]
-        for holder in holders:
-            _among("OOD source", holder.ood_sources, [OWN, *datasets, *DATASETS.names()])
+        for source in self._ood_sources():
+            if not PartName.parse(source).file:
+                _among("OOD source", [source], [OWN, *datasets, *DATASETS.names()])
+            elif (name := short_name(source)) == OWN or self.dataset_code(name) != source:
+                raise ValueError(f"more than one dataset is called {name!r}; rename your function")
         return self
+
+    def dataset_code(self, name: str) -> str:
+        """What `DATASETS` knows a dataset or an OOD source by, given its name in the results."""
+        listed = [dataset.code or name for dataset in self.datasets if dataset.name == name]
+        return next(iter([*listed, *(source for source in self._ood_sources() if short_name(source) == name)]), name)
+
+    def _ood_sources(self) -> list[str]:
+        holders: list[Suite | DatasetSpec | Ablation] = [self, *self.datasets, *self.ablations]
+        return [source for holder in holders for source in holder.ood_sources or ()]
 
 
 def _distinct(axis: str, names: list[Any], remedy: str) -> None:

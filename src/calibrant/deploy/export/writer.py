@@ -7,10 +7,12 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from calibrant._version import __version__
 from calibrant.calibration.calibrate import Calibration
+from calibrant.catalogue import DISTANCES, METHODS
 from calibrant.deploy.export.reference_rows import reference_rows_of
 from calibrant.deploy.runtime import manifest as layout
 from calibrant.deploy.runtime.manifest import Manifest, Origin
@@ -18,6 +20,7 @@ from calibrant.errors import InputError
 from calibrant.hashing import file_digest
 from calibrant.models.formats import format_named
 from calibrant.outputs.source import OutputSource, Role
+from calibrant.plugins.names import PartName, short_name
 from calibrant.signals import REFERENCE, Signal
 
 _SCRATCH = ".calibrant-unfinished-export-"
@@ -42,6 +45,19 @@ def scratch_beside(folder: Path) -> Iterator[Path]:
         raise InputError(f"cannot write {folder} ({error.strerror}); give --out another place") from error
 
 
+def check_code(calibration: Calibration) -> None:
+    """An export names its method and its distances, and holds no code. So each must be installed, as it was fitted."""
+    distances = [(DISTANCES, signal.distance) for signal in calibration.signals if signal.distance]
+    for registry, name in [(METHODS, calibration.spec.method), *distances]:
+        if (parsed := PartName.parse(name)).file:
+            raise InputError(
+                f"the {registry.kind} {parsed.short} is in {parsed.file}, and an export holds no code; put it in a "
+                "package with an entry point, as docs/plugins.md shows, or export another --method"
+            )
+        if parsed.fingerprint and registry.identity(parsed.short) != name:
+            raise InputError(f"the plugin {parsed.short} has changed since the run; run the suite again")
+
+
 def write_export(
     folder: Path, scratch: Path, calibration: Calibration, origin: Origin, *, with_texts: bool, with_model: bool
 ) -> None:
@@ -59,9 +75,9 @@ def write_export(
         for_monitor.save(draft / layout.REFERENCE_ROWS)
     Manifest(
         calibrant=__version__,
-        method=calibration.spec.method,
+        method=calibration.spec.name,
         label_names=source.classes.names,
-        signals=signals,
+        signals=tuple(replace(each, distance=each.distance and short_name(each.distance)) for each in signals),
         calibrator_signals=len(calibration.signals),
         thresholds=calibration.certificate,
         model=origin.model.record if origin.model else None,

@@ -61,7 +61,8 @@ def test_plugins_run_and_a_failing_one_stops_only_its_own_cells(tiny_model, pref
 
     _, err = command("run", suite, "--store", store, env=env | {"BROKEN": "1"}, expect=1)
     assert "Traceback" not in err and sql(store, landed) == [{"method": "dac", "distance": "centre"}]
-    assert [row["message"] for row in sql(store, "FROM failures")] == ["ZeroDivisionError: on purpose"] * 2
+    failure = f"ZeroDivisionError: on purpose (at {tmp_path / 'extras.py'}, line 15, in _fit)"
+    assert [row["message"] for row in sql(store, "FROM failures")] == [failure] * 2
     (failed,) = sql(store, "FROM runs")
     assert failed["status"] == "failed" and flow_run(prefect_env, failed["prefect_flow_run"])["state_type"] == "FAILED"
 

@@ -1,0 +1,47 @@
+"""Whether an object can serve as the part that it was named as. Each check raises TypeError with what is wanted."""
+
+import inspect
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Any
+
+Check = Callable[[Any], None]
+
+
+def subclass_of(base: str) -> Check:
+    def check(part: Any) -> None:
+        if not (isinstance(part, type) and issubclass(part, resolve_name(base))):
+            raise TypeError(f"it must be a subclass of {base}")
+
+    return check
+
+
+def estimator(base: str) -> Check:
+    """It can be made with no arguments, and it keeps each under its own name, by which results are told apart."""
+
+    def check(part: Any) -> None:
+        subclass_of(base)(part)
+        made = part()
+        for name, parameter in inspect.signature(part).parameters.items():
+            if parameter.default is not parameter.empty and not hasattr(made, name):
+                raise TypeError(f"its constructor must keep the argument {name} as self.{name}")
+
+    return check
+
+
+def instance_of(kind: str) -> Check:
+    def check(part: Any) -> None:
+        if not isinstance(part, resolve_name(kind)):
+            raise TypeError(f"it must be a {kind}")
+
+    return check
+
+
+def function_of(*arguments: str) -> Check:
+    def check(part: Any) -> None:
+        try:
+            inspect.signature(part).bind(*arguments)
+        except TypeError:
+            raise TypeError(f"it must be a function of ({', '.join(arguments)})") from None
+
+    return check
