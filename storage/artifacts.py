@@ -47,7 +47,10 @@ class Artifacts:
     def require(self, ref: Ref) -> Path:
         """The folder of an artifact that must be whole. Raises InputError if it is gone, and RunError if damaged."""
         if not self.path(ref).is_dir():
-            raise InputError(f"the store no longer has the run's {ref.kind} files; run its suite again")
+            raise InputError(
+                f"the store no longer has the run's {ref.kind} files, or was given only its results; "
+                "run its suite again, or merge a store that has them"
+            )
         if damaged := self.damage(ref):
             raise RunError(f"{damaged} is damaged; run its suite again to make it anew, or restore it from a backup")
         return self.path(ref)
@@ -73,6 +76,24 @@ class Artifacts:
     def files(self, ref: Ref) -> list[Path]:
         """What the builder wrote, without what others have left in the folder since."""
         return [self.path(ref) / name for name in self._manifest(ref)["sizes"]]
+
+    def checksums(self, ref: Ref) -> dict[str, str]:
+        """Of each file that the builder wrote."""
+        return dict(self._manifest(ref)["checksums"])
+
+    def copy(self, source: "Artifacts", ref: Ref, target: Ref) -> None:
+        """Takes `ref` of another store as `target`. Raises RunError unless the copy matches its checksums."""
+
+        def build(folder: Path) -> dict[str, Any]:
+            for name, checksum in source.checksums(ref).items():
+                if not (path := folder / name).resolve().is_relative_to(folder.resolve()):
+                    raise RunError(f"{source.path(ref) / MANIFEST} names a file outside its folder; remove the folder")
+                path.parent.mkdir(parents=True, exist_ok=True)
+                if file_digest(shutil.copyfile(source.path(ref) / name, path)) != checksum:
+                    raise RunError(f"{source.path(ref) / name} changed while it was being copied; try again")
+            return source.facts(ref)
+
+        self.ensure(target, build)
 
     def ensure(self, ref: Ref, build: Callable[[Path], dict[str, Any] | None]) -> None:
         """Has `build` fill a folder, unless it exists. A second run waits for the first, then reuses it."""

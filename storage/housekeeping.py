@@ -8,7 +8,6 @@ from typing import Any
 
 from filelock import FileLock
 
-from calibrant.errors import InputError
 from calibrant.storage.artifacts import Ref
 from calibrant.storage.results import database_file
 from calibrant.storage.results.database import connect_to_runs
@@ -16,7 +15,7 @@ from calibrant.storage.results.monitor_results import forget_old_words
 from calibrant.storage.results.result_files import check_table, remembering_checks
 from calibrant.storage.results.tables import TABLES
 from calibrant.storage.runs import history
-from calibrant.storage.runs.live import LiveRun, cleanup_lock
+from calibrant.storage.runs.live import cleanup_lock, refuse_while_running
 from calibrant.storage.store import Store
 
 # Of each suite: the baseline, the last run whatever became of it, the last two with results and the last two whole
@@ -81,8 +80,7 @@ def clean(store: Store, dry_run: bool) -> list[dict[str, Any]]:
     """Removes what no export and no suite's baseline, latest or previous run uses, and leftovers of killed runs."""
     # A lost record would make needed artifacts look unused.
     with FileLock(cleanup_lock(store)), history.connect_to_whole_runs(store) as connection:
-        if running := [live.run_id for live in LiveRun.all(store) if live.is_alive]:
-            raise InputError(f"run {running[0]} is using the store; try again when it has ended")
+        refuse_while_running(store)
         referenced = {Ref(*row) for row in connection.execute(_REFERENCED).fetchall()}
         referenced |= {Ref("checkpoint", path.name) for path in store.root.glob("kept/*")}
         doomed = [store.artifacts.path(ref) for ref in store.artifacts if ref not in referenced]

@@ -43,16 +43,21 @@ class Store:
         """The store in today's format, to which an older one is migrated. Use what this returns."""
         if self._format() == FORMAT:
             return self
-        store = self if os.access(self.root, os.W_OK) else self._temporary_copy()
-        store.work.mkdir(exist_ok=True)
-        with FileLock(store.work / "migration.lock"):
-            if store._format() < FORMAT:
-                resolve_name("calibrant.storage.migration:migrate")(store)
-                store._write_format()
-        return store
+        if not os.access(self.root, os.W_OK):
+            return self.open_to_read()
+        self.work.mkdir(exist_ok=True)
+        with FileLock(self.work / "migration.lock"):
+            if self._format() < FORMAT:
+                resolve_name("calibrant.storage.migration:migrate")(self)
+                self._write_format()
+        return self
+
+    def open_to_read(self) -> "Store":
+        """As `open`, but an older store is left as it is, and a temporary copy is migrated."""
+        return self if self._format() == FORMAT else self._temporary_copy().open()
 
     def _temporary_copy(self) -> "Store":
-        """Links to a read-only store's files, which the migration can replace."""
+        """Links to the store's files, which the migration can replace."""
         folder = tempfile.mkdtemp(prefix="calibrant-")
         copy = Store(folder)
         # The artifacts are the last part of a store that is let go of.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from calibrant.cli.main import main
 from calibrant.storage import artifacts
-from calibrant.storage.results import tables
+from calibrant.storage.results import result_files, tables
 
 
 def stall(module, function, when):
@@ -31,6 +31,8 @@ def install(where):
         stall(shutil, "copyfile", lambda *_: True)
     elif where == "record":
         stall(tables, "append", lambda store, table, *_: table == "figures")
+    elif where == "merge":
+        stall(result_files, "write_table", lambda path, _: path.parent.name == "runs")
     else:
         # With the artifact written but not yet renamed.
         stall(artifacts, "flush_to_disk", lambda path: path.parent.name.startswith(where))

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from typing import Any
 
+from filelock import FileLock
 from prefect import get_run_logger, runtime
 from prefect.artifacts import create_markdown_artifact, create_progress_artifact, update_progress_artifact
 from prefect.events import emit_event
@@ -26,7 +27,7 @@ from calibrant.storage.results.compaction import compact_if_due
 from calibrant.storage.results.database_file import refresh_database
 from calibrant.storage.results.tables import append
 from calibrant.storage.runs import history
-from calibrant.storage.runs.live import LiveRun
+from calibrant.storage.runs.live import LiveRun, cleanup_lock
 from calibrant.storage.runs.reports import keep_report
 from calibrant.storage.runs.saved_runs import certify_run
 from calibrant.storage.store import Store
@@ -48,7 +49,8 @@ def execute(plan: Plan, runner: StepRunner, listener: ProgressListener) -> Summa
     """Call it inside a flow."""
     store, flow_run = runner.store, str(runtime.flow_run.id)
     live = LiveRun(store, history.new_run_id())
-    plan = replace(plan, problems=[*plan.problems, *clear_damage(store, plan)])
+    with FileLock(cleanup_lock(store)):
+        plan = replace(plan, problems=[*plan.problems, *clear_damage(store, plan)])
     recover(store)
     views_are_current = refresh_database(store)
     runner.start()

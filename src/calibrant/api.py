@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from calibrant.deploy.export.conversion import Conversion
     from calibrant.flows.run.scheduling import ProgressListener
     from calibrant.flows.run.summary import Summary
+    from calibrant.storage.merge.merging import Merge
 
 Location = str | Path
 
@@ -79,6 +80,24 @@ def sql(query: str, *, store: Location | None = None) -> "DataFrame":
     from calibrant.storage.store import Store
 
     return answer(Store(store), query).to_pandas()
+
+
+def merge(other: Location, *, store: Location | None = None) -> "Merge":
+    """Takes the runs and artifacts of another store, and pools the parts of each suite: `calibrant store merge`.
+
+    Args:
+        other: The other store's folder, which is only read.
+        store: The store that takes them. It is made if need be.
+
+    Returns:
+        The ids of the new `runs`, the number of `artifacts` copied, the `pooled` run of each suite, the `damaged`
+        files that were not taken, and `notes`.
+    """
+    require_full_package("calibrant.merge")
+    from calibrant.storage.merge.merging import merge_stores
+    from calibrant.storage.store import Store
+
+    return merge_stores(Store(store), Store(other))
 
 
 def compare(

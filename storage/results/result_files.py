@@ -1,15 +1,18 @@
 """Which files under `results/` count. Those that are damaged, or not the store's own, never reach a view."""
 
 import re
-from collections.abc import Collection, Iterator
+import uuid
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import pyarrow as pa
+
 from calibrant.errors import RunError
 from calibrant.storage.artifacts import version_of
 from calibrant.storage.files import write_whole
-from calibrant.storage.results.tables import SHARED_TABLES, TABLES, matches_checksum
+from calibrant.storage.results.tables import SHARED_TABLES, TABLES, matches_checksum, write_table
 from calibrant.storage.store import Store
 
 _OF_A_RUN = re.compile(r"schema-\d+|.+-[0-9a-f]{8}")
@@ -36,11 +39,35 @@ def check_table(
     """
     while True:
         listed = sorted((store.results / table).glob("[!.]*.parquet"))
+        unfinished = {marker.name for marker in _unfinished(store)}
+        wanted = [path for path in listed if (keys is None or path.stem in keys) and path.stem not in unfinished]
         try:
-            return _check_files([path for path in listed if keys is None or path.stem in keys], table, known)
+            return _check_files(wanted, table, known)
         except FileNotFoundError:
             # Merged since the listing, into a file that the next listing has.
             continue
+
+
+def append_together(store: Store, rows: Mapping[str, pa.Table]) -> None:
+    """Adds rows to several run tables, all or none. Only one process at a time may call it.
+
+    The new files have one name, and do not count while a marker of that name exists.
+    """
+    for marker in _unfinished(store):
+        for path in store.results.glob(f"*/{marker.name}.parquet"):
+            path.unlink()
+        marker.unlink()
+    marker = store.work / f"merged-{uuid.uuid4().hex[:8]}"
+    write_whole(marker, b"")
+    # A plain DuckDB shell knows no marker, and shows no row until its run has one.
+    for table in sorted(rows, key=lambda name: name == "runs"):
+        if len(rows[table]):
+            write_table(store.results / table / f"{marker.name}.parquet", rows[table])
+    marker.unlink()
+
+
+def _unfinished(store: Store) -> list[Path]:
+    return list(store.work.glob("merged-*"))
 
 
 def require_sound_results(store: Store, tables: Collection[str] = TABLES) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from calibrant.errors import InputError
 from calibrant.storage.store import Store
 
 _SECONDS_BETWEEN_REPORTS = 0.3
@@ -18,8 +19,14 @@ class RunEndedError(Exception):
 
 
 def cleanup_lock(store: Store) -> Path:
-    """Held while files are being removed, so that no run starts then."""
+    """Held while files are being removed or merged, so that no run starts then."""
     return store.work / "care.lock"
+
+
+def refuse_while_running(store: Store) -> None:
+    """Call it under `cleanup_lock`. Raises InputError if a run is using the store."""
+    if running := [live.run_id for live in LiveRun.all(store) if live.is_alive]:
+        raise InputError(f"run {running[0]} is using the store; try again when it has ended")
 
 
 class LiveRun:

@@ -96,7 +96,7 @@ class RunOutputs:
         """The artifact that holds the signal's values for these rows."""
         if signal.distance is None:
             return rows.artifact_with(signal.on)
-        return Ref("distances", key_of(self.index_of(signal), rows.outputs))
+        return distances_between(self.index_of(signal), rows.outputs)
 
     def located_origin(self, artifacts: Artifacts) -> Origin:
         """The origin with its model's present folder. The record has only the artifact, since a store may move."""
@@ -123,6 +123,10 @@ class RunOutputs:
         has_texts = "texts" in (self.train_columns if rows.role is Role.TRAIN else self.columns)
         read, examples = cache(partial(reader.read, rows)), lambda: rows.texts.read(artifacts).examples
         return RowSet(rows.name, rows.role, labels, read, rows.noise, rows.level, order, has_texts, examples)
+
+
+def distances_between(index: Ref, outputs: Ref) -> Ref:
+    return Ref("distances", key_of(index, outputs))
 
 
 @dataclass

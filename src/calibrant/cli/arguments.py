@@ -193,6 +193,8 @@ def _add_housekeeping(parser: argparse.ArgumentParser) -> None:
     _command(actions, "store", "verify", "check every file against its checksum", *_STORE_AND_FORMAT)
     _command(actions, "store", "compact", "merge result files, for faster queries", *_STORE_AND_FORMAT)
     _command(actions, "store", "mirror", "rebuild the MLflow mirror from the results", "--store")
+    merge = _command(actions, "store", "merge", "take another store's runs, and pool the parts of a grid", "--store")
+    merge.add_argument("other", metavar="OTHER_STORE", type=_path, help="the other store's folder, which is only read")
     export = _command(actions, "store", "export", "write a self-contained DuckDB file", "--store")
     export.add_argument("file", type=_path, help="the DuckDB file to write")
     export.add_argument("--texts", action="store_true", help="also write the messages")

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from calibrant import api
 from calibrant.cli.output import note, print_rows
 from calibrant.errors import InputError, RunError, one_line
 from calibrant.storage import housekeeping
@@ -114,6 +115,16 @@ def mirror(arguments: Namespace) -> None:
             f"MLflow was not updated ({one_line(error, 120)}); check MLFLOW_TRACKING_URI, or move a damaged "
             f"{store.root / 'mlflow'} aside, and try again"
         ) from error
+
+
+def merge(arguments: Namespace) -> int:
+    merged = api.merge(arguments.other, store=arguments.store)
+    remedy = "copy it again, or run its suite again in that store, then repeat the merge"
+    note(*(f"{path} is damaged, and was not taken; {remedy}" for path in merged.damaged), *merged.notes)
+    print(f"Took {len(merged.runs)} run(s) and {merged.artifacts} artifact(s) into {Store(arguments.store).root}.")
+    for suite, run_id in merged.pooled.items():
+        print(f"Run {run_id} pools both stores' results for {suite}.")
+    return int(bool(merged.damaged))
 
 
 def export(arguments: Namespace) -> None:

@@ -1,0 +1,1 @@
+"""`calibrant store merge`: takes another store's runs, and pools the parts of a grid."""

@@ -1,0 +1,128 @@
+"""Joins two runs that are parts of one grid into the run that the whole grid would have recorded.
+
+Nothing else then needs to know of parts: the views, the report and `export` see an ordinary run.
+"""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Set
+from datetime import timedelta
+from operator import itemgetter
+from pathlib import PurePath
+from typing import Any
+
+from calibrant.calibration.candidates import SELECTORS
+from calibrant.hashing import key_of
+from calibrant.outputs.source import Role
+from calibrant.storage.merge.rows import Row, Rows
+from calibrant.storage.runs.saved_runs import CheckpointRecord
+
+# The keys of a suite along which it may be split, and those that change no figure.
+_AXES = ("seeds", "datasets", "models", "training", "ablations")
+_WITHOUT_EFFECT = ("regression_tolerance", "fail_on_regression", "report_texts")
+# What may differ among a model's seeds. Each machine takes the precision that suits it.
+_OF_ONE_SEED = ("seed", "precision", "training_precision")
+_BY_CHECKPOINT = ("cells", "checkpoints", "row_sets", "records")
+_BY_RUN = ("artifacts", "problems", "baseline_checks")
+_INSTANT = timedelta(microseconds=1)
+
+_checkpoint = itemgetter(*SELECTORS)
+_model = itemgetter(*(name for name in SELECTORS if name != "seed"))
+
+
+def difference(one: Rows, other: Rows) -> str | None:
+    """What shows that the figures of two runs are not alike, if anything does."""
+    ours, theirs = (_without_folders(json.loads(last_event(run)["settings"])) for run in (one, other))
+    # A key that only one has is from a later release.
+    for key in sorted((ours.keys() & theirs.keys()) - {*_AXES, *_WITHOUT_EFFECT}):
+        if ours[key] != theirs[key]:
+            return f"`{key}`"
+    ours, theirs = _models(one), _models(other)
+    for subject, what in sorted(ours.keys() & theirs.keys()):
+        if ours[subject, what] != theirs[subject, what]:
+            return f"the {what} of {'/'.join(map(str, subject))}"
+    return None
+
+
+def pool(older: Rows, newer: Rows, kept_apart: Set[str]) -> Rows | None:
+    """A run with the checkpoints of both, or None if the newer is that already.
+
+    Of a checkpoint that both have, it takes the one with more cells, then the one whose weights are not `kept_apart`,
+    then the newer.
+    """
+    runs, offers = (older, newer), defaultdict(list)
+    for place, run in enumerate(runs):
+        cells = Counter(map(_checkpoint, run["cells"]))
+        for row in (row for row in run["checkpoints"] if _checkpoint(row) in cells):
+            offers[_checkpoint(row)].append((cells[_checkpoint(row)], row["checkpoint"] not in kept_apart, place))
+    source = {checkpoint: max(each)[-1] for checkpoint, each in offers.items()}
+    if 0 not in source.values():
+        return None
+
+    pooled: Rows = defaultdict(list)
+    used = sorted(set(source.values()))
+    for place in used:
+        # Two checkpoints may share a cell, whose figures must land once.
+        earlier = {row["cell"] for row in pooled["cells"]}
+        for table in _BY_CHECKPOINT:
+            pooled[table] += [row for row in runs[place][table] if source.get(_checkpoint(row)) == place]
+        added = {row["cell"] for row in pooled["cells"]} - earlier
+        pooled["figures"] += [row for row in runs[place]["figures"] if row["cell"] in added]
+        for table in _BY_RUN:
+            pooled[table] += runs[place][table]
+    # The same parts give the same run, in whichever store they are pooled.
+    started_at = last_event(newer)["started_at"] + _INSTANT
+    identity = key_of([last_event(run)["run_id"] for run in runs], sorted(row["cell"] for row in pooled["cells"]))
+    pooled["runs"] = list(_events([last_event(runs[place]) for place in used], started_at))
+    run_id = f"{started_at:%Y%m%d-%H%M%S}-{identity[:6]}"
+    return {table: [row | {"run_id": run_id} for row in rows] for table, rows in pooled.items()}
+
+
+def last_event(run: Rows) -> Row:
+    """The row of its end, or of its start if it has no end."""
+    return max(run["runs"], key=lambda row: (row["status"] != "running", row["recorded_at"]))
+
+
+def _events(parts: list[Row], started_at: Any) -> Iterator[Row]:
+    suites = [json.loads(part["settings"]) for part in parts]
+    suite = suites[-1] | {axis: _joined([each.get(axis, []) for each in suites]) for axis in _AXES}
+    about = parts[-1] | {"started_at": started_at, "prefect_flow_run": None, "settings": json.dumps(suite)}
+    for column in ("device", "code_version"):
+        about[column] = ", ".join(sorted({each for part in parts for each in part[column].split(", ")}))
+    is_whole = all(part["status"] == "completed" for part in parts)
+    ended_at = max(started_at, *(part["recorded_at"] for part in parts))
+    yield about | {"status": "running", "recorded_at": started_at}
+    yield about | {"status": "completed" if is_whole else "failed", "recorded_at": ended_at}
+
+
+def _joined(lists: list[list[Any]]) -> list[Any]:
+    """Each entry once, in the order of their first mention."""
+
+    def identity(entry: Any) -> str:
+        name = isinstance(entry, dict) and (entry.get("label") or entry.get("name"))
+        return key_of([name, entry.get("datasets")] if name else _without_folders(entry))
+
+    return list({identity(entry): entry for entries in lists for entry in entries}.values())
+
+
+def _models(run: Rows) -> dict[tuple[tuple[Any, ...], str], set[str]]:
+    """What a model's seeds must have in common, by the model and a name for it."""
+    found = defaultdict(set)
+    for row in run["checkpoints"]:
+        settings = {key: value for key, value in json.loads(row["settings"]).items() if key not in _OF_ONE_SEED}
+        found[_model(row), "files"].add(row["model_fingerprint"])
+        found[_model(row), "settings"].add(key_of(_without_folders(settings)))
+    for row in run["records"]:
+        for rows in CheckpointRecord.from_json(row["record"]).outputs.sets:
+            if rows.role in (Role.TRAIN, Role.EVALUATE) and not rows.noise:
+                found[_model(row), f"{rows.name} rows"].add(rows.texts.key)
+    return found
+
+
+def _without_folders(value: Any) -> Any:
+    """Each machine has the files in a place of its own."""
+    if isinstance(value, dict):
+        return {key: _without_folders(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_folders, value))
+    return PurePath(value).name if isinstance(value, str) and value.startswith("/") else value
