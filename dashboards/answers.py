@@ -36,7 +36,8 @@ _NEXT = f"""SELECT *,
         WHERE run_id = (SELECT arg_max(run_id, started_at) FROM runs WHERE suite = m.suite)) AS failures,
        (run_id, dataset, model) IN (SELECT (run_id, dataset, model) FROM baseline_checks WHERE outcome = 'worse')
            AND run_id NOT IN (SELECT run_id FROM baselines) AS is_worse,
-       (SELECT count(*) FROM checkpoints WHERE run_id = m.run_id) AS checkpoints
+       (SELECT count(*) FROM checkpoints WHERE run_id = m.run_id) AS checkpoints,
+       (SELECT count(DISTINCT split_seed) FROM checkpoints WHERE run_id = m.run_id) AS splits
 FROM {_MODELS} m LEFT JOIN ({_CERTIFICATES}) USING (run_id, {KEYS})"""
 _EXPLORER = f"""SELECT {KEYS}, d.accept_at, decision, n_right, d.n_wrong, n_out_of_scope, oos_rate,
        min(max_error) FILTER (certified AND c.accept_at = d.accept_at) AS certified_error
@@ -165,7 +166,7 @@ def _export_command(row: Row, store: str, is_one_of_many: bool) -> str:
     options = {"store": store, "out": f"bot-{row['run_id']}", "method": row["series"], "max_error": row["max_error"]}
     # The levels hold all at once only at their own, higher confidence.
     options["confidence"] = row["confidence"] if is_one_of_many and not row["on_traffic"] else None
-    options |= {key: row[key] for key in SELECTORS if row["checkpoints"] > 1}
+    options |= {key: row[key] for key in SELECTORS if row["splits" if key == "split_seed" else "checkpoints"] > 1}
     return command_line("export", row["run_id"], **options)
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from calibrant.calibration.candidates import SELECTORS, ModelOutputs
+from calibrant.calibration.candidates import ModelOutputs
 from calibrant.calibration.choice import Standing
 from calibrant.calibration.figures import Scoring
 from calibrant.calibration.spec import OWN, Spec
@@ -40,7 +40,7 @@ from calibrant.storage.texts import TextSet
 
 Row = Mapping[str, Any]
 
-_CHECKPOINT = ("run_id", *SELECTORS)
+_CHECKPOINT = ("run_id", "dataset", "model", "training", "seed")
 _UNRECORDED = f"""
 SELECT *, (SELECT settings FROM runs WHERE run_id = c.run_id) AS suite_settings,
        (SELECT list(s ORDER BY length(row_set), row_set) FROM stored.row_sets s

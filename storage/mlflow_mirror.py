@@ -19,7 +19,7 @@ from calibrant.storage.store import Store
 
 _RUN_TAG = "calibrant.run_id"
 _LONGEST_TAG = 5000
-_DIMENSIONS = ("dataset", "model", "training", "seed", "method", "distance", "ood_source", "ood_size")
+_DIMENSIONS = ("dataset", "model", "training", "seed", "split_seed", "method", "distance", "ood_source", "ood_size")
 _STATUS = {"completed": "FINISHED", "failed": "FAILED"}
 # With MLflow's own defaults, one call to a server that is down hangs for minutes.
 _FEW_RETRIES = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1"}
@@ -159,7 +159,9 @@ def _mirror(client: Any, experiment: str, connection: Any, run: dict[str, Any]) 
         dimensions = {key: cell[key] for key in _DIMENSIONS}
         # MLflow's lists and legends show only the start of a name.
         name = f"{cell['series']}, seed {cell['seed']}, {cell['dataset']}/{cell['model']}"
-        settings = json.loads(cell["recipe"] or "{}") | json.loads(cell["settings"]) | dimensions
+        # As text, since a swept null is a value too.
+        swept = {key: str(value) for key, value in json.loads(cell["swept"]).items()}
+        settings = json.loads(cell["recipe"] or "{}") | json.loads(cell["settings"]) | swept | dimensions
         fitted = [(f"fitted/{k}", v, 0) for k, v in json.loads(cell["parameters"]).items() if isinstance(v, float)]
         child = create(name, {"mlflow.parentRunId": parent}, settings, _metrics(figures[cell["cell"]]) + fitted)
         client.set_terminated(child, "FINISHED", ended)

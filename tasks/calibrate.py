@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from calibrant.calibration.calibrate import calibrate, scoring_for
-from calibrant.calibration.choice import held_out_brier
+from calibrant.calibration.choice import held_out_auroc, held_out_brier
 from calibrant.calibration.figures import Scoring, reliability_bins, undefined_metrics
 from calibrant.calibration.spec import Spec
-from calibrant.calibrators import Calibrator, Detector
+from calibrant.calibrators import Calibrator, Detector, TopLabelCalibrator
 from calibrant.catalogue import METHODS, METRICS
 from calibrant.outputs.fitted_signal import FittedSignal
 from calibrant.outputs.source import Role, RowSet
@@ -85,11 +85,18 @@ class Calibrate(Step):
 
     stage = "calibrate"
     artifact_kind = "cell"
-    version = 5
     run_outputs: RunOutputs
     spec: Spec
     scoring: Scoring
     is_ablation: bool
+
+    @property
+    def version(self) -> int:
+        return 6 if self._only_ranks else 5
+
+    @property
+    def _only_ranks(self) -> bool:
+        return not isinstance(self.unfitted(), TopLabelCalibrator)
 
     def unfitted(self) -> Detector:
         return self.spec.unfitted(self.run_outputs.columns, self.run_outputs.sampling.is_traffic)
@@ -141,6 +148,9 @@ class Calibrate(Step):
         calibration, scoring = calibrate(source, self.spec), scoring_for(source, self.scoring)
         context.report(0.25)
         validation = None if self.is_ablation else held_out_brier(calibration.partition, self.spec)
+        ranking = (
+            held_out_auroc(calibration.partition, self.spec) if self._only_ranks and not self.is_ablation else None
+        )
         context.report(0.5)
         figures, bins = calibration.figures(scoring), reliability_bins(calibration.scored, scoring)
         cell_files.write(folder, self.ref.key, calibration, figures, bins, with_predictions=not self.is_ablation)
@@ -150,4 +160,5 @@ class Calibrate(Step):
             "notes": [*calibration.method.notes_, *undefined_metrics(figures, self.metrics)],
             "figures": [figure.stored_row() for figure in figures],
             "held_out_brier": None if validation is None else validation.tolist(),
+            "held_out_auroc": ranking,
         }

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import Any
 
 from calibrant.calibration.figures import Scoring
 from calibrant.calibration.spec import OWN, Spec
 from calibrant.calibrators import DacPlus
 from calibrant.classifiers.base import Checkpoint, Classifier, Planning, checkpoint_name
 from calibrant.errors import InputError, UnavailableError
+from calibrant.flows.planning.grid import SweptSettings
 from calibrant.outputs.fitted_signal import FittedSignal
 from calibrant.outputs.source import TEST, Role
 from calibrant.plugins.names import short_name
@@ -16,15 +18,12 @@ from calibrant.signals import REFERENCE, Signal
 from calibrant.storage.runs.run_outputs import CALIBRATION, ON_DEMAND, TRAIN, RunOutputs, StoredRows
 from calibrant.storage.runs.saved_runs import CheckpointRecord, RecordedCell
 from calibrant.storage.texts import TextSet
-from calibrant.suites.parts import DistanceSpec, MethodSpec
-from calibrant.suites.schema import Ablation
+from calibrant.suites.parts import DistanceSpec, MethodSpec, variants_of
+from calibrant.suites.schema import MAIN_GRID, Ablation
 from calibrant.tasks.calibrate import Calibrate, Index
 from calibrant.tasks.embed import Embed, PlannedModel
 from calibrant.tasks.prepare import Corrupt
 from calibrant.tasks.step import Step
-
-# The suite's own methods, distances and sources: an ablation that changes nothing.
-_MAIN_GRID = Ablation()
 
 
 @dataclass(frozen=True)
@@ -35,21 +34,29 @@ class Cell:
     distance: str | None
     ood_source: str | None
     step: Calibrate
+    # Its value of each swept setting, and its labels without those.
+    swept: dict[str, Any]
+    families: dict[str, str]
 
 
 class PlannedCheckpoint:
     """One checkpoint on one dataset, with everything that is measured on it."""
 
-    def __init__(self, classifier: Classifier, checkpoint: Checkpoint, planning: Planning) -> None:
+    def __init__(
+        self, classifier: Classifier, checkpoint: Checkpoint, planning: Planning, sweeps: SweptSettings
+    ) -> None:
         self.classifier, self.checkpoint, self.data = classifier, checkpoint, checkpoint.data
         self._suite = suite = planning.suite
+        self._sweeps, training = sweeps, classifier.training_label(checkpoint.training)
+        self._training = next((each for each in variants_of(suite.training) if each.label == checkpoint.training), None)
         self.dimensions = {
             "dataset": self.data.spec.name,
             "model": classifier.label,
-            "training": checkpoint.training,
+            "training": training,
             "seed": checkpoint.seed,
+            "split_seed": planning.corpora.split_seed,
         }
-        self.name = checkpoint_name(self.data.spec.name, classifier.label, checkpoint.training, checkpoint.seed)
+        self.name = checkpoint_name(self.data, classifier.label, training, checkpoint.seed)
         is_stated = "reference_encoder" in suite.model_fields_set
         encoder = suite.reference_encoder if is_stated else checkpoint.default_reference_encoder
         has_texts = "texts" in checkpoint.columns
@@ -98,7 +105,7 @@ class PlannedCheckpoint:
         copies = [(TEST, noise, level) for noise, levels in asked.items() for level in levels]
         for clean, noise, level in [*copies, *((CALIBRATION, *each) for each in DacPlus.fit_noise)]:
             label = short_name(noise)
-            name = f"{self.data.spec.name}/{clean}/{label}-{level}/seed-{seed}"
+            name = f"{self.data.name}/{clean}/{label}-{level}/seed-{seed}"
             step = Corrupt(name, self.data.sets[clean], noise, level, seed, self._suite.noise_max_words)
             self._noise_steps.append(step)
             yield self._stored(f"{clean}/{label}-{level}".removeprefix(f"{TEST}/"), step.noisy, label, level)
@@ -108,7 +115,7 @@ class PlannedCheckpoint:
         return self.data.ood_sources(asked if self.checkpoint.answers_new_texts else [OWN])
 
     def _default_sources(self) -> Iterator[StoredRows]:
-        for source in self._sources(_MAIN_GRID):
+        for source in self._sources(MAIN_GRID):
             try:
                 blocks = self.data.ood_sample(source, max(self._suite.ood_sizes))[1]
             except UnavailableError:
@@ -141,12 +148,13 @@ class PlannedCheckpoint:
 
     def _cells(self) -> Iterator[Cell]:
         suite, dataset = self._suite, self.data.spec.name
-        are_stated, training = "methods" in suite.model_fields_set, self.checkpoint.training
+        are_stated, training = "methods" in suite.model_fields_set, self._training
+        trained_as = {self.checkpoint.training, *([training.family(training.swept)] if training else [])}
         own_defaults = [] if are_stated else list(map(MethodSpec.model_validate, self.checkpoint.default_methods or ()))
-        for grid in (_MAIN_GRID, *suite.ablations):
-            if dataset not in (grid.datasets or [dataset]) or training not in (grid.training or [training]):
+        for grid in (MAIN_GRID, *suite.ablations):
+            if dataset not in (grid.datasets or [dataset]) or trained_as.isdisjoint(grid.training or trained_as):
                 continue
-            for method in grid.methods or own_defaults or suite.methods:
+            for method in variants_of(grid.methods or own_defaults or suite.methods):
                 unfitted = Spec(method.name).unfitted(self.outputs.columns, self.outputs.sampling.is_traffic)
                 sources = self._sources(grid) if unfitted.ood_rows != "unused" else []
                 lacks_rows = unfitted.ood_rows == "required" and not sources
@@ -160,9 +168,9 @@ class PlannedCheckpoint:
                         "as in ood_sources: [sst2], or leave the method out"
                     )
                 samples: list[tuple[str, int] | None] = [*product(sources, grid.ood_sizes or suite.ood_sizes)] or [None]
-                distances: list[DistanceSpec | None] = [*(grid.distances or suite.distances)]
+                distances: list[DistanceSpec | None] = [*variants_of(grid.distances or suite.distances)]
                 for distance, sample in product(distances if unfitted.takes_distance else [None], samples):
-                    yield self._cell(method, distance, sample, is_ablation=grid is not _MAIN_GRID)
+                    yield self._cell(method, distance, sample, is_ablation=grid is not MAIN_GRID)
 
     def _cell(
         self, method: MethodSpec, distance: DistanceSpec | None, sample: tuple[str, int] | None, is_ablation: bool
@@ -184,4 +192,9 @@ class PlannedCheckpoint:
         labels = [self.name, method.label, distance and distance.label, source and f"{source}-{size}"]
         subject = "/".join(str(label) for label in labels if label)
         step = Calibrate(subject, replace(self.outputs, sets=tuple(sets)), spec, self._scoring, is_ablation)
-        return Cell(method.label, distance.label if distance else None, source, step)
+        swept, families = self._sweeps.of_model(self.classifier), {"training_family": self.checkpoint.training}
+        for kind, part in {"training": self._training, "method": method, "distance": distance}.items():
+            if part:
+                swept |= self._sweeps.of_part(kind, part)
+                families[f"{kind}_family"] = self._sweeps.family(kind, part)
+        return Cell(method.label, distance.label if distance else None, source, step, swept, families)

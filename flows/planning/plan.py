@@ -1,8 +1,10 @@
 """Turns a suite into a graph of steps. Everything that can be refused is refused here, before any training."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 from calibrant.classifiers.base import Planning
@@ -10,13 +12,16 @@ from calibrant.classifiers.running import try_model
 from calibrant.data.tables.labelled import calibration_warning
 from calibrant.errors import InputError, Problem
 from calibrant.flows.planning.cells import PlannedCheckpoint
+from calibrant.flows.planning.grid import SweptSettings
 from calibrant.flows.planning.plugin_trials import try_plugins
 from calibrant.models.recipe import Precision
-from calibrant.outputs.source import OUT_OF_SCOPE_SET
+from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST
 from calibrant.plugins.names import short_name
 from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.storage.results.database import connect_to_runs, query
+from calibrant.storage.runs.run_outputs import CALIBRATION
 from calibrant.storage.store import Store
+from calibrant.suites.parts import variants_of
 from calibrant.suites.planned_data import Corpora, PlannedData
 from calibrant.suites.schema import Suite
 from calibrant.tasks.prepare import Prepare
@@ -44,24 +49,28 @@ def make_plan(
     suite: Suite, mirror: Path | None, device: str, precision: Precision, artifacts: Artifacts | None = None
 ) -> Plan:
     """`precision` is the fastest that `device` has. What is in `artifacts` is reused, and not tried again."""
-    planning = Planning(suite, Corpora(suite, mirror), device, precision, artifacts)
     checkpoints, steps, problems = list[PlannedCheckpoint](), list[Step](), list[Problem]()
-    for dataset in suite.datasets:
+    plannings = [
+        Planning(suite, Corpora(suite, mirror, seed), device, precision, artifacts) for seed in suite.split_seed
+    ]
+    sweeps = SweptSettings(suite)
+    for dataset, planning in product(suite.datasets, plannings):
         planned = [
-            PlannedCheckpoint(classifier, checkpoint, planning)
-            for classifier in suite.models
+            PlannedCheckpoint(classifier, checkpoint, planning, sweeps)
+            for classifier in variants_of(suite.models)
             if classifier.is_for(dataset.name)
             for checkpoint in classifier.checkpoints(dataset, planning)
         ]
         for data in dict.fromkeys(each.data for each in planned):
-            steps.append(Prepare(dataset.name, data.rows))
+            steps.append(Prepare(data.name, data.rows))
             problems += _data_problems(data, suite)
         steps += [step for each in planned for step in each.steps]
         checkpoints += planned
+    repeats: dict[tuple[object, ...], list[PlannedCheckpoint]] = defaultdict(list)
     for each in checkpoints:
-        of_reference = try_model(each.reference, each.data, planning) if each.reference else []
-        warnings = [*(f"its reference encoder: {w}" for w in of_reference), *each.checkpoint.warnings_before(planning)]
-        problems += [Problem("warning", each.classifier.label, warning) for warning in warnings]
+        repeats[each.data.spec.name, each.classifier.label, each.dimensions["training"]].append(each)
+    for of_model in repeats.values():
+        problems += _model_problems(of_model, plannings[0])
     problems += try_plugins(suite, checkpoints)
     return Plan(suite, device, checkpoints, _without_repeats(steps), list(dict.fromkeys(problems)))
 
@@ -79,6 +88,24 @@ def check_suite_name(store: Store, suite: Suite) -> None:
                 f"the store's suite {suite.name!r} came from {earlier[0]}, and {suite.file.path} is another; give "
                 f"this one its own --name (`name:` in a suite), or --name {suite.name} if they are the same suite"
             )
+
+
+def _model_problems(repeats: list[PlannedCheckpoint], planning: Planning) -> list[Problem]:
+    """Of one model and way of training on one dataset. What is wrong with one of its repeats is wrong with all."""
+    first = repeats[0]
+    of_reference = try_model(first.reference, first.data, planning) if first.reference else []
+    warnings = [*(f"its reference encoder: {w}" for w in of_reference), *first.checkpoint.warnings_before(planning)]
+    if len(set(map(_model_and_rows, repeats))) < len(repeats):
+        warnings.append(
+            f"some of its seeds or splits have the same model and the same rows of {first.data.spec.name}, so their "
+            "spread is too small; go by the intervals, and keep one"
+        )
+    return [Problem("warning", first.classifier.label, warning) for warning in warnings]
+
+
+def _model_and_rows(planned: PlannedCheckpoint) -> tuple[object, ...]:
+    data = planned.data
+    return planned.checkpoint.outputs_of(data.sets[TEST]), frozenset(data.named[CALIBRATION].examples)
 
 
 def _data_problems(data: PlannedData, suite: Suite) -> Iterator[Problem]:

@@ -52,7 +52,7 @@ def execute(plan: Plan, runner: StepRunner, listener: ProgressListener) -> Summa
     with FileLock(cleanup_lock(store)):
         plan = replace(plan, problems=[*plan.problems, *clear_damage(store, plan)])
     recover(store)
-    views_are_current = refresh_database(store)
+    refresh_database(store)
     runner.start()
     recorder = Recorder(store, plan, live.run_id)
     with _recorded(store, live, plan, flow_run, recorder):
@@ -62,7 +62,8 @@ def execute(plan: Plan, runner: StepRunner, listener: ProgressListener) -> Summa
     append(store, "problems", live.run_id, list(map(asdict, uncertified)))
     compact_if_due(store)
     problems = [*recorder.problems, *gated, *uncertified, *_report(store, plan, live.run_id, recorder), *_mirror(store)]
-    if not views_are_current:
+    # Again, since each setting that the run swept is a column.
+    if not refresh_database(store):
         advice = "its views are out of date; close it, or remove it if it is damaged, then run any `calibrant sql`"
         problems.append(Problem("warning", str(store.database), advice))
     summary = summarise(store, plan, live.run_id, problems)

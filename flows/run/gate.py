@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from functools import partial
 from itertools import chain, cycle
+from operator import itemgetter
 from statistics import mean
 from typing import Any, Literal
 
@@ -21,6 +22,7 @@ from calibrant.storage.store import Store
 from calibrant.suites.schema import Suite
 
 _DEFAULT_METHOD = "dac_plus"
+_REPEAT = itemgetter("seed", "split_seed")
 _MODEL = ("dataset", "model", "training")
 
 Verdict = Literal["worse", "unsettled", "not_worse", "unchanged", "not_compared"]
@@ -90,7 +92,7 @@ def _like(key: tuple[str, ...], old: _Models, new: _Models) -> list[Row]:
 
 def _pairs(old: list[Row], new: list[Row]) -> list[tuple[Row, Row]]:
     """Seed with seed, so that adding a seed changes nothing. Only when none is shared do different seeds meet."""
-    shared = [(before, after) for before in old for after in new if before["seed"] == after["seed"]]
+    shared = [(before, after) for before in old for after in new if _REPEAT(before) == _REPEAT(after)]
     return shared or list(zip(cycle(old), new, strict=False))
 
 

@@ -127,6 +127,9 @@ class Recorder:
                 "ood_size": step.spec.ood_size,
                 "ablation": step.is_ablation,
                 "settings": json.dumps(step.unfitted().get_params()),
+                "swept": json.dumps(cell.swept, default=str, sort_keys=True),
+                **cell.families,
+                "validation_auroc": facts.get("held_out_auroc"),
                 "parameters": json.dumps(facts["parameters"]),
                 **(asdict(standings[place]) if place in standings else {}),
             })  # fmt: skip

@@ -109,7 +109,8 @@ def compare(
         outputs: An .npz file, or a run: its id, a suite's name, `latest`, or `NAME~1` for the run before.
         oos_rate: The share of traffic that is out of scope. By default the run's.
         store: Where the run is.
-        which: Any of `dataset`, `model`, `training` and `seed`, to choose one of a run's checkpoints.
+        which: Any of `dataset`, `model`, `training`, `seed` and `split_seed`, to choose one of a run's checkpoints.
+            Of a swept model's variants, the best on validation rows is taken unless `training` names one.
 
     The column `chosen` marks the choice, which was made on validation rows. For a run it is among the run's own
     methods, whose figures are those that the run stored.

@@ -1,8 +1,10 @@
 """SQL over a store, on a private connection that sees only sound files."""
 
 import glob
+import json
 import logging
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from calibrant.storage.store import Store
 
 OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False}
 _VIEWS_OF_RUNS, _VIEWS_OF_FIGURES = ("records", "monitor"), ("summaries", "paper", "detail")
+_SETTING_TYPES: dict[str, set[type]] = {"BIGINT": {int}, "DOUBLE": {int, float}, "BOOLEAN": {bool}}
 _LEFT_OUT = "is damaged, and its rows are left out; restore it from a backup, or run its suite again"
 _CURRENT_KEYS = """
 SELECT cell FROM cells UNION SELECT cell FROM cell_history WHERE run_id IN (SELECT run_id FROM latest_runs)
@@ -37,7 +40,7 @@ def connect(store: Store, as_of: str | None = None, only_current: bool = False) 
         only_current: Skips the predictions, bins, curves and draws of superseded cells, which no view shows.
     """
     connection = connect_to_runs(store, as_of)
-    connection.execute(view_definitions(_VIEWS_OF_FIGURES))
+    connection.execute(view_definitions(connection, _VIEWS_OF_FIGURES))
     keys = {key for (key,) in connection.execute(_CURRENT_KEYS).fetchall()} if only_current else None
     _report_damage(connection, store, _open_shared_tables(connection, store, keys))
     return connection
@@ -55,7 +58,7 @@ def connect_to_runs(store: Store, as_of: str | None = None) -> duckdb.DuckDBPyCo
     # Each view that is defined looks at the files of its tables, so the many shared ones come afterwards.
     for name in SHARED_TABLES:
         connection.execute(f"CREATE VIEW stored.{name} AS {_rows_in([], name)}")
-    connection.execute(view_definitions(_VIEWS_OF_RUNS))
+    connection.execute(view_definitions(connection, _VIEWS_OF_RUNS))
     _report_damage(connection, store, damaged)
     return connection
 
@@ -67,9 +70,23 @@ def query(connection: duckdb.DuckDBPyConnection, sql: str, *parameters: object) 
     return [dict(zip(names, row, strict=True)) for row in result.fetchall()]
 
 
-def view_definitions(scripts: Sequence[str] = _VIEWS_OF_RUNS + _VIEWS_OF_FIGURES) -> str:
-    """The SQL that defines the views over the tables in the schema `stored`."""
-    return "\n".join((files(__package__) / "sql" / f"{name}.sql").read_text("utf-8") for name in scripts)
+def view_definitions(
+    connection: duckdb.DuckDBPyConnection, scripts: Sequence[str] = _VIEWS_OF_RUNS + _VIEWS_OF_FIGURES
+) -> str:
+    """The SQL that defines the views over the tables in the schema `stored`, for the settings in `connection`'s."""
+    text = "\n".join((files(__package__) / "sql" / f"{name}.sql").read_text("utf-8") for name in scripts)
+    return text.replace("/* settings */", "".join(_setting_columns(connection)))
+
+
+def _setting_columns(connection: duckdb.DuckDBPyConnection) -> Iterator[str]:
+    """A column for each setting that was ever swept, of the narrowest type that holds all its values."""
+    kinds: dict[str, set[type]] = defaultdict(set)
+    for (swept,) in connection.execute("SELECT DISTINCT swept FROM stored.cells WHERE swept IS NOT NULL").fetchall():
+        for name, value in json.loads(swept).items():
+            kinds[name] |= set() if value is None else {type(value)}
+    for name in sorted(filter(str.isidentifier, kinds)):
+        kind = next((kind for kind, holds in _SETTING_TYPES.items() if kinds[name] <= holds), "VARCHAR")
+        yield f""", try_cast(swept ->> '{name}' AS {kind}) AS "{name}\""""
 
 
 def load_table(connection: duckdb.DuckDBPyConnection, store: Store, name: str) -> list[Path]:

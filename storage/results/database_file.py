@@ -9,7 +9,7 @@ from filelock import FileLock
 from calibrant.errors import InputError
 from calibrant.hashing import key_of
 from calibrant.storage.files import replacing, replacing_privately
-from calibrant.storage.results.database import OFFLINE, connect, quoted, view_definitions
+from calibrant.storage.results.database import OFFLINE, connect, load_table, quoted, view_definitions
 from calibrant.storage.results.result_files import require_sound_results
 from calibrant.storage.results.tables import RUN_TABLES, TABLES, create_tables
 from calibrant.storage.store import Store
@@ -19,7 +19,7 @@ _WITH_WORDS = {"text", "text_pair", "topic", "examples", "reason", "message"}
 
 
 def refresh_database(store: Store) -> bool:
-    """Rewrites the views if the store has moved or calibrant has new ones. False if the file cannot be had."""
+    """Rewrites the views after a move, an upgrade or a newly swept setting. False if the file cannot be had."""
     create_tables(store)
     definitions, stamp = _definitions(store), store.work / "views.key"
     store.work.mkdir(exist_ok=True)
@@ -79,7 +79,7 @@ def export_database(store: Store, path: Path, with_texts: bool) -> None:
             columns = ", ".join(f'"{each}"' for each in schema.names if with_texts or each not in _WITH_WORDS)
             connection.execute(f"CREATE TABLE exported.stored.{name} AS FROM memory.stored.{name} LIMIT 0")
             connection.execute(f"INSERT INTO exported.stored.{name} BY NAME SELECT {columns} FROM memory.stored.{name}")
-        connection.execute(f"USE exported; {view_definitions()}; USE memory; DETACH exported")
+        connection.execute(f"USE exported; {view_definitions(connection)}; USE memory; DETACH exported")
 
 
 def _attach_new(connection: duckdb.DuckDBPyConnection, path: Path, name: str) -> None:
@@ -94,4 +94,7 @@ def _definitions(store: Store) -> str:
         source = f"read_parquet({pattern}, union_by_name = true, hive_partitioning = false)"
         rows = "DISTINCT *" if name in RUN_TABLES else "*"
         statements.append(f"CREATE OR REPLACE VIEW stored.{name} AS SELECT {rows} FROM {source};")
-    return "\n".join([*statements, view_definitions()])
+    with duckdb.connect(config=OFFLINE) as connection:
+        connection.execute(statements[0])
+        load_table(connection, store, "cells")
+        return "\n".join([*statements, view_definitions(connection)])

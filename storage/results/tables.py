@@ -58,7 +58,8 @@ RUN_TABLES = {
     ),
     "cells": _schema(
         "run_id cell dataset model training seed:int method distance ood_source ood_size:int ablation:bool "
-        "settings parameters validation_brier:real chosen:bool clearly_behind:bool"
+        "settings parameters validation_brier:real chosen:bool clearly_behind:bool split_seed:int swept "
+        "training_family method_family distance_family validation_auroc:real"
     ),
     "figures": _schema(
         "run_id cell eval_set noise noise_level:int n:int metric value:real low:real high:real floor:real "
@@ -66,13 +67,13 @@ RUN_TABLES = {
     ),
     "checkpoints": _schema(
         "run_id dataset model training seed:int checkpoint model_id model_fingerprint classes settings device "
-        "train_seconds:real validation_accuracy:real validation_confidence:real validation_loss:real"
+        "train_seconds:real validation_accuracy:real validation_confidence:real validation_loss:real split_seed:int"
     ),
     "row_sets": _schema(
         "run_id dataset model training seed:int row_set fingerprint outputs n:int noise noise_level:int "
-        "texts_changed:real word_edit_rate:real character_edit_rate:real reference_outputs"
+        "texts_changed:real word_edit_rate:real character_edit_rate:real reference_outputs split_seed:int"
     ),
-    "records": _schema("run_id suite dataset model training seed:int record"),
+    "records": _schema("run_id suite dataset model training seed:int record split_seed:int"),
     "steps": _schema("run_id step stage role status worker device seconds:real"),
     "monitor_windows": _schema(
         f"window n:int status reason {_with_intervals(*ESTIMATED)} max_error:real labelled:int "
@@ -103,6 +104,11 @@ SHARED_TABLES = {
 }
 
 TABLES = RUN_TABLES | SHARED_TABLES
+# Those of the views in which each swept setting is a column too. A setting of such a name gets a prefix.
+RESULT_COLUMNS = frozenset(
+    {*RUN_TABLES["cells"].names, *RUN_TABLES["figures"].names}
+    | {"suite", "started_at", "series", "best_setting", "seeds", "mean", "spread"}
+)
 # Each file carries its own checksum between these marks, so a copy or a backup can never part the two.
 _OPENING, _CLOSING = b"<!--calibrant-sha256:", b":end-of-checksum-->"
 _CHECKSUM_LENGTH = len(_OPENING) + 64 + len(_CLOSING)

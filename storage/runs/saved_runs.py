@@ -1,5 +1,6 @@
 """The record that a run keeps of each checkpoint, and how commands and the views calibrate and certify from it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,6 +28,15 @@ from calibrant.storage.runs.run_outputs import RunOutputs
 from calibrant.storage.store import Store
 
 Row = Mapping[str, Any]
+
+_CHECKPOINTS = """
+SELECT run_id, r.suite, dataset, model, training, seed, c.split_seed, record, training_family, validation_brier,
+       validation_auroc
+FROM stored.records r JOIN (
+    SELECT run_id, dataset, model, training, seed, split_seed, min(training_family) AS training_family,
+           min(validation_brier) AS validation_brier, max(validation_auroc) AS validation_auroc
+    FROM cell_history WHERE run_id = ? GROUP BY ALL) c USING (run_id, dataset, model, training, seed)
+WHERE coalesce(r.split_seed = c.split_seed, true) ORDER BY ALL"""
 
 
 @dataclass(frozen=True)
@@ -76,11 +86,19 @@ class SavedRun(ModelOutputs):
     def named(cls, store: Store, name: str, wanted: Mapping[str, object]) -> "SavedRun":
         """`name` is a run's id, a suite's name or `latest`; `NAME~1` is the run before that.
 
-        `wanted` has a value or None for any of `SELECTORS`. Raises InputError unless just one checkpoint matches.
+        `wanted` has a value or None for any of `SELECTORS`. Raises InputError unless just one checkpoint matches, or
+        just the variants of one sweep, of which the best on validation rows is taken.
         """
         with connect_to_whole_runs(store) as connection:
             run_id = run_named(connection, store, name)["run_id"]
-            return cls.of(store, connection, _only_match(checkpoints_of(connection, run_id), wanted))
+            row, *others = _matches(checkpoints_of(connection, run_id), wanted)
+            run = cls.of(store, connection, row)
+        if others:
+            run.warnings.append(
+                f"Of the model's {len(others) + 1} swept variants, {row['training']} is best on validation rows. "
+                "--training names another."
+            )
+        return run
 
     @classmethod
     def of(cls, store: Store, connection: Any, row: Row) -> "SavedRun":
@@ -98,11 +116,16 @@ class SavedRun(ModelOutputs):
             if result["validation_brier"] is not None
         }
         return cls(
-            name=f"{row['run_id']} ({', '.join(str(row[key]) for key in SELECTORS)})",
+            name=f"{row['run_id']} ({', '.join(str(row[key]) for key in SELECTORS if key != 'split_seed')})",
             source=record.outputs.open(store.artifacts),
             defaults=record.asked,
             scoring=record.scoring,
-            cells=[Candidate(result["series"], cell.method, cell.spec, cell.distance) for cell, result in cells],
+            cells=[
+                Candidate(
+                    result["series"], cell.method, cell.spec, cell.distance, result["method_family"], _loss(result)
+                )
+                for cell, result in cells
+            ],
             dimensions={key: row[key] for key in ("run_id", "suite", *SELECTORS)},
             stored_choice=Choice(standings),
             store=store,
@@ -134,10 +157,13 @@ class SavedRun(ModelOutputs):
 
 def checkpoints_of(connection: Any, run_id: str) -> list[dict[str, Any]]:
     """The records of a run's checkpoints that have results."""
-    keys = ", ".join(("run_id", *SELECTORS))
-    return query(
-        connection, f"FROM stored.records SEMI JOIN stored.cells USING ({keys}) WHERE run_id = ? ORDER BY ALL", run_id
-    )
+    return query(connection, _CHECKPOINTS, run_id)
+
+
+def _loss(result: Row) -> float:
+    """The Brier score on validation rows, or for a method that only ranks, what its AUROC there lacks of 1."""
+    brier, auroc = result["validation_brier"], result["validation_auroc"]
+    return float(brier if brier is not None else math.inf if auroc is None else 1 - auroc)
 
 
 def certify_run(store: Store, run_id: str) -> list[Problem]:
@@ -184,10 +210,20 @@ def _store_certificates(run: SavedRun, advised: set[str]) -> list[Row]:
     return stated
 
 
-def _only_match(every: list[dict[str, Any]], wanted: Mapping[str, object]) -> Row:
-    matching = [row for row in every if all(value in (None, row[key]) for key, value in wanted.items())]
-    if len(matching) == 1:
-        return matching[0]
+def _matches(every: list[dict[str, Any]], wanted: Mapping[str, object]) -> list[dict[str, Any]]:
+    """One checkpoint, or the variants of one sweep with the best first."""
+    exact = [row for row in every if all(value in (None, row[key]) for key, value in wanted.items())]
+    of_family = [row for row in every if all(value in (None, _as_family(row)[key]) for key, value in wanted.items())]
+    matching = exact or of_family
+    if len({tuple(_as_family(row).values()) for row in matching}) == 1:
+        return sorted(matching, key=_loss)
     options = {key: sorted({str(row[key]) for row in matching or every}) for key in SELECTORS}
-    listed = " ".join(f"--{key} {'|'.join(values)}" for key, values in options.items() if values[1:] or not matching)
+    listed = " ".join(
+        f"--{key.replace('_', '-')} {'|'.join(values)}" for key, values in options.items() if values[1:] or not matching
+    )
     raise InputError(f"{len(matching)} checkpoints of run {every[0]['run_id']} match; choose one with {listed}")
+
+
+def _as_family(row: Row) -> dict[str, Any]:
+    """The checkpoint's selectors, without its swept settings."""
+    return {key: row[key] for key in SELECTORS} | {"training": row["training_family"]}

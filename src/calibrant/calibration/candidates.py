@@ -1,5 +1,6 @@
 """The methods that can be asked of one model's outputs, by name, and the choice among them."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
@@ -20,7 +21,9 @@ from calibrant.plugins.names import PartName
 
 BEST = "best"
 # What tells one checkpoint of a run from the others.
-SELECTORS = ("dataset", "model", "training", "seed")
+SELECTORS = ("dataset", "model", "training", "seed", "split_seed")
+# What the cells of one sweep have in common.
+_SWEEP = attrgetter("family", "spec.distance.distance", "spec.ood_source", "spec.ood_size")
 # Where DAC's grid ends and whether ECE may rise both move its knee, so a fair comparison shows each.
 _MORE_OF_DAC = {
     "dac(grid_end=0.1)": {"grid_end": 0.1},
@@ -41,6 +44,10 @@ class Candidate:
     method: str
     spec: Spec
     distance: str | None = None
+    # Its method's label without the swept settings.
+    family: str | None = None
+    # What the run measured on validation rows, by which settings are chosen. Lower is better.
+    validation_loss: float = math.inf
 
 
 @dataclass
@@ -75,14 +82,18 @@ class ModelOutputs:
         return found
 
     def find(self, label: str) -> Candidate:
-        """By a cell's series, label or method, by `best`, or by any method's name with options in brackets."""
+        """By a cell's series, label or method, by `best`, or by any method's name with options in brackets.
+
+        Of a sweep's cells, it is the one that is best on validation rows.
+        """
         if label == BEST:
             if (best := self.choice().best) is None:
                 raise InputError(f"{self.name} has too few validation rows to choose a method; name one")
             label = best
-        for name_of in map(attrgetter, ("series", "method", "spec.name")):
+        for name_of in map(attrgetter, ("series", "method", "family", "spec.name")):
             if cells := [cell for cell in self.cells if name_of(cell) == label]:
-                return max(cells, key=_preference)
+                preferred = _SWEEP(max(cells, key=_preference))
+                return min((cell for cell in cells if _SWEEP(cell) == preferred), key=self._standing)
         return self._from_label(label)
 
     def choice(self) -> Choice[str]:
@@ -121,6 +132,10 @@ class ModelOutputs:
     def calibrate(self, candidate: Candidate) -> Calibration:
         return calibrate(self.source, self.spec_of(candidate))
 
+    def _standing(self, cell: Candidate) -> tuple[float, bool, str, str]:
+        """The order in which the column `best_setting` puts a sweep's cells."""
+        return cell.validation_loss, cell.series != self.stored_choice.best, cell.method, cell.distance or ""
+
     def _from_label(self, label: str) -> Candidate:
         name, _, listed = label.removesuffix(")").partition("(")
         if name not in METHODS.names() and not PartName.parse(name).file:
@@ -143,7 +158,7 @@ class ModelOutputs:
 def _preference(cell: Candidate) -> tuple[bool, int, bool]:
     """Of a method's cells, the one fitted on the most of the dataset's own out-of-scope rows."""
     size = cell.spec.ood_size or 0
-    return bool(size) and cell.spec.ood_source == Spec.ood_source, size, cell.distance == "knn"
+    return bool(size) and cell.spec.ood_source == Spec.ood_source, size, cell.spec.distance.distance == "knn"
 
 
 def _value(text: str) -> object:

@@ -11,6 +11,7 @@ from calibrant.calibration.calibrate import out_of_fold
 from calibrant.calibration.partition import Partition
 from calibrant.calibration.spec import Spec
 from calibrant.errors import InputError, RunError, UnavailableError
+from calibrant.metrics import auroc
 from calibrant.metrics._bootstrap import interval, mean_of, resample
 
 K = TypeVar("K", bound=Hashable)
@@ -61,6 +62,25 @@ def held_out_brier(partition: Partition, spec: Spec) -> Floats | None:
     statistic = mean_of(np.concatenate([values for values, _ in groups]))
     ((value, draws),) = resample([statistic], [len(values) for values, _ in groups], weights, _RESAMPLES)
     return np.append(value, draws)
+
+
+def held_out_auroc(partition: Partition, spec: Spec) -> float | None:
+    """By this the settings of a method that only ranks are chosen, on the same rows and folds.
+
+    It is of in-scope rows against out-of-scope ones, or without any of those, of right answers against wrong ones.
+    """
+    rows, inside = partition.choosing, partition.labels >= 0
+    scores, right = np.zeros(len(rows)), np.zeros(len(rows), bool)
+    try:
+        for other, fold in out_of_fold(partition, spec, rows, _FOLDS):
+            held_out = partition.sample(fold, other.signals)
+            scores[fold], right[fold] = other.method.score(held_out.logits, held_out.distances), held_out.correct
+    except UnavailableError:
+        raise
+    except (InputError, RunError):
+        return None
+    good = right if inside[rows].all() else inside
+    return auroc(scores[rows & good], scores[rows & ~good]) if (rows & good).any() and (rows & ~good).any() else None
 
 
 def choose(scores: Mapping[K, Floats | None]) -> Choice[K]:

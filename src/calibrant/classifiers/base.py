@@ -11,6 +11,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
+from pydantic import ValidationInfo
+
 from calibrant.arrays import Floats
 from calibrant.classes import Classes
 from calibrant.deploy.runtime.manifest import Origin
@@ -19,7 +21,8 @@ from calibrant.models.recipe import Precision
 from calibrant.outputs.source import Sampling
 from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.storage.texts import TextSet
-from calibrant.suites.parts import Name, Section, Several
+from calibrant.suites.parts import Name, Several, Sweepable
+from calibrant.suites.sweeps import with_settings
 from calibrant.tasks.prepare import StoreOutputs
 from calibrant.tasks.step import Step
 
@@ -53,7 +56,7 @@ class Planning:
         return found
 
 
-class Classifier(Section, ABC):
+class Classifier(Sweepable, ABC):
     """Anything that gives outputs for texts. The key under which it is registered tells it from the other kinds."""
 
     # Whether its own file has the rows to score, so that its dataset needs only a name.
@@ -79,6 +82,23 @@ class Classifier(Section, ABC):
 
     def is_for(self, dataset: str) -> bool:
         return self.datasets is None or dataset in self.datasets
+
+    def ways_of_training(self, suite: "Suite") -> int:
+        """The most checkpoints that it gives for one seed, as far as the suite alone tells."""
+        return 1
+
+    def training_label(self, training: str) -> str:
+        """A swept model stays one `model` in the results, and its settings join its way of training."""
+        return with_settings("" if self.swept and training in ("standard", AS_IS) else training, self.swept)
+
+    @classmethod
+    def _keys(cls, given: dict[Any, Any]) -> dict[Any, Any]:
+        """Null asks for the default."""
+        return super()._keys({key: value for key, value in given.items() if value is not None})
+
+    @classmethod
+    def _depths(cls, given: dict[str, Any], info: ValidationInfo) -> dict[str, int]:
+        return {key: depth for key, depth in super()._depths(given, info).items() if key not in Classifier.model_fields}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -155,6 +175,6 @@ class SavedCheckpoint(Checkpoint):
         return {"model_fingerprint": self.fingerprint, "settings": {"columns": sorted(self.columns)}}
 
 
-def checkpoint_name(dataset: str, model: str, training: str, seed: int) -> str:
+def checkpoint_name(data: "PlannedData", model: str, training: str, seed: int) -> str:
     variant = [] if training in ("standard", AS_IS) else [training]
-    return "/".join([dataset, model, *variant, f"seed-{seed}"])
+    return "/".join([data.name, model, *variant, f"seed-{seed}"])

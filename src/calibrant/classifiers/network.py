@@ -26,9 +26,9 @@ from calibrant.models.recipe import (
     default_epochs,
     default_learning_rate,
 )
-from calibrant.suites.parts import Count, Location, Name, Several, Share, TrainingSpec
+from calibrant.suites.parts import Count, Location, Name, Several, Share, TrainingSpec, variants_of
 from calibrant.suites.planned_data import PlannedData
-from calibrant.suites.schema import DatasetSpec
+from calibrant.suites.schema import DatasetSpec, Suite
 from calibrant.tasks.embed import PlannedModel
 from calibrant.tasks.finetune import FineTune, FitHead
 from calibrant.tasks.prepare import UnpickleHead
@@ -93,6 +93,9 @@ class Network(Classifier):
     def label(self) -> str:
         return self.name or Path(self.id).name
 
+    def ways_of_training(self, suite: Suite) -> int:
+        return 1 if self.finetune in (False, "head") else len(variants_of(suite.training))
+
     def checkpoints(self, dataset: DatasetSpec, planning: Planning) -> Iterator[Checkpoint]:
         source = planning.once(_inspect, self.location, self.finetune, self.trust_pickle)
         as_is, longest = self._is_used_as_is(source), source.longest_input
@@ -115,20 +118,20 @@ class Network(Classifier):
         step = UnpickleHead(self.label, model.source) if model.format == SETFIT else None
         for seed in planning.suite.seeds:
             yield RunningCheckpoint.of(
-                replace(model, trained=step.ref if step else None), step, data, classes, seed, AS_IS
+                replace(model, trained=step.ref if step else None), step, data.drawn_by(seed), classes, seed, AS_IS
             )
 
     def _with_head(self, encoder: PlannedModel, data: PlannedData, planning: Planning) -> Iterator[Checkpoint]:
         """The fit is deterministic, so the seeds share one head."""
         names = data.corpus.label_names
-        step = FitHead(f"{data.spec.name}/{self.label}/{HEAD.name}", data.train, names, encoder)
+        step = FitHead(f"{data.name}/{self.label}/{self.training_label(HEAD.name)}", data.train, names, encoder)
         for seed in planning.suite.seeds:
-            yield RunningCheckpoint.of(step.model, step, data, Classes.in_order(names), seed, HEAD.name)
+            yield RunningCheckpoint.of(step.model, step, data.drawn_by(seed), Classes.in_order(names), seed, HEAD.name)
 
     def _fine_tuned(self, model: PlannedModel, data: PlannedData, planning: Planning) -> Iterator[Checkpoint]:
         names, artifacts = data.corpus.label_names, planning.artifacts
-        for training, seed in product(planning.suite.training, planning.suite.seeds):
-            name = checkpoint_name(data.spec.name, self.label, training.label, seed)
+        for training, seed in product(variants_of(planning.suite.training), planning.suite.seeds):
+            name = checkpoint_name(data, self.label, self.training_label(training.label), seed)
             recipes = (self._recipe(model, data, training, seed, each) for each in self._training_precisions(planning))
             steps = [FineTune(name, data.train, names, model.source, recipe, self.prefix) for recipe in recipes]
             # Reuse a stored model of any allowed precision, float32 first: another CPU must not train it again.

@@ -14,9 +14,6 @@ from calibrant.suites.parts import TablePath
 from calibrant.suites.planned_data import PlannedData, rows_by_purpose
 from calibrant.suites.schema import DatasetSpec
 
-# With several seeds, some validation rows must be left out, or every seed would fit on the same ones.
-_MOST_THAT_FIT = 0.8
-
 
 class Outputs(Classifier):
     """A model's saved outputs."""
@@ -33,19 +30,17 @@ class Outputs(Classifier):
     def checkpoints(self, dataset: DatasetSpec, planning: Planning) -> Iterator[Checkpoint]:
         file, suite = NpzFile.read(Path(self.outputs)), planning.suite
         corpus, fingerprint = _by_position(file), file_digest(Path(self.outputs))[:24]
-        if len(suite.seeds) > 1:
-            most = min(suite.calibration_size, int(_MOST_THAT_FIT * len(corpus.validation)))
-            suite = suite.model_copy(update={"calibration_size": most})
         for seed in suite.seeds:
-            named, saved = {}, {}
-            for name, rows in rows_by_purpose(corpus, dataset, suite, suite.split_seed + seed).items():
+            named, saved, draw = {}, {}, planning.corpora.draw_of(seed)
+            is_a_repeat = draw != planning.corpora.split_seed
+            for name, rows in rows_by_purpose(corpus, dataset, suite, draw, leaves_some_out=is_a_repeat).items():
                 split_name, _ = rows.examples[0]
                 split, positions = file.splits[split_name], [int(position) for _, position in rows.examples]
                 saved[name] = {column: split[column][positions] for column in split.keys() - {"labels", "texts"}}
                 # Without texts, a row goes by its place in the file, as in "test row 7".
                 texts = split["texts"][positions] if "texts" in split else map(" row ".join, rows.examples)
                 named[name] = Rows([(text,) for text in texts], rows.labels)
-            data = PlannedData(dataset, planning.corpora, corpus, named, suite.split_seed + seed)
+            data = PlannedData(dataset, planning.corpora, corpus, named, draw)
             yield SavedCheckpoint(
                 data=data,
                 classes=file.classes,

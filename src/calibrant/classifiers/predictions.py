@@ -59,7 +59,7 @@ class Predictions(Classifier):
         if dataset.own is None:
             raise InputError(f"{dataset.name} is a built-in dataset; give the table {self.label} a dataset of its own")
         table = AnswerTable(self.predictions, self.predicted, self.score, self.probabilities)
-        corpus, answers = load_answers(dataset.own, table, Reader(None, planning.suite.split_seed))
+        corpus, answers = load_answers(dataset.own, table, Reader(None, planning.corpora.split_seed))
         corpus = replace(corpus, notes=(*corpus.notes, *_doubts(answers, corpus.traffic.labels, self.label)))
         data, names = PlannedData.of(dataset, planning.corpora, corpus), corpus.label_names
         columns = answers_as_columns(answers.predicted, answers.scores, answers.probabilities, len(names))

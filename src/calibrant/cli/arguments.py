@@ -160,8 +160,9 @@ def _add_selectors(parser: argparse.ArgumentParser, action: Any = None) -> None:
     which = parser.add_argument_group(f"to choose one checkpoint of a run{twice}")
     which.add_argument("--dataset", action=action, help="the checkpoint's dataset")
     which.add_argument("--model", action=action, help="its model; to export an .npz, the model's folder or Hub id")
-    which.add_argument("--training", action=action, help="its training variant")
+    which.add_argument("--training", action=action, help="its training variant, or a swept model's settings")
     which.add_argument("--seed", type=int, action=action, help="its seed")
+    which.add_argument("--split-seed", type=int, action=action, help="its split")
 
 
 def _add_uses_of_exports(commands: Any) -> None:

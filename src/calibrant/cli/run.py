@@ -24,6 +24,7 @@ from calibrant.tasks.step import Step
 _MOST_FAILURES_SHOWN = 10
 _SECONDS_BETWEEN_LINES = 30
 _WORTH_A_LINE = 5
+_LARGE_GRID = 1000
 
 
 def run(arguments: Namespace) -> int:
@@ -56,6 +57,9 @@ def plan(arguments: Namespace) -> None:
 
     suite, store = suite_of(arguments), Store(arguments.store)
     store = store.open() if store.exists else store
+    # A large grid takes a while to plan, so its size comes first.
+    if is_large := (size := suite.grid_size()).cells > _LARGE_GRID:
+        note(str(size))
     if arguments.dask:
         from calibrant.flows.run.cluster import ClusterRunner
 
@@ -73,6 +77,8 @@ def plan(arguments: Namespace) -> None:
     columns = "stage", "subject", "role", "status", "settings"
     print_rows([dict(zip(columns, line, strict=True)) for line in lines], arguments.format)
     note(*(problem for problem in planned.problems if problem.kind != "skipped"))
+    if not is_large:
+        note(str(size))
     note(f"{len(missing)} step(s) to run on {planned.device}, {len(planned.steps) - len(missing)} already stored")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.composer import MaxDepthExceededError
-from ruamel.yaml.constructor import BaseConstructor
+from ruamel.yaml.constructor import BaseConstructor, ConstructorError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from calibrant.errors import InputError, one_line
@@ -22,6 +22,8 @@ def parse_yaml(text: str | bytes, path: Path, constructor: type[BaseConstructor]
     def size(node: Node) -> int:
         if isinstance(node, ScalarNode):
             return len(node.value) or 1
+        if isinstance(node, MappingNode):
+            _refuse_duplicate_keys(node)
         pairs = node.value if isinstance(node, MappingNode) else [node.value]
         return 1 + sum(size(child) for pair in pairs for child in pair)
 
@@ -45,3 +47,12 @@ def parse_yaml(text: str | bytes, path: Path, constructor: type[BaseConstructor]
             f"{path}, line {mark.line + 1}: {one_line(Exception(problem))}; check its brackets, keys and indentation"
         ) from error
     raise InputError(f"the aliases in {path} repeat over {_MOST_ADDED_BY_ALIASES:,} characters; use fewer")
+
+
+def _refuse_duplicate_keys(mapping: MappingNode) -> None:
+    """ruamel.yaml does not look for them in a mapping that has `<<`."""
+    seen = set()
+    for key in (key for key, _ in mapping.value if isinstance(key, ScalarNode)):
+        if key.value in seen:
+            raise ConstructorError(problem=f'found duplicate key "{key.value}"', problem_mark=key.start_mark)
+        seen.add(key.value)

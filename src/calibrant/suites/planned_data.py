@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from calibrant.arrays import OUT_OF_SCOPE, UNLABELLED, Booleans
@@ -11,6 +11,7 @@ from calibrant.calibration.spec import OWN
 from calibrant.data import DATASETS, Corpus, Reader, Rows
 from calibrant.data.corpus import NO_ROWS, Example
 from calibrant.errors import InputError, UnavailableError, describe_failure, place_in_plugin
+from calibrant.hashing import seed_of
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, UNLABELLED_SET, Sampling
 from calibrant.plugins.names import PartName, short_name
 from calibrant.storage.runs.run_outputs import CALIBRATION, OWN_SOURCE, SPARE_OUT_OF_SCOPE, SPARE_VALIDATION, TRAIN
@@ -20,22 +21,25 @@ from calibrant.suites.schema import DatasetSpec, Suite
 # Fewer would leave a fold of the cross-fit without any.
 _LEAST_TRAFFIC_TEXTS, _LEAST_TRAFFIC_OUT_OF_SCOPE = 10, 2
 _ROWS_IN_BLOCK = 1000
+_OF_VALIDATION = (CALIBRATION, SPARE_VALIDATION, OWN_SOURCE, SPARE_OUT_OF_SCOPE)
+# A seed that draws the rows that fit must leave some out, or every seed would fit on the same ones.
+_MOST_THAT_A_SEED_DRAWS = 0.8
 
 
 class Corpora:
-    """Reads each dataset once, whether it is evaluated or is another's OOD source."""
+    """Reads each dataset once for one split, whether it is evaluated or is another's OOD source."""
 
-    def __init__(self, suite: Suite, mirror: Path | None) -> None:
+    def __init__(self, suite: Suite, mirror: Path | None, split_seed: int) -> None:
         if mirror is not None and not mirror.is_dir():
             raise InputError(f"there is no folder {mirror}; point --data-dir at a mirror, or leave it out")
-        self.suite, self._mirror = suite, mirror
+        self.suite, self._mirror, self.split_seed = suite, mirror, split_seed
         self._read: dict[tuple[str, bool], Corpus] = {}
         self._planned: dict[tuple[str, bool], PlannedData] = {}
 
     def get(self, name: str, train_is_seen: bool = False) -> Corpus:
         """A model that others fine-tuned has seen the public training split, and so gets other splits."""
         if (name, train_is_seen) not in self._read:
-            reader = Reader(self._mirror, self.suite.split_seed, train_is_seen)
+            reader = Reader(self._mirror, self.split_seed, train_is_seen)
             own = next((spec.own for spec in self.suite.datasets if spec.name == name), None)
             corpus = own.load(reader) if own else self._from_code(name, reader)
             self._read[name, train_is_seen] = corpus.without_leaks(reader.dropped)
@@ -58,6 +62,12 @@ class Corpora:
         if (key := (dataset.name, train_is_seen)) not in self._planned:
             self._planned[key] = PlannedData.of(dataset, self, self.get(*key))
         return self._planned[key]
+
+    def draw_of(self, seed: int) -> int:
+        """What seeds the draw of one repeat's rows. No two repeats of a suite share it."""
+        if self.split_seed and len(self.suite.split_seed) > 1:
+            return seed_of(self.split_seed, seed)
+        return self.split_seed + seed
 
 
 @dataclass(eq=False)
@@ -84,7 +94,7 @@ class PlannedData:
 
     @classmethod
     def of(cls, spec: DatasetSpec, corpora: Corpora, corpus: Corpus) -> "PlannedData":
-        shifts, unavailable, seed = {}, {}, corpora.suite.split_seed
+        shifts, unavailable, seed = {}, {}, corpora.split_seed
         for name, read in corpus.shifts.items():
             try:
                 shifts[name] = read()
@@ -99,6 +109,21 @@ class PlannedData:
         named = rows_by_purpose(corpus, spec, corpora.suite, seed, taken)
         named |= {name: rows.at_most(spec.limit.test, seed) for name, rows in shifts.items() if len(rows)}
         return cls(spec, corpora, corpus, named, seed, unavailable, taken)
+
+    def drawn_by(self, seed: int) -> "PlannedData":
+        """For a model that a seed does not change: the same training and test rows, and other rows to fit on."""
+        if not seed or self.sampling.is_traffic:
+            return self
+        draw = self.corpora.draw_of(seed)
+        drawn = rows_by_purpose(self.corpus, self.spec, self.corpora.suite, draw, self.taken, leaves_some_out=True)
+        kept = {name: rows for name, rows in self.named.items() if name not in _OF_VALIDATION}
+        return replace(self, named={name: drawn[name] for name in _OF_VALIDATION if name in drawn} | kept, seed=draw)
+
+    @property
+    def name(self) -> str:
+        """In the names of steps. It has the split if the suite has several."""
+        has_several = len(self.corpora.suite.split_seed) > 1
+        return f"{self.spec.name}/split-{self.corpora.split_seed}" if has_several else self.spec.name
 
     @property
     def train(self) -> TextSet:
@@ -130,7 +155,7 @@ class PlannedData:
         if source not in self._sources:
             rows = self.corpora.get(source).train
             rows = rows if self.corpus.train.paired else rows.joined()
-            self._sources[source] = _as_source(rows, self.seed, self.taken)
+            self._sources[source] = _as_source(rows, self.corpora.split_seed, self.taken)
         return self._sources[source]
 
     def left_out(self) -> Iterator[str]:
@@ -145,11 +170,19 @@ class PlannedData:
 
 
 def rows_by_purpose(
-    corpus: Corpus, spec: DatasetSpec, suite: Suite, seed: int, taken: frozenset[Example] = frozenset()
+    corpus: Corpus,
+    spec: DatasetSpec,
+    suite: Suite,
+    seed: int,
+    taken: frozenset[Example] = frozenset(),
+    leaves_some_out: bool = False,
 ) -> dict[str, Rows]:
     """The sets that train, fit, certify and test, by their stored names. An empty one is left out."""
     named = {TRAIN: corpus.train.at_most(spec.limit.train, seed)}
-    named |= _from_traffic(corpus.traffic, spec) if corpus.traffic else _from_splits(corpus, spec, suite, seed, taken)
+    if corpus.traffic:
+        named |= _from_traffic(corpus.traffic, spec)
+    else:
+        named |= _from_splits(corpus, spec, suite, seed, taken, _MOST_THAT_A_SEED_DRAWS if leaves_some_out else 1)
     return {name: rows for name, rows in named.items() if len(rows)}
 
 
@@ -170,7 +203,7 @@ def _from_traffic(traffic: Rows, spec: DatasetSpec) -> dict[str, Rows]:
 
 
 def _from_splits(
-    corpus: Corpus, spec: DatasetSpec, suite: Suite, seed: int, taken: frozenset[Example]
+    corpus: Corpus, spec: DatasetSpec, suite: Suite, seed: int, taken: frozenset[Example], most_that_fit: float
 ) -> dict[str, Rows]:
     """Thresholds are certified on rows that no calibrator saw, so with `max_error` most are kept back."""
     for split in ("validation", "test"):
@@ -178,7 +211,7 @@ def _from_splits(
             raise InputError(f"{spec.name} has no usable {split} rows; give it more, and distinct, texts")
     validation, certifies = corpus.validation.at_most(spec.limit.validation, seed), suite.max_error is not None
     own = _as_source(corpus.out_of_scope_own.at_most(spec.limit.validation, seed), seed, taken).distinct()
-    fitting = min(suite.calibration_size, math.ceil(len(validation) * (FIT_SHARE if certifies else 1)))
+    fitting = min(suite.calibration_size, math.ceil(len(validation) * (FIT_SHARE if certifies else most_that_fit)))
     calibration, spare = validation.divide(fitting, seed)
     own_fitting = min(math.ceil(len(own) * OOS_FIT_SHARE), max(suite.ood_sizes)) if certifies else len(own)
     # Embedded for `calibrant thresholds` too, on a user's data and on any that has out-of-scope rows.

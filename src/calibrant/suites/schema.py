@@ -1,6 +1,5 @@
 """What a suite file may say. Each key's docstring is its line in docs/reference/suite-keys.md."""
 
-from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import fields, replace
@@ -18,7 +17,7 @@ from pydantic import (
 )
 
 from calibrant.calibration.spec import OWN
-from calibrant.catalogue import CLASSIFIERS
+from calibrant.catalogue import CLASSIFIERS, METHODS
 from calibrant.classifiers.base import Classifier
 from calibrant.data import DATASETS
 from calibrant.data.tables.dividing import TABLE_SHIFTS
@@ -35,6 +34,7 @@ from calibrant.suites.parts import (
     Metrics,
     Name,
     Noises,
+    Parts,
     Section,
     Several,
     Share,
@@ -42,8 +42,12 @@ from calibrant.suites.parts import (
     TrainingSpec,
     from_suite_folder,
     pinned,
+    refuse_repeats,
+    variants_of,
 )
+from calibrant.suites.sweeps import one_for_each
 
+_MOST_CELLS = 100_000
 _OUR_SETS = ("train", "calibration", "test", "traffic", "out_of_scope", "noise_mean", "own_source", "unlabelled")
 _KEYS_OF_ANY_DATASET = {"name", "code", "limit", "noise", "ood_sources"}
 
@@ -194,14 +198,31 @@ class Ablation(Section):
     """The names of the suite's datasets that it covers."""
     training: Several[Name] | None = None
     """The labels of the suite's training variants that it covers."""
-    methods: Several[MethodSpec] | None = None
+    methods: Parts[MethodSpec] | None = None
     """The methods to fit."""
-    distances: Several[DistanceSpec] | None = None
+    distances: Parts[DistanceSpec] | None = None
     """The distances to give them."""
     ood_sources: Several[_DatasetName] | None = None
     """The OOD sources to give them."""
     ood_sizes: Several[Count] | None = None
     """How many rows of each source they get."""
+
+
+# The suite's own methods, distances and sources: an ablation that changes nothing.
+MAIN_GRID = Ablation()
+
+
+class GridSize(NamedTuple):
+    """The most that a suite asks for, with the length of each of its axes."""
+
+    checkpoints: int
+    cells: int
+    axes: dict[str, int]
+
+    def __str__(self) -> str:
+        axes = ", ".join(f"{name}: {length:,}" for name, length in self.axes.items() if length > 1)
+        size = f"The grid has up to {self.cells:,} cell(s) on {self.checkpoints:,} checkpoint(s)"
+        return f"{size} ({axes})." if axes else f"{size}."
 
 
 class SuiteFile(NamedTuple):
@@ -220,11 +241,11 @@ class Suite(Section):
     """Built-in datasets or your own."""
     models: Several[Annotated[SerializeAsAny[Classifier], BeforeValidator(_of_its_kind)]]
     """The classifiers to measure."""
-    training: Several[TrainingSpec] = Field(default=["standard"], validate_default=True)
+    training: Parts[TrainingSpec] = Field(default=["standard"], validate_default=True)
     """How a model is fine-tuned: `standard`, `label_smoothing` (with `alpha`, 0.1) or `sngp`."""
-    methods: Several[MethodSpec] = Field(default=["uncalibrated", "ts", "dac", "dac_plus"], validate_default=True)
+    methods: Parts[MethodSpec] = Field(default=["uncalibrated", "ts", "dac", "dac_plus"], validate_default=True)
     """The calibration methods to fit and score."""
-    distances: Several[DistanceSpec] = Field(default=["knn"], validate_default=True)
+    distances: Parts[DistanceSpec] = Field(default=["knn"], validate_default=True)
     """For the methods that take a distance."""
     metrics: Metrics = Field(default_factory=list)
     """Further metrics, for the methods that give each class's probability: `classwise_ece`, or your own, as in
@@ -241,9 +262,9 @@ class Suite(Section):
     ablations: list[Ablation] = Field(default_factory=list)
     """Further grids of methods on the same checkpoints."""
     seeds: Several[Annotated[int, Field(ge=0, lt=2**31)]] = Field(default=[0], max_length=1000)
-    """Of training and of noise. Each gives its own checkpoint."""
-    split_seed: int = 0
-    """Of splits and samples."""
+    """Of training and of noise. For a model that is not fine-tuned, each but 0 also draws the rows that fit."""
+    split_seed: Several[Annotated[int, Field(ge=-(2**63), lt=2**63)]] = Field(default=[0], max_length=1000)
+    """Of splits and samples. Several are repeats, as `seeds` are."""
     calibration_size: Count = 1000
     """The most in-scope validation rows that fit a method."""
     oos_rate: Annotated[float, Field(ge=0, lt=1)] | None = None
@@ -283,6 +304,11 @@ class Suite(Section):
         copy._file = SuiteFile(path.resolve(), states_name)
         return copy
 
+    @field_validator("models", mode="before")
+    @classmethod
+    def _one_entry_for_each_model(cls, given: Any) -> Any:
+        return one_for_each(given, CLASSIFIERS.names())
+
     @field_validator("reference_encoder")
     @classmethod
     def _folder_or_hub_id(cls, given: str | None, info: ValidationInfo) -> str | None:
@@ -291,29 +317,33 @@ class Suite(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         datasets = [dataset.name for dataset in self.datasets]
-        _distinct("datasets", datasets, "list it once")
+        refuse_repeats("datasets", datasets, "list it once")
         if OWN in datasets:
             raise ValueError(f"{OWN!r} names a dataset's own out-of-scope rows; call the dataset something else")
-        _distinct("seeds", self.seeds, "list it once")
+        refuse_repeats("seeds", self.seeds, "list it once")
+        refuse_repeats("split_seed", self.split_seed, "list it once")
         for dataset in self.datasets:
             models = [model for model in self.models if model.is_for(dataset.name)]
-            _distinct("models", [model.label for model in models], "give each its own name")
+            refuse_repeats("models", [model.label for model in models], "give each its own name")
             if not models:
                 raise ValueError(f"no model is for the dataset {dataset.name!r}; add it to a model's datasets")
             tables = [model.label for model in models if model.brings_rows]
             dataset.check_models(tables, others=len(models) - len(tables))
         for axis in ("training", "methods", "distances"):
-            _distinct(axis, [part.label for part in getattr(self, axis)], "give each its own label")
+            refuse_repeats(axis, [part.label for part in variants_of(getattr(self, axis))], "give each its own label")
         choosers: list[Classifier | Ablation] = [*self.models, *self.ablations]
         for chooser in choosers:
             _among("dataset of this suite", chooser.datasets, datasets)
         for ablation in self.ablations:
-            _among("training variant of this suite", ablation.training, [t.label for t in self.training])
+            labels = [label for each in variants_of(self.training) for label in (each.label, each.family(each.swept))]
+            _among("training variant of this suite", ablation.training, labels)
         for source in self._ood_sources():
             if not PartName.parse(source).file:
                 _among("OOD source", [source], [OWN, *datasets, *DATASETS.names()])
             elif (name := short_name(source)) == OWN or self.dataset_code(name) != source:
                 raise ValueError(f"more than one dataset is called {name!r}; rename your function")
+        if (size := self.grid_size()).cells > _MOST_CELLS:
+            raise ValueError(f"{size} The limit is {_MOST_CELLS:,} cells; sweep fewer values, or split the suite")
         return self
 
     def dataset_code(self, name: str) -> str:
@@ -325,10 +355,28 @@ class Suite(Section):
         holders: list[Suite | DatasetSpec | Ablation] = [self, *self.datasets, *self.ablations]
         return [source for holder in holders for source in holder.ood_sources or ()]
 
+    def grid_size(self) -> GridSize:
+        """From the axes alone, so that it takes no time. A plan has fewer where a cell is impossible or repeated."""
+        repeats, checkpoints, cells = len(self.seeds) * len(self.split_seed), 0, 0
+        for dataset in self.datasets:
+            models = variants_of(model for model in self.models if model.is_for(dataset.name))
+            count = repeats * sum(model.ways_of_training(self) for model in models)
+            grids = [grid for grid in (MAIN_GRID, *self.ablations) if dataset.name in (grid.datasets or [dataset.name])]
+            checkpoints += count
+            cells += count * sum(self._cells_in(grid, dataset) for grid in grids)
+        axes = {name: len(variants_of(getattr(self, name))) for name in ("models", "training", "methods", "distances")}
+        lists = ("datasets", "seeds", "split_seed", "ood_sources", "ood_sizes", "ablations")
+        return GridSize(checkpoints, cells, axes | {name: len(getattr(self, name) or ()) for name in lists})
 
-def _distinct(axis: str, names: list[Any], remedy: str) -> None:
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise ValueError(f"{axis} has {repeated[0]!r} twice; {remedy}")
+    def _cells_in(self, grid: Ablation, dataset: DatasetSpec) -> int:
+        distances = len(variants_of(grid.distances or self.distances))
+        sources = grid.ood_sources or dataset.ood_sources or self.ood_sources or [OWN]
+        samples, cells = len(sources) * len(grid.ood_sizes or self.ood_sizes), 0
+        for entry in grid.methods or self.methods:
+            kind = METHODS.get(entry.name)
+            of_variant = (distances if kind.takes_distance else 1) * (1 if kind.ood_rows == "unused" else samples)
+            cells += len(entry.variants) * of_variant
+        return cells
 
 
 def _among(kind: str, names: Iterable[str] | None, known: list[str]) -> None:

@@ -1,7 +1,7 @@
 -- Curves and examples from the predictions of each suite's latest run, for its lowest seed.
 
 CREATE OR REPLACE VIEW certificates AS
-SELECT run_id, suite, dataset, model, training, seed, method, series, c.* EXCLUDE (cell, is_stated)
+SELECT run_id, suite, dataset, model, training, seed, method, series, c.* EXCLUDE (cell, is_stated), split_seed
 FROM stored.advised JOIN stored.certificates c USING (cell);
 
 CREATE OR REPLACE VIEW decision_counts AS
@@ -80,7 +80,7 @@ GROUP BY ALL;
 -- Of each checkpoint, the uncalibrated cell if there is one, and a cell that knows the nearest training rows.
 CREATE OR REPLACE VIEW stored.examples AS
 WITH with_nearest AS (SELECT DISTINCT cell FROM stored.predictions WHERE "row" = 0 AND nearest IS NOT NULL)
-SELECT run_id, suite, dataset, model, training, seed,
+SELECT run_id, suite, dataset, model, training, seed, split_seed,
        arg_min(cell, (method <> 'uncalibrated', series)) AS cell, arg_min(series, (method <> 'uncalibrated', series)) AS series,
        min(cell) FILTER (cell IN (FROM with_nearest)) AS nearest_cell
 FROM featured_cells GROUP BY ALL;
@@ -102,6 +102,7 @@ WITH examples AS MATERIALIZED (FROM stored.examples), worst AS MATERIALIZED (
            max(s.fingerprint) FILTER (s.row_set = 'train') AS train_rows
     FROM worst w JOIN stored.row_sets s USING (run_id, dataset, model, training, seed)
     LEFT JOIN neighbours USING (nearest_cell, eval_set, "row")
+    WHERE coalesce(s.split_seed = w.split_seed, true)
     GROUP BY ALL
 ), wanted AS (
     SELECT unnest([own_rows, clean_rows, train_rows, train_rows]) AS fingerprint,
