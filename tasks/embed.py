@@ -49,7 +49,7 @@ class PlannedModel:
     def saved(self) -> SavedModel:
         """How a run's record names it."""
         trained = self.trained.key if self.trained else None
-        return SavedModel(self.source.location, self._record(self.source.fingerprint), trained)
+        return SavedModel(self.source.location, self._record(self.source.fingerprint), trained, self.source.commit)
 
     def folder(self, artifacts: Artifacts) -> Path:
         return artifacts.path(self.trained) if self.trained else self.source.unchanged_folder()

@@ -24,9 +24,9 @@ _NOTICE = "<!-- `make reference` writes this page from the code. -->"
 
 # What users and plugin authors import, by module. A class is followed by the members that they call or write.
 _PUBLIC = {
-    "calibrant": ["run", "sql", "compare", "thresholds", "export", "load", "check", "monitor", "merge"],
+    "calibrant": ["run", "sql", "suite", "compare", "thresholds", "export", "load", "check", "monitor", "merge"],
     "calibrant.errors": ["InputError", "UnavailableError", "RunError"],
-    "calibrant.metrics": ["ece", "equal_mass_ece", "smooth_ece", "aurc", "auroc", "prauc", "fpr95"],
+    "calibrant.metrics": ["ece", "equal_mass_ece", "smooth_ece", "classwise_ece", "aurc", "auroc", "prauc", "fpr95"],
     "calibrant.calibrators": [
         "Detector fit predict score save load check_settings _fit _score",
         "TopLabelCalibrator confidence in_scope confidence_in_scope label_chances _log_odds",

@@ -60,7 +60,8 @@ class PlannedCheckpoint:
         is_stated = "reference_encoder" in suite.model_fields_set
         encoder = suite.reference_encoder if is_stated else checkpoint.default_reference_encoder
         has_texts = "texts" in checkpoint.columns
-        self.reference = planning.once(PlannedModel.encoder, encoder) if encoder and has_texts else None
+        encoder = suite.at_commit(encoder) if encoder and has_texts else None
+        self.reference = planning.once(PlannedModel.encoder, encoder) if encoder else None
         self._asked = Spec(**{key: getattr(suite, key) for key in Spec.ASKED if hasattr(suite, key)})
         self._scoring = Scoring(suite.oos_rate, suite.ece_bins, suite.resamples, tuple(suite.metrics))
 

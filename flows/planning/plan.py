@@ -23,6 +23,7 @@ from calibrant.storage.runs.run_outputs import CALIBRATION
 from calibrant.storage.store import Store
 from calibrant.suites.parts import variants_of
 from calibrant.suites.planned_data import Corpora, PlannedData
+from calibrant.suites.provenance import differences
 from calibrant.suites.schema import Suite
 from calibrant.tasks.prepare import Prepare
 from calibrant.tasks.step import Step
@@ -72,6 +73,8 @@ def make_plan(
     for of_model in repeats.values():
         problems += _model_problems(of_model, plannings[0])
     problems += try_plugins(suite, checkpoints)
+    if suite.fingerprints:
+        problems += differences(suite, [(each.dimensions, each.record) for each in checkpoints], device)
     return Plan(suite, device, checkpoints, _without_repeats(steps), list(dict.fromkeys(problems)))
 
 

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 from calibrant._environment import keep_libraries_offline
 from calibrant._version import __version__ as __version__
-from calibrant.api import check, compare, export, merge, monitor, run, sql, thresholds
+from calibrant.api import check, compare, export, merge, monitor, run, sql, suite, thresholds
 
 if TYPE_CHECKING:
     from calibrant.deploy.runtime.predictor import Predictor
 
-__all__ = ["check", "compare", "export", "load", "merge", "monitor", "run", "sql", "thresholds"]
+__all__ = ["check", "compare", "export", "load", "merge", "monitor", "run", "sql", "suite", "thresholds"]
 
 keep_libraries_offline()
 

@@ -100,6 +100,23 @@ def merge(other: Location, *, store: Location | None = None) -> "Merge":
     return merge_stores(Store(store), Store(other))
 
 
+def suite(run: str, *, store: Location | None = None) -> str:
+    """The YAML of a suite that gives a run's figures again, from any folder.
+
+    It has every setting, the Hub commit of each model, and the fingerprints of the data, the models and your own code.
+    Running it warns of each fingerprint that no longer matches.
+
+    Args:
+        run: A run's id, a suite's name, `latest`, or `NAME~1` for the run before.
+        store: Where the run is.
+    """
+    require_full_package("calibrant.suite")
+    from calibrant.storage.store import Store
+    from calibrant.suites.provenance import pinned_suite
+
+    return pinned_suite(Store(store).open(), run)
+
+
 def compare(
     outputs: Location, *, oos_rate: float | None = None, store: Location | None = None, **which: str | int | None
 ) -> "DataFrame":

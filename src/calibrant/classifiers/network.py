@@ -97,7 +97,7 @@ class Network(Classifier):
         return 1 if self.finetune in (False, "head") else len(variants_of(suite.training))
 
     def checkpoints(self, dataset: DatasetSpec, planning: Planning) -> Iterator[Checkpoint]:
-        source = planning.once(_inspect, self.location, self.finetune, self.trust_pickle)
+        source = planning.once(_inspect, planning.suite.at_commit(self.location), self.finetune, self.trust_pickle)
         as_is, longest = self._is_used_as_is(source), source.longest_input
         if self.max_length and longest and self.max_length > longest:
             raise InputError(f"{self.id} takes at most {longest} tokens, not {self.max_length}; lower max_length")

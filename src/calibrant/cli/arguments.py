@@ -95,7 +95,9 @@ def build_parser() -> argparse.ArgumentParser:
     _add_decisions(commands)
     _add_uses_of_exports(commands)
     baseline = _command(commands, "store", "baseline", "compare later runs with this one", "--store")
-    baseline.add_argument("run", help="a run's id, a suite's name, `latest`, or NAME~1 for the one before")
+    suite = _command(commands, "store", "suite", "print a pinned suite that repeats a run", "--store")
+    for each in (baseline, suite):
+        each.add_argument("run", help="a run's id, a suite's name, `latest`, or NAME~1 for the one before")
     _command(commands, "serve", "ui", "open Prefect, MLflow and the report on a store", "--store")
     serve = _command(commands, "serve", "serve", "as ui, with a worker and scheduled runs", "--store", "--data-dir")
     serve.add_argument("suites", metavar="SUITE", nargs="*", help="a suite to deploy under its own name")

@@ -1,4 +1,4 @@
-"""The commands that read a store or look after it: `sql`, `report`, `baseline` and `store ...`."""
+"""The commands that read a store or look after it: `sql`, `report`, `suite`, `baseline` and `store ...`."""
 
 import sys
 from argparse import Namespace
@@ -33,6 +33,10 @@ def sql(arguments: Namespace) -> None:
     # Not through the API's DataFrame, which would turn decimals, lists and nulls into other things.
     if (table := answer(Store(arguments.store), text)).column_names:
         print_rows(table.to_pylist(), arguments.format, table.column_names)
+
+
+def suite(arguments: Namespace) -> None:
+    print(api.suite(arguments.run, store=arguments.store), end="")
 
 
 def report(arguments: Namespace) -> None:

@@ -77,7 +77,9 @@ TablePath = Annotated[Location, AfterValidator(from_suite_folder)]
 class Section(pydantic.BaseModel):
     """A mapping that refuses unknown keys, naming the nearest right one."""
 
-    model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = pydantic.ConfigDict(
+        frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, ser_json_inf_nan="strings"
+    )
     # The key that a bare value stands for.
     shorthand: ClassVar[str | None] = None
 

@@ -292,12 +292,21 @@ class Suite(Section):
     """The number of equally wide bins in ECE."""
     resamples: Annotated[int, Field(ge=20, le=100_000)] = 1000
     """The number of bootstrap resamples behind each interval."""
+    commits: dict[Location, Annotated[str, Field(pattern="^[0-9a-f]{40}$")]] = Field(default_factory=dict)
+    """The commit to take for each Hub id, or `id@revision`, of a model or a reference encoder. `calibrant suite` writes
+    it."""
+    fingerprints: dict[str, str] = Field(default_factory=dict)
+    """Of the data, models and code that a run had, as `calibrant suite` writes them. Each that differs is a warning."""
 
     _file: SuiteFile | None = None
 
     @property
     def file(self) -> SuiteFile | None:
         return self._file
+
+    def at_commit(self, location: str) -> str:
+        """A model's location, with the commit that the suite pins it to."""
+        return f"{location.partition('@')[0]}@{self.commits[location]}" if location in self.commits else location
 
     def coming_from(self, path: Path, states_name: bool) -> Self:
         copy = self.model_copy()

@@ -50,6 +50,8 @@ class SavedModel:
     record: ModelRecord
     # The key of its folder in the store, if a run made it.
     artifact: str | None = None
+    # The Hub commit that `location` meant at the time.
+    commit: str | None = None
 
     def folder(self) -> Path:
         """Raises InputError if its files are no longer those that were run."""

@@ -71,6 +71,11 @@ def fetch(location: str, subfolder: str = "", also: Sequence[str] = ()) -> Path:
     return folder
 
 
+def commit_of(location: str, folder: Path) -> str | None:
+    """The Hub commit that `fetch` gave as `folder`, which the cache names after it. None for a model in a folder."""
+    return None if Path(location).is_absolute() else folder.name
+
+
 def model_files(folder: Path) -> list[Path]:
     """Every file that decides a transformers model's outputs. Raises InputError if one is missing."""
     base = base_of(folder)

@@ -74,6 +74,8 @@ class ModelSource:
     pads_left: bool = False
     # Whether it has been trained for some classes, even if its head is not used.
     was_tuned: bool = False
+    # For a model on the Hub.
+    commit: str | None = None
 
     def unchanged_folder(self) -> Path:
         """Its folder, provided that it still holds what a run's keys were computed from."""
@@ -102,6 +104,7 @@ def inspect_model(location: str) -> ModelSource:
         head=(head := head_of(folder)),
         was_tuned=head is not None,
         pads_left=pads_left,
+        commit=folders.commit_of(location, folder),
     )
 
 
@@ -122,6 +125,7 @@ def inspect_encoder(location: str) -> ModelSource:
         # It is part of a stored result's key, so only the encoders that need "encode" have it.
         embedding="encode" if encoder_folders.has_own_processing(folder) else "first",
         was_tuned=has_head or bool(folders.matching(folder, [folders.SETFIT_HEAD, folders.SETFIT_SETTINGS])),
+        commit=folders.commit_of(location, folder),
     )
 
 
