@@ -68,6 +68,16 @@ def test_smooth_ece_is_the_fixed_point_of_a_reflected_kernel():
     assert np.abs(kernel @ (correct - confidence) / 400).mean() == pytest.approx(value, abs=1e-3)
 
 
+@given(st.integers(0, 2**32 - 1), st.integers(2, 12), st.integers(1, 15))
+def test_classwise_ece_is_the_mean_of_each_class_s_ece(seed, classes, bins):
+    generator = np.random.default_rng(seed)
+    # Tenths, which lie on the edges of bins.
+    probabilities = generator.multinomial(10, generator.dirichlet(np.ones(classes)), size=40) / 10
+    labels = generator.integers(classes, size=40)
+    each = [metrics.ece(probabilities[:, k], labels == k, bins) for k in range(classes)]
+    assert metrics.classwise_ece(probabilities, labels, bins) == pytest.approx(np.mean(each))
+
+
 def test_known_values():
     assert metrics.aurc([0.9, 0.8, 0.7, 0.6], [1, 0, 1, 1]) == pytest.approx((0 + 1 / 2 + 1 / 3 + 1 / 4) / 4)
     assert metrics.equal_mass_ece([0.91, 0.92, 0.93, 0.94], [1, 1, 0, 1], bins=2) == pytest.approx((0.085 + 0.435) / 2)

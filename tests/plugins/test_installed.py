@@ -1,9 +1,15 @@
 """Another package's calibrator, distance, noise and dataset, found through its entry points."""
 
+import importlib
+import json
 import os
+import sys
 
 import pytest
-from helpers import ROOT, command, flow_run, sql, tiny_suite, write_suite
+from helpers import ROOT, command, flow_run, outputs_suite, sql, tiny_suite, write_suite
+
+from calibrant.catalogue import Registry
+from calibrant.errors import InputError
 
 MODULE = """
 import os
@@ -48,12 +54,66 @@ ENTRY_POINTS = {"calibrators": "base_rate = extras:BaseRate", "distances": "cent
 ENTRY_POINTS |= {"noises": "stutter = extras:STUTTER", "datasets": "counting = extras:counting"}
 
 
+def install(folder, package, entry_points):
+    (about := folder / f"{package}-1.0.dist-info").mkdir()
+    (about / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1.0\n")
+    (about / "entry_points.txt").write_text("".join(f"[calibrant.{k}]\n{v}\n" for k, v in entry_points.items()))
+
+
+def test_an_edit_is_seen_within_one_process_whatever_bytecode_there_is(tmp_path, monkeypatch):
+    (package := tmp_path / "edited_kit").mkdir()
+    (package / "__init__.py").write_text("from .parts import one, other")
+    (package / "parts.py").write_text("from .values import N\ndef one(): return N\ndef other(): return 0\n")
+    (values := package / "values.py").write_text("N = 1")
+    install(tmp_path, "edited_kit", {"tested": "one = edited_kit:one\nother = edited_kit:other"})
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+
+    def registry():
+        return Registry("part", "calibrant.tested", lambda part: None, {})
+
+    def edit(number):
+        before = values.stat()
+        values.write_text(f"N = {number}")
+        os.utime(values, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    assert importlib.import_module("edited_kit").one() == 1
+    parts, pinned = registry(), []
+    for number in (2, 3):
+        edit(number)
+        pinned.append({name: parts.pin(name, tmp_path) for name in ("one", "other")})
+    assert [parts.get(each["one"])() for each in pinned] == [2, 3] and pinned[0]["other"] == pinned[1]["other"]
+    with pytest.raises(InputError, match="one: the plugin has changed since the run was planned"):
+        registry().get(pinned[0]["one"])
+
+
+@pytest.mark.slow
+def test_commands_on_a_run_survive_broken_plugins_and_never_show_an_edited_one_s_figures(tmp_path, prefect_env):
+    (tmp_path / "extras.py").write_text(MODULE)
+    (tmp_path / "unimportable.py").write_text("1 / 0")
+    methods = "base_rate = extras:BaseRate\nunimportable = unimportable:Method"
+    install(tmp_path, "extras", {"calibrators": methods, "classifiers": "gone = unimportable:Kind"})
+    env = prefect_env | {"PYTHONPATH": os.pathsep.join(map(str, (tmp_path, ROOT / "src")))}
+    suite = write_suite(tmp_path / "suite.yaml", outputs_suite(tmp_path) | {"methods": "base_rate", "resamples": 20})
+    command("run", suite, env=env, cwd=tmp_path)
+    command("export", "own", "--method", "base_rate", "--out", "bot", env=env, cwd=tmp_path)
+    assert json.loads((tmp_path / "bot/calibrant.json").read_text())["method"] == "base_rate"
+
+    err = command("compare", "outputs.npz", env=env | {"BROKEN": "1"}, cwd=tmp_path)[1]
+    assert "'unimportable' does not load: ZeroDivisionError" in err and "unimportable.py, line 1" in err
+    assert "left out base_rate: ZeroDivisionError: on purpose" in err and "extras.py, line 15" in err
+
+    (tmp_path / "extras.py").write_text(MODULE.replace("(1 - self.rate_)", "(2 - self.rate_)"))
+    out, err = command("compare", "own", env=env, cwd=tmp_path)
+    assert "base_rate" not in out and "left out base_rate: the plugin has changed" in err
+    err = command("export", "own", "--method", "base_rate", "--out", "bot-2", env=env, cwd=tmp_path, expect=2)[1]
+    assert "the plugin has changed" in err
+
+
 @pytest.mark.slow
 def test_plugins_run_and_a_failing_one_stops_only_its_own_cells(tiny_model, prefect_env, tmp_path):
     (tmp_path / "extras.py").write_text(MODULE)
-    (about := tmp_path / "extras-1.0.dist-info").mkdir()
-    (about / "METADATA").write_text("Metadata-Version: 2.1\nName: extras\nVersion: 1.0\n")
-    (about / "entry_points.txt").write_text("".join(f"[calibrant.{k}]\n{v}\n" for k, v in ENTRY_POINTS.items()))
+    install(tmp_path, "extras", ENTRY_POINTS)
     parts = {"datasets": "counting", "methods": ["base_rate", "dac"], "distances": "centre", "noise": {"stutter": 1}}
     suite = write_suite(tmp_path / "suite.yaml", tiny_suite(tiny_model, seeds=[0, 1], **parts))
     store, env = tmp_path / "store", prefect_env | {"PYTHONPATH": os.pathsep.join(map(str, (tmp_path, ROOT / "src")))}

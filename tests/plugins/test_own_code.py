@@ -6,11 +6,13 @@ import subprocess
 import sys
 
 import pytest
-from helpers import outputs_suite, plan_of, record_run, run_steps, sql, tiny_suite, write_suite
+from distributed import Client
+from helpers import command, outputs_suite, plan_of, record_run, run_steps, running, sql, tiny_suite, write_suite
 
 import calibrant
 from calibrant.errors import InputError, describe_failure
 from calibrant.flows.planning.plan import make_plan
+from calibrant.flows.servers.services import free_port
 from calibrant.storage.store import Store
 from calibrant.suites.loading import load_suite
 from calibrant.tasks.side_process import run_aside, stop_side_processes
@@ -152,6 +154,7 @@ def test_an_edit_computes_again_what_it_changed_and_nothing_else(study, tmp_path
     assert redone() == []
 
 
+@pytest.mark.slow
 def test_two_files_of_one_name_keep_their_own_neighbours(study, tmp_path):
     (other := tmp_path / "other").mkdir()
     shutil.copy(tmp_path / "mine.py", other)
@@ -164,6 +167,7 @@ def test_two_files_of_one_name_keep_their_own_neighbours(study, tmp_path):
     assert "scales" not in sys.modules and str(tmp_path) not in sys.path
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_figures_after_an_edit(study, tmp_path):
     store = tmp_path / "store"
     first = record_run(study | {"methods": ["mine.py:Shrink"], "metrics": "mine.py:my_ece"}, store)
@@ -174,6 +178,11 @@ def test_a_run_keeps_its_figures_after_an_edit(study, tmp_path):
     with pytest.raises(InputError, match=r"Shrink is in .*mine.py, and an export holds no code"):
         calibrant.export(first, tmp_path / "bot", method="Shrink", store=store)
     assert not (tmp_path / "it ran").exists() and not (tmp_path / "bot").exists()
+
+    (tmp_path / "scales.py").write_text("SCALE = 0.01\n")
+    second = record_run(study | {"methods": ["mine.py:Shrink"]}, store)
+    changes = calibrant.check(first, second, method="Shrink", store=store)
+    assert dict(zip(changes.metric, changes.verdict, strict=True)) == {"accuracy": "tie", "brier": "worse"}
 
 
 @pytest.mark.slow
@@ -210,6 +219,32 @@ def test_another_process_runs_the_code_as_it_was_planned(study, tmp_path, monkey
     (tmp_path / "moved.py").rename(tmp_path / "mine.py")
     edit(tmp_path / "scales.py", "2.0", "1.0")
     assert run_steps(study, store) == [] and eces(store.root, record_run(study, store.root)) == expected
+
+
+@pytest.mark.slow
+def test_a_deployed_flow_takes_each_edit_to_dask_workers_that_stay_up(study, prefect_env, tmp_path):
+    address, store = f"tcp://127.0.0.1:{free_port()}", tmp_path / "store"
+    suite = write_suite(tmp_path / "suite.yaml", study | {"metrics": "mine.py:my_ece"})
+    # What a deployment calls, once for each scale.
+    (tmp_path / "deployed.py").write_text(
+        "from pathlib import Path\nfrom calibrant.flows.benchmark import benchmark\nfor scale in (1.0, 2.0):\n"
+        f"    Path('scales.py').write_text(f'SCALE = {{scale}}')\n"
+        f"    benchmark({str(suite)!r}, {str(store)!r}, dask={address!r})"
+    )
+    (home := tmp_path / "another machine").mkdir()
+    apart = {"module": "dask", "env": prefect_env | {"XDG_STATE_HOME": str(home)}, "cwd": home, "log": home / "log"}
+    worker = "worker", address, "--host", "127.0.0.1", "--no-nanny", "--nthreads", 1, "--resources", "CPU=1,GPU=1"
+    with (
+        running("scheduler", "--host", address, "--dashboard-address", "127.0.0.1:0", "--no-dashboard", **apart),
+        running(*worker, "--no-dashboard", **apart) as process,
+        Client(address, timeout=90, set_as_default=False) as client,
+    ):
+        client.wait_for_workers(1, 90)
+        command(module="deployed", env=prefect_env)
+    first, second = (row["run_id"] for row in sql(store, "FROM runs ORDER BY started_at"))
+    (redone,) = sql(store, "FROM steps WHERE run_id = ? AND status = 'done'", second)
+    assert redone["step"].endswith("Shrink") and redone["worker"].endswith(f":{process.pid}")
+    assert eces(store, first)["Shrink"] != eces(store, second)["Shrink"] == eces(store, second)["uncalibrated"]
 
 
 def test_a_metric_shares_the_resamples_of_ours_and_says_where_it_is_missing(study, tmp_path):
