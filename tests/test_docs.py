@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, answers, command, easy_rows, running, saved_arrays, sql, wait_until, write_csv
+from helpers import ROOT, answers, command, easy_rows, record_run, running, saved_arrays, sql, wait_until, write_csv
 from ruamel.yaml import YAML
 
 import calibrant
@@ -140,13 +140,24 @@ def run_the_other_pages(clone, folder):
 
 
 @pytest.mark.slow
+def test_the_own_code_of_the_manual_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez("outputs.npz", **saved_arrays())
+    (_, code), (_, suite), *_ = blocks("plugins.md")
+    Path("mine.py").write_text(code)
+    record_run(YAML(typ="safe").load(suite) | {"name": "mine", "resamples": 20}, tmp_path / "store")
+    scored = sql(tmp_path / "store", "FROM results WHERE metric IN ('top2_ece', 'classwise_ece')")
+    assert len({row["value"] for row in scored}) == 8
+
+
+@pytest.mark.slow
 def test_the_plugins_of_the_manual_run_and_are_served(prefect_env, tmp_path):
     (tmp_path / "my_package.py").write_text("\n".join(code for _, code in blocks("plugins.md", "python")))
     (about := tmp_path / "my_package-1.0.dist-info").mkdir()
     (about / "METADATA").write_text("Metadata-Version: 2.1\nName: my_package\nVersion: 1.0\n")
     declared = "".join(code for _, code in blocks("plugins.md", "toml"))
     (about / "entry_points.txt").write_text(declared.replace("project.entry-points.", "").replace('"', ""))
-    (tmp_path / "mine.yaml").write_text(blocks("plugins.md", "yaml")[0][1] + "methods: [base_rate, dac_plus]")
+    (tmp_path / "mine.yaml").write_text(blocks("plugins.md", "yaml")[-1][1] + "methods: [base_rate, dac_plus]")
     env = prefect_env | {"PYTHONPATH": os.pathsep.join(map(str, (tmp_path, ROOT / "src")))}
     command("run", "mine.yaml", env=env, cwd=tmp_path)
     found = {row["method"]: row for row in sql(tmp_path / "calibrant-store", "FROM summary")}

@@ -19,7 +19,7 @@ from calibrant.storage.runs.saved_runs import CheckpointRecord
 
 # The keys of a suite along which it may be split, and those that change no figure.
 _AXES = ("seeds", "datasets", "models", "training", "ablations")
-_WITHOUT_EFFECT = ("regression_tolerance", "fail_on_regression", "report_texts")
+_WITHOUT_EFFECT = ("regression_tolerance", "fail_on_regression", "report_texts", "commits", "fingerprints")
 # What may differ among a model's seeds. Each machine takes the precision that suits it.
 _OF_ONE_SEED = ("seed", "precision", "training_precision")
 _BY_CHECKPOINT = ("cells", "checkpoints", "row_sets", "records")
@@ -122,7 +122,7 @@ def _models(run: Rows) -> dict[tuple[tuple[Any, ...], str], set[str]]:
 def _without_folders(value: Any) -> Any:
     """Each machine has the files in a place of its own."""
     if isinstance(value, dict):
-        return {key: _without_folders(each) for key, each in value.items()}
+        return {_without_folders(key): _without_folders(each) for key, each in value.items()}
     if isinstance(value, list):
         return list(map(_without_folders, value))
     return PurePath(value).name if isinstance(value, str) and value.startswith("/") else value

@@ -20,7 +20,9 @@ REACHED = {
     "an augmented name": {"mine": "N = 0\nN += {}\n" + HEAD + " return N"},
     "a loop": {"mine": "for N in [{}]: pass\n" + HEAD + " return N"},
     "a global statement": {"mine": "def g():\n global N\n N = {}\n_ = g()\n" + HEAD + " return N"},
-    "a table of decorated": {"mine": "T = []\ndef add(g): T.append(g)\n@add\ndef g(): return {}\n" + HEAD + " return T[0]()"},
+    "a table of decorated": {
+        "mine": "T = []\ndef add(g): T.append(g)\n@add\ndef g(): return {}\n" + HEAD + " return T[0]()"
+    },
     "reflection": {"mine": "N = {}\n" + HEAD + " return globals()['N']"},
     "a neighbour": {"mine": "import near\n" + HEAD + " return near.N", "near": "N = {}"},
     "a renamed import": {"mine": "from near import N as M\n" + HEAD + " return M", "near": "N = {}"},
@@ -29,8 +31,15 @@ REACHED = {
     "a relative import": {"mine": "from . import near\n" + HEAD + " return near.N", "near": "N = {}"},
     "a whole module": {"mine": "import near\n" + HEAD + " return getattr(near, 'N')", "near": "N = {}"},
     "a patched module": {"mine": "import near\nnear.N = {}\n" + HEAD + " return near.g()", "near": "def g(): return N"},
-    "a guarded import": {"mine": "try: import near\nexcept OSError: pass\n" + HEAD + " return near.N", "near": "N = {}"},
-    "a circle": {"mine": "import a\n" + HEAD + " return a.g()", "a": "import b\ndef g(): return b.N", "b": "import a\nN = {}"},
+    "a guarded import": {
+        "mine": "try: import near\nexcept OSError: pass\n" + HEAD + " return near.N",
+        "near": "N = {}",
+    },
+    "a circle": {
+        "mine": "import a\n" + HEAD + " return a.g()",
+        "a": "import b\ndef g(): return b.N",
+        "b": "import a\nN = {}",
+    },
     "a package": {
         "mine": "from kit import g\n" + HEAD + " return g()",
         "kit/__init__": "from .g import g",
@@ -38,7 +47,7 @@ REACHED = {
         "kit/deep": "N = {}",
     },
     "a bare folder": {"mine": "import kit.deep\n" + HEAD + " return kit.deep.N", "kit/deep": "N = {}"},
-}  # fmt: skip
+}
 UNREACHED = {
     "a comment": {"mine": HEAD + " return 0  # {}"},
     "docstrings": {"mine": "'{}'\n" + HEAD + " '{}'\n return 0"},
