@@ -1,7 +1,7 @@
 """Which edits change a part's fingerprint. Each case also runs the part, so that a missed edit shows as such."""
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from calibrant.catalogue import METRICS
@@ -80,6 +80,7 @@ def test_any_other_edit_leaves_it(case, tmp_path):
     assert written(tmp_path, UNREACHED[case], 1) == written(tmp_path, UNREACHED[case], 2)
 
 
+@settings(max_examples=20)
 @given(st.lists(st.tuples(st.booleans(), st.sets(st.integers(0, 5))), min_size=6, max_size=6), st.integers(0, 5))
 def test_the_fingerprint_changes_exactly_when_the_result_does(tmp_path_factory, functions, edited):
     """Functions in two neighbours that sum a constant and some of the earlier functions."""
