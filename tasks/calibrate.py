@@ -1,5 +1,7 @@
 """Stages: measure a signal on a checkpoint's outputs; fit one method, and score it on every evaluation set."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -7,20 +9,26 @@ from typing import Any
 
 import numpy as np
 
+from calibrant.arrays import Floats
 from calibrant.calibration.calibrate import calibrate, scoring_for
 from calibrant.calibration.choice import held_out_auroc, held_out_brier
 from calibrant.calibration.figures import Scoring, reliability_bins, undefined_metrics
 from calibrant.calibration.spec import Spec
 from calibrant.calibrators import Calibrator, Detector, TopLabelCalibrator
 from calibrant.catalogue import METHODS, METRICS
+from calibrant.errors import InputError
+from calibrant.estimator import Estimator
 from calibrant.outputs.fitted_signal import FittedSignal
 from calibrant.outputs.source import Role, RowSet
+from calibrant.plugins.names import PartName
 from calibrant.signals import Signal
 from calibrant.storage.artifacts import Ref
 from calibrant.storage.results import cell_files
 from calibrant.storage.results.tables import shared_path
 from calibrant.storage.runs.run_outputs import INDEX_FILE, RunOutputs, StoredRows
 from calibrant.tasks.step import Step, StepContext
+
+_ROWS_TO_TRY = 200
 
 
 @dataclass(frozen=True)
@@ -64,6 +72,9 @@ class Index(Step):
             (train,) = source.having(Role.TRAIN)
             fitted = FittedSignal.unfitted(self.signal).fit(train.read, train.labels, len(source.classes.names))
             fitted.save(folder / INDEX_FILE)
+            if PartName.parse(str(self.signal.distance)).fingerprint:
+                vectors = train.read(self.signal.on)[:_ROWS_TO_TRY]
+                _check_saved(fitted.estimator, folder / INDEX_FILE, lambda distance: distance.measure(vectors))
 
         def measure(rows: RowSet | None, folder: Path) -> None:
             assert rows is not None
@@ -154,6 +165,10 @@ class Calibrate(Step):
         context.report(0.5)
         figures, bins = calibration.figures(scoring), reliability_bins(calibration.scored, scoring)
         cell_files.write(folder, self.ref.key, calibration, figures, bins, with_predictions=not self.is_ablation)
+        if PartName.parse(self.spec.method).fingerprint:
+            rows = source.sample(source.having(Role.FIT)[0], calibration.signals)
+            saved = folder / cell_files.CALIBRATOR_FILE
+            _check_saved(calibration.method, saved, lambda method: method.score(rows.logits, rows.distances))
         return {
             "signals": [asdict(signal) for signal in calibration.signals],
             "parameters": cell_files.parameters(calibration.method),
@@ -162,3 +177,15 @@ class Calibrate(Step):
             "held_out_brier": None if validation is None else validation.tolist(),
             "held_out_auroc": ranking,
         }
+
+
+def _check_saved(fitted: Estimator, path: Path, answer: Callable[[Any], Floats]) -> None:
+    """Later steps and commands have only the saved copy, and a plugin may have kept some of its state out of that."""
+    expected = answer(fitted)
+    with suppress(AttributeError):
+        if np.allclose(answer(type(fitted).load(path)), expected, rtol=1e-4, equal_nan=True):
+            return
+    raise InputError(
+        f"{type(fitted).__name__} answers otherwise once it is saved and loaded; keep all that it learns in attributes "
+        "that end in _, and answer without chance"
+    )

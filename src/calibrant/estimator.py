@@ -43,8 +43,18 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         arrays: dict[str, Any] = {name: value for name, value in state.items() if isinstance(value, np.ndarray)}
         plain = {name: value for name, value in state.items() if name not in arrays}
         header = {"type": type(self).__name__, "settings": self.get_params(), "state": plain}
+
+        def number(value: object) -> object:
+            if not isinstance(value, np.generic) and getattr(value, "ndim", None) != 0:
+                raise TypeError(
+                    f"{type(self).__name__} keeps a {type(value).__name__}, which cannot be saved; make each "
+                    "attribute that ends in _ one array or a JSON value"
+                )
+            return np.asarray(value).item()
+
+        text = json.dumps(header, default=number)
         with Path(path).open("wb") as file:
-            np.savez(file, allow_pickle=False, header=json.dumps(header, default=lambda n: n.item()), **arrays)
+            np.savez(file, allow_pickle=False, header=text, **arrays)
 
     @classmethod
     def load(cls, path: Path | str) -> Self:

@@ -280,6 +280,23 @@ def test_a_metric_that_fails_says_where(study, tmp_path):
         run_steps(study | {"metrics": "mine.py:per_row"}, store)
 
 
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("class Shrink(Shrink):\n def _fit(self, rows): self.model_ = Settings()", "keeps a Settings, which cannot be"),
+        ("class Soften(Soften):\n def _fit(self, rows): self._log_proba = lambda z, d: z", "Soften answers otherwise"),
+        (
+            "class Centre(Centre):\n centre_ = 0\n def _fit(self, v, y): self._measure = lambda v: v.std(1)",
+            "Centre ans",
+        ),
+    ],
+)
+def test_a_fit_that_saving_would_lose_fails(study, tmp_path, code, message):
+    (tmp_path / "mine.py").write_text(f"{MINE}\n{code}\n")
+    with pytest.raises((InputError, TypeError), match=message):
+        run_steps(study, Store(tmp_path / "store").create())
+
+
 def test_a_dataset_and_a_noise_come_from_beside_the_suite_and_train_nothing_again(study, tiny_model, tmp_path):
     parts = {"datasets": ["mine.py:counting"], "noise": {"mine.py:stutter": 1}, "methods": "ts", "oos_rate": None}
     path = write_suite(tmp_path / "suite.yaml", tiny_suite(tiny_model, **parts))
@@ -317,6 +334,7 @@ def test_a_noise_that_ignores_its_seed_is_refused_while_planning(study, tiny_mod
         ({"methods": [{"name": "mine.py:Shrink", "gama": 1}]}, "", "option of Shrink 'gama'; did you mean 'gamma'"),
         ({"methods": "mine.py:Bare"}, "class Bare(Calibrator): pass", "abstract.*_log_proba"),
         ({"methods": "mine.py:Lax"}, "class Lax(Shrink):\n def __init__(self, a=1): pass", "keep the argument a"),
+        ({"methods": [{"name": "mine.py:Shrink", "gamma": float("inf")}]}, "", "gamma of Shrink is inf, which"),
         ({}, "def broken(:", r"SyntaxError.*mine.py, line \d+"),
         ({}, "import no_such_library", r"No module named 'no_such_library' \(at .*mine.py, line \d+"),
         ({}, "raise SystemExit(3)", r"SystemExit: 3 \(at .*mine.py"),

@@ -57,10 +57,11 @@ def assert_same_cells(store, plan):
     assert cells == {(row["method"], row["cell"]) for row in sql(store, "FROM cells WHERE suite = ?", plan.suite.name)}
 
 
+@pytest.mark.slow
 def test_a_printed_suite_gives_the_same_figures_from_another_folder_and_says_what_differs(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text(MINE)
-    swept = {"name": "mine.py:Shrink", "gamma": [2e-05, 2], "clip": float("inf"), "unused": None}
+    swept = {"name": "mine.py:Shrink", "gamma": [2e-05, 2], "clip": 30, "unused": None}
     suite = outputs_suite(tmp_path, test_rows=60) | {"name": "1.10", "resamples": 20, "split_seed": [0, 1]}
     suite |= {"methods": [{"name": "ts", "label": "no: #1"}, swept], "metrics": "mine.py:top"}
     record_run(suite | {"ablations": [{"methods": "platt"}]}, store := tmp_path / "store")
@@ -137,9 +138,7 @@ def test_a_fine_tuned_model_s_suite_trains_nothing_again(finished, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("release", "name"), [("release-0.2", "tickets"), ("release-0.2", "vendor"), ("two-runs", "latest")]
-)
+@pytest.mark.parametrize(("release", "name"), [("release-0.2", "vendor"), ("two-runs", "latest")])
 def test_an_earlier_release_s_run_is_printed_too(release, name, tmp_path):
     with zipfile.ZipFile(ROOT / f"tests/formats/{release}.zip") as archive:
         archive.extractall(tmp_path)

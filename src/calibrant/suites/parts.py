@@ -14,6 +14,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, mod
 from calibrant.calibration.figures import ALWAYS_SCORED
 from calibrant.catalogue import DISTANCES, METHODS, METRICS, Registry, distance_signal
 from calibrant.errors import describe_failure, unknown_name
+from calibrant.hashing import key_of
 from calibrant.models.recipe import SngpSettings
 from calibrant.noise import NOISES
 from calibrant.plugins.names import short_name
@@ -77,9 +78,7 @@ TablePath = Annotated[Location, AfterValidator(from_suite_folder)]
 class Section(pydantic.BaseModel):
     """A mapping that refuses unknown keys, naming the nearest right one."""
 
-    model_config = pydantic.ConfigDict(
-        frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, ser_json_inf_nan="strings"
-    )
+    model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
     # The key that a bare value stands for.
     shorthand: ClassVar[str | None] = None
 
@@ -290,11 +289,19 @@ class _EstimatorPart(Part):
     @model_validator(mode="after")
     def _check(self) -> Self:
         try:
-            self.registry.get(self.name)(**self.options).check_settings()
+            (estimator := self.registry.get(self.name)(**self.options)).check_settings()
         except ValueError:
             raise
         except Exception as error:  # a plugin may raise anything
             raise ValueError(describe_failure(error)) from error
+        for key, value in estimator.get_params().items():
+            try:
+                key_of(value)
+            except (TypeError, ValueError):
+                raise ValueError(
+                    f"{key} of {short_name(self.name)} is {value!r}, which results cannot be keyed on; make it a "
+                    "finite number, a text, a list or None"
+                ) from None
         return self
 
 
