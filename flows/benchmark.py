@@ -2,16 +2,13 @@
 
 from typing import Any
 
-from prefect import State, flow
-from prefect.states import Completed, Failed
+from prefect import flow
 
 from calibrant._environment import data_mirror
-from calibrant.errors import UNSETTLED
 from calibrant.flows.flow_runs import state_after, worker_store
 from calibrant.flows.planning.plan import check_suite_name, make_plan
-from calibrant.flows.run.execution import execute, open_runner
+from calibrant.flows.run.execution import execute, final_state, open_runner
 from calibrant.flows.run.scheduling import ProgressListener
-from calibrant.flows.run.summary import Summary
 from calibrant.suites.loading import load_suite
 
 FLOW_NAME = "calibrant"
@@ -35,15 +32,3 @@ def benchmark(suite: str, store: str | None = None, data_dir: str | None = None,
             return final_state(execute(plan, runner, ProgressListener()))
     except Exception as error:  # Prefect would log whatever is raised
         return state_after(error, opened)
-
-
-def final_state(summary: Summary) -> State[Any]:
-    """How a run shows in Prefect."""
-    if any(problem.kind == "failed" for problem in summary.problems):
-        return Failed(message=f"Run {summary.run_id} had failures; see the view `failures`")
-    if summary.regressions:
-        named = " ".join(f"{each.subject} is {each.message}." for each in summary.regressions)
-        return Failed(name="Regressed", message=f"Run {summary.run_id}: {named}")
-    if summary.exit_code == UNSETTLED:
-        return Failed(name="Unsettled", message=f"Run {summary.run_id} could not be compared with its baseline")
-    return Completed(message=f"Run {summary.run_id}")

@@ -1,5 +1,6 @@
 """Runs a suite or the monitor from a command or from Python. Importing this does not import Prefect."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -28,10 +29,11 @@ def run_suite(
     """
     listener = listener or ProgressListener()
     with prefect_session(store.create()) as server:
-        from calibrant.flows.benchmark import FLOW_NAME, final_state
+        from calibrant.flows.benchmark import FLOW_NAME
         from calibrant.flows.flow_runs import run_as_flow
         from calibrant.flows.planning.plan import check_suite_name, make_plan
-        from calibrant.flows.run.execution import execute, open_runner
+        from calibrant.flows.run.execution import execute, final_state, open_runner
+        from calibrant.flows.servers.recovery import recover
 
         # Planned outside the flow, so that bad input never becomes a run.
         check_suite_name(store, suite)
@@ -40,7 +42,13 @@ def run_suite(
             server.wait()
             password = f" (its password is in {password_file(store)})" if server.is_own else ""
             listener.launched(suite.name, plan.device, server.url + password)
-            return run_as_flow(FLOW_NAME, suite.name, store, lambda: execute(plan, runner, listener), final_state)
+            try:
+                return run_as_flow(FLOW_NAME, suite.name, store, lambda: execute(plan, runner, listener), final_state)
+            except BaseException:
+                # Prefect calls a run Crashed even if it was stopped after its end. If this fails, the next run tries.
+                with suppress(Exception):
+                    recover(store)
+                raise
 
 
 def run_monitor(export: "MonitoredExport", options: "MonitorOptions", store: Store) -> "Findings":

@@ -60,3 +60,8 @@ def write_whole(path: Path, content: bytes) -> None:
     """Writes or replaces a file in one step."""
     with replacing(path) as draft:
         draft.write_bytes(content)
+
+
+def sqlite_uri(path: Path, driver: str = "") -> str:
+    # The URI's readers unquote it, and would end the path at a question mark.
+    return f"sqlite{driver}:///" + str(path).replace("%", "%25").replace("?", "%3F")

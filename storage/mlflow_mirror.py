@@ -1,34 +1,52 @@
-"""MLflow as a mirror of the results: a parent run for each run of a suite, and a child for each cell."""
+"""MLflow as a mirror of the results: a parent run for each run of a suite, and a child for each new cell."""
 
 import json
 import os
 import re
 import sqlite3
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 
 from calibrant._environment import set_defaults
 from calibrant.errors import RunError
+from calibrant.hashing import key_of
+from calibrant.storage.files import sqlite_uri
 from calibrant.storage.results.database import connect_to_runs, query
 from calibrant.storage.runs.live import LiveRun
 from calibrant.storage.store import Store
 
 _RUN_TAG = "calibrant.run_id"
+_CONTENT_TAG = "calibrant.content"
 _LONGEST_TAG = 5000
 _DIMENSIONS = ("dataset", "model", "training", "seed", "split_seed", "method", "distance", "ood_source", "ood_size")
 _STATUS = {"completed": "FINISHED", "failed": "FAILED"}
 # With MLflow's own defaults, one call to a server that is down hangs for minutes.
 _FEW_RETRIES = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1"}
 _SECONDS_TO_ANSWER = 5
+_COLUMNS_WITH_PATHS = (
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("tags", "value"),
+    ("logged_models", "artifact_location"),
+    ("model_versions", "storage_location"),
+)
+_CELLS = """
+SELECT c.*, k.settings AS recipe FROM cell_history c LEFT JOIN stored.checkpoints k
+  ON (k.run_id, k.dataset, k.model, k.training, k.seed) = (c.run_id, c.dataset, c.model, c.training, c.seed)
+ AND coalesce(k.split_seed = c.split_seed, true)
+WHERE c.run_id = ?"""
+_OTHER_RUNS = """
+SELECT run_id, list(cell) AS cells FROM runs JOIN stored.cells USING (run_id)
+WHERE suite = ? AND run_id <> ? GROUP BY run_id, started_at ORDER BY started_at"""
 
 
 def local_uri(store: Store) -> str:
-    # The URI's readers unquote it, and would end the path at a question mark.
-    return "sqlite:///" + str(store.root / "mlflow" / "mlflow.db").replace("%", "%25").replace("?", "%3F")
+    return sqlite_uri(store.root / "mlflow" / "mlflow.db")
 
 
 def mark_pending(store: Store, run_id: str) -> None:
@@ -36,20 +54,27 @@ def mark_pending(store: Store, run_id: str) -> None:
     (store.work / "unmirrored" / run_id).touch()
 
 
-def mirror_pending(store: Store) -> int:
-    """Copies each ended run that MLflow lacks, and returns how many. If it raises, they stay pending."""
-    with FileLock(store.work / "mlflow.lock"), connect_to_runs(store) as connection:
+def mirror_pending(
+    store: Store, ending: str | None = None, on_progress: Callable[[float], None] = lambda _: None
+) -> int:
+    """Copies each ended run that MLflow lacks, and returns how many. If it raises, they stay pending.
+
+    Args:
+        ending: The caller's own run. Any other that is still alive is left to copy itself.
+        on_progress: Takes the fraction that is done.
+    """
+    on_progress(0.0)
+    with FileLock(store.work / "mlflow.lock"):
+        markers = sorted((store.work / "unmirrored").glob("*"))
+        markers = [each for each in markers if each.name == ending or not LiveRun(store, each.name).is_alive]
         client, mirrored = open_client(store), 0
-        for marker in sorted((store.work / "unmirrored").glob("*")):
-            if LiveRun(store, marker.name).is_alive:
-                continue
-            for run in query(connection, "FROM runs WHERE run_id = ?", marker.name):
-                parent = _mirror(client, experiment_for(client, store, run["suite"]), connection, run)
-                # Only a link, because the report quotes messages.
-                if (report := store.report_of(marker.name)).exists():
-                    client.set_tag(parent, "calibrant.report", report.as_uri())
-                mirrored += 1
-            marker.unlink()
+        with connect_to_runs(store) as connection:
+            for done, marker in enumerate(markers):
+                for run in query(connection, "FROM runs WHERE run_id = ?", marker.name):
+                    for fraction in _mirror(client, store, connection, run):
+                        on_progress((done + fraction) / len(markers))
+                    mirrored += 1
+                marker.unlink()
         return mirrored
 
 
@@ -99,12 +124,14 @@ def _probe(client: Any) -> None:
 
 
 def _follow_move(store: Store) -> None:
-    """MLflow keeps absolute artifact paths, and has no call that changes them."""
+    """MLflow keeps absolute paths, and has no call that changes them."""
     record, here = store.root / "mlflow" / "location", _artifact_root(store)
     if record.exists() and (before := record.read_text()) != here and record.with_name("mlflow.db").exists():
+        old, new = (each.removesuffix("mlflow/artifacts") for each in (before, here))
         with closing(sqlite3.connect(record.with_name("mlflow.db"))) as database, database:
-            for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
-                database.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", (before, here))
+            tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
+            for table, column in ((table, column) for table, column in _COLUMNS_WITH_PATHS if table in tables):
+                database.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", (old, new))
     record.write_text(here)
 
 
@@ -113,24 +140,33 @@ def _artifact_root(store: Store) -> str:
 
 
 def experiment_for(client: Any, store: Store, suite: str) -> str:
-    """The id of a suite's experiment, which is made or restored if need be."""
+    """The id of a suite's experiment, which is made if need be."""
     if client.tracking_uri.startswith("databricks"):
         # There an experiment is a path in the workspace.
         suite = f"/Shared/calibrant-{suite.replace('/', '-')}"
-    if (experiment := client.get_experiment_by_name(suite)) is None:
-        location = None if os.environ.get("MLFLOW_TRACKING_URI") else _artifact_root(store)
-        return str(client.create_experiment(suite, location, {"mlflow.experimentKind": "custom_model_development"}))
-    if experiment.lifecycle_stage == "deleted":
-        client.restore_experiment(experiment.experiment_id)
-    return str(experiment.experiment_id)
+    name, number = suite, 1
+    # A deleted experiment keeps its name, and restoring it would bring back every run that it ever had.
+    while experiment := client.get_experiment_by_name(name):
+        if experiment.lifecycle_stage != "deleted":
+            return str(experiment.experiment_id)
+        name = f"{suite} ({(number := number + 1)})"
+    location = None if os.environ.get("MLFLOW_TRACKING_URI") else _artifact_root(store)
+    return str(client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"}))
 
 
-def _mirror(client: Any, experiment: str, connection: Any, run: dict[str, Any]) -> str:
-    """Returns the parent's id."""
-    run_id, started = run["run_id"], _milliseconds(run["started_at"])
-    ended = _milliseconds(run["finished_at"] or run["started_at"])
+class _Child(NamedTuple):
+    cell: str
+    name: str
+    parameters: dict[str, Any]
+    metrics: list[tuple[str, float, int]]
+
+
+def _mirror(client: Any, store: Store, connection: Any, run: dict[str, Any]) -> Iterator[float]:
+    """Yields the fraction that is done."""
+    run_id, experiment = run["run_id"], experiment_for(client, store, run["suite"])
+    started, ended = _milliseconds(run["started_at"]), _milliseconds(run["finished_at"] or run["started_at"])
     # Whatever an interrupted mirror left would count twice.
-    for stale in client.search_runs([experiment], f"tags.`{_RUN_TAG}` = '{run_id}'", max_results=50_000):
+    for stale in _search(client, experiment, run_id):
         client.delete_run(stale.info.run_id)
 
     def create(name: str, tags: dict[str, str], parameters: dict[str, Any], metrics: list[Any]) -> str:
@@ -144,18 +180,40 @@ def _mirror(client: Any, experiment: str, connection: Any, run: dict[str, Any]) 
         )
         return str(created)
 
+    children = _children(connection, run_id)
+    copied = _copied_before(client, experiment, connection, run, children)
     about = {key: run[key] for key in ("suite", "code_version", "device")} | json.loads(run["libraries"])
-    worse = query(connection, "FROM problems WHERE run_id = ? AND kind = 'regression' ORDER BY subject", run_id)
-    named = " ".join(f"{row['subject']} is {row['message']}." for row in worse)[:_LONGEST_TAG]
-    # MLflow shows the note as the run's description.
-    tags = {"calibrant.regression": named, "mlflow.note.content": named} if worse else {}
-    parent = create(f"{run['suite']} {run_id}", tags, about, [])
-    figures = defaultdict(list)
+    parent = create(f"{run['suite']} {run_id}", _parent_tags(store, connection, run_id, copied), about, [])
+    fresh = [content for content in children if content not in copied]
+    for done, content in enumerate(fresh):
+        yield done / len(fresh)
+        child, tags = children[content], {"mlflow.parentRunId": parent, _CONTENT_TAG: content}
+        client.set_terminated(create(child.name, tags, child.parameters, child.metrics), "FINISHED", ended)
+    client.set_terminated(parent, _STATUS.get(run["status"], "KILLED"), ended)
+
+
+def _parent_tags(store: Store, connection: Any, run_id: str, copied: dict[str, str]) -> dict[str, str]:
+    tags = {}
+    if worse := query(connection, "FROM problems WHERE run_id = ? AND kind = 'regression' ORDER BY subject", run_id):
+        tags["calibrant.regression"] = " ".join(f"{row['subject']} is {row['message']}." for row in worse)
+    if copied:
+        runs = ", ".join(sorted(set(copied.values())))
+        tags["calibrant.unchanged"] = f"{len(copied)} fitted method(s) are unchanged, and are under the run(s) {runs}."
+    if tags:
+        # MLflow shows the note as the run's description.
+        tags["mlflow.note.content"] = " ".join(tags.values())
+    # Only a link, because the report quotes messages.
+    if (report := store.report_of(run_id)).exists():
+        tags["calibrant.report"] = report.as_uri()
+    return {name: text[:_LONGEST_TAG] for name, text in tags.items()}
+
+
+def _children(connection: Any, run_id: str) -> dict[str, _Child]:
+    """One for each cell, by a hash of all that MLflow is told of it."""
+    figures, children = defaultdict(list), {}
     for figure in query(connection, "FROM stored.figures WHERE run_id = ?", run_id):
         figures[figure["cell"]].append(figure)
-    cells = """SELECT c.*, k.settings AS recipe FROM cell_history c
-               LEFT JOIN checkpoints k USING (run_id, dataset, model, training, seed) WHERE run_id = ?"""
-    for cell in query(connection, cells, run_id):
+    for cell in query(connection, _CELLS, run_id):
         dimensions = {key: cell[key] for key in _DIMENSIONS}
         # MLflow's lists and legends show only the start of a name.
         name = f"{cell['series']}, seed {cell['seed']}, {cell['dataset']}/{cell['model']}"
@@ -163,10 +221,27 @@ def _mirror(client: Any, experiment: str, connection: Any, run: dict[str, Any]) 
         swept = {key: str(value) for key, value in json.loads(cell["swept"]).items()}
         settings = json.loads(cell["recipe"] or "{}") | json.loads(cell["settings"]) | swept | dimensions
         fitted = [(f"fitted/{k}", v, 0) for k, v in json.loads(cell["parameters"]).items() if isinstance(v, float)]
-        child = create(name, {"mlflow.parentRunId": parent}, settings, _metrics(figures[cell["cell"]]) + fitted)
-        client.set_terminated(child, "FINISHED", ended)
-    client.set_terminated(parent, _STATUS.get(run["status"], "KILLED"), ended)
-    return parent
+        child = _Child(cell["cell"], name, settings, sorted(_metrics(figures[cell["cell"]]) + fitted))
+        children[key_of(repr(child))] = child
+    return children
+
+
+def _copied_before(
+    client: Any, experiment: str, connection: Any, run: dict[str, Any], children: dict[str, _Child]
+) -> dict[str, str]:
+    """Those of the children that MLflow has, each with the id of the run that brought it."""
+    copied: dict[str, str] = {}
+    wanted = f" AND tags.`{_CONTENT_TAG}` LIKE '%' AND attributes.status = 'FINISHED'"
+    # MLflow sends every figure of each child that it finds, so only runs that may have one of these are asked for.
+    for other in query(connection, _OTHER_RUNS, run["suite"], run["run_id"]):
+        if not {child.cell for content, child in children.items() if content not in copied}.isdisjoint(other["cells"]):
+            found = {each.data.tags[_CONTENT_TAG] for each in _search(client, experiment, other["run_id"], wanted)}
+            copied |= dict.fromkeys(found & children.keys(), other["run_id"])
+    return copied
+
+
+def _search(client: Any, experiment: str, run_id: str, condition: str = "") -> Any:
+    return client.search_runs([experiment], f"tags.`{_RUN_TAG}` = '{run_id}'{condition}", max_results=50_000)
 
 
 def _metrics(figures: list[dict[str, Any]]) -> list[tuple[str, float, int]]:

@@ -31,6 +31,10 @@ def install(where):
         stall(shutil, "copyfile", lambda *_: True)
     elif where == "record":
         stall(tables, "append", lambda store, table, *_: table == "figures")
+    elif where == "mirror":
+        from mlflow import MlflowClient
+
+        stall(MlflowClient, "set_terminated", lambda *_: True)
     elif where == "merge":
         stall(result_files, "write_table", lambda path, _: path.parent.name == "runs")
     else:

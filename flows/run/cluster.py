@@ -2,7 +2,8 @@
 
 import time
 from collections import Counter
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from dask.base import annotate
@@ -11,9 +12,9 @@ from prefect.context import SettingsContext, get_settings_context
 from prefect_dask.task_runners import DaskTaskRunner
 
 from calibrant._version import __version__
-from calibrant.errors import InputError, one_line
+from calibrant.errors import InputError, RunError, one_line
 from calibrant.flows.run.runners import StepRunner
-from calibrant.flows.servers.prefect_server import refusal_by_prefect
+from calibrant.flows.servers.prefect_server import close_connections, refusal_by_prefect
 from calibrant.models.devices import describe_device
 from calibrant.models.recipe import Precision
 from calibrant.storage.store import Store
@@ -74,8 +75,19 @@ class ClusterRunner(StepRunner):
     def submit(self, step: Step, run_id: str, after: list[Any]) -> Any:
         if step.stays_with_flow:
             return super().submit(step, run_id, after)
-        with annotate(resources={step.role: 1}):
+        with annotate(resources={step.role: 1}), self._watching_scheduler():
             return self._submit(self._cluster, step, run_id, after)
+
+    @contextmanager
+    def _watching_scheduler(self) -> Iterator[None]:
+        """Without its scheduler, Dask's client raises errors of many kinds, or gives the last answer that it had."""
+        try:
+            yield
+        finally:
+            if self._client.status != "running":
+                raise RunError(
+                    f"the Dask scheduler at {self._address} has gone; finished steps are kept, so start it and rerun"
+                )
 
     def _on_workers(self, function: Any, *arguments: Any, **options: Any) -> dict[str, Any]:
         try:
@@ -84,7 +96,8 @@ class ClusterRunner(StepRunner):
             raise InputError(f"a Dask worker cannot run calibrant ({one_line(error)}); install it there") from error
 
     def _workers(self) -> dict[str, dict[str, float]]:
-        workers = self._client.scheduler_info(n_workers=-1)["workers"]
+        with self._watching_scheduler():
+            workers = self._client.scheduler_info(n_workers=-1)["workers"]
         return {address: worker["resources"] for address, worker in workers.items()}
 
     def _offers(self) -> Counter[WorkerRole]:
@@ -104,6 +117,8 @@ def _fault_on_worker(store: str, settings: dict[str, Any], version: str) -> str 
         return f"has calibrant {__version__}; install {version} there"
     if not Store(store).exists:
         return f"cannot see the store {store}; mount it at that path on every machine"
+    # It would go on reporting its tasks to the server of the last run.
+    close_connections()
     # The settings that its tasks will be sent.
     with SettingsContext(**settings):
         refusal = refusal_by_prefect()

@@ -4,16 +4,18 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from filelock import FileLock
-from prefect import get_run_logger, runtime
+from prefect import State, get_run_logger, runtime
 from prefect.artifacts import create_markdown_artifact, create_progress_artifact, update_progress_artifact
 from prefect.events import emit_event
+from prefect.states import Completed, Failed
 
 from calibrant.dashboards.page import render_page
 from calibrant.dashboards.report import build_report
-from calibrant.errors import Problem, describe_failure, one_line
+from calibrant.errors import UNSETTLED, Problem, describe_failure, one_line
 from calibrant.flows.flow_runs import CancelledError, raise_if_cancelled
 from calibrant.flows.planning.plan import Plan
 from calibrant.flows.run.gate import apply_gate
@@ -55,41 +57,63 @@ def execute(plan: Plan, runner: StepRunner, listener: ProgressListener) -> Summa
     refresh_database(store)
     runner.start()
     recorder = Recorder(store, plan, live.run_id)
-    with _recorded(store, live, plan, flow_run, recorder):
-        submitted = _run_missing(plan, runner, live, recorder, listener)
-    gated = apply_gate(store, plan.suite, live.run_id)
-    uncertified = certify_run(store, live.run_id)
-    append(store, "problems", live.run_id, list(map(asdict, uncertified)))
-    compact_if_due(store)
-    problems = [*recorder.problems, *gated, *uncertified, *_report(store, plan, live.run_id, recorder), *_mirror(store)]
-    # Again, since each setting that the run swept is a column.
-    if not refresh_database(store):
-        advice = "its views are out of date; close it, or remove it if it is damaged, then run any `calibrant sql`"
-        problems.append(Problem("warning", str(store.database), advice))
-    summary = summarise(store, plan, live.run_id, problems)
-    _tell_prefect(plan.suite.name, summary)
-    settle_tasks(flow_run, expected=submitted)
+    with live.held():
+        with _recorded(store, live, plan, flow_run, recorder):
+            submitted = _run_missing(plan, runner, live, recorder, listener)
+            recorder.write()
+            listener.finishing("Comparing with the baseline, and certifying")
+            gated, uncertified = apply_gate(store, plan.suite, live.run_id), certify_run(store, live.run_id)
+            append(store, "problems", live.run_id, list(map(asdict, uncertified)))
+            problems = [*recorder.problems, *gated, *uncertified]
+            ending = final_state(Summary(live.run_id, [], problems, plan.suite.fail_on_regression))
+            live.note_ending(ending.model_dump_json(include={"type", "name", "message"}))
+        # A suite's first completed run is its baseline.
+        history.baseline_for(store, plan.suite.name, live.run_id)
+        compact_if_due(store)
+        listener.finishing("Writing the report")
+        problems += [*_report(store, plan, live.run_id, recorder), *_mirror(store, live.run_id, listener)]
+        # Again, since each setting that the run swept is a column.
+        if not refresh_database(store):
+            advice = "its views are out of date; close it, or remove it if it is damaged, then run any `calibrant sql`"
+            problems.append(Problem("warning", str(store.database), advice))
+        summary = summarise(store, plan, live.run_id, problems)
+        _tell_prefect(plan.suite.name, summary)
+        settle_tasks(flow_run, expected=submitted)
     return summary
+
+
+def final_state(summary: Summary) -> State[Any]:
+    """How a run shows in Prefect."""
+    if any(problem.kind == "failed" for problem in summary.problems):
+        return Failed(message=f"Run {summary.run_id} had failures; see the view `failures`")
+    if summary.regressions:
+        named = " ".join(f"{each.subject} is {each.message}." for each in summary.regressions)
+        return Failed(name="Regressed", message=f"Run {summary.run_id}: {named}")
+    if summary.exit_code == UNSETTLED:
+        return Failed(name="Unsettled", message=f"Run {summary.run_id} could not be compared with its baseline")
+    return Completed(message=f"Run {summary.run_id}")
 
 
 @contextmanager
 def _recorded(store: Store, live: LiveRun, plan: Plan, flow_run: str, recorder: Recorder) -> Iterator[None]:
-    with live.held():
-        suite, origin = plan.suite, str(plan.suite.file.path) if plan.suite.file else None
-        history.record_start(store, live.run_id, suite.name, suite.model_dump_json(), plan.device, flow_run, origin)
-        mark_pending(store, live.run_id)
-        try:
-            yield
-            recorder.write()
-        except BaseException as error:
-            was_stopped = isinstance(error, CancelledError) or not isinstance(error, Exception)
-            with suppress(OSError):
-                history.record_end(store, live.run_id, "interrupted" if was_stopped else "failed")
-            live.clear()
-            abandon_tasks(flow_run)
-            raise
-        failed = any(problem.kind == "failed" for problem in recorder.problems)
-        history.record_end(store, live.run_id, "failed" if failed else "completed")
+    suite, origin = plan.suite, str(plan.suite.file.path) if plan.suite.file else None
+    history.record_start(store, live.run_id, suite.name, suite.model_dump_json(), plan.device, flow_run, origin)
+    mark_pending(store, live.run_id)
+    try:
+        yield
+    except BaseException as error:
+        was_stopped = isinstance(error, CancelledError) or not isinstance(error, Exception)
+        if isinstance(error, Exception) and not was_stopped:
+            # What failed may be this very write.
+            with suppress(Exception):
+                recorder.write_after(error)
+        with suppress(OSError):
+            history.record_end(store, live.run_id, "interrupted" if was_stopped else "failed")
+        live.clear()
+        abandon_tasks(flow_run)
+        raise
+    failed = any(problem.kind == "failed" for problem in recorder.problems)
+    history.record_end(store, live.run_id, "failed" if failed else "completed")
 
 
 def _run_missing(plan: Plan, runner: StepRunner, live: LiveRun, recorder: Recorder, listener: ProgressListener) -> int:
@@ -142,9 +166,9 @@ def _report(store: Store, plan: Plan, run_id: str, recorder: Recorder) -> list[P
     return []
 
 
-def _mirror(store: Store) -> list[Problem]:
+def _mirror(store: Store, run_id: str, listener: ProgressListener) -> list[Problem]:
     try:
-        mirror_pending(store)
+        mirror_pending(store, run_id, partial(listener.finishing, "Copying to MLflow"))
     except Exception as error:  # MLflow is only a mirror, whatever it raises
         advice = "the results are safe, and the next run or `calibrant store mirror` will copy them"
         return [Problem("warning", "MLflow", f"not updated ({one_line(error, 100)}); {advice}")]

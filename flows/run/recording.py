@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from calibrant.calibration.choice import choose
-from calibrant.errors import Problem
+from calibrant.errors import Problem, describe_failure
 from calibrant.flows.planning.cells import Cell, PlannedCheckpoint
 from calibrant.flows.planning.plan import Plan
 from calibrant.flows.run.scheduling import Outcome
@@ -96,6 +96,11 @@ class Recorder:
             for table in sorted(self._rows, key=lambda name: name == "cells"):
                 tables.append(self._store, table, self._run_id, self._rows[table])
                 del self._rows[table]
+
+    def write_after(self, error: Exception) -> None:
+        """Records what had finished when `error` ended the run, and the error."""
+        self._note(Problem("failed", "the run", describe_failure(error)))
+        self.write()
 
     def _note(self, problem: Problem) -> None:
         if problem not in self.problems:

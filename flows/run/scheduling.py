@@ -39,6 +39,9 @@ class ProgressListener:
     def ended(self, outcome: Outcome) -> None:
         """One step has ended, well or not."""
 
+    def finishing(self, activity: str, fraction: float = 0.0) -> None:
+        """The steps have ended, and the run has come so far with this, such as writing its report."""
+
 
 def run_steps(
     steps: list[Step], runner: "StepRunner", run_id: str, on_wait: Callable[[list[Step]], None]

@@ -31,12 +31,12 @@ _BENCHMARK = "calibrant.flows.benchmark.benchmark"
 
 @dataclass(frozen=True)
 class ServedSuite:
-    """A suite of the user's own, as the command line gave it. Without `cron` its schedules stay as they are."""
+    """A suite of the user's own, as the command line gave it. Without `cron` its schedules keep their times."""
 
     name: str
     parameters: dict[str, str]
     cron: str | None
-    timezone: str
+    timezone: str | None
 
     @property
     def deployment(self) -> str:
@@ -44,17 +44,16 @@ class ServedSuite:
         return re.sub(r"[/%&><{}*]", "-", self.name)
 
     def schedule(self) -> CronSchedule | None:
-        """Raises InputError for a bad expression or time zone."""
+        """Raises InputError for a bad expression."""
         try:
             return None if self.cron is None else CronSchedule(cron=self.cron, timezone=self.timezone)
         except ValueError as error:
             raise InputError(
-                f"{self.cron!r} in {self.timezone!r} is not a schedule; give --cron five fields in quotes, such as "
-                '"0 2 * * *", and --timezone a name such as Europe/Paris'
+                f'{self.cron!r} is not a schedule; give --cron five fields in quotes, such as "0 2 * * *"'
             ) from error
 
 
-def deploy(client: SyncPrefectClient, store: Store, suites: list[ServedSuite]) -> None:
+def deploy(client: SyncPrefectClient, store: Store, suites: list[ServedSuite], timezone: str | None) -> None:
     """Creates the pool and the deployments that are missing, and applies what is new on the command line."""
     _create_pool(client)
     definitions = YAML(typ="safe").load(_DEFINITIONS)
@@ -72,6 +71,11 @@ def deploy(client: SyncPrefectClient, store: Store, suites: list[ServedSuite]) -
     found = {each.name: each for each in deployments(client) if each.entrypoint == _BENCHMARK}
     for suite in suites:
         _apply(client, found[suite.deployment], suite)
+    if timezone and not suites:
+        # A team's server also has the deployments of other stores.
+        for each in found.values():
+            if each.parameters.get("store") in (None, str(store.root)):
+                _apply(client, each, ServedSuite(each.name, {}, None, timezone))
 
 
 def deployments(client: SyncPrefectClient) -> list[DeploymentResponse]:
@@ -140,6 +144,10 @@ def _apply(client: SyncPrefectClient, deployment: DeploymentResponse, suite: Ser
         for old in deployment.schedules:
             client.delete_deployment_schedule(deployment.id, old.id)
         client.create_deployment_schedules(deployment.id, [actions.DeploymentScheduleCreate(schedule=schedule)])
+    elif suite.timezone:
+        for old in deployment.schedules:
+            moved = old.schedule.model_copy(update={"timezone": suite.timezone})
+            client.update_deployment_schedule(deployment.id, old.id, schedule=moved)
     client.update_deployment(deployment.id, actions.DeploymentUpdate(version=version))
 
 

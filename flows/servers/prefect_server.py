@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import secrets
 import warnings
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from filelock import FileLock
 from calibrant._environment import keep_libraries_quiet, set_defaults
 from calibrant.errors import InputError, one_line, without_secrets
 from calibrant.flows.servers.services import HOST, Service, free_port, python_module, web_app
+from calibrant.storage.files import sqlite_uri
 from calibrant.storage.store import Store
 
 if TYPE_CHECKING:
@@ -50,16 +52,16 @@ class PrefectServer(Service):
         self._starting = FileLock(store.work / "prefect.lock")
         self._migrated = store.root / "prefect" / f"migrated-{version('prefect')}"
         command = None
+        _check_proxies(*([HOST] if self.is_own else []))
         if self.is_own:
             self._starting.acquire()
             port = free_port(port)
             self.url = f"http://{HOST}:{port}"
             _use_own(store, f"{self.url}/api")
-            if self._migrated.exists() and self._migrated.with_name("prefect.db").exists():
-                # Finding that there is nothing to migrate takes a quarter of its start.
-                set_defaults({"PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false"})
-            else:
+            if not self._migrated.with_name("prefect.db").exists():
                 self._migrated.unlink(missing_ok=True)
+            # Finding that there is nothing to migrate takes a quarter of its start.
+            os.environ["PREFECT_SERVER_DATABASE_MIGRATE_ON_START"] = str(not self._migrated.exists())
             command = web_app("prefect", port)
         else:
             self.url = without_secrets(str(settings.ui_url))
@@ -95,13 +97,13 @@ def prefect_session(store: Store, port: int | None = None) -> Iterator[PrefectSe
             from prefect.context import SettingsContext, get_settings_context
             from prefect.settings import Settings
 
-            _close_connections()
+            close_connections()
             # Prefect read its settings when it was imported, before the server had an address.
             with SettingsContext(profile=get_settings_context().profile, settings=Settings()):
                 try:
                     yield server
                 finally:
-                    _close_connections()
+                    close_connections()
 
 
 def password_file(store: Store) -> Path:
@@ -164,8 +166,27 @@ def _use_own(store: Store, api_url: str) -> None:
     os.environ["PREFECT_SERVER_API_AUTH_STRING"] = os.environ["PREFECT_API_AUTH_STRING"] = _password(store)
     # The store's home has no profiles.
     os.environ.pop("PREFECT_PROFILE", None)
-    unproxied = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    os.environ["NO_PROXY"] = os.environ["no_proxy"] = ",".join(filter(None, [unproxied, HOST]))
+    # Under this name it overrules any other database that the environment names.
+    os.environ["PREFECT_SERVER_DATABASE_CONNECTION_URL"] = sqlite_uri(store.root / "prefect/prefect.db", "+aiosqlite")
+
+
+def _check_proxies(*direct: str) -> None:
+    """Adds `direct` to NO_PROXY, and writes that as Prefect's client reads it. Raises InputError for a bad proxy."""
+    import httpx
+
+    listed = (os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "").replace(" ", "").split(",")
+    # httpx fails on an IPv6 address in brackets, and on a range of them.
+    hosts = [re.sub(r"^\[(.*)](:\d+)?$", r"\1", host) for host in listed if host and not re.match(r".*:.*:.*/", host)]
+    # Other clients take a star to mean every host only when it stands alone.
+    os.environ["NO_PROXY"] = os.environ["no_proxy"] = "*" if "*" in hosts else ",".join([*hosts, *direct])
+    try:
+        # It sends nothing, so it need load no certificates.
+        httpx.Client(verify=False).close()
+    except (ImportError, ValueError, httpx.InvalidURL) as error:
+        raise InputError(
+            f"the proxy settings cannot be used ({one_line(error, 120)}); give HTTP_PROXY, HTTPS_PROXY and ALL_PROXY "
+            "an http://, https:// or socks5:// address, or set NO_PROXY to *"
+        ) from error
 
 
 def _hand_down(settings: "Settings") -> None:
@@ -212,7 +233,7 @@ def _prefect_kept_off_the_console() -> Iterator[None]:
         yield
 
 
-def _close_connections() -> None:
+def close_connections() -> None:
     """Sends the logs and events still queued. Their senders would otherwise stay tied to one server's address."""
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker

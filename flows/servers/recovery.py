@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 from uuid import UUID
 
+from prefect import State
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId, TaskRunFilter
 from prefect.exceptions import ObjectNotFound
@@ -29,20 +30,25 @@ def recover(store: Store) -> None:
     # On a full disk a run can clear its marker, yet fail to record its end.
     for run_id in sorted({*history.unended(store), *(live.run_id for live in LiveRun.all(store))}):
         if not (live := LiveRun(store, run_id)).is_alive:
-            for event in history.events_of(store, live.run_id)[:1]:
-                close_in_prefect(event["prefect_flow_run"], "Its process ended before it did")
+            events = history.events_of(store, live.run_id)
+            # It may have been stopped after its end, while it wrote its report or MLflow's copy.
+            ending = live.ending if any(event["status"] != "running" for event in events) else None
+            for event in events[:1]:
+                close_in_prefect(event["prefect_flow_run"], "Its process ended before it did", ending)
             history.record_end(store, live.run_id, "crashed")
             live.clear()
 
 
-def close_in_prefect(flow_run: str, reason: str) -> None:
-    """Ends a flow run that is still open, with its tasks."""
+def close_in_prefect(flow_run: str, reason: str, ending: str | None = None) -> None:
+    """Ends a flow run that is still open, with its tasks. `ending` is a state as JSON, which replaces any other."""
     # It is not found when that run used another server.
     with get_client(sync_client=True) as client, suppress(ObjectNotFound):
         state = client.read_flow_run(UUID(flow_run)).state
-        if state is None or not state.is_final():
-            ending = Cancelled if state and state.is_cancelling() else Crashed
-            client.set_flow_run_state(UUID(flow_run), ending(message=reason), force=True)
+        if ending:
+            client.set_flow_run_state(UUID(flow_run), State.model_validate_json(ending), force=True)
+        elif state is None or not state.is_final():
+            stopped = Cancelled if state and state.is_cancelling() else Crashed
+            client.set_flow_run_state(UUID(flow_run), stopped(message=reason), force=True)
         _crash_open_tasks(client, flow_run, reason)
 
 

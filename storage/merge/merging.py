@@ -25,8 +25,6 @@ from calibrant.storage.runs.live import cleanup_lock, refuse_while_running
 from calibrant.storage.store import Store
 
 _MONITOR_TABLES = ("monitor_windows", "monitor_groups")
-# A run adds to these after its end, so an earlier merge may have had only some of its rows.
-_WRITTEN_LATE = ("problems", "baseline_checks")
 _OF_MANY_RUNS = ("compact", "merged", "migrated")
 _RUNS = """
 SELECT run_id, bool_or(status <> 'running') AS has_ended,
@@ -89,7 +87,7 @@ class _Merger:
         self._done.runs = sorted(their_runs - my_runs)
         self._take_artifacts()
         self._take_shared_files(their_runs)
-        self._take_rows(their_runs)
+        self._take_rows()
         self._note_weights()
         my_latest = _by_suite(self._mine, _LATEST, list(my_runs))
         my_baselines, their_baselines = _by_suite(self._mine, _BASELINES), _by_suite(self._theirs, _BASELINES)
@@ -159,15 +157,13 @@ class _Merger:
                 else:
                     write_table(target, self._keys.apply(pq.read_table(pa.BufferReader(content))))
 
-    def _take_rows(self, their_runs: set[str]) -> None:
+    def _take_rows(self) -> None:
         passes = self._theirs.values("monitor_windows", "run_id") - self._mine.values("monitor_windows", "run_id")
-        is_monitor_damaged = any(path.match("monitor_*/*") for path in self._theirs.damaged)
+        if any(path.match("monitor_*/*") for path in self._theirs.damaged):
+            passes = set()
         for table in RUN_TABLES.keys() - {"baselines"}:
-            if table in _MONITOR_TABLES:
-                run_ids = set() if is_monitor_damaged else passes
-            else:
-                run_ids = their_runs if table in _WRITTEN_LATE else set(self._done.runs)
-            self._new_rows[table].append(self._mine.add(table, self._keys.apply(self._theirs.of_runs(table, run_ids))))
+            rows = self._theirs.of_runs(table, passes if table in _MONITOR_TABLES else self._done.runs)
+            self._new_rows[table].append(self._mine.add(table, self._keys.apply(rows)))
 
     def _note_weights(self) -> None:
         rows = self._theirs.of_runs("checkpoints", self._done.runs).to_pylist()

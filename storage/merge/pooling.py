@@ -6,7 +6,7 @@ Nothing else then needs to know of parts: the views, the report and `export` see
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Set
-from datetime import timedelta
+from datetime import datetime, timedelta
 from operator import itemgetter
 from pathlib import PurePath
 from typing import Any
@@ -14,20 +14,18 @@ from typing import Any
 from calibrant.calibration.candidates import SELECTORS
 from calibrant.hashing import key_of
 from calibrant.outputs.source import Role
-from calibrant.storage.merge.rows import Row, Rows
+from calibrant.storage.merge.rows import BY_CHECKPOINT, Row, Rows
 from calibrant.storage.runs.saved_runs import CheckpointRecord
 
 # The keys of a suite along which it may be split, and those that change no figure.
-_AXES = ("seeds", "datasets", "models", "training", "ablations")
+_AXES = ("seeds", "split_seed", "datasets", "models", "training", "ablations")
 _WITHOUT_EFFECT = ("regression_tolerance", "fail_on_regression", "report_texts", "commits", "fingerprints")
-# What may differ among a model's seeds. Each machine takes the precision that suits it.
-_OF_ONE_SEED = ("seed", "precision", "training_precision")
-_BY_CHECKPOINT = ("cells", "checkpoints", "row_sets", "records")
+# What may differ among a model's repeats. Each machine takes the precision that suits it.
+_OF_ONE_SEED = ("seed", "rows", "precision", "training_precision")
 _BY_RUN = ("artifacts", "problems", "baseline_checks")
 _INSTANT = timedelta(microseconds=1)
 
 _checkpoint = itemgetter(*SELECTORS)
-_model = itemgetter(*(name for name in SELECTORS if name != "seed"))
 
 
 def difference(one: Rows, other: Rows) -> str | None:
@@ -38,10 +36,7 @@ def difference(one: Rows, other: Rows) -> str | None:
         if ours[key] != theirs[key]:
             return f"`{key}`"
     ours, theirs = _models(one), _models(other)
-    for subject, what in sorted(ours.keys() & theirs.keys()):
-        if ours[subject, what] != theirs[subject, what]:
-            return f"the {what} of {'/'.join(map(str, subject))}"
-    return None
+    return next((what for what in sorted(ours.keys() & theirs.keys()) if ours[what] != theirs[what]), None)
 
 
 def pool(older: Rows, newer: Rows, kept_apart: Set[str]) -> Rows | None:
@@ -64,7 +59,7 @@ def pool(older: Rows, newer: Rows, kept_apart: Set[str]) -> Rows | None:
     for place in used:
         # Two checkpoints may share a cell, whose figures must land once.
         earlier = {row["cell"] for row in pooled["cells"]}
-        for table in _BY_CHECKPOINT:
+        for table in BY_CHECKPOINT:
             pooled[table] += [row for row in runs[place][table] if source.get(_checkpoint(row)) == place]
         added = {row["cell"] for row in pooled["cells"]} - earlier
         pooled["figures"] += [row for row in runs[place]["figures"] if row["cell"] in added]
@@ -83,7 +78,7 @@ def last_event(run: Rows) -> Row:
     return max(run["runs"], key=lambda row: (row["status"] != "running", row["recorded_at"]))
 
 
-def _events(parts: list[Row], started_at: Any) -> Iterator[Row]:
+def _events(parts: list[Row], started_at: datetime) -> Iterator[Row]:
     suites = [json.loads(part["settings"]) for part in parts]
     suite = suites[-1] | {axis: _joined([each.get(axis, []) for each in suites]) for axis in _AXES}
     about = parts[-1] | {"started_at": started_at, "prefect_flow_run": None, "settings": json.dumps(suite)}
@@ -95,27 +90,29 @@ def _events(parts: list[Row], started_at: Any) -> Iterator[Row]:
     yield about | {"status": "completed" if is_whole else "failed", "recorded_at": ended_at}
 
 
-def _joined(lists: list[list[Any]]) -> list[Any]:
+def _joined(axes: list[Any]) -> list[Any]:
     """Each entry once, in the order of their first mention."""
 
     def identity(entry: Any) -> str:
         name = isinstance(entry, dict) and (entry.get("label") or entry.get("name"))
         return key_of([name, entry.get("datasets")] if name else _without_folders(entry))
 
-    return list({identity(entry): entry for entries in lists for entry in entries}.values())
+    entries = (entry for each in axes for entry in (each if isinstance(each, list) else [each]))
+    return list({identity(entry): entry for entry in entries}.values())
 
 
-def _models(run: Rows) -> dict[tuple[tuple[Any, ...], str], set[str]]:
-    """What a model's seeds must have in common, by the model and a name for it."""
+def _models(run: Rows) -> dict[str, set[str]]:
+    """What a model's seeds must have in common, by a name for it."""
     found = defaultdict(set)
     for row in run["checkpoints"]:
         settings = {key: value for key, value in json.loads(row["settings"]).items() if key not in _OF_ONE_SEED}
-        found[_model(row), "files"].add(row["model_fingerprint"])
-        found[_model(row), "settings"].add(key_of(_without_folders(settings)))
+        found["the files of {dataset}/{model}/{training}".format_map(row)].add(row["model_fingerprint"])
+        found["the settings of {dataset}/{model}/{training}".format_map(row)].add(key_of(_without_folders(settings)))
     for row in run["records"]:
+        of_split = "{dataset}/{model} for the split seed {split_seed}".format_map(row)
         for rows in CheckpointRecord.from_json(row["record"]).outputs.sets:
             if rows.role in (Role.TRAIN, Role.EVALUATE) and not rows.noise:
-                found[_model(row), f"{rows.name} rows"].add(rows.texts.key)
+                found[f"the {rows.name} rows of {of_split}"].add(rows.texts.key)
     return found
 
 

@@ -16,6 +16,14 @@ Row = dict[str, Any]
 # By table.
 Rows = dict[str, list[Row]]
 
+# The tables whose rows each belong to one checkpoint.
+BY_CHECKPOINT = ("cells", "checkpoints", "row_sets", "records")
+# Earlier releases have it only among a run's settings.
+_FILL_SPLIT_SEED = """
+UPDATE stored.{0} own SET split_seed = coalesce(
+    (SELECT max(try_cast(settings ->> 'split_seed' AS BIGINT)) FROM stored.runs WHERE run_id = own.run_id), 0)
+WHERE split_seed IS NULL"""
+
 
 @dataclass
 class RunTables:
@@ -31,6 +39,8 @@ class RunTables:
         # Whatever marks a run or a window as finished is read before the rest of its rows.
         for name in sorted(RUN_TABLES, key=lambda name: name not in ("runs", "monitor_windows")):
             tables.damaged += load_table(tables.connection, store, name)
+        for name in BY_CHECKPOINT:
+            tables.connection.execute(_FILL_SPLIT_SEED.format(name))
         return tables
 
     def query(self, sql: str, *parameters: object) -> list[Row]:

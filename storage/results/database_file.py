@@ -16,6 +16,11 @@ from calibrant.storage.store import Store
 
 # Columns, of any table, that can hold words of a message. A problem's `message` may quote one.
 _WITH_WORDS = {"text", "text_pair", "topic", "examples", "reason", "message"}
+# The views must name the store's folder, so a copy of the file would show the original's rows. Older releases of DuckDB
+# keep a relative path as it was given, and then nothing can be told.
+_IS_IN_PLACE = """(
+SELECT CASE WHEN bool_or(path = {path} OR NOT starts_with(path, '/')) THEN true ELSE error({refusal}) END
+FROM duckdb_databases())"""
 
 
 def refresh_database(store: Store) -> bool:
@@ -89,11 +94,13 @@ def _attach_new(connection: duckdb.DuckDBPyConnection, path: Path, name: str) ->
 
 def _definitions(store: Store) -> str:
     statements = ["CREATE SCHEMA IF NOT EXISTS stored;"]
+    refusal = f"these views were written for {store.database}; run any `calibrant sql` on this store to renew them"
+    guard = _IS_IN_PLACE.format(path=quoted(store.database), refusal=quoted(refusal))
     for name in TABLES:
         pattern = quoted(glob.escape(str(store.results / name)) + "/[!.]*.parquet")
         source = f"read_parquet({pattern}, union_by_name = true, hive_partitioning = false)"
         rows = "DISTINCT *" if name in RUN_TABLES else "*"
-        statements.append(f"CREATE OR REPLACE VIEW stored.{name} AS SELECT {rows} FROM {source};")
+        statements.append(f"CREATE OR REPLACE VIEW stored.{name} AS SELECT {rows} FROM {source} WHERE {guard};")
     with duckdb.connect(config=OFFLINE) as connection:
         connection.execute(statements[0])
         load_table(connection, store, "cells")

@@ -9,9 +9,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from calibrant.errors import InputError
+from calibrant.storage.files import write_whole
 from calibrant.storage.store import Store
 
 _SECONDS_BETWEEN_REPORTS = 0.3
+_ENDING = "ending.json"
 
 
 class RunEndedError(Exception):
@@ -51,8 +53,21 @@ class LiveRun:
                 self._folder.mkdir()
             try:
                 yield
-            finally:
-                self.clear()
+            except BaseException:
+                if self.ending is None:
+                    self.clear()
+                raise
+            self.clear()
+
+    def note_ending(self, ending: str) -> None:
+        """Keeps how the run ended for whoever finds it dead, should it be stopped before it has told Prefect."""
+        write_whole(self._folder / _ENDING, ending.encode())
+
+    @property
+    def ending(self) -> str | None:
+        with suppress(FileNotFoundError):
+            return (self._folder / _ENDING).read_text("utf-8")
+        return None
 
     @property
     def is_alive(self) -> bool:

@@ -17,6 +17,7 @@ from calibrant.storage.store import Store
 
 def test_it_ends_on_one_table_with_no_chatter_and_no_process(finished):
     ours = ("Running tiny", "warning: travel", "Run 2", "Report: ", "The lowest Brier")
+    ours += "Comparing with the baseline", "Writing the report", "Copying to MLflow"
     for line in filter(None, finished.err.splitlines()):
         assert line.startswith(ours) or "step(s) to run" in line or " travel" in line, line
     assert [line.split()[0] for line in finished.out.splitlines()[-6:-2]] == ["uncalibrated", "ts", "dac", "dac_plus"]

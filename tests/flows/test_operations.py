@@ -66,7 +66,7 @@ def test_serve_refuses_bad_input_before_it_starts_anything(cli, tmp_path):
     store = "--store", tmp_path
     assert "needs a suite" in cli("serve", "--cron", "0 2 * * *", *store, expect=2)
     assert "is not a schedule" in cli("serve", "demo", "--cron", "0 25 * * *", *store, expect=2)
-    assert "is not a schedule" in cli("serve", "demo", "--cron", "0 2 * * *", "--timezone", "Paris", *store, expect=2)
+    assert "time zone" in cli("serve", "demo", "--timezone", "Paris", *store, expect=2)
     assert "no suite file" in cli("serve", tmp_path / "absent.yaml", *store, expect=2)
     with only_serving(Store(tmp_path).create()):
         assert "already being served" in cli("serve", *store, expect=2)

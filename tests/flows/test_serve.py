@@ -85,7 +85,8 @@ def test_a_schedule_survives_a_kill_and_turns_to_a_regression_in_every_ui(tiny_m
         (killed,) = wait_until(lambda: scheduled_runs(api, "Running"), 400, 1)
         process.kill()
 
-    with serving(store) as (process, again, api):
+    with serving(store, "--timezone", "Asia/Tokyo") as (process, again, api):
+        assert "calibrant/own (* * * * * Asia/Tokyo)" in again["Deployments"]
         assert again["Prefect"] == urls["Prefect"] and deployments(api)["nightly"]["parameters"] == edit["parameters"]
         assert api.get(f"/flow_runs/{killed['id']}").json()["state_type"] == "CRASHED"
         done = wait_until(lambda: scheduled_runs(api, "Completed", "Failed"), 600, 2)[0]

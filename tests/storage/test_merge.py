@@ -245,12 +245,11 @@ def test_a_run_that_goes_on_there_is_taken_when_it_has_ended(stores):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("where", ["outputs", "merge"])
-def test_a_killed_merge_shows_nothing_and_can_be_repeated(cli, stores, tmp_path, where):
+def test_a_killed_merge_shows_nothing_and_can_be_repeated(cli, stores, tmp_path):
     mine, theirs = stores
     own, figures = sql(mine, FIGURES), sql(mine, FIGURES) + sql(theirs, FIGURES)
     with running(
-        "store", "merge", theirs, "--store", mine, module="faults", env=stall_env(where, tmp_path / "stalled")
+        "store", "merge", theirs, "--store", mine, module="faults", env=stall_env("merge", tmp_path / "stalled")
     ):
         wait_until((tmp_path / "stalled").exists)
     assert sql(mine, FIGURES) == own and len(sql(mine, "FROM runs")) == 1

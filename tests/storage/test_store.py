@@ -47,6 +47,9 @@ def test_a_newer_format_is_refused(cli, tmp_path):
 def test_a_moved_store_opens_and_keeps_the_users_own_tables(cli, finished, store_copy):
     with duckdb.connect(store_copy / "results.duckdb") as connection:
         connection.execute("CREATE TABLE notes AS SELECT 'mine' AS note")
+        for view in ("results", "texts"):
+            with pytest.raises(duckdb.Error, match="run any `calibrant sql` on this store"):
+                connection.sql(f"SELECT count(*) FROM {view}").fetchall()
     cli("sql", "latest", "--store", store_copy)
     with duckdb.connect(store_copy / "results.duckdb") as connection:
         assert connection.sql("FROM notes").fetchall() == [("mine",)]
@@ -131,19 +134,6 @@ def test_an_exported_database_stands_alone(cli, finished, store_copy, tmp_path):
     with duckdb.connect(tmp_path / "all's.duckdb", read_only=True) as connection:
         assert connection.sql(FIGURES).to_arrow_table().to_pylist() == finished.figures
         assert connection.sql("FROM mistakes").fetchall()
-
-
-@pytest.mark.slow
-def test_the_mirror_is_rebuilt_without_repeats(cli, store_copy):
-    from mlflow import MlflowClient
-
-    from calibrant.storage.mlflow_mirror import local_uri
-
-    shutil.rmtree(store_copy / "mlflow")
-    for _ in range(2):
-        cli("store", "mirror", "--store", store_copy)
-        client = MlflowClient(local_uri(Store(store_copy)))
-        assert len(client.search_runs([client.get_experiment_by_name("tiny").experiment_id])) == 5
 
 
 @pytest.mark.slow

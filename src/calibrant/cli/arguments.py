@@ -102,7 +102,7 @@ def build_parser() -> argparse.ArgumentParser:
     serve = _command(commands, "serve", "serve", "as ui, with a worker and scheduled runs", "--store", "--data-dir")
     serve.add_argument("suites", metavar="SUITE", nargs="*", help="a suite to deploy under its own name")
     serve.add_argument("--cron", help='when to run it, such as "0 2 * * *" (default: as it was set before)')
-    serve.add_argument("--timezone", default="UTC", help="of --cron, such as Europe/Paris (default: UTC)")
+    serve.add_argument("--timezone", help="of the schedules, such as Europe/Paris (default: UTC for a new --cron)")
     serve.add_argument("--dask", metavar="ADDRESS", help="run it on the workers of this Dask scheduler")
     _add_housekeeping(commands.add_parser("store", help="look after a store"))
     return parser

@@ -1,8 +1,11 @@
 """`calibrant run` and `calibrant plan`."""
 
 import inspect
+import re
 import time
 from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import Any
 
@@ -15,6 +18,7 @@ from calibrant._environment import data_mirror
 from calibrant.cli.arguments import options_of
 from calibrant.cli.output import note, plain, print_figures, print_rows
 from calibrant.dashboards.blocks import HEADINGS, HOW_TO_READ
+from calibrant.errors import Problem
 from calibrant.flows.run.scheduling import Outcome, ProgressListener
 from calibrant.storage.store import Store
 from calibrant.suites.loading import suite_from_options
@@ -24,6 +28,7 @@ from calibrant.tasks.step import Step
 _MOST_FAILURES_SHOWN = 10
 _SECONDS_BETWEEN_LINES = 30
 _WORTH_A_LINE = 5
+_MANY_ALIKE = 2
 _LARGE_GRID = 1000
 
 
@@ -31,7 +36,8 @@ def run(arguments: Namespace) -> int:
     with closing(ProgressBars()) as bars:
         summary = api.run(**options_of(arguments), watcher=bars)
     failures = [problem for problem in summary.problems if problem.kind == "failed"]
-    note(*(problem for problem in summary.problems if problem.kind != "failed"), *failures[:_MOST_FAILURES_SHOWN])
+    others = [problem for problem in summary.problems if problem.kind != "failed"]
+    note(*_grouped(others, ", in the view `problems`"), *failures[:_MOST_FAILURES_SHOWN])
     if failures:
         note(f"{len(failures)} step(s) did not finish (see the view `failures`); the next run does only those.")
     store = Store(arguments.store)
@@ -76,7 +82,7 @@ def plan(arguments: Namespace) -> None:
     lines += [("prepare", p.subject, "CPU", "skipped", p.message) for p in planned.problems if p.kind == "skipped"]
     columns = "stage", "subject", "role", "status", "settings"
     print_rows([dict(zip(columns, line, strict=True)) for line in lines], arguments.format)
-    note(*(problem for problem in planned.problems if problem.kind != "skipped"))
+    note(*_grouped(problem for problem in planned.problems if problem.kind != "skipped"))
     if not is_large:
         note(str(size))
     note(f"{len(missing)} step(s) to run on {planned.device}, {len(planned.steps) - len(missing)} already stored")
@@ -142,6 +148,31 @@ class ProgressBars(ProgressListener):
             note(f"{outcome.step.name}: failed")
         elif outcome.where.get("seconds", 0) > _WORTH_A_LINE:
             note(f"{outcome.step.name}: done in {_duration(outcome.where['seconds'])}")
+
+    def finishing(self, activity: str, fraction: float = 0.0) -> None:
+        is_new = activity not in self._bars
+        if is_new:
+            for bar in self._bars.values():
+                self._progress.remove_task(bar)
+            self._bars = {activity: self._progress.add_task(activity, total=1.0)}
+        self._progress.update(self._bars[activity], completed=fraction)
+        if not self._draws and (is_new or time.monotonic() - self._logged_at > _SECONDS_BETWEEN_LINES):
+            self._logged_at = time.monotonic()
+            note(activity if is_new else f"{activity}: {fraction:.0%}")
+
+
+def _grouped(problems: Iterable[Problem], elsewhere: str = "") -> Iterator[str]:
+    """A line for each problem, but only one for many that differ in nothing but their subjects and numbers."""
+    groups = defaultdict(list)
+    for problem in problems:
+        # Each regression has figures of its own to read.
+        is_verdict = problem.kind in ("regression", "unsettled")
+        groups[problem if is_verdict else (problem.kind, re.sub(r"\d[\d.,e-]*", "", problem.message))].append(problem)
+    for first, *others in groups.values():
+        if len(others) < _MANY_ALIKE:
+            yield from map(str, [first, *others])
+        else:
+            yield f"{first} (and {len(others)} more like it{elsewhere})"
 
 
 def _duration(seconds: float) -> str:

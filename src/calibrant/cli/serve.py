@@ -16,6 +16,7 @@ from calibrant.flows.servers import deployments
 from calibrant.flows.servers.prefect_server import password_file, prefect_session
 from calibrant.flows.servers.recovery import recover
 from calibrant.flows.servers.services import HOST, Service, free_port, only_serving, web_app
+from calibrant.monitoring.times import zone_named
 from calibrant.storage.mlflow_mirror import create_local, local_uri
 from calibrant.storage.results.database_file import refresh_database
 from calibrant.storage.store import Store
@@ -42,7 +43,7 @@ def serve(arguments: Namespace) -> None:
             # Any worker of the team's pool may take the run, and its own store may be another.
             suites = [replace(suite, parameters=suite.parameters | {"store": str(store.root)}) for suite in suites]
         with get_client(sync_client=True) as client:
-            deployments.deploy(client, store, suites)
+            deployments.deploy(client, store, suites, arguments.timezone)
             servers.addresses["Deployments"] = deployments.describe(client)
         servers.services.append(stack.enter_context(deployments.working(store, servers.prefect.is_own)))
         servers.stay()
@@ -50,6 +51,9 @@ def serve(arguments: Namespace) -> None:
 
 def _suites(arguments: Namespace, mirror: Path | None) -> list[deployments.ServedSuite]:
     """Read now, so that a mistake in one shows at once and not at night."""
+    if arguments.timezone is not None:
+        zone_named(arguments.timezone)
+    timezone = arguments.timezone or (arguments.cron and "UTC")
     if not arguments.suites:
         for flag in ("cron", "dask"):
             if getattr(arguments, flag) is not None:
@@ -63,7 +67,7 @@ def _suites(arguments: Namespace, mirror: Path | None) -> list[deployments.Serve
         options = {"data_dir": mirror, "dask": arguments.dask}
         parameters = {name: str(value) for name, value in options.items() if value}
         parameters["suite"] = str(path.absolute()) if path.is_file() else given
-        suite = deployments.ServedSuite(load_suite(given).name, parameters, arguments.cron, arguments.timezone)
+        suite = deployments.ServedSuite(load_suite(given).name, parameters, arguments.cron, timezone)
         suite.schedule()
         if suites.setdefault(suite.deployment, suite) != suite:
             raise InputError(f"two suites are named {suite.name!r}; give {given} a `name:` of its own")
