@@ -25,6 +25,7 @@ _STAGES = {
     "grid": "pipelines",
     "short_job": "pipelines",
     "growth": "pipelines",
+    "sweep": "pipelines",
 }
 _SLOW = ("precision", "recall", "wide_recall", "serving", "shipping", "grid", "growth")
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.faiss_peer import working_blas
-from benchmarks.processes import cost_of, run_suite
+from benchmarks.processes import Cost, cost_of, run_suite
 from benchmarks.setting import MINILM, TINY, Setting
 from benchmarks.timing import Line, alternate
 from calibrant.flows.planning.plan import make_plan
@@ -74,10 +74,38 @@ def growth(setting: Setting) -> Iterator[Line]:
     base = run_suite(setting, "usual", usual)
     larger = {"rows": _suite(model, train=30_000, test=5000), "grid": usual | {"seeds": list(range(10))}}
     for name, suite in larger.items():
-        cost = run_suite(setting, f"more-{name}", suite)
-        figure = f"{cost.seconds / base.seconds:.1f}× the time, {cost.gigabytes / base.gigabytes:.2f}× the memory"
-        detail = f"{cost.seconds:.0f} s, {cost.gigabytes:.2f} GB against {base.seconds:.0f} s, {base.gigabytes:.2f} GB"
-        yield Line(f"Ten times the {name}", "the usual size", figure, detail)
+        yield _against(f"Ten times the {name}", run_suite(setting, f"more-{name}", suite), "the usual size", base)
+
+
+def sweep(setting: Setting) -> Iterator[Line]:
+    """On saved outputs, so that no training hides what each cell costs."""
+    generator, arrays = np.random.default_rng(0), dict[str, Any]()
+    for split, outside in (("train", 0), ("validation", 200), ("test", 200)):
+        labels = np.r_[generator.integers(10, size=1000), np.full(outside, -1)]
+        embeddings = generator.normal(size=(len(labels), 32)) + 3 * (labels[:, None] == np.arange(32))
+        arrays |= {
+            f"{split}_logits": 4 * embeddings[:, :10],
+            f"{split}_embeddings": embeddings,
+            f"{split}_labels": labels,
+        }
+    np.savez(path := setting.scratch / "outputs.npz", **arrays)
+    ends = [0.5, 1, 2] if setting.quick else [0.5, 1, 2, 3, 4, 5, 6, 7, 8, 10]
+    suite: dict[str, Any] = {"name": "sweep", "datasets": "saved", "models": {"outputs": str(path)}, "resamples": 200}
+    suite |= {"methods": {"name": "dac", "grid_end": ends}}
+    width = 1 if setting.quick else 3
+    narrow, wide = (
+        run_suite(setting, f"sweep-{count}", suite | {"distances": {"name": "knn", "k": [*range(1, count + 1)]}})
+        for count in (width, 10 * width)
+    )
+    few, many = ([row["ece"] for row in json.loads(cost.output)] for cost in (narrow, wide))
+    assert len(many) == 10 * len(few) == 10 * width * len(ends) and set(few) <= set(many)
+    yield _against(f"A sweep of {len(many)} cells", wide, f"One of {len(few)}", narrow)
+
+
+def _against(stage: str, cost: Cost, peer: str, base: Cost) -> Line:
+    figure = f"{cost.seconds / base.seconds:.1f}× the time, {cost.gigabytes / base.gigabytes:.2f}× the memory"
+    detail = f"{cost.seconds:.0f} s, {cost.gigabytes:.2f} GB against {base.seconds:.0f} s, {base.gigabytes:.2f} GB"
+    return Line(stage, peer, figure, detail)
 
 
 def seconds_in_tasks(store: Path) -> float:

@@ -24,7 +24,7 @@ from calibrant.dashboards.blocks import (
 
 _CERTIFICATES = "FROM certificates ORDER BY max_error"
 _CHOICE = f"""SELECT {KEYS}, training, series, validation_brier, chosen, clearly_behind
-FROM featured_cells ORDER BY validation_brier, series"""
+FROM featured_cells ORDER BY validation_brier IS NULL, choice_loss, series"""
 _MODELS = f"(SELECT DISTINCT run_id, {KEYS} FROM featured_cells)"
 _BASELINE = f"""SELECT {KEYS}, run_id, training, baseline_run_id, outcome, detail,
        run_id IN (SELECT run_id FROM baselines) AS is_baseline,
@@ -96,6 +96,8 @@ def _method(cells: list[Row]) -> Iterator[Paragraph]:
     rivals = (cell for cell in cells if cell["training"] == best["training"] and cell is not best)
     level = [cell["series"] for cell in rivals if cell["clearly_behind"] is False]
     score = f"It has the lowest Brier score on held-out validation rows, {percent(best['validation_brier'])}%."
+    if any(cell["training"] != best["training"] for cell in cells):
+        score += " That is among its own variant's methods. Among the model's variants, wrong answers count too."
     yield Paragraph(f"Use {best['series']}.", "headline")
     yield Paragraph(score + (f" Within chance of it: {', '.join(level)}." if level else ""))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -56,7 +56,7 @@ class Index(Step):
 
     @property
     def outputs(self) -> list[Ref]:
-        values = (self.run_outputs.values_of(self.signal, rows) for rows in self.measured)
+        values = self.run_outputs.values_of(self.signal, *self.measured)
         return list(dict.fromkeys([self.run_outputs.index_of(self.signal), *values]))
 
     @property
@@ -86,7 +86,7 @@ class Index(Step):
         context.artifacts.ensure(self.run_outputs.index_of(self.signal), fit)
         for done, rows in enumerate(self.measured):
             context.report(done / len(self.measured))
-            values = self.run_outputs.values_of(self.signal, rows)
+            (values,) = self.run_outputs.values_of(self.signal, rows)
             context.artifacts.ensure(values, partial(measure, source.named(rows.name)))
 
 
@@ -119,31 +119,31 @@ class Calibrate(Step):
     @property
     def metrics(self) -> tuple[str, ...]:
         """Those of the suite's further metrics that the method can be scored by."""
-        return self.scoring.metrics if isinstance(self.unfitted(), Calibrator) else ()
+        return self.scoring.metrics if self.scoring.metrics and isinstance(self.unfitted(), Calibrator) else ()
 
     @cached_property
     def signals(self) -> tuple[Signal, ...]:
         return self.spec.signals(self.unfitted(), self.run_outputs.columns, self.run_outputs.train_columns)
 
-    @property
+    @cached_property
     def measured(self) -> list[StoredRows]:
         """The sets whose outputs it reads. Of the others it needs only the texts and labels."""
         unread = (Role.TRAIN,) if self.spec.decides else (Role.TRAIN, Role.CERTIFY)
         return [rows for rows in self.run_outputs.sets if rows.role not in unread]
 
     def key_parts(self) -> tuple[object, ...]:
-        outputs = self.run_outputs
-        identity, scoring = METHODS.identity(self.spec.method), asdict(self.scoring)
-        spec = asdict(self.spec) | {"method": identity, "options": self.unfitted().get_params(), "distance": None}
+        outputs, unfitted = self.run_outputs, self.unfitted()
+        identity, scoring = METHODS.identity(self.spec.method), _fields_of(self.scoring)
+        spec = _fields_of(self.spec) | {"method": identity, "options": unfitted.get_params(), "distance": None}
         del scoring["metrics"]
         metrics = sorted(map(METRICS.identity, self.metrics))
-        method = identity, type(self.unfitted()).__name__, spec
-        rows = self.inputs, [each.name for each in outputs.sets], asdict(outputs.sampling), outputs.split_seed
-        return method, rows, asdict(outputs.classes), scoring, self.is_ablation, *metrics
+        method = identity, type(unfitted).__name__, spec
+        rows = self.inputs, [each.name for each in outputs.sets], _fields_of(outputs.sampling), outputs.split_seed
+        return method, rows, _fields_of(outputs.classes), scoring, self.is_ablation, *metrics
 
     @cached_property
     def inputs(self) -> list[Ref]:
-        signals = [self.run_outputs.values_of(signal, rows) for signal in self.signals for rows in self.measured]
+        signals = [ref for signal in self.signals for ref in self.run_outputs.values_of(signal, *self.measured)]
         texts = [rows.texts.ref for rows in self.run_outputs.sets]
         return [*texts, *(rows.outputs for rows in self.measured), *signals]
 
@@ -189,3 +189,8 @@ def _check_saved(fitted: Estimator, path: Path, answer: Callable[[Any], Floats])
         f"{type(fitted).__name__} answers otherwise once it is saved and loaded; keep all that it learns in attributes "
         "that end in _, and answer without chance"
     )
+
+
+def _fields_of(flat: Any) -> dict[str, Any]:
+    """`asdict` copies every value, which would be much of the time that a large grid takes to plan."""
+    return {each.name: getattr(flat, each.name) for each in fields(flat)}

@@ -91,6 +91,12 @@ class PlannedCheckpoint:
         self.steps = self._steps()
 
     @property
+    def has_rivals(self) -> bool:
+        """Whether its model is swept or trained in several ways, so that validation rows choose among checkpoints."""
+        is_swept = self.classifier.swept or (self._training and self._training.swept)
+        return bool(is_swept) or self.classifier.ways_of_training(self._suite) > 1
+
+    @property
     def record(self) -> CheckpointRecord:
         """All that a later command needs to know of this plan."""
         own = (cell for cell in self.cells if not cell.step.is_ablation)

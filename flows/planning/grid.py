@@ -37,6 +37,10 @@ class SweptSettings:
         uses = Counter([*RESULT_COLUMNS, *(key for _, key in {(kind, key.lower()) for kind, key in swept})])
         self._columns = {(kind, key): f"{kind}_{key}" if uses[key.lower()] > 1 else key for kind, key in swept}
 
+    @property
+    def names(self) -> set[str]:
+        return set(self._columns.values())
+
     def of_model(self, model: Classifier) -> dict[str, Any]:
         return {self._columns["model", key]: value for key, value in model.swept.items()}
 

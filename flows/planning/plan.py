@@ -72,6 +72,11 @@ def make_plan(
         repeats[each.data.spec.name, each.classifier.label, each.dimensions["training"]].append(each)
     for of_model in repeats.values():
         problems += _model_problems(of_model, plannings[0])
+    for name in sorted(sweeps.names - {name for each in checkpoints for cell in each.cells for name in cell.swept}):
+        advice = (
+            "a distance needs a method that takes one, such as dac, and a training variant a model that is fine-tuned"
+        )
+        problems.append(Problem("warning", name, f"it is swept, but no cell has it: {advice}"))
     problems += try_plugins(suite, checkpoints)
     if suite.fingerprints:
         problems += differences(suite, [(each.dimensions, each.record) for each in checkpoints], device)

@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from calibrant.calibration.choice import choose
+from calibrant.calibration.choice import choose, validation_error
+from calibrant.calibration.partition import Partition
 from calibrant.errors import Problem, describe_failure
 from calibrant.flows.planning.cells import Cell, PlannedCheckpoint
 from calibrant.flows.planning.plan import Plan
@@ -121,6 +122,10 @@ class Recorder:
             self._note(Problem("warning", planned.name, warning))
         scores = (self._artifacts.facts(cell.step.ref)["held_out_brier"] for cell in cells)
         standings = choose({place: np.array(score) for place, score in enumerate(scores) if score}).standings
+        error = None
+        if planned.has_rivals and standings:
+            step = cells[min(standings)].step
+            error = validation_error(Partition.of(step.run_outputs.open(self._artifacts)), step.spec)
         for place, cell in enumerate(cells):
             step, facts = cell.step, self._artifacts.facts(cell.step.ref)
             self._rows["cells"].append({
@@ -135,6 +140,7 @@ class Recorder:
                 "swept": json.dumps(cell.swept, default=str, sort_keys=True),
                 **cell.families,
                 "validation_auroc": facts.get("held_out_auroc"),
+                "validation_error": error,
                 "parameters": json.dumps(facts["parameters"]),
                 **(asdict(standings[place]) if place in standings else {}),
             })  # fmt: skip

@@ -1,12 +1,15 @@
 """Submits each step when what it needs exists. A failure stops only what depends on it."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from graphlib import TopologicalSorter
+from heapq import heappop, heappush
 from typing import TYPE_CHECKING, Any, Literal
 
 from calibrant.errors import describe_failure
-from calibrant.tasks.step import Step
+from calibrant.tasks.step import Step, WorkerRole
 
 if TYPE_CHECKING:
     from calibrant.flows.run.runners import StepRunner
@@ -50,30 +53,36 @@ def run_steps(
     # Steps are known by their place in the list. An output that several could make is awaited from the first.
     is_stored = runner.store.artifacts.has
     maker = {ref: i for i in reversed(range(len(steps))) for ref in steps[i].outputs if not is_stored(ref)}
-    waiting = {i: sorted({maker[ref] for ref in step.inputs if ref in maker}) for i, step in enumerate(steps)}
+    needs = {i: sorted({maker[ref] for ref in step.inputs if ref in maker}) for i, step in enumerate(steps)}
+    graph = TopologicalSorter(needs)
+    graph.prepare()
+    # For each role, a heap of the steps that lack only a place to run.
+    ready: dict[WorkerRole, list[int]] = defaultdict(list)
     futures: dict[int, Any] = {}
+    running: list[int] = []
     ended: dict[int, Outcome] = {}
     pause = _SHORTEST_PAUSE
-    while len(ended) < len(steps):
-        before = len(ended)
-        ended |= {i: end for i in futures if i not in ended and (end := _outcome(steps[i], futures[i], runner))}
-        running = [steps[i] for i in futures if i not in ended]
-        for i, needs in list(waiting.items()):
-            step, is_ready = steps[i], all(need in ended for need in needs)
-            if not is_ready or sum(each.role == step.role for each in running) >= runner.slots(step.role):
-                continue
-            del waiting[i]
-            if broken := next((ended[need] for need in needs if ended[need].error), None):
+    while graph.is_active():
+        new = {i: end for i in running if (end := _outcome(steps[i], futures[i], runner))}
+        running = [i for i in running if i not in new]
+        ended |= new
+        graph.done(*new)
+        for i in graph.get_ready():
+            if broken := next((ended[need] for need in needs[i] if ended[need].error), None):
                 cause = broken.error if broken.status == "blocked" else f"not run, because {broken.step.name} failed"
-                ended[i] = Outcome(step, "blocked", cause)
+                ended[i] = new[i] = Outcome(steps[i], "blocked", cause)
+                graph.done(i)
             else:
-                futures[i] = runner.submit(step, run_id, [futures[need] for need in needs])
-                running.append(step)
-        if len(ended) > before:
-            yield from list(ended.values())[before:]
+                heappush(ready[steps[i].role], i)
+        for role, queue in ready.items():
+            while queue and sum(steps[i].role == role for i in running) < runner.slots(role):
+                running.append(i := heappop(queue))
+                futures[i] = runner.submit(steps[i], run_id, [futures[need] for need in needs[i]])
+        if new:
+            yield from new.values()
             pause = _SHORTEST_PAUSE
         else:
-            on_wait(running)
+            on_wait([steps[i] for i in running])
             time.sleep(pause := min(pause * 1.15, _LONGEST_PAUSE))
 
 

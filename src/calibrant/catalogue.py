@@ -59,8 +59,8 @@ class Registry(Generic[T]):
         return pinned
 
     def get(self, name: str) -> T:
-        if name in self._built_in:
-            return cast(T, resolve_name(self._built_in[name]))
+        if name in self._built_in and name not in self._loaded:
+            self._loaded[name] = resolve_name(self._built_in[name])
         return self._loaded[name] if name in self._loaded else self._load(name)
 
     def identity(self, name: str) -> str:

@@ -1,7 +1,7 @@
 """The per-text measurements that a calibrator can ask for."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from calibrant.plugins.names import short_name
@@ -19,7 +19,8 @@ class Signal:
 
     distance: str | None
     on: str = "embeddings"
-    options: tuple[tuple[str, Any], ...] = ()
+    # A value may be a list, which has no hash.
+    options: tuple[tuple[str, Any], ...] = field(default=(), hash=False)
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Signal":

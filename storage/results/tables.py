@@ -59,7 +59,7 @@ RUN_TABLES = {
     "cells": _schema(
         "run_id cell dataset model training seed:int method distance ood_source ood_size:int ablation:bool "
         "settings parameters validation_brier:real chosen:bool clearly_behind:bool split_seed:int swept "
-        "training_family method_family distance_family validation_auroc:real"
+        "training_family method_family distance_family validation_auroc:real validation_error:real"
     ),
     "figures": _schema(
         "run_id cell eval_set noise noise_level:int n:int metric value:real low:real high:real floor:real "
@@ -107,7 +107,7 @@ TABLES = RUN_TABLES | SHARED_TABLES
 # Those of the views in which each swept setting is a column too. A setting of such a name gets a prefix.
 RESULT_COLUMNS = frozenset(
     {*RUN_TABLES["cells"].names, *RUN_TABLES["figures"].names}
-    | {"suite", "started_at", "series", "best_setting", "seeds", "mean", "spread"}
+    | {"suite", "started_at", "series", "best_setting", "choice_loss", "seeds", "mean", "spread"}
 )
 # Each file carries its own checksum between these marks, so a copy or a backup can never part the two.
 _OPENING, _CLOSING = b"<!--calibrant-sha256:", b":end-of-checksum-->"

@@ -92,11 +92,12 @@ class RunOutputs:
         classes = [len(self.classes.names)] if signal.on == REFERENCE else []
         return Ref("index", key_of(_INDEX_VERSION, what, (*rows, *classes)))
 
-    def values_of(self, signal: Signal, rows: StoredRows) -> Ref:
-        """The artifact that holds the signal's values for these rows."""
+    def values_of(self, signal: Signal, *sets: StoredRows) -> list[Ref]:
+        """For each set, the artifact that holds the signal's values."""
         if signal.distance is None:
-            return rows.artifact_with(signal.on)
-        return distances_between(self.index_of(signal), rows.outputs)
+            return [rows.artifact_with(signal.on) for rows in sets]
+        index = self.index_of(signal)
+        return [distances_between(index, rows.outputs) for rows in sets]
 
     def located_origin(self, artifacts: Artifacts) -> Origin:
         """The origin with its model's present folder. The record has only the artifact, since a store may move."""
@@ -142,7 +143,7 @@ class _StoredSource(OutputSource):
         return super()._fit_signal(signal)
 
     def _measure(self, signal: Signal, rows: RowSet) -> SignalValues:
-        ref = self.run.values_of(signal, self.stored[rows])
+        (ref,) = self.run.values_of(signal, self.stored[rows])
         if not signal.distance or not self.artifacts.path(ref).exists():
             return super()._measure(signal, rows)
         values, nearest = (self.artifacts.require(ref) / f"{name}.npy" for name in ("distances", "nearest"))

@@ -30,11 +30,10 @@ from calibrant.storage.store import Store
 Row = Mapping[str, Any]
 
 _CHECKPOINTS = """
-SELECT run_id, r.suite, dataset, model, training, seed, c.split_seed, record, training_family, validation_brier,
-       validation_auroc
+SELECT run_id, r.suite, dataset, model, training, seed, c.split_seed, record, training_family, choice_loss
 FROM stored.records r JOIN (
     SELECT run_id, dataset, model, training, seed, split_seed, min(training_family) AS training_family,
-           min(validation_brier) AS validation_brier, max(validation_auroc) AS validation_auroc
+           coalesce(min(choice_loss) FILTER (chosen), min(choice_loss)) AS choice_loss
     FROM cell_history WHERE run_id = ? GROUP BY ALL) c USING (run_id, dataset, model, training, seed)
 WHERE coalesce(r.split_seed = c.split_seed, true) ORDER BY ALL"""
 
@@ -161,9 +160,7 @@ def checkpoints_of(connection: Any, run_id: str) -> list[dict[str, Any]]:
 
 
 def _loss(result: Row) -> float:
-    """The Brier score on validation rows, or for a method that only ranks, what its AUROC there lacks of 1."""
-    brier, auroc = result["validation_brier"], result["validation_auroc"]
-    return float(brier if brier is not None else math.inf if auroc is None else 1 - auroc)
+    return math.inf if result["choice_loss"] is None else float(result["choice_loss"])
 
 
 def certify_run(store: Store, run_id: str) -> list[Problem]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import duckdb
 import numpy as np
 import pytest
-from helpers import command, plan_of, record_run, saved_arrays, sql, tiny_suite, write_suite
+from helpers import ROOT, command, plan_of, record_run, saved_arrays, sql, tiny_suite, write_suite
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -22,6 +22,12 @@ from calibrant.suites.loading import load_suite, parse_suite
 BARE = {"name": "s", "datasets": "travel", "models": "a/b"}
 MINE = """
 from calibrant.calibrators import Detector
+from calibrant.distances import NearestNeighbours
+
+class Near(NearestNeighbours):
+    def __init__(self, ks: list[int] | None = None):
+        super().__init__(max(ks or [1]))
+        self.ks = ks
 
 class Blend(Detector):
     takes_distance = True
@@ -172,6 +178,7 @@ def test_an_ablation_of_separate_entries_is_a_sweep(tiny_model):
     ]
 
 
+@pytest.mark.slow
 def test_the_best_setting_is_chosen_on_validation_rows_alone(tmp_path):
     methods = [{"name": "dac", "label": "mine", "phi": [50, 0.5, 0]}]
     chosen = []
@@ -188,19 +195,23 @@ def test_the_best_setting_is_chosen_on_validation_rows_alone(tmp_path):
         assert list(found["method"]) == [method]
 
 
+@pytest.mark.slow
 def test_a_plugins_options_are_swept_under_names_of_their_own(tmp_path):
     (tmp_path / "mine.py").write_text(MINE)
     method = {"name": f"{tmp_path}/mine.py:Blend", "k": [-1, "2e-5"], "N": [3], "columns": [0, 1]}
-    record_run(saved_suite(tmp_path, methods=method, distances={"name": "knn", "k": [5]}), tmp_path / "store")
-    columns = "method_family, method_k, method_N, distance_k, best_setting"
+    distances = [{"name": "knn", "k": [5]}, {"name": f"{tmp_path}/mine.py:Near", "ks": [[2, 3]]}]
+    record_run(saved_suite(tmp_path, methods=method, distances=distances), tmp_path / "store")
+    columns = "method_family, method_k, method_N, distance_k, ks, best_setting"
     rows = sql(tmp_path / "store", f"SELECT {columns} FROM results WHERE metric = 'auroc' ORDER BY ALL")
     # It only ranks, and is right to put far rows last.
     assert [tuple(row.values()) for row in rows] == [
-        ("Blend(columns=[0, 1])", -1, 3, 5, False),
-        ("Blend(columns=[0, 1])", 2e-5, 3, 5, True),
+        ("Blend(columns=[0, 1])", k, 3, *distance, k > 0)
+        for k in (-1, 2e-5)
+        for distance in ((5, None), (None, "[2,3]"))
     ]
 
 
+@pytest.mark.slow
 def test_splits_are_repeats(tmp_path):
     record_run(saved_suite(tmp_path, methods="ts", seeds=[0, 1], split_seed=[0, 1]), store := tmp_path / "store")
     rows = sql(store, f"{ECE} ORDER BY split_seed, seed")
@@ -213,6 +224,16 @@ def test_splits_are_repeats(tmp_path):
         calibrant.thresholds("s", seed=1, store=store)
     found = calibrant.thresholds("s", method="ts", max_error=0.3, oos_rate=0.1, seed=1, split_seed=1, store=store)
     assert len(found) == 1
+
+
+def test_repeats_that_repeat_nothing_and_a_sweep_that_reaches_no_cell_are_named(tiny_model):
+    dataset = {"name": "bot", "train": str(ROOT / "examples/train.csv"), "traffic": str(ROOT / "examples/answers.csv")}
+    changes = {"models": {"id": str(tiny_model), "finetune": "head"}, "distances": {"name": "knn", "k": [1, 2]}}
+    content = tiny_suite(
+        tiny_model, datasets=dataset | {"out_of_scope": "other"}, methods="ts", seeds=[0, 1], **changes
+    )
+    warnings = "\n".join(map(str, plan_of(content).problems))
+    assert "spread is too small" in warnings and "k: it is swept, but no cell has it" in warnings
 
 
 def test_a_seed_draws_the_rows_that_fit_a_frozen_model(tiny_model):
@@ -241,6 +262,7 @@ def test_a_swept_model_from_the_command_to_mlflow_and_an_export(tiny_model, tmp_
         found = shell.execute(
             f"SELECT learning_rate, alpha, best_setting {ECE} AND method = 'ts' ORDER BY 1"
         ).fetchall()
+    # The model that has learnt nothing has the lower top-label Brier score.
     assert found == [(1e-7, 0.05, False), (0.01, 0.05, True)]
     board = sql(store, "FROM leaderboard WHERE eval_set = 'test' AND metric = 'accuracy'")
     assert len(board) == 4 and len({row["model"] for row in board}) == 1
@@ -256,3 +278,11 @@ def test_a_swept_model_from_the_command_to_mlflow_and_an_export(tiny_model, tmp_
     assert any(f"{best} is best on validation rows" in note for note in export.notes)
     changes = calibrant.check("tiny", "tiny", method="ts", training=(best, worst), store=store)
     assert "worse" in set(changes["verdict"]) and all(map(math.isfinite, changes["new"]))
+
+
+@pytest.mark.slow
+def test_plan_counts_the_steps_of_a_large_grid(cli, tmp_path):
+    content = saved_suite(tmp_path, methods={"name": "dac", "phi": [*range(101)]}, seeds=[*range(10)])
+    out, err = cli("plan", write_suite(tmp_path / "s.yaml", content), "--store", tmp_path / "store")
+    assert err.startswith("The grid has up to 1,010 cell(s) on 10 checkpoint(s)")
+    assert out.splitlines()[-1].split() == ["calibrate", "to", "run", "1010"]

@@ -47,7 +47,7 @@ class Candidate:
     # Its method's label without the swept settings.
     family: str | None = None
     # What the run measured on validation rows, by which settings are chosen. Lower is better.
-    validation_loss: float = math.inf
+    choice_loss: float = math.inf
 
 
 @dataclass
@@ -134,7 +134,7 @@ class ModelOutputs:
 
     def _standing(self, cell: Candidate) -> tuple[float, bool, str, str]:
         """The order in which the column `best_setting` puts a sweep's cells."""
-        return cell.validation_loss, cell.series != self.stored_choice.best, cell.method, cell.distance or ""
+        return cell.choice_loss, cell.series != self.stored_choice.best, cell.method, cell.distance or ""
 
     def _from_label(self, label: str) -> Candidate:
         name, _, listed = label.removesuffix(")").partition("(")

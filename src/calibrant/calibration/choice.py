@@ -45,8 +45,7 @@ def held_out_brier(partition: Partition, spec: Spec) -> Floats | None:
     Out-of-scope rows count where their share of the traffic is known.
     """
     rows, outside, errors = partition.choosing, partition.labels < 0, np.zeros(len(partition.labels))
-    is_traffic = partition.source.sampling.is_traffic and spec.oos_rate is None
-    rate = float(outside[rows].mean()) if is_traffic else (spec.oos_rate or 0.0) * (rows & outside).any()
+    rate = _share_out_of_scope(partition, spec)
     scored = rows if rate else rows & ~outside
     try:
         for other, fold in out_of_fold(partition, spec, rows, _FOLDS):
@@ -62,6 +61,23 @@ def held_out_brier(partition: Partition, spec: Spec) -> Floats | None:
     statistic = mean_of(np.concatenate([values for values, _ in groups]))
     ((value, draws),) = resample([statistic], [len(values) for values, _ in groups], weights, _RESAMPLES)
     return np.append(value, draws)
+
+
+def validation_error(partition: Partition, spec: Spec) -> float:
+    """The share of wrong answers among the rows of `held_out_brier`. To choose among checkpoints, add it to that score.
+
+    The top-label score alone favours a model that is always wrong and knows it. The sum is the Brier score over all
+    classes, when the rest of the probability is spread over many.
+    """
+    right = partition.sample(partition.choosing & (partition.labels >= 0), ()).correct
+    return 1 - (1 - _share_out_of_scope(partition, spec)) * float(right.mean())
+
+
+def _share_out_of_scope(partition: Partition, spec: Spec) -> float:
+    outside = partition.labels[partition.choosing] < 0
+    if partition.source.sampling.is_traffic and spec.oos_rate is None:
+        return float(outside.mean())
+    return (spec.oos_rate or 0.0) if outside.any() else 0.0
 
 
 def held_out_auroc(partition: Partition, spec: Spec) -> float | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, ClassVar
 
 from calibrant.calibrators import Detector
@@ -51,7 +52,7 @@ class Spec:
         """The estimator for outputs with these `columns`. `oos_rate` stands in where the spec states none."""
         kind = _kind(self.method, columns, is_traffic)
         rate = oos_rate if self.oos_rate is None else self.oos_rate
-        implied = {"oos_rate": rate} if rate and "oos_rate" in kind().get_params() else {}
+        implied = {"oos_rate": rate} if rate and _takes_oos_rate(kind) else {}
         return kind(**implied | self.options)
 
     def signals(self, method: Detector, columns: Collection[str], train_columns: Collection[str]) -> tuple[Signal, ...]:
@@ -63,6 +64,11 @@ class Spec:
                 f"{self.name}: it needs embeddings of the train, validation and test rows; save them, or leave it out"
             )
         return found
+
+
+@cache
+def _takes_oos_rate(kind: type[Detector]) -> bool:
+    return "oos_rate" in kind().get_params()
 
 
 def _kind(name: str, columns: Collection[str], is_traffic: bool) -> type[Detector]:

@@ -4,7 +4,7 @@ import inspect
 import re
 import time
 from argparse import Namespace
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import Any
@@ -63,7 +63,7 @@ def plan(arguments: Namespace) -> None:
 
     suite, store = suite_of(arguments), Store(arguments.store)
     store = store.open() if store.exists else store
-    # A large grid takes a while to plan, so its size comes first.
+    # A large grid takes a while to plan, so its size comes first. Nobody would read a table of its steps.
     if is_large := (size := suite.grid_size()).cells > _LARGE_GRID:
         note(str(size))
     if arguments.dask:
@@ -81,7 +81,12 @@ def plan(arguments: Namespace) -> None:
         lines.append((step.stage, step.subject, step.role, "to run" if id(step) in missing else "stored", settings))
     lines += [("prepare", p.subject, "CPU", "skipped", p.message) for p in planned.problems if p.kind == "skipped"]
     columns = "stage", "subject", "role", "status", "settings"
-    print_rows([dict(zip(columns, line, strict=True)) for line in lines], arguments.format)
+    if is_large and arguments.format == "table":
+        counts = Counter((stage, status) for stage, _, _, status, _ in lines)
+        print_rows([{"stage": stage, "status": status, "steps": n} for (stage, status), n in counts.items()], "table")
+        note("--format csv lists every step.")
+    else:
+        print_rows([dict(zip(columns, line, strict=True)) for line in lines], arguments.format)
     note(*_grouped(problem for problem in planned.problems if problem.kind != "skipped"))
     if not is_large:
         note(str(size))

@@ -16,7 +16,8 @@ WITH filled AS (
         coalesce(swept, '{}') AS swept, coalesce(training_family, training) AS training_family,
         coalesce(method_family, method) AS method_family, coalesce(distance_family, distance) AS distance_family,
         -- A source's largest sample takes whatever rows a split has, and is still the same cell in each split.
-        if(ood_size = max(ood_size) OVER of_split, max(ood_size) OVER of_splits, ood_size) AS ood_size)
+        if(ood_size = max(ood_size) OVER of_split, max(ood_size) OVER of_splits, ood_size) AS ood_size),
+        coalesce(validation_brier + coalesce(validation_error, 0), 1 - validation_auroc) AS choice_loss
     FROM stored.cells c JOIN runs r USING (run_id)
     WINDOW of_splits AS (PARTITION BY run_id, dataset, model, training, method, distance, ood_source),
            of_split AS (PARTITION BY run_id, dataset, model, training, method, distance, ood_source, c.split_seed)
@@ -29,9 +30,8 @@ FROM (
         CASE WHEN ablation OR min(ood_source) OVER siblings <> max(ood_source) OVER siblings THEN ood_source END,
         CASE WHEN ablation OR min(ood_size) OVER of_source <> max(ood_size) OVER of_source THEN ood_size END) AS variant,
         CASE WHEN ablation THEN false WHEN count(*) OVER rivals = 1 THEN true
-             WHEN count(coalesce(validation_brier, validation_auroc)) OVER rivals > 0 THEN row_number() OVER (
-                 rivals ORDER BY validation_brier NULLS LAST, validation_auroc DESC NULLS LAST,
-                                 chosen DESC NULLS LAST, training, method, distance) = 1 END AS best_setting
+             WHEN count(choice_loss) OVER rivals > 0 THEN row_number() OVER (
+                 rivals ORDER BY choice_loss NULLS LAST, chosen DESC NULLS LAST, training, method, distance) = 1 END AS best_setting
     FROM filled
     WINDOW siblings AS (PARTITION BY run_id, dataset, model, training, method, ablation),
            of_source AS (PARTITION BY run_id, dataset, model, training, method, ablation, ood_source),
@@ -140,4 +140,4 @@ QUALIFY rank() OVER (PARTITION BY run_id, dataset, model, training ORDER BY spli
 -- The method to use. Each way of training chooses its own, so this is the best of those on validation rows.
 CREATE OR REPLACE VIEW stored.advised AS
 SELECT * FROM featured_cells WHERE chosen
-QUALIFY row_number() OVER (PARTITION BY suite, dataset, model ORDER BY validation_brier, series) = 1;
+QUALIFY row_number() OVER (PARTITION BY suite, dataset, model ORDER BY choice_loss, series) = 1;
