@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 Row = dict[str, Any]
@@ -14,13 +15,27 @@ HEADINGS = {
     "accuracy": "Accuracy",
     "ece": "ECE",
     "noise_ece": "ECE noise",
-    "shift_ece": "ECE shift",
+    "shift_ece": "ECE shift mean",
     "traffic_ece": "ECE traffic",
     "traffic_brier": "Brier traffic",
     "auroc": "AUROC",
     "fpr95": "FPR95",
     "validation_brier": "Brier valid.",
 }
+# The metrics that the report's tables show. Those that a suite adds come after them.
+METRICS = {
+    "accuracy": "Accuracy ↑",
+    "brier_top": "Brier ↓",
+    "ece": "ECE ↓",
+    "aurc": "AURC ↓",
+    "auroc": "AUROC ↑",
+    "prauc": "PRAUC ↑",
+    "fpr95": "FPR95 ↓",
+}
+# A view's metric in SQL, under one name for the top-label Brier score, which on traffic is stored as `brier`.
+METRIC = "if((eval_set, metric) = ('traffic', 'brier'), 'brier_top', metric)"
+# What `missing_seeds` says, for the legend of a chart.
+SERIES_WITH_SEEDS = "series || if(seeds < seeds_planned, format(' ({} of {} seeds)', seeds, seeds_planned), '')"
 HOW_TO_READ = "The lowest Brier score on validation rows is chosen. 95% ± is the widest margin of any method."
 
 # What a block's rows are filtered by.
@@ -100,6 +115,12 @@ class BlockMaker:
     # The store's path, for commands to copy.
     store: str
 
+    @cached_property
+    def added_metrics(self) -> dict[str, str]:
+        """The headings of the metrics that suites name in `metrics`."""
+        found = self.fetch("SELECT DISTINCT metric, sign FROM stored.current_scores WHERE is_added ORDER BY ALL")
+        return {row["metric"]: f"{row['metric']} {'↑' if row['sign'] < 0 else '↓'}" for row in found}
+
     def words(self, about: About, sql: str, say: Callable[[list[Row]], Iterable[Paragraph]]) -> Block:
         rows = [
             dict(zip(about.by, key, strict=True)) | vars(paragraph)
@@ -108,13 +129,17 @@ class BlockMaker:
         ]
         return Block(about, "words", sql, rows)
 
-    def table(self, about: About, sql: str, cells: Cells) -> Block:
+    def table(self, about: About, sql: str, cells: Cells, notes: Callable[[Row], list[str]] | None = None) -> Block:
+        """`notes` gives what is to be said under the table on a row's account. Equal notes are said once."""
+
         def text(cell: str | Callable[[Row], Any], row: Row) -> str:
             value = row.get(cell) if isinstance(cell, str) else cell(row)
             return "" if value is None else str(value)
 
         rows = [
-            {key: row[key] for key in about.by} | {heading: text(cell, row) for heading, cell in cells.items()}
+            {key: row[key] for key in about.by}
+            | {heading: text(cell, row) for heading, cell in cells.items()}
+            | ({"notes": notes(row)} if notes else {})
             for row in self.fetch(sql)
         ]
         return Block(about, "table", sql, rows, list(cells))
@@ -129,6 +154,17 @@ def percent(value: float | None, digits: int = 1) -> str:
 
 def in_percent(column: str, digits: int = 1) -> Callable[[Row], str]:
     return lambda row: percent(row[column], digits)
+
+
+def with_spread(row: Row) -> str:
+    """A row's `mean` and `spread` in percent, and how many seeds it has if some are missing."""
+    spread = "" if row["spread"] is None else f" ± {percent(row['spread'])}"
+    return percent(row["mean"]) + spread + missing_seeds(row)
+
+
+def missing_seeds(row: Row) -> str:
+    """What follows a mean that lacks some of the suite's seeds."""
+    return f" ({row['seeds']} of {row['seeds_planned']} seeds)" if row["seeds"] < (row["seeds_planned"] or 0) else ""
 
 
 def with_interval(value: float | None, low: float | None, high: float | None) -> str:

@@ -24,45 +24,55 @@ COLOURS = {
 }
 _SPARE = ("#EE3377", "#661100", "#6699CC", "#117733", "#999933", "#44AA99")
 _SHAPES = ("circle", "square", "triangle-up", "diamond", "cross", "triangle-down", "triangle-right", "triangle-left")
+_DASHES = ([1, 0], [8, 4], [2, 2], [8, 3, 2, 3], [4, 2], [14, 4], [1, 5], [8, 2, 2, 2, 2, 2])
+_TINTS = ["#dddddd", "#f5dcc0", "#c9e2f2", "#d5ebc8", "#ecd0e6", "#f3eeb0"]
 _WIDTH, _HEIGHT, _PANEL = 420, 240, 170
 _CONFIG = {
     "font": "sans-serif",
     "view": {"stroke": None},
     "axis": {"labelFontSize": 11, "titleFontSize": 12, "titleFontWeight": "normal", "gridColor": "#eeeeee"},
-    "legend": {"orient": "bottom", "columns": 2, "direction": "vertical", "labelLimit": 220, "title": None},
-    "header": {"labelFontSize": 12, "labelFontWeight": "bold", "labelLimit": 200, "title": None},
+    "legend": {"orient": "bottom", "columns": 2, "direction": "vertical", "labelLimit": 0, "title": None},
+    "header": {"labelFontSize": 12, "labelFontWeight": "bold", "labelLimit": 0, "title": None},
 }
-_BY_METHOD = {"field": "method", "type": "nominal"}
+# A Vega expression that breaks a label into lines of some width, since a label that is cut may equal another.
+_WRAPPED = r"split(trim(replace(datum.value, regexp('(.{{1,{0}}})(?: |$)|(.{{{0}}})', 'g'), '$1$2\n')), '\n')"
+_LEGEND = {"labelExpr": _WRAPPED.format(34), "symbolLimit": 0}
+_BY_SERIES = {"field": "series", "type": "nominal", "legend": _LEGEND | {"symbolStrokeWidth": 0}}
 _POINT = {"type": "point", "filled": True, "size": 50, "opacity": 1}
 _RING = {"type": "point", "color": "black", "strokeWidth": 2, "opacity": 1}
 
 
-def fitted_to(spec: Vega, rows: list[Row]) -> tuple[Vega, list[Row]]:
-    """Gives these rows' methods their colours and shapes, and dashes to the part of a series that those do not show."""
-    if "method" not in rows[0]:
-        return spec, rows
-    # An option in brackets does not make another method.
-    families = [row["method"].partition("(")[0] for row in rows]
-    rows = [
-        row | {"method": family, "variant": row["series"].removeprefix(family).strip(" ()") or " plain"}
-        for row, family in zip(rows, families, strict=True)
-    ]
-    methods = [name for name in dict.fromkeys([*COLOURS, *sorted(families)]) if name in families]
-    spare = cycle(_SPARE)
-    colours = [COLOURS.get(name) or next(spare) for name in methods]
-    places = [[*COLOURS, *methods].index(name) for name in methods]
-    ranges = {"color": colours, "shape": [_SHAPES[place % len(_SHAPES)] for place in places]}
-    has_variants = len({row["variant"] for row in rows}) > 1
+def fitted_to(spec: Vega, rows: list[Row]) -> Vega:
+    """Gives each of these rows' series its look, and an axis of whole numbers a tick at each of their values."""
+    looks = _looks(rows) if "method" in rows[0] else {}
 
     def finish(part: Vega) -> Vega:
-        for channel, values in ranges.items():
-            if isinstance(part.get(channel), dict) and part[channel].get("field") == "method":
-                part[channel]["scale"] = {"domain": methods, "range": values}
-        if isinstance(part.get("strokeDash"), dict) and not has_variants:
-            del part["strokeDash"]
+        for channel in ("color", "shape", "strokeDash"):
+            if looks and isinstance(part.get(channel), dict) and part[channel].get("field") == "series":
+                part[channel]["scale"] = {"domain": [*looks], "range": [look[channel] for look in looks.values()]}
+        if "field" in part and part.get("axis", {}).get("format") == "d":
+            part["axis"]["values"] = sorted({row[part["field"]] for row in rows})
         return part
 
-    return json.loads(json.dumps(spec), object_hook=finish), rows
+    fitted: Vega = json.loads(json.dumps(spec), object_hook=finish)
+    return fitted
+
+
+def _looks(rows: list[Row]) -> dict[str, Vega]:
+    """By series. The colour is its method's. Each variant has other marks and dashes, and past eight a paler colour."""
+    # An option in brackets does not make another method.
+    methods = {row["series"]: row["method"].partition("(")[0] for row in rows}
+    variants = {series: series.removeprefix(method) for series, method in methods.items()}
+    order, spare = [*dict.fromkeys([*COLOURS, *sorted(methods.values())])], cycle(_SPARE)
+    colours = {method: COLOURS.get(method) or next(spare) for method in order}
+    numbers = {variant: number for number, variant in enumerate(sorted({*variants.values()}))}
+    looks = {}
+    for series in sorted(methods, key=lambda series: (order.index(methods[series]), series)):
+        method, (lap, number) = methods[series], divmod(numbers[variants[series]], len(_SHAPES))
+        paler = (round(part + (255 - part) * 0.8 * lap / (lap + 1)) for part in bytes.fromhex(colours[method][1:]))
+        shape = _SHAPES[(order.index(method) + number) % len(_SHAPES)]
+        looks[series] = {"color": f"#{bytes(paler).hex()}", "shape": shape, "strokeDash": _DASHES[number]}
+    return looks
 
 
 def share(field: str, title: str, **scale: Any) -> Vega:
@@ -79,45 +89,53 @@ def moment(field: str, title: str) -> Vega:
 
 
 def lines(x: Vega, y: Vega, *, marked_every: int = 1, panels: str | None = None, under: Vega | None = None) -> Vega:
-    """A line for each series: the method's colour and shape, dashed by its variant."""
-    shared = {"x": x, "y": y, "color": _BY_METHOD, "detail": {"field": "series"}}
-    dashes = {"field": "variant", "type": "nominal", "legend": {"symbolType": "stroke", "symbolSize": 400}}
-    line = _layer({"type": "line", "clip": True}, **shared, strokeDash=dashes)
+    """A line for each series."""
+    shared = {"x": x, "y": y, "color": _BY_SERIES}
+    line = _layer({"type": "line", "clip": True}, **shared, strokeDash=_BY_SERIES | {"legend": None})
     # The unmarked points are there too, for the pointer to find.
     shown = {"condition": {"test": f"datum.place % {marked_every} == 0", "value": 1}, "value": 0}
-    marks = _layer(_POINT, **shared, shape=_BY_METHOD, opacity=shown, tooltip=_tooltip("series", x, y))
+    marks = _layer(_POINT, **shared, shape=_BY_SERIES, opacity=shown, tooltip=_tooltip("series", x, y))
     marks["transform"] = [{"window": [{"op": "row_number", "as": "place"}], "groupby": ["series"]}]
     return _chart([*([under] if under else []), line, marks], panels)
 
 
-def grey_line(x: Vega, y: Vega, detail: str) -> Vega:
-    """A layer to draw under `lines`."""
-    mark = {"type": "line", "color": "#dddddd", "strokeWidth": 7, "clip": True}
-    return _layer(mark, x=x, y=y | {"aggregate": "mean"}, detail={"field": detail})
+def pale_lines(x: Vega, y: Vega, field: str) -> Vega:
+    """A layer to draw under `lines`, with one for each value of the field."""
+    legend = _LEGEND | {"symbolType": "stroke", "symbolStrokeWidth": 7, "columns": 1}
+    tint = {"field": field, "type": "nominal", "scale": {"range": _TINTS}, "legend": legend}
+    return _layer({"type": "line", "strokeWidth": 7, "clip": True}, x=x, y=y | {"aggregate": "mean"}, stroke=tint)
 
 
 def dots_by_shift() -> Vega:
-    x, axis = share("value", "Percent"), {"labelLimit": 90, "grid": True, "tickBand": "extent"}
+    x, axis = share("value", "Percent"), {"labelExpr": _WRAPPED.format(14), "grid": True, "tickBand": "extent"}
     y = {"field": "rows_of", "type": "nominal", "title": None, "sort": None, "axis": axis}
-    shared: Vega = {"y": y, "yOffset": {"field": "series"}, "color": _BY_METHOD}
+    shared: Vega = {"y": y, "yOffset": {"field": "series"}, "color": _BY_SERIES}
     tooltip = [{"field": "rows_of", "title": "Rows"}, *_tooltip("series", x, *_ends(x))]
     intervals = _layer("rule", **shared, x=x | {"field": "low"}, x2={"field": "high"})
-    dots = _layer(_POINT, **shared, x=x, shape=_BY_METHOD, tooltip=tooltip)
+    dots = _layer(_POINT, **shared, x=x, shape=_BY_SERIES, tooltip=tooltip)
     return _chart([intervals, dots], "figure", _WIDTH, {"step": 9, "for": "offset"})
 
 
-def variants_of_dac(x: Vega, y: Vega, field: str, panels: str | None = None) -> Vega:
-    """All in DAC's colour, so the shape tells them apart."""
-    kind, colour = {"field": field, "type": "nominal"}, COLOURS["dac"]
-    line = _layer({"type": "line", "color": colour, "strokeWidth": 1}, x=x, y=y, detail=kind)
-    dot = {"type": "point", "color": colour, "size": 70, "opacity": 1}
-    return _chart([line, _layer(dot, x=x, y=y, shape=kind, tooltip=_tooltip(field, x, y))], panels)
+def sweep(setting: str, is_crowded: bool) -> Vega:
+    """Each figure against a setting's values, which are evenly spaced, since they may be words or powers of ten."""
+    axis = {"labelAngle": -40 * is_crowded, "labelLimit": 0, "labelOverlap": False}
+    x = {"field": "setting_value", "type": "ordinal", "title": setting, "axis": axis}
+    x["sort"] = {"field": "position", "op": "min"}
+    y = share("mean", "Percent", zero=False)
+    line, marks = lines(x, y)["layer"]
+    spread = _layer("rule", "isValid(datum.low)", x=x, y=y | {"field": "low"}, y2={"field": "high"}, color=_BY_SERIES)
+    chosen = _ring("datum.times_best", "Best on validation rows", x=x, y=y)
+    note = {"type": "text", "dy": -14, "fontSize": 9}
+    short = _layer(note, "datum.seeds_note", x=x, y=y, text={"field": "seeds_note"})
+    spec = _chart([spread, line, marks, chosen, short], "figure")
+    spec["resolve"]["scale"]["y"] = "independent"
+    return spec
 
 
 def reliability() -> Vega:
     x = share("confidence", "Stated confidence", domain=[0, 1])
     y = share("accuracy", "Share right, or share of rows", domain=[0, 1])
-    colour, rows = _BY_METHOD | {"legend": None}, {"field": "n", "title": "Rows"}
+    colour, rows = _BY_SERIES | {"legend": None}, {"field": "n", "title": "Rows"}
     bins: Vega = {"x": x | {"field": "bin_low"}, "x2": {"field": "bin_high"}, "y": y | {"field": "share"}}
     ends = [x | {"field": "bin_low", "title": "Confidence from"}, x | {"field": "bin_high", "title": "To"}]
     bins["tooltip"] = [*_tooltip("series", *ends, y | {"field": "share", "title": "Share of rows"}), rows]
@@ -137,9 +155,11 @@ def front() -> Vega:
     """The values of φ that DAC tried, with the Pareto front and the one that it chose."""
     x, y = share("ece", "ECE on fitting rows", zero=False), share("missed", "1 – PRAUC", zero=False)
     tooltip = [{"field": "phi", "title": "φ", "format": ".3g"}, *_tooltip("series", x, y)]
-    colour = {"condition": {"test": "datum.on_front", "value": COLOURS["dac"]}, "value": "#cccccc"}
+    kinds = {"domain": [True, False], "range": [COLOURS["dac"], "#cccccc"]}
+    legend = {"labelExpr": "datum.value ? 'On the front' : 'Other values of φ'"}
+    colour = {"field": "on_front", "type": "nominal", "scale": kinds, "legend": legend}
     tried = _layer({"type": "circle", "size": 18}, x=x, y=y, tooltip=tooltip, color=colour)
-    chosen = _layer(_RING | {"size": 220}, "datum.chosen", x=x, y=y, tooltip=tooltip)
+    chosen = _ring("datum.chosen", "Chosen", x=x, y=y, tooltip=tooltip)
     return _chart([tried, chosen], "series") | {"resolve": {"scale": {"x": "independent", "y": "independent"}}}
 
 
@@ -193,11 +213,19 @@ def _layer(mark: Vega | str, where: str | None = None, /, **encoding: Any) -> Ve
     return {"mark": mark, "encoding": encoding} | ({"transform": [{"filter": where}]} if where else {})
 
 
+def _ring(where: str, meaning: str, **encoding: Any) -> Vega:
+    """Around some rows' marks, with its meaning in the legend."""
+    legend = {"symbolType": "circle", "symbolFillColor": "transparent", "symbolSize": 120}
+    stroke = {"datum": meaning, "type": "nominal", "scale": {"range": ["black"]}, "legend": legend}
+    return _layer(_RING | {"size": 220}, where, **encoding, stroke=stroke)
+
+
 def _chart(layers: list[Vega], panels: str | None = None, width: int = 260, height: int | Vega = 200) -> Vega:
     """With `panels`, there is one of that size for each value of that field."""
     if panels is None:
         return {"layer": layers, "width": _WIDTH, "height": _HEIGHT, "config": _CONFIG}
-    facet, inner = {"field": panels, "type": "nominal"}, {"layer": layers, "width": width, "height": height}
+    facet = {"field": panels, "type": "nominal", "header": {"labelExpr": _WRAPPED.format(width // 7)}}
+    inner = {"layer": layers, "width": width, "height": height}
     axes = {"axis": {"x": "independent", "y": "independent"}, "scale": {"x": "independent"}}
     return {"facet": facet, "spec": inner, "columns": 3, "resolve": axes, "config": _CONFIG}
 

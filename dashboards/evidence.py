@@ -8,18 +8,18 @@ from calibrant.dashboards.blocks import (
     PER_MODEL,
     PER_SHIFT,
     PER_SUITE,
+    SERIES_WITH_SEEDS,
     About,
     Block,
     BlockMaker,
     Cells,
-    Row,
     in_percent,
-    percent,
+    with_spread,
 )
 from calibrant.dashboards.charts import number, share
 
 _FEATURED = f"({KEYS}, cell) IN (SELECT ({KEYS}, cell) FROM featured_cells)"
-_LEVEL = number("noise_level", "Noise level (0 is clean)", tickMinStep=1, format="d")
+_LEVEL = number("noise_level", "Noise level (0 is clean)", format="d")
 _PAPER = "“Distance-aware Calibration for Pre-trained Language Models” (DAC), by Gasparin and Detommaso"
 _NEEDS_ANSWERS = (
     "This needs one set of rows with right and wrong answers. Choose the clean rows, traffic, a shift or one noise."
@@ -44,27 +44,14 @@ def paper_figures(make: BlockMaker) -> Iterator[Block]:
     explanation = f"Lower is better. Figures 2 and 5 of the paper, which is {_PAPER}."
     none = "This suite adds no noise to this dataset."
     about = About("noise", "Calibration error as noise rises", PER_MODEL, explanation, none)
-    sql = f"""SELECT {KEYS}, method, series, noise, noise_level, mean FROM noise_curves
+    sql = f"""SELECT {KEYS}, method, noise, noise_level, mean,
+       {SERIES_WITH_SEEDS} AS series
+FROM noise_curves
 WHERE metric = 'ece' AND NOT ablation ORDER BY noise, series, noise_level"""
     yield make.chart(about, sql, charts.lines(_LEVEL, ece, panels="noise"))
 
     yield _beside_paper(make, "paper_table2", "Content shift: ECE in and out of the domain", "eval_set", "Rows")
     yield _beside_paper(make, "paper_table3", "Out-of-scope detection", "metric", "Figure")
-
-    explanation = "ECE at random noise level 3. Sources that lead to the same fit overlap. The paper's Figures 3 and 6."
-    none = "This suite does not fit DAC on several OOD sources or sizes, under random noise of level 3."
-    about = About("sources", "Does DAC depend on its OOD source?", PER_MODEL, explanation, none)
-    sql = f"""SELECT {KEYS}, ood_source, ood_size, mean FROM paper_source_sizes
-QUALIFY count(*) OVER (PARTITION BY {KEYS}) > 2 ORDER BY ood_source, ood_size"""
-    sizes = number("ood_size", "OOD rows in the fit", values=[100, 500, 1000, 5000]) | {"scale": {"type": "log"}}
-    yield make.chart(about, sql, charts.variants_of_dac(sizes, ece, "ood_source"))
-
-    explanation = "Lower is better. The paper's Figures 4 and 7."
-    none = "This suite does not fit DAC with several distances, under noise."
-    about = About("distances", "Which distance suits DAC?", PER_MODEL, explanation, none)
-    sql = f"""SELECT {KEYS}, noise, distance, noise_level, avg(mean) AS mean FROM paper_distances
-GROUP BY ALL ORDER BY ALL"""
-    yield make.chart(about, sql, charts.variants_of_dac(_LEVEL, ece, "distance", "noise"))
 
 
 def reasons(make: BlockMaker) -> Iterator[Block]:
@@ -79,13 +66,16 @@ def reasons(make: BlockMaker) -> Iterator[Block]:
 WHERE {_FEATURED} ORDER BY series, phi"""
     yield make.chart(about, sql, charts.front())
 
-    explanation = "A wide grey line is how often a trained model was right. An honest confidence follows it down."
+    explanation = "A wide pale line is how often a trained model was right. An honest confidence follows it down."
     none = "This needs a method that measures distances, and one set of rows, which traffic and the mean are not."
     about = About("confidence-distance", "Confidence against distance", PER_SHIFT, explanation, none)
-    sql = f"""SELECT {KEYS}, eval_set, training, method, series, distance, confidence, accuracy
+    sql = f"""SELECT {KEYS}, eval_set, method, series, distance, confidence, accuracy,
+       'Share right, ' || training AS checkpoint
 FROM confidence_by_distance ORDER BY series, part"""
     x, y = number("distance", "Distance from the training set"), share("confidence", "Confidence", domain=[0, 1])
-    yield make.chart(about, sql, charts.lines(x, y, under=charts.grey_line(x, y | {"field": "accuracy"}, "training")))
+    yield make.chart(
+        about, sql, charts.lines(x, y, under=charts.pale_lines(x, y | {"field": "accuracy"}, "checkpoint"))
+    )
 
     explanation, none = "Nearer the top left corner is better.", "This dataset has no out-of-scope test rows."
     about = About("roc", "Telling out-of-scope text apart (ROC)", PER_MODEL, explanation, none)
@@ -101,11 +91,8 @@ FROM confidence_by_distance ORDER BY series, part"""
 
 
 def _beside_paper(make: BlockMaker, view: str, title: str, column: str, heading: str) -> Block:
-    def ours(row: Row) -> str:
-        return percent(row["mean"]) + ("" if row["spread"] is None else f" ± {percent(row['spread'])}")
-
     sql = f"FROM {view} WHERE paper_bert IS NOT NULL ORDER BY dataset, model, {column}, method, ood_source"
-    cells: Cells = {"Dataset": "dataset", heading: column, "Method": "method", "Ours": ours}
+    cells: Cells = {"Dataset": "dataset", heading: column, "Method": "method", "Ours": with_spread}
     cells |= {"Paper, BERT": in_percent("paper_bert"), "Paper, RoBERTa": in_percent("paper_roberta")}
     cells |= {"Our model": "model", "OOD source": "ood_source", "Doubt about the paper's value": "caveat"}
     explanation = (

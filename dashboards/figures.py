@@ -8,12 +8,19 @@ from pathlib import Path
 from calibrant.dashboards.blocks import Report
 from calibrant.dashboards.charts import fitted_to
 from calibrant.dashboards.markup import latex_table, markdown_table
+from calibrant.dashboards.study import SWEEP
 from calibrant.errors import InputError
 from calibrant.hashing import key_of
 from calibrant.storage.files import replacing_privately
 
-# A paper has no room for a diagram of every noise level.
+# A paper has no room for a diagram of every noise level. A sweep's figure is drawn for each all the same.
 _SHIFTS_DRAWN = ("test", "traffic")
+
+
+def check_folder(folder: Path) -> None:
+    """Refuses a folder that cannot be one, before any work is done for it."""
+    if (found := next(path for path in (folder, *folder.parents) if path.exists())).is_file():
+        raise InputError(f"{found} is a file; give --figures a folder")
 
 
 def write_figures(folder: Path, report: Report, *sources: Path) -> int:
@@ -23,24 +30,28 @@ def write_figures(folder: Path, report: Report, *sources: Path) -> int:
     written: dict[str, bytes] = {}
     for block in report.blocks():
         for key, rows in block.groups().items():
-            name = "_".join([block.about.name, *map(_file_safe, key)])
-            if block.kind == "chart" and rows[0].get("eval_set", "test") in _SHIFTS_DRAWN:
-                fitted, values = fitted_to(block.spec, rows)
-                spec = json.dumps(fitted | {"data": {"values": values}})
+            name = "_".join(map(_file_safe, (block.about.name, *key)))
+            is_drawn = block.about.name.startswith(SWEEP) or rows[0].get("eval_set", "test") in _SHIFTS_DRAWN
+            if block.kind == "chart" and is_drawn:
+                spec = json.dumps(fitted_to(block.spec, rows) | {"data": {"values": rows}})
                 written[f"{name}.pdf"] = vl_convert.vegalite_to_pdf(spec, allowed_base_urls=[])
                 written[f"{name}.png"] = vl_convert.vegalite_to_png(spec, ppi=200, allowed_base_urls=[])
             elif block.kind == "table":
                 columns = [column for column in block.columns if any(row.get(column) for row in rows)]
                 lines = [columns, *([row.get(column, "") for column in columns] for row in rows)]
-                written[f"{name}.tex"] = latex_table(lines).encode()
-                written[f"{name}.md"] = markdown_table(lines).encode()
+                notes = list(dict.fromkeys(note for row in rows for note in row.get("notes", ())))
+                written[f"{name}.tex"] = latex_table(lines, notes).encode()
+                written[f"{name}.md"] = markdown_table(lines, notes).encode()
     for name, content in written.items():
         if (path := folder / name).exists() and (old := path.read_bytes()) != content and not _is_signed(old, name):
             raise InputError(f"{path} is not as calibrant wrote it; remove it, or give --figures another folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, content in written.items():
-        with replacing_privately(folder / name, sources) as draft:
-            draft.write_bytes(content + _signature(content, name))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in written.items():
+            with replacing_privately(folder / name, sources) as draft:
+                draft.write_bytes(content + _signature(content, name))
+    except OSError as error:
+        raise InputError(f"cannot write {folder} ({error.strerror}); give --figures another place") from error
     return len(written)
 
 

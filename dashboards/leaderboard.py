@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterator
 from calibrant.dashboards import charts
 from calibrant.dashboards.blocks import (
     KEYS,
+    METRIC,
+    METRICS,
     PER_MODEL,
     PER_SHIFT,
+    SERIES_WITH_SEEDS,
     About,
     Block,
     BlockMaker,
@@ -14,23 +17,16 @@ from calibrant.dashboards.blocks import (
     Paragraph,
     Row,
     in_percent,
+    missing_seeds,
     percent,
     with_interval,
 )
+from calibrant.storage.results.database import quoted
 
-_METRICS = {
-    "accuracy": "Accuracy ↑",
-    "brier_top": "Brier ↓",
-    "ece": "ECE ↓",
-    "aurc": "AURC ↓",
-    "auroc": "AUROC ↑",
-    "prauc": "PRAUC ↑",
-    "fpr95": "FPR95 ↓",
-}
 # Any other set is one of the user's own shifts.
 _SHORT_NAMES = {"traffic": "traffic", "test": "clean", "noise_mean": "noisy"}
 _LONG_NAMES = {"traffic": "traffic with out-of-scope messages", "noise_mean": "noisy text", "test": "clean text"}
-_MARKS = {"best": " best", "tie": " tie", "behind": ""}
+_MARKS = {"best": " best", "tie": " tie", "behind": "", None: ""}
 _METHODS = {
     "uncalibrated": "the model's own confidence",
     "ts": "temperature scaling: softens or sharpens every answer alike",
@@ -49,7 +45,7 @@ _TRAININGS = {
     "label_smoothing": "; the model is retrained with softened labels",
 }
 
-_FIGURES = """(SELECT * REPLACE (if((eval_set, metric) = ('traffic', 'brier'), 'brier_top', metric) AS metric),
+_FIGURES = f"""(SELECT * REPLACE ({METRIC} AS metric),
         (run_id, dataset, eval_set) IN (SELECT (run_id, dataset, row_set) FROM row_sets WHERE noise IS NOT NULL)
             AS is_noise
  FROM leaderboard)"""
@@ -60,11 +56,14 @@ def leaderboard(make: BlockMaker) -> Iterator[Block]:
 
 
 def _verdict(make: BlockMaker) -> Block:
-    sql = f"""SELECT {KEYS}, eval_set, method, series, value, rank, behind_by, behind_low, behind_high
-FROM {_FIGURES} WHERE metric IN ('brier_top', 'auroc') AND NOT is_noise
+    sql = f"""SELECT {KEYS}, eval_set, method, series, value, rank, behind_by, behind_low, behind_high,
+       seeds, seeds_planned
+FROM {_FIGURES} WHERE metric IN ('brier_top', 'auroc') AND NOT is_noise AND rank IS NOT NULL
 ORDER BY eval_set = 'out_of_scope', eval_set = 'test', eval_set <> 'traffic', eval_set, behind_by, series"""
-    explanation = "These rankings are on test rows, and do not decide the choice of method."
-    return make.words(About("verdict", "", PER_MODEL, explanation), sql, _rankings)
+    explanation = "These rankings are on test rows, and do not decide the choice of method. With several seeds, "
+    explanation += "an interval allows for their spread too."
+    none = "The methods cannot be ranked, since no seed has the results of them all."
+    return make.words(About("verdict", "", PER_MODEL, explanation, none), sql, _rankings)
 
 
 def _rankings(rows: list[Row]) -> Iterator[Paragraph]:
@@ -77,7 +76,7 @@ def _rankings(rows: list[Row]) -> Iterator[Paragraph]:
             wins = f"On {setting}, {best['series']} has the lowest Brier score, {percent(best['value'])}%"
             if plain := next((row for row in others if row["method"] == "uncalibrated"), None):
                 wins += f", against {percent(plain['value'])}% with no calibration"
-        yield Paragraph(f"{wins}.{_lead(others[0]) if others else ''}")
+        yield Paragraph(f"{wins}{missing_seeds(best)}.{_lead(others[0]) if others else ''}")
 
 
 def _lead(second: Row) -> str:
@@ -89,17 +88,19 @@ def _lead(second: Row) -> str:
 
 
 def _overview(make: BlockMaker) -> Block:
-    sql = f"""SELECT {KEYS}, series, l.training, l.method, validation_brier,
+    sql = f"""SELECT {KEYS}, series, l.training, l.method, validation_brier, min(seeds) AS seeds, seeds_planned,
        list({{'metric': metric, 'eval_set': eval_set, 'value': value, 'rank': rank}}
             ORDER BY metric, eval_set) AS figures
 FROM {_FIGURES} l LEFT JOIN featured_cells USING ({KEYS}, series)
-WHERE metric IN ('brier_top', 'ece', 'auroc') AND NOT is_noise
-GROUP BY {KEYS}, series, l.training, l.method, validation_brier ORDER BY l.method <> 'uncalibrated', series"""
+WHERE NOT is_noise
+GROUP BY {KEYS}, series, l.training, l.method, validation_brier, seeds_planned
+ORDER BY l.method <> 'uncalibrated', series"""
     found = make.fetch("SELECT DISTINCT suite, eval_set FROM leaderboard")
     names = _SHORT_NAMES | {name: name for name in sorted({row["eval_set"] for row in found} - {*_SHORT_NAMES})}
-    cells: Cells = {"Method": "series", "Brier, validation ↓": in_percent("validation_brier")}
+    cells: Cells = {"Method": _named, "Brier, validation ↓": in_percent("validation_brier")}
     for metric, title in (("brier_top", "Brier"), ("ece", "ECE")):
         cells |= {f"{title}, {short} ↓": _figure(metric, name) for name, short in names.items()}
+    cells |= {heading: _figure(metric, "test") for metric, heading in make.added_metrics.items()}
     cells |= {"AUROC ↑": _figure("auroc", "out_of_scope"), "What it is": _described}
     explanation = (
         "Percent. The lowest Brier score on validation rows is chosen. ECE is the average gap between confidence and "
@@ -108,6 +109,10 @@ GROUP BY {KEYS}, series, l.training, l.method, validation_brier ORDER BY l.metho
         "whose rows stood for out-of-scope text in its fit."
     )
     return make.table(About("overview", "At a glance", PER_MODEL, explanation), sql, cells)
+
+
+def _named(row: Row) -> str:
+    return f"{row['series']}{missing_seeds(row)}"
 
 
 def _figure(metric: str, eval_set: str) -> Callable[[Row], str]:
@@ -124,7 +129,8 @@ def _described(row: Row) -> str:
 
 
 def _every_shift(make: BlockMaker) -> Block:
-    sql = f"""SELECT {KEYS}, method, series, if(metric = 'ece', 'ECE', 'Brier score') AS figure, value, low, high,
+    sql = f"""SELECT {KEYS}, method, if(metric = 'ece', 'ECE', 'Brier score') AS figure, value, low, high,
+       {SERIES_WITH_SEEDS} AS series,
        if(eval_set = 'test', 'clean', eval_set) AS rows_of
 FROM {_FIGURES} WHERE metric IN ('brier_top', 'ece') AND eval_set <> 'noise_mean'
 ORDER BY eval_set <> 'test', eval_set <> 'traffic', is_noise, eval_set, series"""
@@ -135,14 +141,17 @@ ORDER BY eval_set <> 'test', eval_set <> 'traffic', is_noise, eval_set, series""
 
 def _of_one_shift(make: BlockMaker) -> Block:
     figure = "any_value({'value': value, 'low': low, 'high': high, 'rank': rank})"
-    figures = ",\n       ".join(f"{figure} FILTER (metric = '{name}') AS {name}" for name in _METRICS)
-    sql = f"""FROM (SELECT {KEYS}, eval_set, series, max(n) AS n,
+    # Numbered, since a user's metric may have any name.
+    metrics = {f"figure_{number}": name for number, name in enumerate(make.added_metrics)}
+    metrics, headings = {name: name for name in METRICS} | metrics, METRICS | make.added_metrics
+    figures = ",\n       ".join(f"{figure} FILTER (metric = {quoted(name)}) AS {key}" for key, name in metrics.items())
+    sql = f"""FROM (SELECT {KEYS}, eval_set, series, max(n) AS n, min(seeds) AS seeds, seeds_planned,
        any_value(floor) FILTER (metric = 'ece') AS ece_floor,
        {figures}
 FROM {_FIGURES} GROUP BY ALL) ORDER BY brier_top.value, auroc.value DESC, series"""
-    cells: Cells = {"Method": "series", "Rows": "n"}
-    for name, heading in _METRICS.items():
-        cells[heading] = _ranked(name)
+    cells: Cells = {"Method": _named, "Rows": "n"}
+    for key, name in metrics.items():
+        cells[headings[name]] = _ranked(key)
         cells |= {"ECE if perfect": in_percent("ece_floor")} if name == "ece" else {}
     explanation = (
         "Percent, with 95% bootstrap intervals. “If perfect” is the ECE that chance alone leaves at this many rows. "

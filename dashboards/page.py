@@ -45,8 +45,8 @@ def render_page(report: Report) -> str:
 def _packed(block: Block) -> dict[str, Any]:
     """Rows as lists under their filter values, which takes a fraction of the space of objects."""
     groups = []
-    for key, group in block.groups().items():
-        spec, rows = fitted_to(block.spec, group) if block.spec else (None, group)
+    for key, rows in block.groups().items():
+        spec = fitted_to(block.spec, rows) if block.spec else None
         fields = [name for name in dict.fromkeys(name for row in rows for name in row) if name not in block.about.by]
         values = [[_shortened(row.get(name)) for name in fields] for row in rows]
         groups.append({"key": key, "spec": spec, "fields": fields, "values": values})

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from calibrant.dashboards import answers, evidence, leaderboard, mistakes, monitoring, records
+from calibrant.dashboards import answers, evidence, leaderboard, mistakes, monitoring, records, study
 from calibrant.dashboards.blocks import KEYS, Block, BlockMaker, Page, Report, Section
 from calibrant.errors import InputError, unknown_name
 from calibrant.storage.results.database import connect, query
@@ -14,6 +14,8 @@ _RUNS_PAGE = {
     "Answers": answers.answers,
     "Thresholds": answers.thresholds,
     "Leaderboard": leaderboard.leaderboard,
+    "Across datasets": study.across_datasets,
+    "Sweeps and ablations": study.sweeps,
     "Reliability": evidence.reliability,
     "Mistakes": mistakes.mistakes,
     "The paper's figures": evidence.paper_figures,
@@ -28,7 +30,10 @@ FROM cell_history LEFT JOIN stored.figures USING (run_id, cell) WHERE run_id IN 
 GROUP BY {KEYS}, eval_set
 ORDER BY max(started_at) DESC, dataset, model, eval_set <> 'test', bool_or(noise IS NOT NULL), eval_set"""
 # Views that many blocks read. Each comes after those that it is built on.
-_COMPUTED_ONCE = ("runs", "cell_history", "latest_runs", "cells", "featured_cells", "certificates", "leaderboard")
+_COMPUTED_ONCE = (
+    "runs", "cell_history", "latest_runs", "cells", "featured_cells", "certificates", "leaderboard", "main_table",
+    "sweeps",
+)  # fmt: skip
 
 
 def build_report(store: Store, suite: str | None = None, with_texts: bool = True, as_of: str | None = None) -> Report:

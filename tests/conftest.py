@@ -2,6 +2,7 @@ import gc
 import os
 import re
 import shutil
+import subprocess
 import tempfile
 from contextlib import contextmanager
 from importlib.resources import files
@@ -154,3 +155,20 @@ def browser():
             yield playwright.chromium.launch(executable_path=path, args=flags).new_page(**options)
 
     return page
+
+
+@pytest.fixture
+def compile_latex(tmp_path):
+    """Compiles tables with pdfLaTeX, in a document that loads only booktabs."""
+    if shutil.which("pdflatex") is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs pdflatex on the PATH")
+
+    def compile_tables(paths):
+        body = "\n\n".join(path.read_text() for path in paths)
+        document = f"\\documentclass{{article}}\\usepackage{{booktabs}}\\begin{{document}}\n{body}\\end{{document}}\n"
+        (tmp_path / "tables.tex").write_text(document)
+        command = ["pdflatex", "-interaction=nonstopmode", "-no-shell-escape", "tables.tex"]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
+        assert done.returncode == 0, [line for line in done.stdout.splitlines() if line.startswith("!")]
+
+    return compile_tables

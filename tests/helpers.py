@@ -19,6 +19,8 @@ from filelock import FileLock
 
 from calibrant.flows.planning.plan import make_plan
 from calibrant.flows.run.recording import Recorder
+from calibrant.hashing import key_of
+from calibrant.storage.results import tables
 from calibrant.storage.results.database import connect, query
 from calibrant.storage.results.tables import create_tables
 from calibrant.storage.runs import history
@@ -111,6 +113,34 @@ def record_run(content, store, mirror=None):
     history.record_end(store, run_id, "completed")
     problems = certify_run(store, run_id)
     assert not [each for each in problems if "has no thresholds" in each.message], problems
+    return run_id
+
+
+def made_up_run(store, rows, resamples=200, **settings):
+    """Records figures without computing them, and returns the run's id.
+
+    A row has a `value`, and any other column of `cells` or `figures`. Its draws lie about `error` from it.
+    """
+    store, run_id, chance = Store(store).create(), history.new_run_id(), np.random.default_rng(0)
+    create_tables(store)
+    history.record_start(store, run_id, "made-up", json.dumps(settings), "cpu", "")
+    usual = {"dataset": "bot", "model": "m", "training": "standard", "seed": 0, "method": "ts", "ablation": False}
+    usual |= {"settings": "{}", "parameters": "{}", "eval_set": "test", "metric": "ece", "n": 100, "error": 0.01}
+    cells, figures = {}, {}
+    for row in (usual | row for row in rows):
+        cell = {name: value for name, value in row.items() if name in tables.RUN_TABLES["cells"].names}
+        key = key_of(run_id, cell)
+        cells[key] = cell | {"cell": key}
+        ends = {"low": row["value"] - 2 * row["error"], "high": row["value"] + 2 * row["error"]}
+        figures.setdefault(key, []).append(row | ends | {"cell": key})
+    for key in cells if resamples else ():
+        draws = [
+            row | {"draws": chance.normal(row["value"], row["error"], resamples).astype("f4")} for row in figures[key]
+        ]
+        tables.write_for_cell(store, "draws", key, draws)
+    tables.append(store, "figures", run_id, [row for of_cell in figures.values() for row in of_cell])
+    tables.append(store, "cells", run_id, list(cells.values()))
+    history.record_end(store, run_id, "completed")
     return run_id
 
 

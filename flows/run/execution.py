@@ -28,6 +28,7 @@ from calibrant.storage.mlflow_mirror import mark_pending, mirror_pending
 from calibrant.storage.results.compaction import compact_if_due
 from calibrant.storage.results.database_file import refresh_database
 from calibrant.storage.results.tables import append
+from calibrant.storage.results.verdicts import record_tests
 from calibrant.storage.runs import history
 from calibrant.storage.runs.live import LiveRun, cleanup_lock
 from calibrant.storage.runs.reports import keep_report
@@ -69,6 +70,7 @@ def execute(plan: Plan, runner: StepRunner, listener: ProgressListener) -> Summa
             live.note_ending(ending.model_dump_json(include={"type", "name", "message"}))
         # A suite's first completed run is its baseline.
         history.baseline_for(store, plan.suite.name, live.run_id)
+        record_tests(store)
         compact_if_due(store)
         listener.finishing("Writing the report")
         problems += [*_report(store, plan, live.run_id, recorder), *_mirror(store, live.run_id, listener)]

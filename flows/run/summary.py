@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
-from calibrant.dashboards.blocks import HEADINGS, HOW_TO_READ, percent
+from calibrant.dashboards.blocks import HEADINGS, HOW_TO_READ, missing_seeds, percent
 from calibrant.dashboards.markup import markdown_table, markdown_text
 from calibrant.errors import FAILED, UNSETTLED, Problem
 from calibrant.flows.planning.plan import Plan
@@ -14,9 +14,15 @@ from calibrant.storage.store import Store
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+# Shifts are separate sets of rows, so the margins of their figures add as squares in that of their mean.
 _PRECISION = """
-SELECT dataset, model, headline, min(n) AS n, max(greatest(value - low, high - value)) AS margin
-FROM stored.headlines WHERE run_id = ? AND headline IS NOT NULL GROUP BY ALL"""
+SELECT dataset, model, headline, list(n ORDER BY eval_set) AS sizes, sqrt(sum(margin ^ 2)) / count(*) AS margin
+FROM (SELECT dataset, model, headline, eval_set, min(n) AS n, max(greatest(value - low, high - value)) AS margin
+      FROM stored.headlines WHERE run_id = ? AND headline IS NOT NULL GROUP BY ALL)
+GROUP BY ALL"""
+_ADDED = """
+SELECT dataset, model, series, headline, avg(value) AS value FROM stored.headlines
+WHERE run_id = ? AND is_added AND headline IS NOT NULL GROUP BY ALL ORDER BY ALL"""
 
 
 @dataclass(frozen=True)
@@ -24,12 +30,12 @@ class Summary:
     """How a run ended."""
 
     run_id: str
-    # Rows of the `summary` view, in the suite's order.
+    # Rows of the `summary` view, in the suite's order, with `test_NAME` for each of the suite's `metrics`.
     rows: list[dict[str, Any]]
     problems: list[Problem]
     # Whether the suite asks that a regression fail the run.
     is_gated: bool = False
-    # For each dataset, model and figure: its number of rows, and the widest margin of its intervals.
+    # For each dataset, model and figure: the size of each of its sets of rows, and the widest margin of its intervals.
     _precision: list[dict[str, Any]] = field(default_factory=list, repr=False)
 
     @property
@@ -63,23 +69,28 @@ class Summary:
         return DataFrame(self.rows)
 
     @property
-    def metrics(self) -> list[str]:
-        return [name for name in HEADINGS if any(row[name] is not None for row in self.rows)]
+    def metrics(self) -> dict[str, str]:
+        """The columns that have figures, with their headings."""
+        added = {name: name.removeprefix("test_") for row in self.rows for name in row if name.startswith("test_")}
+        named = {name: HEADINGS[name] for name in ("accuracy", "ece")} | added | HEADINGS
+        return {name: heading for name, heading in named.items() if any(row[name] is not None for row in self.rows)}
 
     def groups(self) -> dict[str, list[list[str]]]:
         """For each dataset and model, a line for each method in percent, then the margins and the row counts."""
         groups: dict[tuple[str, str], list[list[str]]] = {}
         for row in self.rows:
-            line = [row["series"] + " (chosen)" * bool(row["chosen"]), *(percent(row[name]) for name in self.metrics)]
+            series = row["series"] + " (chosen)" * bool(row["chosen"]) + missing_seeds(row)
+            line = [series, *(percent(row[name]) for name in self.metrics)]
             groups.setdefault((row["dataset"], row["model"]), []).append(line)
         for key, lines in groups.items():
             known = {row["headline"]: row for row in self._precision if (row["dataset"], row["model"]) == key}
             lines.append(["95% ±", *(percent(known[name]["margin"]) if name in known else "" for name in self.metrics)])
-            lines.append(["rows", *(f"{known[name]['n']:,}" if name in known else "" for name in self.metrics)])
+            sizes = {name: " + ".join(f"{n:,}" for n in row["sizes"]) for name, row in known.items()}
+            lines.append(["rows", *(sizes.get(name, "") for name in self.metrics)])
         return {", ".join(key): lines for key, lines in groups.items()}
 
     def markdown(self) -> str:
-        lines = [["Dataset and model", "Method", *(f"{HEADINGS[name]} %" for name in self.metrics)]]
+        lines = [["Dataset and model", "Method", *(f"{heading} %" for heading in self.metrics.values())]]
         for title, rows in self.groups().items():
             lines += [[title, *row] for row in rows]
         notes = [f"- {markdown_text(line)}" for line in self.problems_for_prefect]
@@ -92,5 +103,10 @@ def summarise(store: Store, plan: Plan, run_id: str, problems: list[Problem]) ->
     with connect(store, only_current=True) as connection:
         rows = query(connection, "FROM summary WHERE run_id = ? ORDER BY ood_size", run_id)
         precision = query(connection, _PRECISION, run_id)
+        added = query(connection, _ADDED, run_id)
+    named = itemgetter("dataset", "model", "series")
+    values = {(named(row), row["headline"]): row["value"] for row in added}
+    columns = sorted({row["headline"] for row in added})
+    rows = [row | {name: values.get((named(row), name)) for name in columns} for row in rows]
     rows.sort(key=lambda row: order.index(labels(row)))
     return Summary(run_id, rows, problems, plan.suite.fail_on_regression, precision)

@@ -45,6 +45,7 @@ def run(
     store: Location | None = None,
     data_dir: Location | None = None,
     dask: str | None = None,
+    figures: Location | None = None,
     watcher: "ProgressListener | None" = None,
     **options: Any,
 ) -> "Summary":
@@ -55,6 +56,7 @@ def run(
         store: By default $CALIBRANT_STORE, else ./calibrant-store.
         data_dir: An offline mirror of the datasets. By default $CALIBRANT_DATA_DIR, else the Hub.
         dask: A Dask scheduler's address. By default this machine does the work.
+        figures: A folder for the report's charts and tables, as `calibrant report --figures` writes them.
         watcher: Told of the progress.
         options: In the place of a suite, the flags of `calibrant run`, as in `run(data="a.csv", model="./m")`.
 
@@ -62,6 +64,8 @@ def run(
         The `run_id`, the figures as the DataFrame `table`, the `problems`, and whether any step `failed`.
     """
     require_full_package("calibrant.run")
+    from calibrant.dashboards.figures import check_folder, write_figures
+    from calibrant.dashboards.report import build_report
     from calibrant.flows.launch import run_suite
     from calibrant.storage.store import Store
     from calibrant.suites.loading import suite_from_options
@@ -69,8 +73,14 @@ def run(
     known = inspect.signature(suite_from_options).parameters
     if unknown := options.keys() - known:
         raise unknown_name("argument", min(unknown), known)
-    loaded = suite_from_options(suite, **options)
-    return run_suite(loaded, Store(store), data_mirror(data_dir), dask, watcher)
+    loaded, opened = suite_from_options(suite, **options), Store(store)
+    if folder := None if figures is None else Path(figures).expanduser():
+        check_folder(folder)
+    summary = run_suite(loaded, opened, data_mirror(data_dir), dask, watcher)
+    if folder and summary.rows:
+        report = build_report(opened, loaded.name, loaded.report_texts, as_of=summary.run_id)
+        write_figures(folder, report, *([opened.results] if loaded.report_texts else []))
+    return summary
 
 
 def sql(query: str, *, store: Location | None = None) -> "DataFrame":

@@ -21,6 +21,7 @@ from calibrant.storage.results.database_file import refresh_database
 from calibrant.storage.results.monitor_results import mark_windows_pending
 from calibrant.storage.results.result_files import append_together, require_sound_results
 from calibrant.storage.results.tables import RUN_TABLES, SHARED_TABLES, matches_checksum, shared_path, write_table
+from calibrant.storage.results.verdicts import record_tests
 from calibrant.storage.runs.live import cleanup_lock, refuse_while_running
 from calibrant.storage.store import Store
 
@@ -69,6 +70,7 @@ def merge_stores(store: Store, other: Store) -> Merge:
         require_sound_results(store, RUN_TABLES)
         refresh_database(store)
         done = _Merger(store, source).merge()
+        record_tests(store)
     compact_if_due(store)
     done.damaged = [other.root / path.relative_to(source.root) for path in dict.fromkeys(done.damaged)]
     return done

@@ -3,6 +3,7 @@
 import glob
 import json
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from importlib.resources import files
@@ -16,12 +17,11 @@ from calibrant.storage.results.tables import RUN_TABLES, SHARED_TABLES, TABLES, 
 from calibrant.storage.store import Store
 
 OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False}
-_VIEWS_OF_RUNS, _VIEWS_OF_FIGURES = ("records", "monitor"), ("summaries", "paper", "detail")
+_VIEWS_OF_RUNS, _VIEWS_OF_FIGURES = ("records", "monitor"), ("summaries", "verdicts", "sweeps", "paper", "detail")
 _SETTING_TYPES: dict[str, set[type]] = {"BIGINT": {int}, "DOUBLE": {int, float}, "BOOLEAN": {bool}}
 _LEFT_OUT = "is damaged, and its rows are left out; restore it from a backup, or run its suite again"
 _CURRENT_KEYS = """
-SELECT cell FROM cells UNION SELECT cell FROM cell_history WHERE run_id IN (SELECT run_id FROM latest_runs)
-UNION SELECT fingerprint FROM stored.row_sets WHERE run_id IN (SELECT run_id FROM cells)"""
+SELECT cell FROM cells UNION SELECT fingerprint FROM stored.row_sets WHERE run_id IN (SELECT run_id FROM latest_runs)"""
 _FORGET_LATER_RUNS = """
 DELETE FROM stored.runs later USING stored.runs own
 WHERE own.run_id = ? AND later.suite = own.suite AND later.started_at > own.started_at"""
@@ -40,7 +40,7 @@ def connect(store: Store, as_of: str | None = None, only_current: bool = False) 
         only_current: Skips the predictions, bins, curves and draws of superseded cells, which no view shows.
     """
     connection = connect_to_runs(store, as_of)
-    connection.execute(view_definitions(connection, _VIEWS_OF_FIGURES))
+    _define_views(connection, _VIEWS_OF_FIGURES)
     keys = {key for (key,) in connection.execute(_CURRENT_KEYS).fetchall()} if only_current else None
     _report_damage(connection, store, _open_shared_tables(connection, store, keys))
     return connection
@@ -49,16 +49,15 @@ def connect(store: Store, as_of: str | None = None, only_current: bool = False) 
 def connect_to_runs(store: Store, as_of: str | None = None) -> duckdb.DuckDBPyConnection:
     """Quicker than `connect`: it has only the views of what was run, and the shared tables look empty."""
     connection = duckdb.connect(config=OFFLINE)
-    connection.execute("SET enable_progress_bar = false; CREATE SCHEMA stored")
+    connection.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'; CREATE SCHEMA stored")
     # Cells are written last, so reading them first gives none without its figures.
     in_order = sorted(RUN_TABLES, key=lambda name: name != "cells")
     damaged = [path for name in in_order for path in load_table(connection, store, name)]
     if as_of:
         connection.execute(_FORGET_LATER_RUNS, [as_of])
-    # Each view that is defined looks at the files of its tables, so the many shared ones come afterwards.
     for name in SHARED_TABLES:
         connection.execute(f"CREATE VIEW stored.{name} AS {_rows_in([], name)}")
-    connection.execute(view_definitions(connection, _VIEWS_OF_RUNS))
+    _define_views(connection, _VIEWS_OF_RUNS)
     _report_damage(connection, store, damaged)
     return connection
 
@@ -76,6 +75,12 @@ def view_definitions(
     """The SQL that defines the views over the tables in the schema `stored`, for the settings in `connection`'s."""
     text = "\n".join((files(__package__) / "sql" / f"{name}.sql").read_text("utf-8") for name in scripts)
     return text.replace("/* settings */", "".join(_setting_columns(connection)))
+
+
+def _define_views(connection: duckdb.DuckDBPyConnection, scripts: Sequence[str]) -> None:
+    """A view is resolved only when a query uses it. Resolving them all takes longer than most queries."""
+    definitions = view_definitions(connection, scripts)
+    connection.execute(re.sub(r"(?m)^(CREATE OR REPLACE VIEW \S+) AS", r"\1 WITH (DEFER_BINDING) AS", definitions))
 
 
 def _setting_columns(connection: duckdb.DuckDBPyConnection) -> Iterator[str]:

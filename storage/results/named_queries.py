@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from importlib.resources import files
+from itertools import count
 from typing import Any, NamedTuple
 
 import duckdb
@@ -44,8 +45,13 @@ def answer(store: Store, text: str) -> Any:
     except duckdb.Error as error:
         cause = one_line(Exception(str(error).partition("\n\nLINE")[0]), 300)
         raise InputError(f"{cause}; `SHOW TABLES` lists the views and `DESCRIBE view` its columns") from error
-    # A join can return two columns of one name, and a row object would keep only the last.
-    names = table.column_names
-    return table.rename_columns(
-        [f"{name}_{n}" if (n := names[:i].count(name)) else name for i, name in enumerate(names)]
-    )
+    return table.rename_columns(_made_distinct(table.column_names))
+
+
+def _made_distinct(names: list[str]) -> list[str]:
+    """A join can return two columns of one name, and a row object would keep only the last."""
+    distinct: list[str] = []
+    for name in names:
+        unused = (each for number in count(1) if (each := f"{name}_{number}") not in (*names, *distinct))
+        distinct.append(next(unused) if name in distinct else name)
+    return distinct

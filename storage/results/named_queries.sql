@@ -12,6 +12,11 @@ FROM leaderboard l
 WHERE rank <> 'behind' AND (l.metric IN ('ece', 'brier_top', 'auroc') OR (eval_set, l.metric) = ('traffic', 'brier'))
   AND NOT regexp_matches(eval_set, '-\d+$') ORDER BY ALL;
 
+-- main-table: Methods by datasets, on clean test rows and on traffic, with their average ranks
+PIVOT (SELECT suite, model, eval_set, metric, series, average_rank, verdict, dataset, mean FROM main_table
+       WHERE (eval_set IN ('test', 'traffic') AND metric NOT IN ('ece_mass', 'ece_smooth')) OR metric = 'auroc')
+ON dataset USING any_value(mean) ORDER BY suite, model, eval_set, metric, average_rank, series;
+
 -- noise: ECE at each level of each noise
 SELECT suite, dataset, model, series, noise, noise_level, mean AS ece, spread FROM noise_curves
 WHERE metric = 'ece' AND NOT ablation ORDER BY ALL;

@@ -86,6 +86,7 @@ RUN_TABLES = {
     "artifacts": _schema("run_id kind key"),
     "baselines": _schema("run_id accepted_at:time"),
     "baseline_checks": _schema("run_id baseline_run_id dataset model training outcome detail"),
+    "rank_tests": _schema("run_id signed_ranks:ints p_value:real"),
     "problems": _schema("run_id kind subject message"),
 }
 
@@ -107,7 +108,7 @@ TABLES = RUN_TABLES | SHARED_TABLES
 # Those of the views in which each swept setting is a column too. A setting of such a name gets a prefix.
 RESULT_COLUMNS = frozenset(
     {*RUN_TABLES["cells"].names, *RUN_TABLES["figures"].names}
-    | {"suite", "started_at", "series", "best_setting", "choice_loss", "seeds", "mean", "spread"}
+    | {"suite", "started_at", "series", "best_setting", "choice_loss", "seeds", "seeds_planned", "mean", "spread"}
 )
 # Each file carries its own checksum between these marks, so a copy or a backup can never part the two.
 _OPENING, _CLOSING = b"<!--calibrant-sha256:", b":end-of-checksum-->"

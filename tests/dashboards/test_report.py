@@ -3,14 +3,16 @@
 import itertools
 import os
 import shlex
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from helpers import HOSTILE, sql
+import vl_convert
+from helpers import HOSTILE, made_up_run, sql
 from starlette.testclient import TestClient
 
 import calibrant
-from calibrant.dashboards.charts import COLOURS
+from calibrant.dashboards.charts import COLOURS, fitted_to
 from calibrant.dashboards.figures import write_figures
 from calibrant.dashboards.markup import latex_table, markdown_table
 from calibrant.dashboards.report import build_report
@@ -154,6 +156,40 @@ def test_tables_escape_users_text():
     lines = [["a_b", "50%"], ["x|y\nz", r"\input{x} & _i_"]]
     assert markdown_table(lines).splitlines()[2] == r"| x\|y z | \\input{x} \& \_i\_ |"
     assert latex_table(lines).splitlines()[4] == r"x\textbar{}y z & \textbackslash{}input\{x\} \& \_i\_ \\"
+
+
+def test_every_series_of_a_chart_can_be_told_apart(tmp_path):
+    trainings = ["standard", *(f"label_smoothing(alpha=0.{number},which_has_a_long_name=1)" for number in range(9))]
+    rows = [
+        {"training": training, "method": method, "eval_set": f"drop-{level}", "noise": "drop", "noise_level": level}
+        for training, method, level in itertools.product(trainings, ("ts", "mine"), (1, 2))
+    ]
+    made_up_run(tmp_path, [row | {"value": number / 100} for number, row in enumerate(rows)], resamples=0)
+    (block,) = (block for block in build_report(Store(tmp_path)).blocks() if block.about.name == "noise")
+    spec = fitted_to(block.spec, block.rows)
+    line, marks = (layer["encoding"] for layer in spec["spec"]["layer"])
+    for encoding, channel in ((line, "strokeDash"), (marks, "shape")):
+        looks = zip(encoding["color"]["scale"]["range"], map(str, encoding[channel]["scale"]["range"]), strict=True)
+        assert len(set(looks)) == 20
+    drawn = ElementTree.fromstring(vl_convert.vegalite_to_svg(spec | {"data": {"values": block.rows}}))
+    texts = ["".join(each.itertext()).replace(" ", "") for each in drawn.findall(".//{*}text")]
+    assert {row["series"].replace(" ", "") for row in block.rows} <= set(texts)
+    assert [text for text in texts if text.isdigit()] == ["1", "2"]
+
+
+@pytest.mark.slow
+def test_tables_compile_whatever_the_names_hold(compile_latex, tmp_path):
+    latin = "".join(map(chr, range(1, 0x180)))
+    names = ["a_b % & # ^ ~ \\ $ { }", "[1] *", "Größe café", "φ Привет 日本語 🙂", "e\u0301", "model", latin]
+    rows = [{"dataset": a, "method": b, "metric": a, "value": 0.1} for a, b in itertools.product(names, names)]
+    made_up_run(tmp_path / "store", rows, resamples=0)
+    report = build_report(Store(tmp_path / "store"))
+    for section in report.pages[0].sections:
+        section.blocks[:] = [block for block in section.blocks if block.about.name == "main-table"]
+    write_figures(tmp_path / "paper", report)
+    (table,) = (tmp_path / "paper").glob("*.tex")
+    assert "Größe café" in table.read_text() and "Too few datasets" in table.read_text()
+    compile_latex([table])
 
 
 def test_an_empty_store(cli, tmp_path):

@@ -72,7 +72,7 @@ def test_it_opens_with_the_answers_and_shows_the_stored_figures(opened, busy_sto
         assert "No. Nothing has changed." in page.inner_text("#baseline") and "1 step(s)" in page.inner_text("#next")
         assert all(name in page.text_content("#shifts svg") for name in ("voice-2", "keyboard-3", "traffic"))
         assert "the shift voice-2" in page.inner_text("#verdict") and "Brier, voice-2 ↓" in rows_of(page, "overview")[0]
-        assert page.locator("#history svg, #distances svg").count() == 2
+        assert page.locator("#history svg, #sweep-distance svg").count() == 2
 
         choose(page, "suite", "tiny")
         (certificate,) = sql(busy_store, "FROM certificates WHERE suite = 'tiny'")

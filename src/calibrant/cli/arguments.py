@@ -63,6 +63,7 @@ _SHARED: dict[str, dict[str, Any]] = {
     "--score": {"metavar": "COLUMN", "help": "of its score"},
     "--model": {"help": "the model's folder or Hub id, if the export holds none"},
     "--no-texts": {"action": "store_true", "help": "leave out the texts of the data"},
+    "--figures": {"metavar": "DIR", "type": _path, "help": "also write PDF, PNG, LaTeX and Markdown files"},
     "--method": {"default": "dac_plus", "help": "a name, a label, or best (default: dac_plus)"},
     "--oos-rate": {"metavar": "R", "type": _fraction(0), "help": "the share of traffic that is out of scope"},
     "--max-error": {"metavar": "E", "type": _fraction(1e-6), "help": "the share of accepted answers that may be wrong"},
@@ -83,7 +84,9 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="calibrant", description="Measure and mend the confidence of text classifiers.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    _add_suite(_command(commands, "run", "run", "run a suite, doing only what the store lacks", *_STORE_AND_FORMAT))
+    run = _command(commands, "run", "run", "run a suite, doing only what the store lacks", *_STORE_AND_FORMAT)
+    _add_suite(run)
+    _add_shared(run, "--figures")
     _add_suite(_command(commands, "run", "plan", "list a suite's steps, and which are stored", *_STORE_AND_FORMAT))
     sql = _command(commands, "store", "sql", "query the results", *_STORE_AND_FORMAT)
     sql.add_argument("query", nargs="?", help="SQL, such as 'FROM summary', a named query, or - for standard input")
@@ -91,7 +94,7 @@ def build_parser() -> argparse.ArgumentParser:
     report = _command(commands, "store", "report", "write the results as one HTML file", "--store", "--no-texts")
     report.add_argument("--out", metavar="FILE", type=_path, help="default: report.html in the store")
     report.add_argument("--suite", help="only this suite (default: every suite's latest run)")
-    report.add_argument("--figures", metavar="DIR", type=_path, help="also write PDF, PNG, LaTeX and Markdown files")
+    _add_shared(report, "--figures")
     _add_decisions(commands)
     _add_uses_of_exports(commands)
     baseline = _command(commands, "store", "baseline", "compare later runs with this one", "--store")

@@ -17,7 +17,7 @@ from calibrant import api
 from calibrant._environment import data_mirror
 from calibrant.cli.arguments import options_of
 from calibrant.cli.output import note, plain, print_figures, print_rows
-from calibrant.dashboards.blocks import HEADINGS, HOW_TO_READ
+from calibrant.dashboards.blocks import HOW_TO_READ
 from calibrant.errors import Problem
 from calibrant.flows.run.scheduling import Outcome, ProgressListener
 from calibrant.storage.store import Store
@@ -44,6 +44,8 @@ def run(arguments: Namespace) -> int:
     note(f"Run {summary.run_id} is in {store.root}. Look further with `calibrant sql` or `calibrant ui`.")
     if (report := store.report_of(summary.run_id)).exists():
         note(f"Report: {report}")
+    if arguments.figures and summary.rows:
+        note(f"Figures and tables: {arguments.figures}")
     note("")
     if arguments.format != "table":
         print_rows(summary.rows, arguments.format)
@@ -51,7 +53,7 @@ def run(arguments: Namespace) -> int:
         lines: list[list[Any]] = []
         for title, group in summary.groups().items():
             lines += [[plain(title, "bold")], *([plain(f"  {method}"), *values] for method, *values in group)]
-        print_figures("Percent", (HEADINGS[metric] for metric in summary.metrics), lines)
+        print_figures("Percent", summary.metrics.values(), lines)
         note(HOW_TO_READ)
     return summary.exit_code
 

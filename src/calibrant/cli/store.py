@@ -2,10 +2,7 @@
 
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from calibrant import api
@@ -41,7 +38,7 @@ def suite(arguments: Namespace) -> None:
 
 def report(arguments: Namespace) -> None:
     # Here, because they import SciPy, which a query should not wait for.
-    from calibrant.dashboards.figures import write_figures
+    from calibrant.dashboards.figures import check_folder, write_figures
     from calibrant.dashboards.page import write_page
     from calibrant.dashboards.report import build_report
 
@@ -49,24 +46,17 @@ def report(arguments: Namespace) -> None:
     path = arguments.out or store.root / "report.html"
     if path.suffix.lower() not in (".html", ".htm") or not path.parent.is_dir():
         raise InputError(f"cannot write {path}; give --out an .html file in a folder that exists")
-    if (figures := arguments.figures) and figures.exists() and not figures.is_dir():
-        raise InputError(f"{figures} is a file; give --figures a folder")
+    if figures := arguments.figures:
+        check_folder(figures)
     built = build_report(store, arguments.suite, not arguments.no_texts)
     sources = [] if arguments.no_texts else [store.results]
-    with _writing(path, "--out"):
+    try:
         write_page(path, built, *sources)
+    except OSError as error:
+        raise InputError(f"cannot write {path} ({error.strerror}); give --out another place") from error
     print(path)
     if figures:
-        with _writing(figures, "--figures"):
-            note(f"Wrote {write_figures(figures, built, *sources)} files to {figures}")
-
-
-@contextmanager
-def _writing(path: Path, flag: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"cannot write {path} ({error.strerror}); give {flag} another place") from error
+        note(f"Wrote {write_figures(figures, built, *sources)} files to {figures}")
 
 
 def size(arguments: Namespace) -> None:

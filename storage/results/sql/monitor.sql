@@ -1,7 +1,8 @@
 -- What `calibrant monitor` found. A window's latest result replaces its earlier ones.
 
 CREATE OR REPLACE VIEW monitor_windows AS
-SELECT * FROM stored.monitor_windows
+SELECT * REPLACE (starts_at AT TIME ZONE 'UTC' AS starts_at, recorded_at AT TIME ZONE 'UTC' AS recorded_at)
+FROM stored.monitor_windows
 QUALIFY row_number() OVER (
     PARTITION BY export_id, every, timezone, "window", CASE WHEN every IS NULL THEN logs END
     ORDER BY recorded_at DESC) = 1;

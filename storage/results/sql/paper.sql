@@ -39,7 +39,7 @@ WITH ours AS (
     FROM published GROUP BY ALL
 )
 SELECT suite, dataset, model, method, distance, ood_source, ood_size, eval_set, noise, noise_level, metric,
-       seeds, mean, spread, paper_bert, paper_roberta, caveat
+       seeds, mean, spread, paper_bert, paper_roberta, caveat, seeds_planned
 FROM ours LEFT JOIN theirs USING (dataset, method, eval_set, metric);
 
 CREATE OR REPLACE VIEW paper_table2 AS
@@ -54,7 +54,7 @@ WHERE dataset IN ('imdb', 'clinc') AND eval_set = 'out_of_scope';
 CREATE OR REPLACE VIEW noise_curves AS
 WITH noises AS (SELECT DISTINCT suite, dataset, noise FROM over_seeds WHERE noise IS NOT NULL)
 SELECT s.suite, s.dataset, model, training, method, distance, ood_source, ood_size, n.noise,
-       coalesce(noise_level, 0) AS noise_level, metric, seeds, mean, spread, ablation, series
+       coalesce(noise_level, 0) AS noise_level, metric, seeds, mean, spread, ablation, series, seeds_planned
 FROM over_seeds s JOIN noises n USING (suite, dataset)
 WHERE s.noise = n.noise OR s.eval_set = 'test';
 
@@ -65,15 +65,17 @@ WHERE metric = 'ece' AND NOT ablation
   AND (training IN ('standard', 'as_is') OR (training = 'sngp' AND method = 'uncalibrated'));
 
 CREATE OR REPLACE VIEW paper_source_sizes AS
-SELECT suite, dataset, model, ood_source, ood_size, seeds, mean, spread
+SELECT suite, dataset, model, ood_source, ood_size, seeds, mean, spread, method, distance
 FROM over_seeds
-WHERE (method, distance, eval_set, metric) = ('dac', 'knn', 'random-3', 'ece') AND training IN ('standard', 'as_is');
+WHERE (split_part(method, '(', 1), split_part(distance, '(', 1), eval_set, metric) = ('dac', 'knn', 'random-3', 'ece')
+  AND training IN ('standard', 'as_is');
 
 CREATE OR REPLACE VIEW paper_sources AS
-SELECT suite, dataset, model, ood_source, count(*) AS sizes, avg(mean) AS mean, stddev_samp(mean) AS spread_over_sizes
+SELECT suite, dataset, model, ood_source, count(*) AS sizes, avg(mean) AS mean, stddev_samp(mean) AS spread_over_sizes,
+       method, distance
 FROM paper_source_sizes GROUP BY ALL;
 
 CREATE OR REPLACE VIEW paper_distances AS
-SELECT * EXCLUDE (training, method, ablation, series) FROM noise_curves
-WHERE method = 'dac' AND metric = 'ece' AND training IN ('standard', 'as_is')
-QUALIFY count(DISTINCT distance) OVER (PARTITION BY suite, dataset, model, ood_source, ood_size) > 1;
+SELECT * EXCLUDE (training, ablation, series) FROM noise_curves
+WHERE split_part(method, '(', 1) = 'dac' AND metric = 'ece' AND training IN ('standard', 'as_is')
+QUALIFY count(DISTINCT distance) OVER (PARTITION BY suite, dataset, model, method, ood_source, ood_size) > 1;

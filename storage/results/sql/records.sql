@@ -1,8 +1,9 @@
 -- The tables with their dimensions spelt out. docs/sql.md describes every view and column.
 
+-- Times are stored in UTC without a zone. The views give them theirs, so that they compare with `now()` anywhere.
 CREATE OR REPLACE VIEW runs AS
-SELECT run_id, suite, status, started_at,
-       CASE WHEN status <> 'running' THEN recorded_at END AS finished_at,
+SELECT run_id, suite, status, started_at AT TIME ZONE 'UTC' AS started_at,
+       CASE WHEN status <> 'running' THEN recorded_at AT TIME ZONE 'UTC' END AS finished_at,
        code_version, libraries, device, prefect_flow_run, settings
 FROM stored.runs
 QUALIFY row_number() OVER (PARTITION BY run_id ORDER BY status <> 'running' DESC, recorded_at DESC) = 1;
@@ -41,15 +42,14 @@ FROM (
 CREATE OR REPLACE VIEW latest_runs AS
 SELECT * FROM runs WHERE run_id IN (SELECT arg_max(run_id, started_at) FROM cell_history GROUP BY suite);
 
--- All of a method's cells come from one run, the latest that has it, so a dropped seed or source does not linger.
+-- Nothing that a suite has dropped lingers beside its current checkpoints and settings.
 CREATE OR REPLACE VIEW cells AS
-SELECT * FROM cell_history
-QUALIFY rank() OVER (PARTITION BY suite, dataset, model, training, method ORDER BY started_at DESC, run_id DESC) = 1;
+SELECT * FROM cell_history WHERE run_id IN (SELECT run_id FROM latest_runs);
 
 CREATE OR REPLACE VIEW choices AS
 SELECT run_id, suite, dataset, model, training, seed, method, distance, ood_source, ood_size,
        validation_brier, chosen, clearly_behind, series, cell, split_seed, best_setting
-FROM cell_history WHERE validation_brier IS NOT NULL AND run_id IN (SELECT run_id FROM latest_runs);
+FROM cells WHERE validation_brier IS NOT NULL;
 
 CREATE OR REPLACE VIEW history AS
 SELECT run_id, suite, started_at, dataset, model, training, seed, method, distance, ood_source, ood_size,
@@ -65,21 +65,32 @@ SELECT run_id, suite, started_at, dataset, model, training, seed, method, distan
 FROM cells JOIN stored.figures USING (run_id, cell);
 
 -- A source's largest sample takes whatever rows there are, so it is the same cell when more rows arrive, or the first.
+-- A figure is subtracted only from one with the same `definition`.
 CREATE OR REPLACE VIEW changes AS
-WITH sized AS (
+WITH defined AS (
+    SELECT run_id, cell, eval_set, metric, value, concat_ws(', ', metric_code,
+               if(metric IN ('ece', 'ece_mass', 'classwise_ece'), settings ->> 'ece_bins', NULL),
+               if(eval_set = 'traffic', settings ->> 'oos_rate', NULL),
+               if(noise IS NOT NULL OR eval_set = 'noise_mean', settings ->> 'noise_max_words', NULL),
+               if(eval_set = 'noise_mean', noises, NULL)) AS definition
+    FROM stored.figures JOIN runs USING (run_id) LEFT JOIN (
+        SELECT run_id, cell, string_agg(DISTINCT eval_set ORDER BY eval_set) AS noises
+        FROM stored.figures WHERE noise IS NOT NULL GROUP BY ALL) USING (run_id, cell)
+), sized AS (
     SELECT *, coalesce(ood_source, 'own') AS source, nullif(ood_size, max(ood_size) OVER (
         PARTITION BY run_id, dataset, model, training, method, distance, ood_source)) AS size
-    FROM history
+    FROM cell_history JOIN defined USING (run_id, cell)
 ), compared AS (
     SELECT run_id, lag(run_id) OVER w AS previous_run_id,
            suite, dataset, model, training, seed, method, distance, ood_source, ood_size, eval_set, metric,
            value, lag(value) OVER w AS previous_value, value - lag(value) OVER w AS change, split_seed
     FROM sized
     WINDOW w AS (
-        PARTITION BY suite, dataset, model, training, seed, split_seed, method, distance, source, size, eval_set, metric
+        PARTITION BY suite, dataset, model, training, seed, split_seed, method, distance, source, size, eval_set, metric,
+                     definition
         ORDER BY started_at, run_id)
 )
-SELECT * FROM compared SEMI JOIN cells USING (run_id, dataset, model, training, method);
+SELECT * FROM compared WHERE run_id IN (SELECT run_id FROM latest_runs);
 
 CREATE OR REPLACE VIEW checkpoints AS
 SELECT run_id, r.suite, c.* EXCLUDE (run_id) FROM stored.checkpoints c JOIN runs r USING (run_id);
@@ -94,7 +105,7 @@ CREATE OR REPLACE VIEW problems AS
 SELECT run_id, r.suite, p.* EXCLUDE (run_id) FROM stored.problems p JOIN runs r USING (run_id);
 
 CREATE OR REPLACE VIEW baselines AS
-SELECT run_id, r.suite, accepted_at FROM stored.baselines JOIN runs r USING (run_id)
+SELECT run_id, r.suite, accepted_at AT TIME ZONE 'UTC' AS accepted_at FROM stored.baselines JOIN runs r USING (run_id)
 QUALIFY row_number() OVER (PARTITION BY suite ORDER BY accepted_at DESC) = 1;
 
 CREATE OR REPLACE VIEW baseline_checks AS
@@ -134,7 +145,7 @@ FROM cells JOIN stored.certificates t USING (cell) WHERE is_stated;
 
 -- Each suite's latest run, for its lowest seed and split.
 CREATE OR REPLACE VIEW featured_cells AS
-SELECT * FROM cell_history WHERE NOT ablation AND run_id IN (SELECT run_id FROM latest_runs)
+SELECT * FROM cells WHERE NOT ablation
 QUALIFY rank() OVER (PARTITION BY run_id, dataset, model, training ORDER BY split_seed, seed) = 1;
 
 -- The method to use. Each way of training chooses its own, so this is the best of those on validation rows.
