@@ -26,9 +26,10 @@ from calibrant.storage.runs.live import cleanup_lock, refuse_while_running
 from calibrant.storage.store import Store
 
 _MONITOR_TABLES = ("monitor_windows", "monitor_groups")
+_OF_EVERY_RESULT = ("artifacts", "records", "cells", "figures")
 _OF_MANY_RUNS = ("compact", "merged", "migrated")
 _RUNS = """
-SELECT run_id, bool_or(status <> 'running') AS has_ended,
+SELECT run_id, bool_or(status = 'running') AS has_start, bool_or(status <> 'running') AS has_ended,
        bool_or(status = 'completed') OR run_id IN (SELECT run_id FROM stored.cells) AS has_results
 FROM stored.runs GROUP BY run_id ORDER BY run_id"""
 _LATEST = """
@@ -108,7 +109,7 @@ class _Merger:
 
     def _whole_runs(self) -> set[str]:
         """Theirs that have ended, and of which no row is damaged or lost."""
-        with_rows = [self._theirs.values(table, "run_id") for table in ("artifacts", "records", "cells", "figures")]
+        with_rows = set.intersection(*(self._theirs.values(table, "run_id") for table in _OF_EVERY_RESULT))
         # A file is named after its run, until it is compacted with those of others.
         owners = {path.stem.rpartition("-")[0] for path in self._theirs.damaged if not path.match("monitor_*/*")}
         whole = set()
@@ -117,7 +118,7 @@ class _Merger:
                 self._note(f"run {run['run_id']} has not ended, so its results were left; merge again when it has")
             elif owners & {run["run_id"], *_OF_MANY_RUNS}:
                 self._note(f"run {run['run_id']} was left, since a damaged file may hold some of its rows")
-            elif run["has_results"] and not all(run["run_id"] in each for each in with_rows):
+            elif not run["has_start"] or (run["has_results"] and run["run_id"] not in with_rows):
                 self._note(f"run {run['run_id']} was left, since a file of its rows is missing; copy the store again")
             else:
                 whole.add(run["run_id"])

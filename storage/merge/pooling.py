@@ -81,6 +81,8 @@ def last_event(run: Rows) -> Row:
 def _events(parts: list[Row], started_at: datetime) -> Iterator[Row]:
     suites = [json.loads(part["settings"]) for part in parts]
     suite = suites[-1] | {axis: _joined([each.get(axis, []) for each in suites]) for axis in _AXES}
+    for pins in ("commits", "fingerprints"):
+        suite[pins] = {name: pin for each in suites for name, pin in each.get(pins, {}).items()}
     about = parts[-1] | {"started_at": started_at, "prefect_flow_run": None, "settings": json.dumps(suite)}
     for column in ("device", "code_version"):
         about[column] = ", ".join(sorted({each for part in parts for each in part[column].split(", ")}))

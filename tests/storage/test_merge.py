@@ -149,6 +149,21 @@ def test_a_grid_split_by_seed_is_the_whole_grid(cli, trained_parts, tmp_path):
 
 
 @pytest.mark.slow
+def test_parts_merged_in_any_order_give_the_figures_of_the_whole(cli, tmp_path):
+    whole = outputs_suite(tmp_path) | {"resamples": 20, "seeds": [0, 1], "split_seed": [0, 5]}
+    parts = [{"seeds": [0]}, {"seeds": [1], "split_seed": 0}, {"seeds": [1], "split_seed": 5}]
+    for number, part in enumerate([{}, *parts]):
+        record_run(whole | part, tmp_path / str(number))
+    views = [FIGURES, "SELECT * EXCLUDE (run_id) FROM leaderboard ORDER BY ALL"]
+    for order in ("123", "312"):
+        for number in order:
+            calibrant.merge(tmp_path / number, store=tmp_path / order)
+        assert [sql(tmp_path / order, view) for view in views] == [sql(tmp_path / "0", view) for view in views]
+    (tmp_path / "again.yaml").write_text(cli("suite", "own", "--store", tmp_path / order)[0])
+    assert "0 step(s) to run" in cli("plan", tmp_path / "again.yaml", "--store", tmp_path / order)[1]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("cleaned", [False, True])
 def test_results_stay_with_their_weights(cli, trained_parts, tmp_path, cleaned):
     folder, content = trained_parts
