@@ -20,7 +20,14 @@ from calibrant.storage.results.compaction import compact_if_due
 from calibrant.storage.results.database_file import refresh_database
 from calibrant.storage.results.monitor_results import mark_windows_pending
 from calibrant.storage.results.result_files import append_together, require_sound_results
-from calibrant.storage.results.tables import RUN_TABLES, SHARED_TABLES, matches_checksum, shared_path, write_table
+from calibrant.storage.results.tables import (
+    RUN_TABLES,
+    SHARED_TABLES,
+    create_tables,
+    matches_checksum,
+    shared_path,
+    write_table,
+)
 from calibrant.storage.results.verdicts import record_tests
 from calibrant.storage.runs.live import cleanup_lock, refuse_while_running
 from calibrant.storage.store import Store
@@ -69,10 +76,11 @@ def merge_stores(store: Store, other: Store) -> Merge:
         refuse_while_running(store)
         # Without its own rows, the store would not know which weights its results came from.
         require_sound_results(store, RUN_TABLES)
-        refresh_database(store)
+        create_tables(store)
         done = _Merger(store, source).merge()
         record_tests(store)
     compact_if_due(store)
+    refresh_database(store)
     done.damaged = [other.root / path.relative_to(source.root) for path in dict.fromkeys(done.damaged)]
     return done
 

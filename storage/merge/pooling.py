@@ -17,8 +17,9 @@ from calibrant.outputs.source import Role
 from calibrant.storage.merge.rows import BY_CHECKPOINT, Row, Rows
 from calibrant.storage.runs.saved_runs import CheckpointRecord
 
-# The keys of a suite along which it may be split, and those that change no figure.
-_AXES = ("seeds", "split_seed", "datasets", "models", "training", "ablations")
+# The keys of a suite along which it may be split, and those that change no figure. `split_seed` is neither, since what
+# a repeat draws depends on whether the suite lists several.
+_AXES = ("seeds", "datasets", "models", "training", "ablations")
 _WITHOUT_EFFECT = ("regression_tolerance", "fail_on_regression", "report_texts", "commits", "fingerprints")
 # What may differ among a model's repeats. Each machine takes the precision that suits it.
 _OF_ONE_SEED = ("seed", "rows", "precision", "training_precision")
@@ -92,15 +93,14 @@ def _events(parts: list[Row], started_at: datetime) -> Iterator[Row]:
     yield about | {"status": "completed" if is_whole else "failed", "recorded_at": ended_at}
 
 
-def _joined(axes: list[Any]) -> list[Any]:
+def _joined(axes: list[list[Any]]) -> list[Any]:
     """Each entry once, in the order of their first mention."""
 
     def identity(entry: Any) -> str:
         name = isinstance(entry, dict) and (entry.get("label") or entry.get("name"))
         return key_of([name, entry.get("datasets")] if name else _without_folders(entry))
 
-    entries = (entry for each in axes for entry in (each if isinstance(each, list) else [each]))
-    return list({identity(entry): entry for entry in entries}.values())
+    return list({identity(entry): entry for entries in axes for entry in entries}.values())
 
 
 def _models(run: Rows) -> dict[str, set[str]]:

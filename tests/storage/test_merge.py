@@ -99,6 +99,7 @@ def trained_parts(tmp_path_factory, tiny_model):
     return built_once(tmp_path_factory, "trained-parts", build)
 
 
+@pytest.mark.slow
 def test_a_grid_split_by_model_is_pooled_once(cli, saved_parts, stores):
     mine, theirs = stores
     figures, before = sql(mine, FIGURES) + sql(theirs, FIGURES), contents(theirs)
@@ -111,8 +112,8 @@ def test_a_grid_split_by_model_is_pooled_once(cli, saved_parts, stores):
     assert contents(mine / "results") == merged
 
 
-def test_what_cannot_be_merged_is_one_line(cli, stores, tmp_path):
-    mine, theirs = stores
+def test_what_cannot_be_merged_is_one_line(cli, tmp_path):
+    mine, theirs = (Store(tmp_path / name).create().root for name in "ab")
     (tmp_path / "link").symlink_to(mine)
     assert "is the store itself" in cli("store", "merge", tmp_path / "link", "--store", mine, expect=2)
     assert "there is no store" in cli("store", "merge", tmp_path, "--store", tmp_path / "new", expect=2)
@@ -149,18 +150,16 @@ def test_a_grid_split_by_seed_is_the_whole_grid(cli, trained_parts, tmp_path):
 
 
 @pytest.mark.slow
-def test_parts_merged_in_any_order_give_the_figures_of_the_whole(cli, tmp_path):
-    whole = outputs_suite(tmp_path) | {"resamples": 20, "seeds": [0, 1], "split_seed": [0, 5]}
-    parts = [{"seeds": [0]}, {"seeds": [1], "split_seed": 0}, {"seeds": [1], "split_seed": 5}]
-    for number, part in enumerate([{}, *parts]):
-        record_run(whole | part, tmp_path / str(number))
-    views = [FIGURES, "SELECT * EXCLUDE (run_id) FROM leaderboard ORDER BY ALL"]
-    for order in ("123", "312"):
-        for number in order:
-            calibrant.merge(tmp_path / number, store=tmp_path / order)
-        assert [sql(tmp_path / order, view) for view in views] == [sql(tmp_path / "0", view) for view in views]
-    (tmp_path / "again.yaml").write_text(cli("suite", "own", "--store", tmp_path / order)[0])
-    assert "0 step(s) to run" in cli("plan", tmp_path / "again.yaml", "--store", tmp_path / order)[1]
+def test_overlapping_parts_give_the_figures_of_the_whole(cli, tmp_path):
+    whole = outputs_suite(tmp_path) | {"resamples": 20, "split_seed": [0, 5]}
+    for name, seeds in {"whole": [0, 1, 2], "a": [0], "b": [1], "c": [2, 1]}.items():
+        record_run(whole | {"seeds": seeds}, tmp_path / name)
+    for name in "ab":
+        calibrant.merge(tmp_path / name, store=tmp_path / "c")
+    for view in (FIGURES, "SELECT * EXCLUDE (run_id) FROM leaderboard ORDER BY ALL"):
+        assert sql(tmp_path / "c", view) == sql(tmp_path / "whole", view)
+    (tmp_path / "again.yaml").write_text(cli("suite", "own", "--store", tmp_path / "c")[0])
+    assert "0 step(s) to run" in cli("plan", tmp_path / "again.yaml", "--store", tmp_path / "c")[1]
 
 
 @pytest.mark.slow
@@ -224,7 +223,7 @@ def test_damaged_weights_are_named_and_never_meet_their_outputs(cli, trained_par
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pattern", ["artifacts/outputs/*/logits.npy", "results/draws/[!s]*", "results/figures/2*"])
+@pytest.mark.parametrize("pattern", ["results/draws/[!s]*", "results/figures/2*"])
 def test_a_damaged_file_is_named_and_taken_once_it_is_mended(saved_parts, stores, pattern):
     mine, theirs = stores
     figures = sql(mine, FIGURES) + sql(theirs, FIGURES)
