@@ -165,7 +165,7 @@ class Calibrate(Step):
         context.report(0.5)
         figures, bins = calibration.figures(scoring), reliability_bins(calibration.scored, scoring)
         cell_files.write(folder, self.ref.key, calibration, figures, bins, with_predictions=not self.is_ablation)
-        if PartName.parse(self.spec.method).fingerprint:
+        if self.spec.runs_plugin:
             rows = source.sample(source.having(Role.FIT)[0], calibration.signals)
             saved = folder / cell_files.CALIBRATOR_FILE
             _check_saved(calibration.method, saved, lambda method: method.score(rows.logits, rows.distances))

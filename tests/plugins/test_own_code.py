@@ -284,14 +284,19 @@ def test_a_metric_that_fails_says_where(study, tmp_path):
     ("code", "message"),
     [
         ("class Shrink(Shrink):\n def _fit(self, rows): self.model_ = Settings()", "keeps a Settings, which cannot be"),
-        ("class Soften(Soften):\n def _fit(self, rows): self._log_proba = lambda z, d: z", "Soften answers otherwise"),
+        (
+            "class Soften(Soften):\n def _fit(self, rows): self._log_proba = lambda z, d: log_softmax(z, 1)",
+            "Soften answers",
+        ),
+        ("class Shrink(Shrink):\n def _log_proba(self, z, d): return z", "probabilities do not sum to 1"),
+        ("class Shrink(Shrink):\n def _log_proba(self, z, d): return z * np.nan", "does not give one number a row"),
         (
             "class Centre(Centre):\n centre_ = 0\n def _fit(self, v, y): self._measure = lambda v: v.std(1)",
             "Centre ans",
         ),
     ],
 )
-def test_a_fit_that_saving_would_lose_fails(study, tmp_path, code, message):
+def test_a_part_whose_figures_would_be_wrong_fails(study, tmp_path, code, message):
     (tmp_path / "mine.py").write_text(f"{MINE}\n{code}\n")
     with pytest.raises((InputError, TypeError), match=message):
         run_steps(study, Store(tmp_path / "store").create())

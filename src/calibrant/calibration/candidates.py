@@ -15,7 +15,7 @@ from calibrant.calibration.partition import Partition
 from calibrant.calibration.spec import Spec
 from calibrant.catalogue import METHODS
 from calibrant.certificate import Certificate
-from calibrant.errors import InputError, place_in_plugin, unknown_name
+from calibrant.errors import InputError, unknown_name
 from calibrant.outputs.source import OutputSource
 from calibrant.plugins.names import PartName
 
@@ -103,8 +103,8 @@ class ModelOutputs:
         for candidate in self.cells or self.everything():
             try:
                 scores[candidate.series] = held_out_brier(partition, self.spec_of(candidate))
-            except Exception as error:  # a plugin with a bug is no candidate, and `compare` says why
-                if not place_in_plugin(error):
+            except Exception:  # a plugin with a bug is no candidate, and `compare` says why
+                if not candidate.spec.runs_plugin:
                     raise
         return choose(scores)
 

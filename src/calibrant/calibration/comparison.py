@@ -8,7 +8,7 @@ from calibrant.calibration.candidates import Candidate, ModelOutputs
 from calibrant.calibration.figures import Figure, undefined_metrics, verdict
 from calibrant.calibration.spec import OWN
 from calibrant.catalogue import METRICS
-from calibrant.errors import InputError, RunError, describe_failure, place_in_plugin
+from calibrant.errors import InputError, RunError, describe_failure
 
 BASELINE = "uncalibrated"
 
@@ -70,7 +70,7 @@ def compare(candidates: ModelOutputs) -> Comparison:
         except (InputError, RunError) as error:
             comparison.left_out.append(str(error))
         except Exception as error:
-            if not place_in_plugin(error):
+            if not candidate.spec.runs_plugin:
                 raise
             comparison.left_out.append(f"{candidate.series}: {describe_failure(error)}")
         else:

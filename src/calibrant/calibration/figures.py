@@ -60,6 +60,10 @@ class Scored:
     def by(cls, method: Detector, sample: Sample, with_probabilities: bool = False) -> "Scored":
         logits, labels, distances = sample.logits, sample.labels, sample.distances
         predicted, score = method.predict(logits), method.score(logits, distances)
+        if np.shape(score) != labels.shape or np.isnan(score).any():
+            raise InputError(
+                f"{type(method).__name__}: it does not give one number a row; look for NaN, and at the shape"
+            )
         if not isinstance(method, TopLabelCalibrator):
             return cls(labels, predicted, score)
         confidence = method.confidence(logits, distances)
@@ -67,6 +71,8 @@ class Scored:
             return cls(labels, predicted, score, method.confidence_in_scope(logits, distances), confidence)
         log_proba, rows = method.predict_log_proba(logits, distances), np.arange(len(labels))
         proba = np.minimum(np.exp(log_proba), 1)
+        if not np.allclose(np.exp(log_proba).sum(1), 1, atol=1e-3):
+            raise InputError(f"{type(method).__name__}: its probabilities do not sum to 1; end with a log-softmax")
         top = np.where(method.refuses(logits), 0.0, proba[rows, predicted])
         if (labels < 0).any():
             return cls(labels, predicted, score, top, confidence)

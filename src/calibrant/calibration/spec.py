@@ -10,7 +10,7 @@ from calibrant.calibrators._dac_plus_reference import DacPlusWithReference
 from calibrant.calibrators._top_label import GivenChance, GivenScore, ScorePlatt, TrafficPlatt
 from calibrant.catalogue import METHODS
 from calibrant.errors import InputError
-from calibrant.plugins.names import short_name
+from calibrant.plugins.names import PartName, short_name
 from calibrant.signals import REFERENCE, Signal
 
 OWN = "own"
@@ -43,6 +43,11 @@ class Spec:
     def name(self) -> str:
         """The method's, without the file and the fingerprint that a pinned name has."""
         return short_name(self.method)
+
+    @property
+    def runs_plugin(self) -> bool:
+        """Whether its method or its distance is someone else's code, which may raise anything."""
+        return any(PartName.parse(name).fingerprint for name in (self.method, self.distance.distance or ""))
 
     @property
     def decides(self) -> bool:

@@ -7,7 +7,7 @@ every name. Comments, docstrings, layout and the block under `if __name__ == "__
 
 import ast
 import symtable
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -145,7 +145,7 @@ def _chains(node: ast.AST) -> Iterator[Dotted]:
         yield from _chains(child)
 
 
-def _first_names(expressions: list[ast.expr]) -> set[str]:
+def _first_names(expressions: Sequence[ast.expr]) -> set[str]:
     return {chain[0] for each in expressions if (chain := next(_chains(each), None))}
 
 
