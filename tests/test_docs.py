@@ -34,7 +34,7 @@ def blocks(page, language=r"\w+"):
 def commands(page):
     """Each `calibrant` command on a page, as its arguments."""
     lines = (line for _, code in blocks(page, "sh") for line in code.replace("\\\n", " ").splitlines())
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("calibrant ")]
+    return [shlex.split(line.partition(" > ")[0], comments=True)[1:] for line in lines if line.startswith("calibrant ")]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -99,7 +99,8 @@ class Summary:
 
 def summarise(store: Store, plan: Plan, run_id: str, problems: list[Problem]) -> Summary:
     labels = itemgetter("dataset", "model", "training", "method", "distance", "ood_source")
-    order = [labels(each.dimensions | vars(cell)) for each in plan.checkpoints for cell in each.cells]
+    planned = (labels(each.dimensions | vars(cell)) for each in plan.checkpoints for cell in each.cells)
+    order = {key: place for place, key in enumerate(dict.fromkeys(planned))}
     with connect(store, only_current=True) as connection:
         rows = query(connection, "FROM summary WHERE run_id = ? ORDER BY ood_size", run_id)
         precision = query(connection, _PRECISION, run_id)
@@ -108,5 +109,5 @@ def summarise(store: Store, plan: Plan, run_id: str, problems: list[Problem]) ->
     values = {(named(row), row["headline"]): row["value"] for row in added}
     columns = sorted({row["headline"] for row in added})
     rows = [row | {name: values.get((named(row), name)) for name in columns} for row in rows]
-    rows.sort(key=lambda row: order.index(labels(row)))
+    rows.sort(key=lambda row: order[labels(row)])
     return Summary(run_id, rows, problems, plan.suite.fail_on_regression, precision)
