@@ -96,6 +96,20 @@ def test_the_readme_runs_as_written(clone, tmp_path):
     assert all(calibrant.load(tmp_path / name).manifest.thresholds.certified for name in ("bot", "travel-bot"))
 
 
+def test_the_study_of_the_manual_is_the_example():
+    assert blocks("study.md", "yaml")[0][1] in (ROOT / "examples/study/study.yaml").read_text()
+
+
+@pytest.mark.slow
+def test_the_study_runs_as_written_and_its_tables_compile(clone, compile_latex, tmp_path):
+    run, queries = (clone("sh", code) for _, code in blocks("study.md", "sh"))
+    assert "top2_ece" in run and "too few datasets" in queries
+    for name in re.findall(r"paper/[\w-]+\.\w+", (ROOT / "docs/study.md").read_text()):
+        assert (tmp_path / name).is_file()
+    assert "| top2_ece ↓ | Shrink |" in (tmp_path / "paper/main-table_study_minilm_test.md").read_text()
+    compile_latex(sorted(tmp_path.glob("paper/*.tex")))
+
+
 @pytest.mark.slow
 def test_the_walkthrough_and_the_examples_that_build_on_it(clone, tiny_model, tmp_path):
     rows = easy_rows(4800, wrong=0)
@@ -130,7 +144,9 @@ def run_the_other_pages(clone, folder):
     for name, example in {"train": "train", "answers": "answers", "traffic": "answers", "messages": "train"}.items():
         (folder / f"{name}.csv").symlink_to(ROOT / f"examples/{example}.csv")
     shutil.rmtree(folder / "bot")
-    for page in sorted(set(ROOT.glob("docs/*.md")) - {ROOT / "docs/walkthrough.md", ROOT / "docs/plugins.md"}):
+    for page in sorted(
+        set(ROOT.glob("docs/*.md")) - {ROOT / f"docs/{name}.md" for name in ("walkthrough", "plugins", "study")}
+    ):
         for line in (shlex.join(["calibrant", *each]) for each in commands(page)):
             if not NOT_RUN.search(line):
                 # `plan` reads and checks all that `run` does, and trains nothing.

@@ -158,6 +158,7 @@ def test_tables_escape_users_text():
     assert latex_table(lines).splitlines()[4] == r"x\textbar{}y z & \textbackslash{}input\{x\} \& \_i\_ \\"
 
 
+@pytest.mark.slow
 def test_every_series_of_a_chart_can_be_told_apart(tmp_path):
     trainings = ["standard", *(f"label_smoothing(alpha=0.{number},which_has_a_long_name=1)" for number in range(9))]
     rows = [

@@ -41,6 +41,7 @@ def test_unlike_figures_are_not_subtracted(tmp_path):
     assert [(r["eval_set"], r["metric"], r["change"]) for r in changes if r["change"]] == [("test", "nll", -0.25)]
 
 
+@pytest.mark.slow
 def test_rivals_are_compared_on_the_seeds_that_they_share(tmp_path):
     values = {"standard": [0.30, 0.32, 0.10], "sngp": [0.30, 0.32]}
     rows = [{"training": name, "seed": s, "value": v} for name in values for s, v in enumerate(values[name])]
@@ -98,6 +99,7 @@ def test_the_main_table_is_scipys_ranks_and_tests_with_holms_correction(tmp_path
     assert (found["5", "a"]["verdict"], found["3", "a"]["verdict"]) == ("best", "tie")
 
 
+@pytest.mark.slow
 def test_the_main_table_has_the_setting_that_validation_rows_chose(tmp_path):
     rows = [
         {"method": f"mine(k={k})", "method_family": "mine", "swept": json.dumps({"k": k}), "seed": seed}
@@ -122,19 +124,28 @@ def test_the_main_table_has_the_setting_that_validation_rows_chose(tmp_path):
 def test_every_ablation_is_shown(tmp_path):
     loose = {"name": "dac", "max_ece_increase": None}
     ablations = [
+        {"distances": {"name": "knn", "k": 3}},
         {"methods": [loose], "distances": [{"name": "knn", "k": 1}, {"name": "knn", "k": 20}, "mahalanobis"]},
         {"methods": [loose], "ood_sizes": [10, 20]},
         {"methods": ["platt"]},
     ]
-    suite = outputs_suite(tmp_path) | {"ablations": ablations, "resamples": 20}
+    suite = outputs_suite(tmp_path) | {"methods": ["dac"], "ablations": ablations, "resamples": 20}
     np.savez(tmp_path / "outputs.npz", **saved_arrays())
     record_run(suite, tmp_path / "store")
     blocks = {block.about.name: block.rows for block in build_report(Store(tmp_path / "store")).blocks()}
     ticks = {name: {row["setting_value"] for row in blocks[name]} for name in blocks if name.startswith("sweep-")}
-    assert ticks["sweep-k"] == {"1", "20"} and "mahalanobis" in ticks["sweep-distance"]
+    assert ticks["sweep-k"] == {"1", "3", "10", "20"} and "mahalanobis" in ticks["sweep-distance"]
     assert {"10", "20"} <= ticks["sweep-ood_size"]
+    assert not any(row["times_best"] for row in blocks["sweep-k"])
     fitted = {row["series"] for row in sql(tmp_path / "store", "FROM cells WHERE ablation")}
     assert {row["Method"] for row in blocks["ablations"]} == fitted > {"platt"}
+
+
+def test_the_papers_views_have_dac_with_options(tmp_path):
+    noisy = {"method": "dac(max_ece_increase=None)", "eval_set": "random-3", "noise": "random", "noise_level": 3}
+    made_up_run(tmp_path, [noisy | {"distance": f"knn(k={k})", "ablation": True, "value": k / 100} for k in (1, 50)])
+    for view in ("paper_distances", "paper_sources"):
+        assert [row["mean"] for row in sql(tmp_path, f"FROM {view} ORDER BY distance")] == [0.01, 0.5]
 
 
 def test_a_runs_table_calls_a_mean_of_shifts_a_mean_and_has_the_suites_own_metrics(tmp_path):

@@ -3,7 +3,7 @@
 CREATE OR REPLACE VIEW sweeps AS
 WITH fitted AS MATERIALIZED (
     SELECT suite, dataset, model, training, method, distance, ood_source, ood_size, swept,
-           training_family, method_family, distance_family, count(*) FILTER (best_setting) AS times_best
+           training_family, method_family, distance_family, count(*) FILTER (best_setting) AS times_best, ablation
     FROM cells GROUP BY ALL
 ), points AS (
     SELECT *, swept ->> setting AS setting_value, method_family AS m, training_family AS t, distance_family AS d,
@@ -17,6 +17,8 @@ WITH fitted AS MATERIALIZED (
     FROM (SELECT *, unnest(['distance', 'ood_source', 'ood_size']) AS setting,
                  unnest([distance, ood_source, ood_size::VARCHAR]) AS setting_value FROM fitted)
 ), on_lines AS (
+    -- A value that only ablations vied with was not chosen.
+    SELECT * REPLACE (if(count(*) FILTER (NOT ablation) OVER line > 1, times_best, 0) AS times_best)
     FROM points WINDOW line AS (PARTITION BY suite, dataset, model, setting, m, t, d, s, z, others)
     QUALIFY count(*) OVER line > 1 AND (setting <> 'distance' OR min(distance_family) OVER line <> max(distance_family) OVER line)
 ), named AS (
