@@ -116,7 +116,7 @@ def dots_by_shift() -> Vega:
     return _chart([intervals, dots], "figure", _WIDTH, {"step": 9, "for": "offset"})
 
 
-def sweep(setting: str, is_crowded: bool) -> Vega:
+def sweep(setting: str, is_crowded: bool, was_chosen: bool) -> Vega:
     """Each figure against a setting's values, which are evenly spaced, since they may be words or powers of ten."""
     axis = {"labelAngle": -40 * is_crowded, "labelLimit": 0, "labelOverlap": False}
     x = {"field": "setting_value", "type": "ordinal", "title": setting, "axis": axis}
@@ -124,10 +124,10 @@ def sweep(setting: str, is_crowded: bool) -> Vega:
     y = share("mean", "Percent", zero=False)
     line, marks = lines(x, y)["layer"]
     spread = _layer("rule", "isValid(datum.low)", x=x, y=y | {"field": "low"}, y2={"field": "high"}, color=_BY_SERIES)
-    chosen = _ring("datum.times_best", "Best on validation rows", x=x, y=y)
+    rings = [_ring("datum.times_best", "Best on validation rows", x=x, y=y)] if was_chosen else []
     note = {"type": "text", "dy": -14, "fontSize": 9}
     short = _layer(note, "datum.seeds_note", x=x, y=y, text={"field": "seeds_note"})
-    spec = _chart([spread, line, marks, chosen, short], "figure")
+    spec = _chart([spread, line, marks, *rings, short], "figure")
     spec["resolve"]["scale"]["y"] = "independent"
     return spec
 

@@ -76,7 +76,8 @@ ORDER BY place, series, position"""
         is_crowded = len(found["ticks"]) * max(map(len, found["ticks"])) > _MOST_LETTERS_ON_AN_AXIS
         none = "This suite does not vary it for this dataset and model."
         about = About(SWEEP + setting, f"The effect of {setting}", PER_SHIFT, explanation, none)
-        yield Block(about, "chart", sql, rows, spec=charts.sweep(setting, is_crowded))
+        spec = charts.sweep(setting, is_crowded, was_chosen=any(row["times_best"] for row in rows))
+        yield Block(about, "chart", sql, rows, spec=spec)
 
     sql = f"""SELECT {KEYS}, eval_set, series, seeds_planned,
        list({{'figure': figure, 'mean': mean, 'spread': spread, 'seeds': seeds}}) AS figures
