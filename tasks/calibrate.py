@@ -70,7 +70,8 @@ class Index(Step):
 
         def fit(folder: Path) -> None:
             (train,) = source.having(Role.TRAIN)
-            fitted = FittedSignal.unfitted(self.signal).fit(train.read, train.labels, len(source.classes.names))
+            fitted = FittedSignal.unfitted(self.signal)
+            fitted.fit(train.read, train.labels, len(source.classes.names), source.vocabulary)
             fitted.save(folder / INDEX_FILE)
             if PartName.parse(str(self.signal.distance)).fingerprint:
                 vectors = train.read(self.signal.on)[:_ROWS_TO_TRY]
@@ -96,14 +97,11 @@ class Calibrate(Step):
 
     stage = "calibrate"
     artifact_kind = "cell"
+    version = 7
     run_outputs: RunOutputs
     spec: Spec
     scoring: Scoring
     is_ablation: bool
-
-    @property
-    def version(self) -> int:
-        return 6 if self._only_ranks else 5
 
     @property
     def _only_ranks(self) -> bool:

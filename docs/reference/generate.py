@@ -55,6 +55,7 @@ _PUBLIC = {
         "RelativeMahalanobis",
         "GaussianMixture",
         "UnfamiliarWords",
+        "DamagedWords",
     ],
     "calibrant.data": ["Corpus", "Rows divide", "Reader rows label_names", "HubDataset"],
     "calibrant.noise": ["Noise apply"],

@@ -34,3 +34,5 @@ class Signal:
 
 # A vendor's score. Unlike a distance, it may be negative.
 SCORE = Signal(None, "score")
+# The share of a text's words that look mistyped. It takes the words that the model's tokenizer knows.
+DAMAGE = Signal("damaged_words", "texts")

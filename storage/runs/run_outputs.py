@@ -24,6 +24,8 @@ from calibrant.signals import REFERENCE, Signal
 from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.storage.texts import TextSet
 
+_log = logging.getLogger("calibrant")
+
 INDEX_FILE = "index.npz"
 TRAIN, CALIBRATION, OWN_SOURCE = "train", "calibration", "own_source"
 SPARE_VALIDATION, SPARE_OUT_OF_SCOPE = "spare_validation", "spare_out_of_scope"
@@ -114,7 +116,9 @@ class RunOutputs:
         in_order = sorted(self.sets, key=lambda rows: places.get(rows.kind, len(places)))
         stored = {self._row_set(artifacts, rows, reader): rows for rows in in_order}
         about = self.classes, list(stored), self.columns, self.train_columns, self.sampling
-        return _StoredSource(*about, run=self, stored=stored, artifacts=artifacts, device=device)
+        return _StoredSource(
+            *about, vocabulary=reader.vocabulary, run=self, stored=stored, artifacts=artifacts, device=device
+        )
 
     def _row_set(self, artifacts: Artifacts, rows: StoredRows, reader: "_ColumnReader") -> RowSet:
         artifacts.require(rows.texts.ref)
@@ -190,6 +194,15 @@ class _ColumnReader:
             return np.zeros(rows.texts.size)
         return self._model(is_reference=False).outputs(rows.texts.read(artifacts).examples)[column]
 
+    def vocabulary(self) -> list[str]:
+        """Empty without a model. A run's stored outputs stay usable when its model has been moved or replaced."""
+        try:
+            saved = self._run.located_origin(self._artifacts).model
+            return format_named(saved.record.kind).load(saved.folder(), saved.record).whole_words() if saved else []
+        except InputError:
+            _log.warning("The run's model is gone or has changed, so only its training words count as known words")
+            return []
+
     def _open(self, is_reference: bool) -> Model:
         saved = self._run.origin.reference if is_reference else self._run.located_origin(self._artifacts).model
         if saved is None:
@@ -198,7 +211,5 @@ class _ColumnReader:
 
     def _embed(self, rows: StoredRows, column: str, folder: Path) -> dict[str, Any]:
         model, examples = self._model(is_reference=column == REFERENCE), rows.texts.read(self._artifacts).examples
-        logging.getLogger("calibrant").warning(
-            "Embedding %d rows (%s) that the run's own methods did not need", len(examples), rows.name
-        )
+        _log.warning("Embedding %d rows (%s) that the run's own methods did not need", len(examples), rows.name)
         return write_outputs(model.chunks(examples, lambda _: None), len(examples), "cpu", folder)

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -92,7 +93,9 @@ def test_gradients_match_their_losses(module, monkeypatch):
         return start
 
     monkeypatch.setattr(f"calibrant.calibrators.{module}.minimise", check)
-    (calibrators.DensityAwareTemperature if module == "_temperature" else DacPlus)().fit(*rows(1))
+    (calibrators.DensityAwareTemperature if module == "_temperature" else DacPlus)().fit(
+        *rows(1), shifted=np.arange(800) % 2
+    )
     assert checked
 
 
@@ -189,17 +192,32 @@ def test_dac_plus_works_on_logits_alone_and_says_when_a_rate_is_idle():
     assert method.confidence(logits).mean() == pytest.approx((logits.argmax(1) == labels).mean(), abs=0.02)
 
 
-@pytest.mark.parametrize(
-    ("own", "expected"), [(SCORE, [0.9358, 0.9357, 0.7928]), (Signal("knn"), [0.9746, 0.9223, 0.0998])]
-)
-def test_dac_plus_with_a_memory_gives_the_confidences_of_release_0_2(own, expected):
-    def signals(drawn):
-        return np.column_stack([np.abs(drawn["embeddings"]).mean(1), drawn["embeddings"]])
+def with_reference(drawn):
+    return np.column_stack([np.abs(drawn["embeddings"]).mean(1), drawn["embeddings"]])
 
-    fitting, new, method = simulate(1, 200, 60, noise=1.6), simulate(2, 2, 1, noise=1.6), DacPlusWithReference()
-    method.expect([own, Signal(None, REFERENCE)])
-    method.fit(fitting["logits"], fitting["labels"], signals(fitting))
-    assert method.confidence(new["logits"], signals(new)) == pytest.approx(expected, abs=1e-3)
+
+def test_dac_plus_on_a_vendors_score_gives_the_confidences_of_release_0_2():
+    fitting, new, method = simulate(1, 200, 60, noise=1.6), simulate(2, 2, 1, noise=1.6), DacPlusWithReference(0.03)
+    method.expect([SCORE, Signal(None, REFERENCE)])
+    method.fit(fitting["logits"], fitting["labels"], with_reference(fitting))
+    assert method.confidence(new["logits"], with_reference(new)) == pytest.approx([0.9358, 0.9357, 0.7928], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "confidences", "in_scope"),
+    [
+        ("plain", [0.988706807, 0.863172281, 0.250163157], [0.999391265, 0.999919712, 0.001476901]),
+        ("rate", [0.986507912, 0.862468418, 0.000079619], [0.997322118, 0.999127573, 0.000220873]),
+        ("memory", [0.974552559, 0.922281117, 0.099821434], [0.995732222, 0.998558728, 0.258024622]),
+    ],
+)
+def test_a_dac_plus_that_release_0_2_saved_gives_the_answers_that_it_gave(name, confidences, in_scope, tmp_path):
+    new, kind = simulate(2, 2, 1, noise=1.6), DacPlusWithReference if name == "memory" else DacPlus
+    given = new["logits"], with_reference(new)[:, : None if name == "memory" else 1]
+    kind.load(Path(__file__).parents[1] / "formats" / "dac-plus-0.2" / f"{name}.npz").save(tmp_path / "again.npz")
+    method = kind.load(tmp_path / "again.npz")
+    assert method.confidence(*given) == pytest.approx(confidences, abs=1e-8)
+    assert method.in_scope(*given) == pytest.approx(in_scope, abs=1e-8)
 
 
 @pytest.mark.slow

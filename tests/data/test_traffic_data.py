@@ -1,5 +1,6 @@
 """Samples of traffic, shifts of the user's own, and tables of predictions."""
 
+import csv
 import json
 import pickle
 from pathlib import Path
@@ -15,7 +16,8 @@ from calibrant.data.predictions.table import AnswerTable, read_answers
 from calibrant.data.predictions.traffic import load_answers
 from calibrant.data.tables.own import OwnData
 from calibrant.errors import InputError
-from calibrant.suites.loading import parse_suite, suite_from_options
+from calibrant.suites.loading import load_suite, parse_suite, suite_from_options
+from calibrant.suites.planned_data import Corpora
 
 FILES = {
     "train.csv": "text,label\nwhere is it,late\nnot here,late\nmoney back,refund\nsing,other\n",
@@ -85,6 +87,26 @@ def test_a_shift_keeps_its_in_scope_rows_and_changes_no_split():
     assert (corpus.label_names, corpus.train.key) == (plain.label_names, plain.train.key)
     assert corpus.dropped["an unknown label in the shift speech"] == 1
     assert corpus.dropped["out of scope in the shift speech"] == 1
+
+
+def test_a_built_in_dataset_takes_shifts(tmp_path):
+    def travel(**keys):
+        suite = {"datasets": [{"name": "travel", "shifts": {"mine": "mine.csv"}, **keys}], "models": ["a/b"]}
+        (tmp_path / "suite.yaml").write_text(json.dumps(suite))
+        return Corpora(load_suite(str(tmp_path / "suite.yaml")), None, 0).get("travel")
+
+    plain = DATASETS.get("travel")(Reader(None))
+    last, (trained,) = plain.label_names[-1], plain.train.examples[0]
+    with (tmp_path / "mine.csv").open("w", newline="") as file:
+        rows = [("said", "label"), ("new words", last.upper()), ("hm", "out_of_scope"), (trained, last), ("x", "?")]
+        csv.writer(file).writerows([(*row, "more") for row in rows])
+    corpus = travel(text="said")
+    rows = corpus.shifts["mine"]()
+    assert (rows.examples, rows.labels.tolist()) == ([("new words",)], [len(plain.label_names) - 1])
+    assert corpus.train.key == plain.train.key
+    assert sum(count for reason, count in corpus.dropped.items() if "the shift mine" in reason) == 3
+    with pytest.raises(InputError, match="single texts, so name one column"):
+        travel(text=["said", "more"])
 
 
 @pytest.mark.parametrize("name", ["test", "Traffic", "noise_mean", "keyboard-3", "spare_validation", "calibration/a"])

@@ -10,7 +10,14 @@ from sklearn.feature_extraction.text import HashingVectorizer, TfidfVectorizer
 
 from calibrant import metrics
 from calibrant.catalogue import DISTANCES
-from calibrant.distances import GaussianMixture, Mahalanobis, NearestNeighbours, UnfamiliarWords, WhitenedNeighbours
+from calibrant.distances import (
+    DamagedWords,
+    GaussianMixture,
+    Mahalanobis,
+    NearestNeighbours,
+    UnfamiliarWords,
+    WhitenedNeighbours,
+)
 from calibrant.distances._search import least, open_search, sketch_search
 from calibrant.distances._texts import HASHED_NGRAMS, SecondOpinion, ngram_counts
 from calibrant.outputs.fitted_signal import FittedSignal
@@ -141,6 +148,35 @@ def test_unfamiliar_words():
     words = UnfamiliarWords().fit(["book a flight", "a cheap flight", "cancel a hotel", "stray"], [0, 0, 1, -1])
     found = words.measure(["Book FLIGHT!", "book flight", "a stray flight", "", "订机票"], [0, 1, 0, 0, 0])
     assert found == pytest.approx([0, 1, np.log(4) / (np.log(4) + np.log(4 / 3)), 1, 1])
+
+
+@pytest.fixture(scope="module")
+def spelling():
+    trained = ["I want to transfer money from my card", "where is the refund for my payment", "so good", "订机票"]
+    return DamagedWords().fit(trained, ["cart", "pizza", "sushi", "restaurant", "shin"])
+
+
+@pytest.mark.parametrize("word", ["tranfser", "transfr", "trransfer", "transger", "tr4bsf3r", "tra$sfer", "mQnfy"])
+def test_a_mistyped_word_is_damaged(spelling, word):
+    assert spelling.measure([f"my {word}?", word.capitalize()]).tolist() == [1 / 3, 1 / 2]
+
+
+@pytest.mark.parametrize(
+    "word",
+    [
+        *("cart", "pizzas", "sushin", "goooood", "Zyxwv", "QXZT", "250mb", "ab1234", "tbh", "12:30", "😂", "天气很好"),
+        *("@xq_zzk9", "#qzxday", "https://t.co/zQ9x", "qzx@wvk.org", "<br />", "card/refund", "money's", "(refund)"),
+    ],
+)
+def test_a_new_word_is_not_damaged(spelling, word):
+    assert spelling.measure([f"my {word}", ""]).tolist() == [0, 0]
+
+
+def test_shouted_typos_are_damaged_and_no_word_is_saved(spelling, tmp_path):
+    spelling.save(tmp_path / "saved.npz")
+    assert DamagedWords.load(tmp_path / "saved.npz").measure(["MY TRANFSER"]).tolist() == [1 / 3]
+    saved = (tmp_path / "saved.npz").read_bytes()
+    assert not any("transfer".encode(encoding) in saved for encoding in ("utf-8", "utf-32-le"))
 
 
 def test_a_plugin_that_subclasses_the_neighbours_is_measured_its_own_way():

@@ -92,7 +92,8 @@ def test_a_store_opens_whole(name, unpack, cli):
 def test_a_stored_suite_trains_and_embeds_nothing_again(name, suite, unpack):
     root, _ = unpack(name)
     plan = make_plan(load_suite(str(root / f"{suite}.yaml")), None, "cpu", "float32")
-    assert {step.stage for step in plan.missing(Store(root / "store").open().artifacts)} == {"calibrate"}
+    missing = plan.missing(Store(root / "store").open().artifacts)
+    assert {step.stage for step in missing if "damaged_words" not in step.name} == {"calibrate"}
     assert {"embed", "index"} < {step.stage for step in plan.steps}
 
 

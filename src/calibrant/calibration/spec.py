@@ -11,7 +11,7 @@ from calibrant.calibrators._top_label import GivenChance, GivenScore, ScorePlatt
 from calibrant.catalogue import METHODS
 from calibrant.errors import InputError
 from calibrant.plugins.names import PartName, short_name
-from calibrant.signals import REFERENCE, Signal
+from calibrant.signals import DAMAGE, REFERENCE, Signal
 
 OWN = "own"
 
@@ -64,6 +64,8 @@ class Spec:
         """Those of the method's signals that these columns allow. Raises InputError if it cannot do without one."""
         wanted = (self.distance,) if method.takes_distance else method.signals
         found = tuple(s for s in wanted if s.on in columns and (s.distance is None or s.on in train_columns))
+        # A table's answers come with no tokenizer, whose words tell a damaged word from a new one.
+        found = tuple(s for s in found if s != DAMAGE or "tokens_per_word" in columns)
         if found != wanted and not method.signals_are_optional:
             raise InputError(
                 f"{self.name}: it needs embeddings of the train, validation and test rows; save them, or leave it out"

@@ -11,11 +11,11 @@ from numpy.typing import ArrayLike
 
 from calibrant.arrays import Booleans, Floats, Integers, unit_length
 from calibrant.calibrators._base import FitRows, Sample, TopLabelCalibrator
-from calibrant.calibrators._dac_plus import IDLE_RATE, UNSTATED_RATE, DacPlus
-from calibrant.calibrators._maths import expit, log_odds, log_sigmoid, log_softmax, traffic_weights
-from calibrant.calibrators._solvers import rising_logistic, with_intercept
+from calibrant.calibrators._dac_plus import IDLE_RATE, DacPlus, allowing_for_damage, odds_of_both, slope_on_damage
+from calibrant.calibrators._maths import expit, log_odds, log_softmax, traffic_weights
+from calibrant.calibrators._solvers import minimise, rising_logistic, with_intercept
 from calibrant.calibrators._top_label import look_like_chances, score_features, softened
-from calibrant.signals import REFERENCE, SCORE, Signal
+from calibrant.signals import DAMAGE, REFERENCE, SCORE, Signal
 
 _OPINION, _EMBEDDING = Signal("second_opinion", REFERENCE), Signal(None, REFERENCE)
 _OPINIONS, _RECALLED = 5, 5
@@ -97,7 +97,8 @@ class DacPlusWithReference(TopLabelCalibrator):
 
     Both are logistic in the model's own evidence (`DacPlus`'s, or a vendor's score), in a `SecondOpinion` and in a
     `Memory` of the fitting rows, in which no row is its own neighbour. The odds of being out of scope mix two fits,
-    with the memory and without, so that an unwanted topic is not let in just for being new.
+    with the memory and without, so that an unwanted topic is not let in just for being new. Both curves are fitted on
+    clean rows, and allow for damaged words as `DacPlus`'s scope does. Without `oos_rate`, s only ranks.
     """
 
     signals = (*DacPlus.signals, SCORE, _OPINION, _EMBEDDING)
@@ -105,6 +106,9 @@ class DacPlusWithReference(TopLabelCalibrator):
     ood_rows = "optional"
     fit_noise = DacPlus.fit_noise
     _forgets_own_rows = False
+    # What a calibrator of release 0.2 did not save. It used s whether or not a rate was stated.
+    has_damage_, scope_only_ranks_ = False, False
+    right_by_damage_ = scope_by_damage_ = 0.0
 
     def __init__(self, oos_rate: float | None = None, shift_weight: float = 0.5) -> None:
         self.oos_rate = oos_rate
@@ -115,6 +119,7 @@ class DacPlusWithReference(TopLabelCalibrator):
 
     def expect(self, signals: Sequence[Signal]) -> None:
         self.has_score_, self.has_opinion_, self.has_memory_ = (s in signals for s in (SCORE, _OPINION, _EMBEDDING))
+        self.has_damage_ = DAMAGE in signals
         self.own_signals_ = len(signals) - self.has_opinion_ - self.has_memory_
 
     def forgetting_own_rows(self) -> Self:
@@ -123,9 +128,11 @@ class DacPlusWithReference(TopLabelCalibrator):
         return forgetful
 
     def in_scope(self, logits: ArrayLike, distances: ArrayLike | None = None) -> Floats | None:
-        """s for each row, or None if it was fitted without out-of-scope rows."""
-        features = self._standardised(*self._as_fitted(logits, distances))
-        return None if self.scope_ is None else np.exp(self._log_scope(features))
+        """s for each row. None without `oos_rate`, or if it was fitted without out-of-scope rows."""
+        rows = self._as_fitted(logits, distances)
+        if self.scope_ is None or self.scope_only_ranks_:
+            return None
+        return expit(self._scope_odds(self._standardised(*rows), self._damage(*rows)))
 
     def _fit(self, rows: FitRows) -> None:
         if self.refuses(rows.clean.logits).all():
@@ -141,20 +148,36 @@ class DacPlusWithReference(TopLabelCalibrator):
         self.centre_, self.spread_ = usual.mean(0), np.where(usual.std(0) > 1e-9, usual.std(0), 1)
         features = (features - self.centre_) / self.spread_
 
-        # The copies together have `shift_weight` of the loss.
-        per_copy = self.shift_weight / (1 - self.shift_weight) * len(rows.clean) / max(len(rows.shifted), 1)
-        inside, weights = answered & (everything.labels >= 0), np.where(is_copy, per_copy, 1)
-        self.if_in_scope_ = _logistic(features[inside], everything.correct[inside], weights[inside])
+        used = answered & ~is_copy & (everything.labels >= 0)
+        self.if_in_scope_ = _logistic(features[used], everything.correct[used], np.ones(used.sum()))
 
         self.scope_: Floats | None = None
+        self.scope_only_ranks_ = self.oos_rate is None
         if len(rows.out_of_scope):
-            shares = traffic_weights(len(rows.clean), len(rows.out_of_scope), self.oos_rate or UNSTATED_RATE)
-            used = np.flatnonzero(answered & ~is_copy)
-            targets, weights = everything.labels[used] >= 0, len(originals) * shares[used]
-            self.scope_ = _logistic(features[used], targets, weights)
-            self.scope_if_new_ = _logistic(self._without_memory(features[used]), targets, weights)
+            shares = traffic_weights(len(rows.clean), len(rows.out_of_scope), self.oos_rate or 0.5)
+            fitted = np.flatnonzero(answered & ~is_copy)
+            targets, weights = everything.labels[fitted] >= 0, len(originals) * shares[fitted]
+            self.scope_ = _logistic(features[fitted], targets, weights)
+            self.scope_if_new_ = _logistic(self._without_memory(features[fitted]), targets, weights)
         elif self.oos_rate is not None:
             self.notes_.append(IDLE_RATE)
+
+        inside, damage = answered & (everything.labels >= 0), self._damage(everything.logits, everything.distances)
+        if damage[inside & is_copy].any():
+            self._fit_damage(features[inside], damage[inside], everything.correct[inside])
+
+    def _fit_damage(self, features: Floats, damage: Floats, right: Booleans) -> None:
+        """On the in-scope rows and their copies."""
+        curve, own = with_intercept(features) @ self.if_in_scope_, self._own_odds(features)
+        base, step = allowing_for_damage(curve, damage, 0, own), allowing_for_damage(0 * curve, damage, 1, 0)
+
+        def loss(slope: Floats) -> tuple[float, Floats]:
+            odds = base + slope * step
+            return float((np.logaddexp(0, odds) - right * odds).mean()), ((expit(odds) - right) * step).mean()[None]
+
+        self.right_by_damage_ = float(minimise(loss, np.zeros(1), [(-50, 50)])[0])
+        if self.scope_ is not None:
+            self.scope_by_damage_ = slope_on_damage(self._scope_odds(features, np.zeros(len(damage))), damage)
 
     def _fit_memory(self, originals: Sample, rows: FitRows) -> Integers:
         """Returns the entry that each original row, and then each copy, must be judged without."""
@@ -173,6 +196,7 @@ class DacPlusWithReference(TopLabelCalibrator):
             self.are_chances_ = look_like_chances(own[:, -1])
             return
         gate = DacPlus(shift_weight=self.shift_weight)
+        gate.expect([DAMAGE] if self.has_damage_ else [])
         gate.fit(both.logits, both.labels, own, shifted=np.arange(len(both)) >= len(rows.clean))
         self.notes_ += gate.notes_
         # Flat, so that it is saved with the rest.
@@ -211,22 +235,38 @@ class DacPlusWithReference(TopLabelCalibrator):
     def _without_memory(self, features: Floats) -> Floats:
         return features[:, : features.shape[1] - _RECALLED * self.has_memory_]
 
-    def _log_scope(self, features: Floats) -> Floats:
-        if self.scope_ is None:
-            return np.zeros(len(features))
+    def _damage(self, logits: Floats, distances: Floats) -> Floats:
+        return self._gate._damage(self._parts(logits, distances)[0]) if self.has_damage_ else np.zeros(len(logits))
+
+    def _own_odds(self, features: Floats) -> Floats:
+        """The first feature as it was. Where damage is measured, that is the log-odds of `DacPlus`'s p."""
+        return np.asarray(features[:, 0] * self.spread_[0] + self.centre_[0])
+
+    def _right_odds(self, features: Floats, damage: Floats) -> Floats:
+        """The log-odds of r."""
+        curve = with_intercept(features) @ self.if_in_scope_
+        return allowing_for_damage(curve, damage, self.right_by_damage_, self._own_odds(features))
+
+    def _scope_odds(self, features: Floats, damage: Floats) -> Floats:
+        """The log-odds of s."""
         recurring = np.log1p(-_NEW_TOPICS) - with_intercept(features) @ self.scope_
         new = np.log(_NEW_TOPICS) - with_intercept(self._without_memory(features)) @ self.scope_if_new_
-        return log_sigmoid(-np.logaddexp(recurring, new))
+        odds, rate = -np.logaddexp(recurring, new), self.oos_rate or 0.5
+        return allowing_for_damage(odds, damage, self.scope_by_damage_, np.log((1 - rate) / rate))
 
     def _log_odds(self, logits: Floats, distances: Floats) -> Floats:
-        features = self._standardised(logits, distances)
-        log_right = log_sigmoid(with_intercept(features) @ self.if_in_scope_) + self._log_scope(features)
-        log_right = np.minimum(log_right, -1e-300)
-        return np.asarray(log_right - np.log(-np.expm1(log_right)))
+        if self.scope_only_ranks_:
+            return self._right_odds(self._standardised(logits, distances), self._damage(logits, distances))
+        return self._score(logits, distances)
+
+    def _score(self, logits: Floats, distances: Floats) -> Floats:
+        evidence = self._standardised(logits, distances), self._damage(logits, distances)
+        right = self._right_odds(*evidence)
+        return right if self.scope_ is None else odds_of_both(right, self._scope_odds(*evidence))
 
     def _label_chances(self, logits: Floats, distances: Floats) -> Floats:
         (features, others), answer = self._features(logits, distances), (np.arange(len(logits)), logits.argmax(1))
-        right = expit(with_intercept((features - self.centre_) / self.spread_) @ self.if_in_scope_)
+        right = expit(self._right_odds((features - self.centre_) / self.spread_, self._damage(logits, distances)))
         others[answer], others[:, list(self.refusals_)] = -1e30, -1e30
         chances = np.exp(log_softmax(others)) * (1 - right[:, None])
         chances[answer] = right
@@ -240,7 +280,7 @@ class DacPlusWithReference(TopLabelCalibrator):
     def _gate(self) -> DacPlus:
         gate = DacPlus(shift_weight=self.shift_weight)
         gate.__dict__ |= {key.removeprefix("gate."): v for key, v in vars(self).items() if key.startswith("gate.")}
-        return gate
+        return gate.as_saved()
 
 
 def _logistic(features: Floats, targets: ArrayLike, weights: Floats) -> Floats:

@@ -17,9 +17,8 @@ from calibrant.calibrators._maths import log_odds, log_softmax
 from calibrant.estimator import Estimator
 
 # Scripts that are written without spaces count by the character.
-_WORD = regex.compile(
-    r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]|[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]]+", regex.V1
-)
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"
+_WORD = regex.compile(rf"[{UNSPACED}]|[\w--[{UNSPACED}]]+", regex.V1)
 _SIMILARITIES_AT_ONCE = 2**22
 # Embeddings have unit length, so a head needs large weights.
 _HEAD_STRENGTH = 20.0
@@ -48,10 +47,10 @@ class UnfamiliarWords(Estimator):
         self.fitted_state()
         classes = class_labels(predicted, len(texts), 2**31)
         owners, words = _words_of(texts)
-        found = _find(self.words_, words)
+        found = find(self.words_, words)
         weights = np.full(len(words), self.unseen_weight_)
         weights[found >= 0] = self.weights_[found[found >= 0]]
-        unfamiliar = _find(self.pairs_, words + classes[owners]) < 0
+        unfamiliar = find(self.pairs_, words + classes[owners]) < 0
         total = np.bincount(owners, weights, len(texts))
         # A text with no words is as unfamiliar as can be.
         share = np.bincount(owners, weights * unfamiliar, len(texts)) / np.maximum(total, 1e-300)
@@ -76,7 +75,7 @@ def _words_of(texts: Sequence[str]) -> tuple[Integers, Integers]:
     return owners, words
 
 
-def _find(ordered: Integers, values: Integers) -> Integers:
+def find(ordered: Integers, values: Integers) -> Integers:
     """Each value's position, or -1."""
     if not len(ordered):
         return np.full(len(values), -1)

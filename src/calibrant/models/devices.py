@@ -67,6 +67,14 @@ class TorchModel(nn.Module, Model):
     def tokenise(self, examples: Sequence[Example]) -> list[Tokens]:
         return tokenise(self.tokenizer, examples, self.max_length, self.prefix)
 
+    def whole_words(self) -> list[str]:
+        """The words that its tokenizer has as one token."""
+        pieces = (self.tokenizer.convert_tokens_to_string([token]).strip() for token in self.tokenizer.get_vocab())
+        words = sorted(set(filter(str.isalpha, pieces)))
+        # Some of them only ever end a word.
+        tokens = self.tokenizer([f" {word}" for word in words] or [""], add_special_tokens=False)["input_ids"]
+        return [word for word, ids in zip(words, tokens, strict=False) if len(ids) == 1]
+
     def chunks(self, examples: Sequence[Example], on_rows: Callable[[int], None]) -> Iterator[Columns]:
         budget = _TOKENS_PER_BATCH[self.eval().device.type]
 

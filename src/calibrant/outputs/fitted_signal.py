@@ -1,5 +1,6 @@
 """Fits and measures any signal in one way, for runs, for saved outputs and for exports."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,10 +9,10 @@ import numpy as np
 
 from calibrant.arrays import Floats, Integers, finite
 from calibrant.catalogue import DISTANCES
-from calibrant.distances import NearestNeighbours, UnfamiliarWords
+from calibrant.distances import DamagedWords, NearestNeighbours, UnfamiliarWords
 from calibrant.distances._texts import SecondOpinion
 from calibrant.outputs.columns import ReadColumn
-from calibrant.signals import REFERENCE, Signal
+from calibrant.signals import DAMAGE, REFERENCE, Signal
 
 _NEAREST_KEPT = 3
 # The signals that read more than one column of embeddings, by the column that they are on.
@@ -36,7 +37,7 @@ class FittedSignal:
     def unfitted(cls, signal: Signal) -> "FittedSignal":
         if signal.distance is None:
             return cls(signal, None)
-        kind = _SPECIAL.get(signal.on) or DISTANCES.get(signal.distance)
+        kind = DamagedWords if signal == DAMAGE else _SPECIAL.get(signal.on) or DISTANCES.get(signal.distance)
         return cls(signal, kind(**dict(signal.options)))
 
     @classmethod
@@ -48,9 +49,13 @@ class FittedSignal:
         estimator.device = device
         return cls(signal, estimator)
 
-    def fit(self, train: ReadColumn, labels: Integers, classes: int) -> "FittedSignal":
-        """`labels` are numbered as the model's `classes` columns are."""
-        if isinstance(self.estimator, SecondOpinion):
+    def fit(
+        self, train: ReadColumn, labels: Integers, classes: int, vocabulary: Callable[[], Iterable[str]] = tuple
+    ) -> "FittedSignal":
+        """`labels` are numbered as the model's `classes` columns are. `vocabulary` gives its tokenizer's words."""
+        if isinstance(self.estimator, DamagedWords):
+            self.estimator.fit(train("texts"), vocabulary())
+        elif isinstance(self.estimator, SecondOpinion):
             self.estimator.fit(train(REFERENCE), train("texts"), labels, classes)
         elif self.estimator is not None:
             self.estimator.fit(train(self.signal.on), labels)

@@ -89,6 +89,8 @@ class OutputSource:
     columns: frozenset[str]
     train_columns: frozenset[str]
     sampling: Sampling = field(default_factory=Sampling)
+    # Gives the words that the model's tokenizer has whole. It may have to load the model.
+    vocabulary: Callable[[], Sequence[str]] = field(default=tuple, kw_only=True)
     _fitted: dict[Signal, FittedSignal] = field(default_factory=dict, kw_only=True)
     _measured: dict[tuple[Signal, RowSet], SignalValues] = field(default_factory=dict, kw_only=True)
 
@@ -137,7 +139,7 @@ class OutputSource:
     def _fit_signal(self, signal: Signal) -> FittedSignal:
         fitted = FittedSignal.unfitted(signal)
         for train in self.having(Role.TRAIN):
-            fitted.fit(train.read, train.labels, len(self.classes.names))
+            fitted.fit(train.read, train.labels, len(self.classes.names), self.vocabulary)
         return fitted
 
     def _measure(self, signal: Signal, rows: RowSet) -> SignalValues:

@@ -10,6 +10,8 @@ from calibrant.calibration.partition import FIT_SHARE, OOS_FIT_SHARE
 from calibrant.calibration.spec import OWN
 from calibrant.data import DATASETS, Corpus, Reader, Rows
 from calibrant.data.corpus import NO_ROWS, Example
+from calibrant.data.tables.dividing import with_shifts
+from calibrant.data.tables.own import OwnData
 from calibrant.errors import InputError, UnavailableError, describe_failure, place_in_plugin
 from calibrant.hashing import seed_of
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, UNLABELLED_SET, Sampling
@@ -40,8 +42,11 @@ class Corpora:
         """A model that others fine-tuned has seen the public training split, and so gets other splits."""
         if (name, train_is_seen) not in self._read:
             reader = Reader(self._mirror, self.split_seed, train_is_seen)
-            own = next((spec.own for spec in self.suite.datasets if spec.name == name), None)
-            corpus = own.load(reader) if own else self._from_code(name, reader)
+            spec = next((spec for spec in self.suite.datasets if spec.name == name), None)
+            corpus = spec.own.load(reader) if spec and spec.own else self._from_code(name, reader)
+            if spec and spec.shifts and not spec.own:
+                tables = OwnData(name, text=spec.text, label=spec.label, shifts=spec.shifts, encoding=spec.encoding)
+                corpus = with_shifts(corpus, tables.read(reader), reader)
             self._read[name, train_is_seen] = corpus.without_leaks(reader.dropped)
         return self._read[name, train_is_seen]
 

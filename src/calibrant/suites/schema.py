@@ -49,7 +49,7 @@ from calibrant.suites.sweeps import one_for_each
 
 _MOST_CELLS = 100_000
 _OUR_SETS = ("train", "calibration", "test", "traffic", "out_of_scope", "noise_mean", "own_source", "unlabelled")
-_KEYS_OF_ANY_DATASET = {"name", "code", "limit", "noise", "ood_sources"}
+_KEYS_OF_ANY_DATASET = {"name", "code", "limit", "noise", "ood_sources", "shifts"}
 
 
 def _unused_name(shift: str) -> str:
@@ -113,7 +113,7 @@ class DatasetSpec(Section):
     traffic: TablePath | None = None
     """A labelled sample of real messages."""
     shifts: dict[Annotated[Name, AfterValidator(_unused_name)], TablePath] = Field(default_factory=dict)
-    """Further test sets, as `{name: table}`. Each is scored under its name."""
+    """Further test sets, as `{name: table}`, for a built-in dataset too. Each is scored under its name."""
     encoding: Name | None = None
     """Of the dataset's text files, such as `cp1251`. By default it is detected."""
     # A dataset whose classifiers all bring their own rows needs only a name.
@@ -153,7 +153,8 @@ class DatasetSpec(Section):
         self._needs_no_tables = not others
         if self.own is not None:
             return
-        if stray := sorted(self.model_fields_set - _KEYS_OF_ANY_DATASET):
+        how_to_read = {"text", "label", "encoding"} if self.shifts else set()
+        if stray := sorted(self.model_fields_set - _KEYS_OF_ANY_DATASET - how_to_read):
             raise ValueError(f"{stray[0]} describes your own data; add file, train or hub to {self.name}")
         if tables:
             raise ValueError(

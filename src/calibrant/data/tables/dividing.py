@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,6 +11,7 @@ import numpy as np
 from calibrant.data.corpus import LEAKED, NO_ROWS, Corpus, Example, Rows, concatenate, divide_by_scope
 from calibrant.data.hub import Reader
 from calibrant.data.tables.labelled import Labelled, Numbering, about_rows, about_sample, about_splits
+from calibrant.errors import InputError
 from calibrant.hashing import seed_of
 from calibrant.text import same_text
 
@@ -54,10 +55,7 @@ def divide(tables: Tables, reader: Reader, predicted: Iterable[str] = ()) -> Cor
         test = concatenate([test, tested])
     corpus, trained = divide_by_scope(numbering.names, numbering.outside, train, validation, test), _texts_of(train)
     corpus = replace(_without_overlap(corpus, trained, reader), traffic=numbering.by_scope(tables.traffic))
-    shifted = {
-        name: _unseen(numbering.shift(name, rows, reader), trained, f"also in train, in the shift {name}", reader)
-        for name, rows in shifts.items()
-    }
+    shifted = _shifts(shifts, numbering, trained, reader)
     held_out = bool(tables.validation) + bool(tables.test)
     judged = [row for table in given for row in table if row.label is not None]
     doubts = (*about_sample(tables.traffic), *about_rows(judged, numbering), *about_splits(corpus, judged))
@@ -65,10 +63,34 @@ def divide(tables: Tables, reader: Reader, predicted: Iterable[str] = ()) -> Cor
         corpus,
         is_cut_from_train=not (tables.traffic or held_out),
         validation_shares=(1.0, 1.0) if tables.traffic else _validation_shares(held_out, bool(len(strays))),
-        # Already read, since the rows that a shift loses are counted with the others.
-        shifts={name: partial(Rows, rows.examples, rows.labels) for name, rows in shifted.items()},
+        shifts=shifted,
         notes=tuple(dict.fromkeys([*reader.notes, *doubts])),
     )
+
+
+def with_shifts(corpus: Corpus, tables: Tables, reader: Reader) -> Corpus:
+    """A dataset that came divided, with the user's shifts beside its own."""
+    if taken := sorted(tables.shifts.keys() & corpus.shifts.keys()):
+        raise InputError(f"{tables.name} already has a shift called {taken[0]}; call yours something else")
+    for name, rows in tables.shifts.items():
+        if rows and (len(rows[0].example) == 2) != corpus.train.paired:
+            wanted = "pairs, so name two columns" if corpus.train.paired else "single texts, so name one column"
+            raise InputError(f"{tables.name} has {wanted} of the shift {name} with `text`")
+    names = [*corpus.label_names, *corpus.out_of_scope_labels]
+    numbering = Numbering(names, frozenset(corpus.out_of_scope_labels), {name: i for i, name in enumerate(names)})
+    shifts = _shifts(tables.shifts, numbering, _texts_of(corpus.train), reader)
+    return replace(corpus, shifts={**corpus.shifts, **shifts}, notes=(*corpus.notes, *reader.notes))
+
+
+def _shifts(
+    tables: Mapping[str, list[Labelled]], numbering: Numbering, trained: set[str], reader: Reader
+) -> dict[str, Callable[[], Rows]]:
+    """They are read now, since the rows that a shift loses are counted with the others."""
+    shifted = {
+        name: _unseen(numbering.shift(name, rows, reader), trained, f"also in train, in the shift {name}", reader)
+        for name, rows in tables.items()
+    }
+    return {name: partial(Rows, rows.examples, rows.labels) for name, rows in shifted.items()}
 
 
 def _validation_shares(held_out_tables: int, has_out_of_scope_file: bool) -> tuple[float, float]:

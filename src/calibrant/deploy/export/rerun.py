@@ -62,7 +62,8 @@ def rerun(
         return maker.outputs(rows.examples())["embeddings" if column == REFERENCE else column]
 
     sets = [replace(rows, read=cache(partial(read, rows))) for rows in source.sets]
-    return OutputSource(source.classes, sets, source.columns, source.train_columns, source.sampling)
+    about = source.classes, sets, source.columns, source.train_columns, source.sampling
+    return OutputSource(*about, vocabulary=source.vocabulary)
 
 
 def as_made_by(source: OutputSource, saved: SavedModel, are_probabilities: bool) -> OutputSource:
