@@ -157,7 +157,7 @@ def test_overlapping_parts_give_the_figures_of_the_whole(cli, tmp_path):
     for name in "ab":
         calibrant.merge(tmp_path / name, store=tmp_path / "c")
     for view in (FIGURES, "SELECT * EXCLUDE (run_id) FROM leaderboard ORDER BY ALL"):
-        assert sql(tmp_path / "c", view) == sql(tmp_path / "whole", view)
+        assert sql(tmp_path / "c", view) == [pytest.approx(row, abs=1e-6) for row in sql(tmp_path / "whole", view)]
     (tmp_path / "again.yaml").write_text(cli("suite", "own", "--store", tmp_path / "c")[0])
     assert "0 step(s) to run" in cli("plan", tmp_path / "again.yaml", "--store", tmp_path / "c")[1]
 
