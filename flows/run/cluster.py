@@ -68,8 +68,9 @@ class ClusterRunner(StepRunner):
         return self._offers()[role] + 1
 
     def lost(self, role: WorkerRole) -> str | None:
-        if self._offers()[role]:
-            self._seen_at[role] = time.monotonic()
+        with self._watching_scheduler():
+            if self._offers()[role]:
+                self._seen_at[role] = time.monotonic()
         return self._no_worker(role) if time.monotonic() - self._seen_at[role] > _SECONDS_WITHOUT_WORKER else None
 
     def submit(self, step: Step, run_id: str, after: list[Any]) -> Any:

@@ -65,7 +65,7 @@ class StepRunner:
         return len(local_devices()) if role == "GPU" else min(max((os.cpu_count() or 1) // 2, 1), _MOST_CPU_THREADS)
 
     def lost(self, role: WorkerRole) -> str | None:
-        """Why steps of this role can no longer run, if so."""
+        """Why steps of this role can no longer run, if so. Raises RunError if no step can."""
         return None
 
     def submit(self, step: Step, run_id: str, after: list[Any]) -> Any:

@@ -92,7 +92,7 @@ def _outcome(step: Step, future: Any, runner: "StepRunner") -> Outcome | None:
         try:
             return Outcome(step, "done", where=future.result())
         except Exception as error:  # whatever one step raises, the others go on
-            return Outcome(step, "failed", describe_failure(error))
+            return Outcome(step, "failed", runner.lost(step.role) or describe_failure(error))
     if reason := runner.lost(step.role):
         future.wrapped_future.cancel()
         return Outcome(step, "failed", reason)
