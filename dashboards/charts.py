@@ -91,7 +91,7 @@ def moment(field: str, title: str) -> Vega:
 def lines(x: Vega, y: Vega, *, marked_every: int = 1, panels: str | None = None, under: Vega | None = None) -> Vega:
     """A line for each series."""
     shared = {"x": x, "y": y, "color": _BY_SERIES}
-    line = _layer({"type": "line", "clip": True}, **shared, strokeDash=_BY_SERIES | {"legend": None})
+    line = _layer({"type": "line", "clip": True}, **shared, strokeDash=_BY_SERIES)
     # The unmarked points are there too, for the pointer to find.
     shown = {"condition": {"test": f"datum.place % {marked_every} == 0", "value": 1}, "value": 0}
     marks = _layer(_POINT, **shared, shape=_BY_SERIES, opacity=shown, tooltip=_tooltip("series", x, y))
