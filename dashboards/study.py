@@ -118,13 +118,14 @@ def _chosen(row: Row) -> str:
     def listed(swept: str) -> str:
         return ", ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in json.loads(swept).items())
 
-    return "; ".join(f"{listed(swept)} ({seeds})" for swept, seeds in Counter(row["chosen"]).most_common())
+    chosen = Counter[str](row["chosen"])
+    return "; ".join(f"{listed(swept)} ({seeds})" for swept, seeds in chosen.most_common())
 
 
 def _verdict(row: Row) -> str:
     if row["verdict"] not in ("best", "tie", "behind"):
         return ""
-    return row["verdict"] + ("" if row["p_value"] is None else f" (p = {row['p_value']:.2g})")
+    return str(row["verdict"]) + ("" if row["p_value"] is None else f" (p = {row['p_value']:.2g})")
 
 
 def _notes(row: Row) -> list[str]:
