@@ -91,10 +91,9 @@ class PlannedCheckpoint:
         self.steps = self._steps()
 
     @property
-    def has_rivals(self) -> bool:
-        """Whether its model is swept or trained in several ways, so that validation rows choose among checkpoints."""
-        is_swept = self.classifier.swept or (self._training and self._training.swept)
-        return bool(is_swept) or self.classifier.ways_of_training(self._suite) > 1
+    def may_have_rivals(self) -> bool:
+        """Whether validation rows may choose among its model's variants, some of which a merge may bring later."""
+        return bool(self.classifier.swept or self._training) or self.classifier.ways_of_training(self._suite) > 1
 
     @property
     def record(self) -> CheckpointRecord:

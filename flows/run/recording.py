@@ -123,7 +123,7 @@ class Recorder:
         scores = (self._artifacts.facts(cell.step.ref)["held_out_brier"] for cell in cells)
         standings = choose({place: np.array(score) for place, score in enumerate(scores) if score}).standings
         error = None
-        if planned.has_rivals and standings:
+        if planned.may_have_rivals and standings:
             step = cells[min(standings)].step
             error = validation_error(Partition.of(step.run_outputs.open(self._artifacts)), step.spec)
         for place, cell in enumerate(cells):

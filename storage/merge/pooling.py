@@ -20,6 +20,7 @@ from calibrant.storage.runs.saved_runs import CheckpointRecord
 # The keys of a suite along which it may be split, and those that change no figure. `split_seed` is neither, since what
 # a repeat draws depends on whether the suite lists several.
 _AXES = ("seeds", "datasets", "models", "training", "ablations")
+_SWEPT_AXES = ("models", "training")
 _WITHOUT_EFFECT = ("regression_tolerance", "fail_on_regression", "report_texts", "commits", "fingerprints")
 # What may differ among a model's repeats. Each machine takes the precision that suits it.
 _OF_ONE_SEED = ("seed", "rows", "precision", "training_precision")
@@ -81,7 +82,7 @@ def last_event(run: Rows) -> Row:
 
 def _events(parts: list[Row], started_at: datetime) -> Iterator[Row]:
     suites = [json.loads(part["settings"]) for part in parts]
-    suite = suites[-1] | {axis: _joined([each.get(axis, []) for each in suites]) for axis in _AXES}
+    suite = suites[-1] | {axis: _joined(axis, suites) for axis in _AXES}
     for pins in ("commits", "fingerprints"):
         suite[pins] = {name: pin for each in suites for name, pin in each.get(pins, {}).items()}
     about = parts[-1] | {"started_at": started_at, "prefect_flow_run": None, "settings": json.dumps(suite)}
@@ -93,14 +94,34 @@ def _events(parts: list[Row], started_at: datetime) -> Iterator[Row]:
     yield about | {"status": "completed" if is_whole else "failed", "recorded_at": ended_at}
 
 
-def _joined(axes: list[list[Any]]) -> list[Any]:
-    """Each entry once, in the order of their first mention."""
+def _joined(axis: str, suites: list[Row]) -> list[Any]:
+    """Each entry once, in the order of their first mention. A sweep that was split has all of its values again."""
+    joined: dict[str, Any] = {}
+    for entry in (entry for suite in suites for entry in suite.get(axis, [])):
+        key = key_of(_identity(axis, entry))
+        joined[key] = _with_values_of(joined.get(key), entry) if axis in _SWEPT_AXES else entry
+    return list(joined.values())
 
-    def identity(entry: Any) -> str:
-        name = isinstance(entry, dict) and (entry.get("label") or entry.get("name"))
-        return key_of([name, entry.get("datasets")] if name else _without_folders(entry))
 
-    return list({identity(entry): entry for entries in axes for entry in entries}.values())
+def _identity(axis: str, entry: Any) -> Any:
+    if not isinstance(entry, dict):
+        return entry
+    name = entry.get("label") or entry.get("name")
+    if axis in _SWEPT_AXES:
+        # Sweeps of different keys cannot be written as one entry.
+        lists = sorted(key for key, value in entry.get("options", entry).items() if isinstance(value, list))
+        fixed = {key: value for key, value in entry.items() if key not in (*lists, *_OF_ONE_SEED)}
+        return [name or _without_folders(fixed), entry.get("datasets"), lists]
+    return name or _without_folders(entry)
+
+
+def _with_values_of(earlier: Any, later: Any) -> Any:
+    """`later`, in which each list starts with the values that `earlier` has there."""
+    if isinstance(earlier, dict) and isinstance(later, dict):
+        return {key: _with_values_of(earlier.get(key), value) for key, value in later.items()}
+    if isinstance(earlier, list) and isinstance(later, list):
+        return earlier + [value for value in later if value not in earlier]
+    return later
 
 
 def _models(run: Rows) -> dict[str, set[str]]:

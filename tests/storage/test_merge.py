@@ -21,9 +21,11 @@ from helpers import (
 import calibrant
 from calibrant.hashing import file_digest
 from calibrant.models.training import finetune
+from calibrant.storage.merge import pooling
 from calibrant.storage.runs import history
 from calibrant.storage.runs.live import LiveRun
 from calibrant.storage.store import Store
+from calibrant.suites.schema import Suite
 
 SEEDS = "SELECT DISTINCT seeds FROM over_seeds"
 MEAN_CONFIDENCE = """SELECT seed, round(avg(confidence), 9) AS mean FROM predictions
@@ -147,6 +149,61 @@ def test_a_grid_split_by_seed_is_the_whole_grid(cli, trained_parts, tmp_path):
     assert not to_compute(whole, store)
     record_run(whole, store)
     assert [sql(store, view) for view in views] == before
+
+
+@pytest.mark.slow
+def test_a_split_sweep_is_whole_again_in_the_printed_suite(cli, tiny_model, tmp_path):
+    content = own_suite(tmp_path, tiny_model) | {"resamples": 20}
+    for name, rate in {"a": 0.01, "b": 0.02}.items():
+        model = content["models"][0] | {"epochs": 1, "learning_rate": [rate]}
+        record_run(content | {"models": [model]}, tmp_path / name)
+    calibrant.merge(tmp_path / "b", store=tmp_path / "a")
+    (tmp_path / "again.yaml").write_text(cli("suite", "own", "--store", tmp_path / "a")[0])
+    said = cli("plan", tmp_path / "again.yaml", "--store", tmp_path / "a")[1]
+    assert "on 2 checkpoint(s)" in said and "0 step(s) to run" in said and "pinned as" not in said
+
+
+@pytest.mark.parametrize(
+    ("axis", "parts", "whole"),
+    [
+        (
+            "models",
+            [{"id": "a/b", "epochs": [1, 2]}, {"id": "a/b", "epochs": [2, 3]}],
+            [{"id": "a/b", "epochs": [1, 2, 3]}],
+        ),
+        (
+            "models",
+            [{"id": "a/b", "name": "m", "epochs": [n]} for n in (1, 2)],
+            [{"id": "a/b", "name": "m", "epochs": [1, 2]}],
+        ),
+        ("models", [{"id": "a/b", "precision": "bfloat16"}, "a/b"], ["a/b"]),
+        ("models", ["a/b", "a/c"], ["a/b", "a/c"]),
+        (
+            "training",
+            [{"name": "label_smoothing", "alpha": [a]} for a in (0.1, 0.2)],
+            {"name": "label_smoothing", "alpha": [0.1, 0.2]},
+        ),
+    ],
+)
+def test_the_parts_of_an_axis_are_joined(axis, parts, whole):
+    def settings(entries):
+        return Suite.model_validate({"name": "s", "datasets": "travel", "models": "a/b", axis: entries}).model_dump(
+            mode="json"
+        )
+
+    assert pooling._joined(axis, [settings(part) for part in parts]) == settings(whole)[axis]
+
+
+@pytest.mark.slow
+def test_a_grid_split_by_training_chooses_as_the_whole_does(trained_parts, tmp_path):
+    folder, content = trained_parts
+    store = shutil.copytree(folder / "zero", tmp_path / "all")
+    record_run(content | {"training": "label_smoothing"}, tmp_path / "smoothed")
+    calibrant.merge(tmp_path / "smoothed", store=store)
+    losses = "SELECT series, choice_loss FROM cells ORDER BY ALL"
+    pooled = sql(store, losses)
+    record_run(content | {"training": ["standard", "label_smoothing"]}, store)
+    assert pooled == sql(store, losses)
 
 
 @pytest.mark.slow
