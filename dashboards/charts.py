@@ -35,7 +35,8 @@ _CONFIG = {
     "header": {"labelFontSize": 12, "labelFontWeight": "bold", "labelLimit": 0, "title": None},
 }
 # A Vega expression that breaks a label into lines of some width, since a label that is cut may equal another.
-_WRAPPED = r"split(trim(replace(datum.value, regexp('(.{{1,{0}}})(?: |$)|(.{{{0}}})', 'g'), '$1$2\n')), '\n')"
+_LINE = "(.{{1,{0}}})(?: |$)|(.{{1,{0}}},|.{{{0}}})"
+_WRAPPED = rf"split(trim(replace(datum.value, regexp('{_LINE}', 'g'), '$1$2\n')), '\n')"
 _LEGEND = {"labelExpr": _WRAPPED.format(34), "symbolLimit": 0}
 _BY_SERIES = {"field": "series", "type": "nominal", "legend": _LEGEND | {"symbolStrokeWidth": 0}}
 _POINT = {"type": "point", "filled": True, "size": 50, "opacity": 1}

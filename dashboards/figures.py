@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import re
 from pathlib import Path
 
@@ -52,7 +53,21 @@ def write_figures(folder: Path, report: Report, *sources: Path) -> int:
                 draft.write_bytes(content + _signature(content, name))
     except OSError as error:
         raise InputError(f"cannot write {folder} ({error.strerror}); give --figures another place") from error
+    suites = {_file_safe(key[0]) for block in report.blocks() for key in block.groups() if key}
+    if outdated := [
+        path.name for path in sorted(folder.iterdir()) if path.name not in written and _is_of(suites, path)
+    ]:
+        logging.getLogger("calibrant").warning(
+            "warning: %d file(s) in %s still show an earlier run, since this one has no such table or figure; remove "
+            "them, or use an empty folder: %s", len(outdated), folder, ", ".join(outdated),
+        )  # fmt: skip
     return len(written)
+
+
+def _is_of(suites: set[str], path: Path) -> bool:
+    """Whether it is an unedited file of ours, about one of these suites."""
+    is_named = any(f"_{suite}_" in f"{path.stem}_" for suite in suites)
+    return is_named and path.is_file() and _is_signed(path.read_bytes(), path.name)
 
 
 def _signature(content: bytes, name: str) -> bytes:

@@ -98,6 +98,24 @@ def test_figures_replace_only_unedited_figures(finished, tmp_path):
     assert table.read_text() == edited
 
 
+@pytest.mark.slow
+def test_files_of_an_earlier_run_are_named(tmp_path, caplog):
+    def write(dataset):
+        made_up_run(tmp_path / "store", [{"dataset": dataset, "value": 0.1}], resamples=0)
+        report = build_report(Store(tmp_path / "store"))
+        for section in report.pages[0].sections:
+            section.blocks[:] = [block for block in section.blocks if block.about.name == "leaderboard"]
+        write_figures(tmp_path / "paper", report)
+
+    write("dropped")
+    outdated = sorted(path.name for path in (tmp_path / "paper").iterdir())
+    (tmp_path / "paper" / outdated[0]).with_suffix(".txt").write_text("My notes.")
+    assert not caplog.messages
+    write("kept")
+    (warning,) = caplog.messages
+    assert warning.endswith(": " + ", ".join(outdated)) and (tmp_path / "paper" / outdated[0]).exists()
+
+
 def test_a_place_that_cannot_be_written_gets_one_line(cli, finished, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     flags = ("report", "--store", finished.store, "--out", tmp_path / "report.html")
@@ -176,6 +194,7 @@ def test_every_series_of_a_chart_can_be_told_apart(tmp_path):
     texts = ["".join(each.itertext()).replace(" ", "") for each in drawn.findall(".//{*}text")]
     assert {row["series"].replace(" ", "") for row in block.rows} <= set(texts)
     assert [text for text in texts if text.isdigit()] == ["1", "2"]
+    assert "(label_smoothing(alpha=0.0," in {line.text for line in drawn.findall(".//{*}tspan")}
 
 
 @pytest.mark.slow
