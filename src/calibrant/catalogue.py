@@ -1,5 +1,6 @@
 """The classifiers, methods, distances and metrics that a suite can name. Each loads on first use."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -84,6 +85,10 @@ class Registry(Generic[T]):
 
     def _plugin(self, name: str) -> EntryPoint:
         if name not in self._plugins:
+            if re.fullmatch(r"\w+(\.py|[.:][A-Z]\w*|:\w+)", name):
+                raise InputError(
+                    f"unknown {self.kind} {name!r}; for your own code, write FILE.py:NAME, as in mine.py:Mine"
+                )
             raise unknown_name(self.kind, name, self.names())
         return self._plugins[name]
 

@@ -1,6 +1,7 @@
 """Runs: what each was and how it ended, finding one by name, and the one that its suite's later runs must match."""
 
 import json
+import os
 import re
 import secrets
 import subprocess
@@ -89,9 +90,8 @@ def run_named(connection: Any, store: Store, name: str) -> dict[str, Any]:
     earlier = re.fullmatch(r"(.*)~(\d+)", name, re.DOTALL)
     base, back = (earlier[1], int(earlier[2])) if earlier else (name, 0)
     if not (ended := query(connection, _RUNS_NAMED, base)):
-        raise InputError(
-            f"{name!r} is neither a file nor a run in {store.root}; `calibrant sql 'FROM runs'` lists the runs"
-        )
+        what = "a file, and not" if os.path.isfile(name) else "neither a file nor"  # noqa: PTH113
+        raise InputError(f"{name!r} is {what} a run in {store.root}; `calibrant sql 'FROM runs'` lists the runs")
     last = ended[0]
     # Passing over it would check or export an older model in the place of the new one.
     if not back and not last["has_results"]:

@@ -334,6 +334,9 @@ def test_a_noise_that_ignores_its_seed_is_refused_while_planning(study, tiny_mod
     ("parts", "code", "message"),
     [
         ({"methods": "yours.py:Shrink"}, "", r"there is no file .*yours.py; put it beside the suite"),
+        ({"methods": "mine:Shrink"}, "", "for your own code, write FILE.py:NAME"),
+        ({"methods": "mine.Shrink"}, "", "for your own code, write FILE.py:NAME"),
+        ({"metrics": "mine.py"}, "", "for your own code, write FILE.py:NAME"),
         ({"methods": "mine.py:Shrank"}, "", "did you mean 'Shrink'"),
         ({"methods": "mine.py:Centre"}, "", "must be a subclass of calibrant.calibrators.Detector"),
         ({"methods": [{"name": "mine.py:Shrink", "gama": 1}]}, "", "option of Shrink 'gama'; did you mean 'gamma'"),

@@ -86,6 +86,7 @@ def test_a_printed_suite_gives_the_same_figures_from_another_folder_and_says_wha
     renamed = text.replace("name: saved", "name: other").replace("device: cpu", "device: H100")
     assert planned_again(store, elsewhere / "pinned.yaml", renamed)[1] == {"fingerprints", "device"}
     assert "is neither a file nor a run" in cli("suite", "other", "--store", store, expect=2)
+    assert "is a file, and not a run" in cli("suite", tmp_path / "outputs.npz", "--store", store, expect=2)
 
 
 @pytest.fixture
