@@ -9,7 +9,7 @@ KEEP_FAISS_GPU = if [ -e $(WANTS_GPU) ]; then $(BIN)/pip uninstall --quiet --yes
 # A worker holds torch and often a server, so more than a few only run short of memory.
 WORKERS := --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo lint test test-slow floors install runtime gpu pins reference bench bench-quick peers paper dac-plus traffic
+.PHONY: demo lint test test-slow floors install runtime gpu pins reference bench bench-quick peers paper
 
 demo: $(READY)
 	$(BIN)/calibrant run demo
@@ -49,17 +49,9 @@ peers: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
 	@$(KEEP_FAISS_GPU)
 
-# Rewrites the tables of docs/evidence/paper.md from the store. RUN names suites of benchmarks/suites to run first.
+# Rewrites the tables of docs/evidence from the figures that are kept there. RUN names studies to run first.
 paper: $(READY)
-	$(BIN)/python -m benchmarks.paper $(RUN)
-
-# Runs the study and rewrites the tables of docs/evidence/dac-plus.md.
-dac-plus: $(READY)
-	$(BIN)/python -m benchmarks.dac_plus
-
-# The same for docs/evidence/traffic.md. TRAFFIC_DIR holds its data.
-traffic: $(READY)
-	$(BIN)/python -m benchmarks.traffic
+	$(BIN)/python -m benchmarks.evidence $(RUN)
 
 install: $(READY)
 

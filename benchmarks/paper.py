@@ -1,34 +1,29 @@
-"""`make paper`: rewrites the marked tables of docs/evidence/paper.md from the runs that the store holds.
+"""The tables of docs/evidence/paper.md."""
 
-Arguments name suites of benchmarks/suites, such as paper-sst2, to run first. The tables of a suite that the store has
-no run of are left as they are.
-"""
-
-import json
-import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-import calibrant
-from benchmarks.study import EVIDENCE, SUITES, Cell, from_latest_run, run, stored_cells, write_tables
-from benchmarks.study_tables import paired_gap, with_interval
-from calibrant.calibration.figures import Figure
+from benchmarks.kept import Cell, Row, Study
+from benchmarks.study_tables import Columns, noise_table, noisy_sets, paired_gap, with_interval
 from calibrant.dashboards.blocks import percent
 from calibrant.dashboards.markup import markdown_table
 
 _FORMS_OF_DAC = ("dac", "dac_unconstrained")
 _UNDER_NOISE = ("uncalibrated", "ts", *_FORMS_OF_DAC, "dac_plus")
-# A column's title, and its evaluation set and metric.
-Columns = dict[str, tuple[str, str]]
 _DETECTION: Columns = {
     "AUROC": ("out_of_scope", "auroc"),
     "PRAUC": ("out_of_scope", "prauc"),
     "FPR95": ("out_of_scope", "fpr95_ood"),
     "ECE": ("test", "ece"),
 }
-_CONTENT_SHIFT: Columns = {"ECE, SNLI": ("test", "ece"), "ECE, MNLI": ("mnli", "ece")}
+_CONTENT_SHIFT: Columns = {
+    "ECE, in domain": ("test", "ece"),
+    "ECE, MNLI": ("mnli", "ece"),
+    "ECE, edited SNLI": ("edited", "ece"),
+    "ECE, TwitterPPDB": ("twitterppdb", "ece"),
+}
 _ARTICLE: Columns = {
     "ECE, in scope": ("test", "ece"),
     "ECE, traffic": ("traffic", "ece"),
@@ -36,43 +31,37 @@ _ARTICLE: Columns = {
 }
 
 
-def main() -> None:
-    for name in sys.argv[1:]:
-        run(SUITES / f"{name}.yaml")
-    for suite in sorted(SUITES.glob("paper-*.yaml")):
-        if cells := stored_cells(suite):
-            write_tables(EVIDENCE / "paper.md", tables_of(suite.stem, cells))
-        else:
-            print(f"The store has no run of {suite.stem}; `make paper RUN={suite.stem}` makes one")
-
-
-def tables_of(suite: str, cells: Sequence[Cell]) -> dict[str, str]:
+def tables(studies: Mapping[str, Study]) -> dict[str, str]:
     """By the names that mark their places in the page."""
-    main_cells = [cell for cell in cells if not cell.ablation]
-    checkpoints = "\n" + _checkpoints(suite, main_cells)
-    if suite == "paper-sst2":
-        return {
-            suite: _noise(main_cells) + checkpoints,
-            f"{suite}-gaps": _gaps_to_temperature(main_cells),
-            f"{suite}-sources": _sources([cell for cell in cells if cell.ablation and cell.distance == "knn"]),
-            f"{suite}-distances": _distances(cells),
-        }
-    columns = _ARTICLE if suite.startswith("paper-article") else _CONTENT_SHIFT if suite == "paper-snli" else _DETECTION
-    return {suite: _beside_published(main_cells, columns) + checkpoints}
+    found = {name: _main_table(study) + _checkpoints(study) for name, study in studies.items() if "paper-" in name}
+    if sst2 := studies.get("paper-sst2"):
+        parts = {"gaps": _gaps_to_temperature, "sources": _sources, "distances": _distances}
+        found |= {f"paper-sst2-{name}": table(sst2) for name, table in parts.items()}
+    if len(seeds := [study for name, study in studies.items() if name.startswith("paper-snli")]) > 1:
+        found["paper-snli-seeds"] = _over_seeds(seeds)
+    return found
 
 
-def _beside_published(cells: Sequence[Cell], columns: Columns) -> str:
-    family = "roberta" if "roberta" in cells[0].model else "bert"
+def _main_table(study: Study) -> str:
+    figures = study.figures[study.cells[0]]
+    if ("noise_mean", "ece") in figures:
+        return noise_table(study, _UNDER_NOISE)
+    is_detection = ("out_of_scope", "auroc") in figures
+    columns = _ARTICLE if "article" in study.name else _DETECTION if is_detection else _CONTENT_SHIFT
+    return _beside_published(study, {title: key for title, key in columns.items() if key in figures})
+
+
+def _beside_published(study: Study, columns: Columns) -> str:
+    # The paper's FPR95 on CLINC150 probably takes out-of-scope rows as positive.
+    fpr95 = "fpr95_ood" if study.cells[0].dataset == "clinc" else "fpr95"
     published = {
-        # The paper's FPR95 on CLINC150 probably takes out-of-scope rows as positive.
-        (row.method, row.eval_set, row.metric.replace("fpr95", "fpr95_ood")): row.value
-        for row in calibrant.sql("FROM published").itertuples()
-        if (row.dataset, row.plm) == (cells[0].dataset, family)
+        (row["method"], row["eval_set"], row["metric"].replace("fpr95", fpr95)): row["value"]
+        for row in study.facts["published"]
     }
     lines = [["Method", *columns]]
-    for cell in cells:
+    for cell in study.cells:
         theirs = _name_in_paper(cell)
-        figures = [_placed(cell.figures[key], published.get((theirs, *key))) for key in columns.values()]
+        figures = [_placed(study.figures[cell][key], published.get((theirs, *key))) for key in columns.values()]
         lines.append([cell.method if cell.training == "standard" else f"{cell.training}, {cell.method}", *figures])
     return markdown_table(lines)
 
@@ -83,82 +72,69 @@ def _name_in_paper(cell: Cell) -> str | None:
     return "sngp" if (cell.training, cell.method) == ("sngp", "uncalibrated") else None
 
 
-def _placed(figure: Figure, published: float | None) -> str:
+def _placed(figure: Row, published: float | None) -> str:
     if published is None:
         return with_interval(figure)
-    low, high = figure.interval
-    where = "below" if published < low else "above" if published > high else "inside"
+    where = "below" if published < figure["low"] else "above" if published > figure["high"] else "inside"
     return f"{with_interval(figure)}; paper {percent(published)}, {where}"
 
 
-def _noise(cells: Sequence[Cell]) -> str:
-    methods = {cell.method: cell.figures for cell in cells}
-    lines = [["Rows", "Accuracy", *_UNDER_NOISE]]
-    for name, title in _eval_sets(cells[0]).items():
-        errors = [with_interval(methods[method][name, "ece"]) for method in _UNDER_NOISE]
-        lines.append([title, percent(methods["uncalibrated"][name, "accuracy"].value), *errors])
+def _over_seeds(seeds: Sequence[Study]) -> str:
+    lines = [["Method", *(f"Seed {number}" for number in range(len(seeds))), "Standard deviation"]]
+    for method in _UNDER_NOISE:
+        figures = [study.figures[study.cell(method)]["mnli", "ece"] for study in seeds]
+        spread = float(np.std([figure["value"] for figure in figures], ddof=1))
+        lines.append([method, *map(with_interval, figures), percent(spread)])
     return markdown_table(lines)
 
 
-def _gaps_to_temperature(cells: Sequence[Cell]) -> str:
-    methods = {cell.method: cell.figures for cell in cells}
-    lines = [["Rows", *(f"{method} less ts" for method in _FORMS_OF_DAC)]]
-    for name, title in _eval_sets(cells[0]).items():
-        lines.append([title, *(paired_gap(methods[m][name, "ece"], methods["ts"][name, "ece"]) for m in _FORMS_OF_DAC)])
+def _gaps_to_temperature(study: Study) -> str:
+    lines, plain = [["Rows", *(f"{method} less ts" for method in _FORMS_OF_DAC)]], study.cell("ts")
+    for name, title in noisy_sets(study).items():
+        lines.append([title, *(paired_gap(study, study.cell(m), plain, (name, "ece")) for m in _FORMS_OF_DAC)])
     return markdown_table(lines)
 
 
-def _eval_sets(cell: Cell) -> dict[str, str]:
-    noises = sorted({name for name, _ in cell.figures} - {"test", "noise_mean"})
-    return {"test": "clean", **{name: name.replace("-", " ") for name in noises}, "noise_mean": "mean under noise"}
-
-
-def _sources(cells: Sequence[Cell]) -> str:
+def _sources(study: Study) -> str:
     errors: dict[tuple[str | None, str], list[float]] = defaultdict(list)
-    for cell in cells:
-        errors[cell.ood_source, cell.method].append(cell.figures["random-3", "ece"].value)
+    for cell in (cell for cell in study.cells if cell.ablation and cell.distance == "knn"):
+        errors[cell.ood_source, cell.method].append(study.figures[cell]["random-3", "ece"]["value"])
 
     def over_sizes(values: list[float]) -> str:
         return f"{percent(float(np.mean(values)))} ± {percent(float(np.std(values, ddof=1)))}"
 
-    sources = sorted({str(source) for source, _ in errors})
+    sources = sorted({str(source) for source, _ in errors if len(errors[source, "dac"]) > 1})
     lines = [[source, *(over_sizes(errors[source, method]) for method in _FORMS_OF_DAC)] for source in sources]
     return markdown_table([["OOD source", *_FORMS_OF_DAC], *lines])
 
 
-def _distances(cells: Sequence[Cell]) -> str:
+def _distances(study: Study) -> str:
     lines = [["Method", "Distance", "Clean", "Mean under noise", "The mean, less that of knn"]]
     for method in _FORMS_OF_DAC:
-        (knn,) = (cell for cell in cells if cell.method == method and not cell.ablation)
-        others = [cell for cell in cells if cell.method == method and cell.distance != "knn"]
+        knn, others = study.cell(method), [c for c in study.cells if c.method == method and c.distance != "knn"]
         for cell in (knn, *sorted(others, key=lambda cell: str(cell.distance))):
-            clean, noisy = cell.figures["test", "ece"], cell.figures["noise_mean", "ece"]
-            gap = "" if cell is knn else paired_gap(noisy, knn.figures["noise_mean", "ece"])
-            lines.append([method, str(cell.distance), with_interval(clean), with_interval(noisy), gap])
+            clean, noisy = (with_interval(study.figures[cell][name, "ece"]) for name in ("test", "noise_mean"))
+            gap = "" if cell == knn else paired_gap(study, cell, knn, ("noise_mean", "ece"))
+            lines.append([method, str(cell.distance), clean, noisy, gap])
     return markdown_table(lines)
 
 
-def _checkpoints(suite: str, cells: Sequence[Cell]) -> str:
-    """How each checkpoint was trained, and what the methods with one parameter found on it."""
-    lines = []
-    for row in from_latest_run("checkpoints", suite):
-        own, settings = [cell for cell in cells if cell.training == row["training"]], json.loads(row["settings"])
-        accuracy = own[0].figures["test", "accuracy"]
-        fitted = [
-            f"{symbol} = {parameters[name]:.2f} for `{cell.method}`"
-            for name, symbol in (("temperature", "T"), ("phi", "φ"))
-            for cell in own
-            if cell.method in ("ts", "ts_ece", *_FORMS_OF_DAC) and name in (parameters := json.loads(cell.parameters))
-        ]
-        confident, right = (percent(row[f"validation_{name}"]) for name in ("confidence", "accuracy"))
-        lines += [
-            f"The `{row['training']}` checkpoint took {settings['rows']:,} rows, in {settings['training_precision']}.",
-            f"Its accuracy is {with_interval(accuracy)} on {accuracy.n:,} test rows.",
-            f"On validation rows it is {confident} confident at an accuracy of {right}.",
-            *([f"The fits found {', '.join(fitted)}."] if fitted else []),
-        ]
+def _checkpoints(study: Study) -> str:
+    """How the suite's one checkpoint was trained, and what the methods with one parameter found on it."""
+    (checkpoint,), accuracy = study.facts["checkpoints"], study.figures[study.cells[0]]["test", "accuracy"]
+    fitted = [
+        f"{symbol} = {parameters[name]:.2f} for `{method}`"
+        for name, symbol in (("temperature", "T"), ("phi", "φ"))
+        for method in ("ts", "ts_ece", *_FORMS_OF_DAC)
+        if name in (parameters := study.facts["parameters"].get(method, {}))
+    ]
+    confident, right = (percent(checkpoint[f"validation_{name}"]) for name in ("confidence", "accuracy"))
+    training, rows, precision = (checkpoint[key] for key in ("training", "rows", "training_precision"))
+    lines = [
+        "",
+        f"The `{training}` checkpoint took {rows:,} rows, in {precision}.",
+        f"Its accuracy is {with_interval(accuracy)} on {accuracy['n']:,} test rows.",
+        f"On validation rows it is {confident} confident at an accuracy of {right}.",
+        *([f"The fits found {', '.join(fitted)}."] if fitted else []),
+    ]
     return "".join(f"{line}\n" for line in lines)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,90 +1,113 @@
-"""What the studies share: running a suite, reading its figures back, and writing tables into a page."""
+"""Runs an evidence suite, and reads its figures back from the store.
 
-import re
+EVIDENCE_DATA names the folder of public data, which has data/ (a mirror of the Hub), shifts/, traffic/ and outputs/.
+"""
+
+import csv
+import json
+import os
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from string import Template
 from typing import Any
 
 import numpy as np
 
+from benchmarks.kept import Cell, Key, Study
 from calibrant.calibration.figures import Figure
+from calibrant.data import DATASETS, Reader
 from calibrant.storage.results.database import connect, query
 from calibrant.storage.store import Store
 from calibrant.suites.loading import load_suite
 
-EVIDENCE = Path(__file__).parents[1] / "docs" / "evidence"
 SUITES = Path(__file__).parent / "suites"
-# By evaluation set and metric.
-Figures = dict[tuple[str, str], Figure]
+DATA = Path(os.environ.get("EVIDENCE_DATA", Path(__file__).parents[2] / "shared")).resolve()
+Figures = dict[Key, Figure]
+_IMDB_REVIEWS = 400
 
 
-def by_key(figures: Iterable[Figure]) -> Figures:
-    return {(figure.eval_set, figure.metric): figure for figure in figures}
+def of_suite(name: str) -> Study:
+    """Runs benchmarks/suites/NAME.yaml, in which $DATA is the public data and $TABLES has the tables made from it."""
+    text = (SUITES / f"{name}.yaml").read_text("utf-8")
+    if "$TABLES" in text:
+        _write_sentiment_shifts()
+    measured = measure(name, Template(text).substitute(DATA=DATA, TABLES=beside_store("")))
+    fitted = [row for row in _from_latest_run("cell_history", name) if not row["ablation"]]
+    first = next(iter(measured))
+    facts = {
+        "published": _query(
+            "SELECT method, eval_set, metric, value::DOUBLE AS value FROM published WHERE (dataset, plm) = (?, ?)",
+            first.dataset,
+            "roberta" if "roberta" in first.model else "bert",
+        ),
+        "checkpoints": [
+            {key: row[key] for key in ("training", "validation_confidence", "validation_accuracy")}
+            | {key: json.loads(row["settings"]).get(key) for key in ("rows", "training_precision")}
+            for row in _from_latest_run("checkpoints", name)
+        ],
+        "parameters": {row["method"]: _one_number(json.loads(row["parameters"])) for row in fitted},
+    }
+    return Study.of(name, measured, facts)
 
 
-@dataclass(frozen=True)
-class Cell:
-    """One fitted method of a run."""
-
-    dataset: str
-    model: str
-    training: str
-    method: str
-    distance: str | None
-    ood_source: str | None
-    ood_size: int | None
-    ablation: bool
-    # What the fit found, as JSON.
-    parameters: str
-    figures: Figures
+def measure(name: str, suite: str) -> dict[Cell, Figures]:
+    """Runs what the store lacks of the suite with this text. Its cells come in the order of its methods."""
+    (file := beside_store(f"{name}.yaml")).write_text(suite, "utf-8")
+    run(file)
+    figures: dict[str, Figures] = defaultdict(dict)
+    for row in _from_latest_run("history JOIN stored.draws USING (cell, eval_set, metric)", name):
+        figure = Figure(row["eval_set"], row["metric"], row["n"], row["value"], np.array(row["draws"]), row["floor"])
+        figures[row["cell"]][figure.eval_set, figure.metric] = figure
+    order = [method.label for method in load_suite(str(file)).methods]
+    rows = sorted(_from_latest_run("cell_history", name), key=lambda row: (row["ablation"], order.index(row["method"])))
+    cells = (Cell(**{key: row[key] for key in Cell.__dataclass_fields__}) for row in rows)
+    return {cell: dict(sorted(figures[row["cell"]].items())) for cell, row in zip(cells, rows, strict=True)}
 
 
 def run(suite: Path) -> None:
-    """Runs what the store lacks."""
-    subprocess.run([sys.executable, "-m", "calibrant", "run", suite, "--store", Store().root], check=True)
+    where = "--store", Store().root, "--data-dir", DATA / "data"
+    subprocess.run([sys.executable, "-m", "calibrant", "run", suite, *where], check=True)
 
 
-def from_latest_run(view: str, suite: str) -> list[dict[str, Any]]:
+def beside_store(name: str) -> Path:
+    (folder := Store().create().root / "study").mkdir(exist_ok=True)
+    return folder / name
+
+
+def read_table(path: Path) -> list[dict[str, str]]:
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def write_table(name: str, rows: Iterable[Sequence[str]]) -> Path:
+    """Texts and their labels, beside the store."""
+    with beside_store(name).open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([("text", "label"), *rows])
+    return beside_store(name)
+
+
+def _write_sentiment_shifts() -> None:
+    """The rows that played no part in the design of dac_plus: every second one, and IMDB's test reviews."""
+    for name in ("yelp", "dynasent"):
+        rows = read_table(DATA / "shifts" / f"sentiment-{name}.csv")[1::2]
+        write_table(f"{name}.csv", ((row["text"], row["label"]) for row in rows))
+    imdb = DATASETS.get("imdb")(Reader(DATA / "data"))
+    reviews = imdb.test.at_most(_IMDB_REVIEWS, 0)
+    labels = (imdb.label_names[label] for label in reviews.labels)
+    write_table("imdb.csv", zip((text for (text,) in reviews.examples), labels, strict=True))
+
+
+def _one_number(parameters: dict[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in parameters.items() if name in ("temperature", "phi")}
+
+
+def _from_latest_run(view: str, suite: str) -> list[dict[str, Any]]:
+    return _query(f"FROM {view} WHERE run_id IN (SELECT run_id FROM latest_runs WHERE suite = ?)", suite)
+
+
+def _query(sql: str, *values: str) -> list[dict[str, Any]]:
     with connect(Store().open()) as connection:
-        return query(connection, f"FROM {view} WHERE run_id IN (SELECT run_id FROM latest_runs WHERE suite = ?)", suite)
-
-
-def stored_cells(suite: Path) -> list[Cell]:
-    """Those of the suite's latest run, in the order of its methods. Empty if the store has no such run."""
-    loaded = load_suite(str(suite))
-    figures: dict[str, Figures] = defaultdict(dict)
-    for row in from_latest_run("history JOIN stored.draws USING (cell, eval_set, metric)", loaded.name):
-        figure = Figure(row["eval_set"], row["metric"], row["n"], row["value"], np.array(row["draws"]), row["floor"])
-        figures[row["cell"]] |= by_key([figure])
-    names = [field.name for field in fields(Cell) if field.name != "figures"]
-    cells = [
-        Cell(**{name: row[name] for name in names}, figures=dict(sorted(figures[row["cell"]].items())))
-        for row in from_latest_run("cell_history", loaded.name)
-    ]
-    order = [method.label for method in loaded.methods]
-    return sorted(cells, key=lambda cell: (cell.training != "standard", order.index(cell.method)))
-
-
-def run_and_read(suite: Path) -> dict[tuple[str, str], dict[str, Figures]]:
-    """The figures by dataset and model, and then by method in the suite's order. Ablations are left out."""
-    run(suite)
-    found: dict[tuple[str, str], dict[str, Figures]] = defaultdict(dict)
-    for cell in stored_cells(suite):
-        if not cell.ablation:
-            found[cell.dataset, cell.model][cell.method] = cell.figures
-    return found
-
-
-def write_tables(page: Path, tables: Mapping[str, str]) -> None:
-    """Replaces what stands between `<!-- name -->` and `<!-- end -->`, for the names given."""
-
-    def replaced(marked: re.Match[str]) -> str:
-        return f"{marked[1]}\n{tables[marked[2]]}\n{marked[3]}" if marked[2] in tables else marked[0]
-
-    text = re.sub(r"(<!-- ([\w-]+) -->\n).*?(<!-- end -->)", replaced, page.read_text("utf-8"), flags=re.DOTALL)
-    page.write_text(text, "utf-8")
-    print(f"Wrote {', '.join(tables)} in {page}")
+        return query(connection, sql, *values)

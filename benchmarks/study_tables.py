@@ -1,74 +1,56 @@
-"""The Markdown tables of the studies."""
+"""What the tables of docs/evidence share."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 
-from benchmarks.study import Figures, by_key
-from calibrant.calibration.figures import HIGHER_IS_BETTER, Figure, average, verdict, worsening
-from calibrant.calibrators import DacPlus
+from benchmarks.kept import Cell, Key, Row, Study
+from calibrant.calibration.figures import HIGHER_IS_BETTER
 from calibrant.dashboards.blocks import percent
 from calibrant.dashboards.markup import markdown_table
 
-_SEEN = [f"{noise}-{level}" for noise, level in DacPlus.fit_noise]
-_SETS = {"test": "clean", "seen": "seen noise", "unseen": "unseen noise", "mnli": "MNLI", "traffic": "traffic"}
-_COLUMNS = {
-    **{(name, "ece"): f"ECE, {title}" for name, title in _SETS.items()},
-    ("noise_mean", "ece"): "ECE, all noise",
-    ("test", "brier_top"): "Brier, clean",
-    ("traffic", "brier"): "Brier, traffic",
-    ("out_of_scope", "auroc"): "AUROC",
-}
-_RIVALS = ("ts", "density_ts", "dac", "dac_unconstrained")
+# A column's title, and its evaluation set and metric.
+Columns = Mapping[str, Key]
 
 
-def with_interval(figure: Figure, mark: str = "") -> str:
-    low, high = figure.interval
-    return f"{mark}{percent(figure.value)}{mark} ({percent(low)}–{percent(high)})"
+def with_interval(figure: Row) -> str:
+    return f"{percent(figure['value'])} ({percent(figure['low'])}–{percent(figure['high'])})"
 
 
-def figure_table(methods: dict[str, Figures]) -> str:
-    """Bold is the best of a column, or ties with it in a paired comparison."""
-    methods = {name: _with_noise_groups(figures) for name, figures in methods.items()}
-    ours = methods["dac_plus"]
-    keys = [key for key in _COLUMNS if key in ours]
-    best = {key: _best(each[key] for each in methods.values() if key in each) for key in keys}
-
-    def cell(figure: Figure) -> str:
-        return with_interval(figure, "" if verdict(figure, best[figure.eval_set, figure.metric]) == "worse" else "**")
-
-    lines = [["Method", *(_COLUMNS[key] for key in keys)], ["---"] * (len(keys) + 1)]
-    for name, figures in methods.items():
-        if any(key in figures for key in keys):
-            lines.append([name, *(cell(figures[key]) if key in figures else "" for key in keys)])
-    lines.append(["dac_plus, if perfect", *(percent(ours[key].floor) for key in keys)])
-    accuracy = ours["test", "accuracy"]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines) + (
-        f"\nAccuracy is {percent(accuracy.value)} on {accuracy.n:,} clean test rows.\n"
-    )
-
-
-def brier_gaps(datasets: dict[str, dict[str, Figures]]) -> str:
-    lines = [["Data", "Rows", "dac_plus", *(f"less {rival}" for rival in _RIVALS)]]
-    for dataset, methods in datasets.items():
-        ours, *rivals = (_with_noise_groups(methods[name]) for name in ("dac_plus", *_RIVALS))
-        for name, title in _SETS.items():
-            if (key := (name, "brier")) in ours:
-                gaps = (paired_gap(ours[key], rival[key]) for rival in rivals)
-                lines.append([dataset, title, percent(ours[key].value), *gaps])
-    return markdown_table(lines)
-
-
-def _best(figures: Iterable[Figure]) -> Figure:
-    return min(figures, key=lambda figure: -figure.value if figure.metric in HIGHER_IS_BETTER else figure.value)
-
-
-def paired_gap(ours: Figure, theirs: Figure) -> str:
+def paired_gap(study: Study, ours: Cell, theirs: Cell, key: Key) -> str:
     """How much worse `ours` is on the same rows, with the interval and the verdict."""
-    return "{:+.2f} ({:+.2f} to {:+.2f}), ".format(*(100 * x for x in worsening(ours, theirs))) + verdict(ours, theirs)
+    gap = study.gap(ours, theirs, key)
+    return "{:+.2f} ({:+.2f} to {:+.2f}), ".format(*(100 * gap[end] for end in ("gap", "low", "high"))) + gap["verdict"]
 
 
-def _with_noise_groups(figures: Figures) -> Figures:
-    groups: dict[tuple[str, str], list[Figure]] = {}
-    for (name, metric), figure in figures.items():
-        if name.rpartition("-")[2].isdigit():
-            groups.setdefault(("seen" if name in _SEEN else "unseen", metric), []).append(figure)
-    return figures | by_key(average(name, members) for (name, _), members in groups.items())
+def methods_table(study: Study, columns: Columns, cells: Sequence[Cell] = ()) -> str:
+    """A row for each method. Bold is the best of a column, or ties with it in a paired comparison."""
+    cells = cells or study.cells
+
+    def shown(cell: Cell, key: Key) -> str:
+        if key not in study.figures[cell]:
+            return ""
+        sign = -1 if key[1] in HIGHER_IS_BETTER else 1
+        rivals = (each for each in cells if key in study.figures[each])
+        best = min(rivals, key=lambda each: sign * study.figures[each][key]["value"])
+        value, interval = with_interval(study.figures[cell][key]).split()
+        is_level = cell == best or study.gap(cell, best, key)["verdict"] != "worse"
+        return f"**{value}** {interval}" if is_level else f"{value} {interval}"
+
+    lines = [["Method", *columns], ["---"] * (len(columns) + 1)]
+    lines += [[cell.method, *(shown(cell, key) for key in columns.values())] for cell in cells]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def noisy_sets(study: Study) -> dict[str, str]:
+    """Clean text, each level of noise and their mean, with their titles."""
+    noises = sorted({name for name, _ in study.figures[study.cells[0]] if name.rpartition("-")[2].isdigit()})
+    return {"test": "clean", **{name: name.replace("-", " ") for name in noises}, "noise_mean": "mean under noise"}
+
+
+def noise_table(study: Study, methods: Sequence[str]) -> str:
+    """ECE at each level, for those of these methods that the study has."""
+    cells = [cell for cell in study.cells if cell.method in methods and not cell.ablation]
+    lines = [["Rows", "Accuracy", *(cell.method for cell in cells)]]
+    for name, title in noisy_sets(study).items():
+        errors = [with_interval(study.figures[cell][name, "ece"]) for cell in cells]
+        lines.append([title, percent(study.figures[cells[0]][name, "accuracy"]["value"]), *errors])
+    return markdown_table(lines)

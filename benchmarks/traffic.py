@@ -1,86 +1,96 @@
-"""`make traffic`: runs the study of real traffic, and rewrites the marked tables of docs/evidence/traffic.md.
+"""The studies of real traffic, each made of several runs, and the tables of docs/evidence/traffic.md."""
 
-TRAFFIC_DIR holds hint3/, banking77-near/ and trec6-speech/. Arguments name the parts to redo: hint3, near, clinc
-or speech.
-"""
-
-import csv
 import json
-import os
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 import calibrant
-from benchmarks.study import EVIDENCE, Figures, run_and_read, write_tables
-from benchmarks.study_tables import with_interval
+from benchmarks.kept import Cell, Study
+from benchmarks.study import DATA, Figures, measure, read_table, write_table
+from benchmarks.study_tables import methods_table, with_interval
 from calibrant.calibration.figures import average
 from calibrant.certificate import Evidence
 from calibrant.dashboards.blocks import percent
 from calibrant.dashboards.markup import markdown_table
 from calibrant.storage.runs.resolve import open_outputs
-from calibrant.storage.store import Store
 
 _ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _VENDORS = ("bert", "dialogflow", "haptik", "luis", "rasa")
 _SPLITS = ("train", "validation", "test")
 _ON_TRAFFIC = {"Brier": ("traffic", "brier"), "ECE": ("traffic", "ece"), "AUROC": ("out_of_scope", "auroc")}
+_ON_SPEECH = {
+    "Brier, written": ("test", "brier_top"),
+    "Brier, speech": ("speech", "brier_top"),
+    "ECE, speech": ("speech", "ece"),
+}
 
 
-def main() -> None:
-    folder = Path(os.environ["TRAFFIC_DIR"]).resolve()
-    parts = {"hint3": _hint3, "near": _near, "clinc": _clinc, "speech": _speech}
-    for part in sys.argv[1:] or parts:
-        write_tables(EVIDENCE / "traffic.md", parts[part](folder))
+def tables(studies: Mapping[str, Study]) -> dict[str, str]:
+    """By the names that mark their places in the page."""
+    found = {}
+    for name in studies.keys() & STUDIES.keys():
+        study = studies[name]
+        columns = _ON_SPEECH if name == "traffic-speech" else _ON_TRAFFIC
+        found[name] = _by_bot(study) if name == "traffic-hint3" else methods_table(study, columns)
+        found |= {f"{name}-{title}": markdown_table(lines) for title, lines in study.facts.items()}
+    return found
 
 
-def _hint3(folder: Path) -> dict[str, str]:
-    figures, certified = [["Bot", "Method", *_ON_TRAFFIC]], [["Bot", "Vendor", "10%", "15%", "20%", "30%"]]
+def _by_bot(study: Study) -> str:
+    lines = [
+        [cell.dataset, cell.method, *(with_interval(study.figures[cell][key]) for key in _ON_TRAFFIC.values())]
+        for cell in study.cells
+    ]
+    return markdown_table([["Bot", "Method", *_ON_TRAFFIC], *lines])
+
+
+def _hint3(name: str) -> Study:
+    means, certified = dict[Cell, Figures](), [["Bot", "Vendor", "10%", "15%", "20%", "30%"]]
     for bot in ("curekart", "sofmattress"):
-        files = folder / "hint3" / bot
+        files = DATA / "traffic" / "hint3" / bot
         dataset = {"name": bot, "train": files / "train.csv", "out_of_scope": "NO_NODES_DETECTED"}
         models = [{"name": vendor, "predictions": files / f"predictions-{vendor}.csv"} for vendor in _VENDORS]
         methods = ["uncalibrated", "platt", "dac_plus"]
-        found = _run(bot, {"datasets": [dataset], "models": models, "methods": methods}).values()
+        found = _measure(bot, {"datasets": [dataset], "models": models, "methods": methods})
         for method in methods:
-            means = (average("traffic", [vendor[method][key] for vendor in found]) for key in _ON_TRAFFIC.values())
-            figures.append([bot, method, *map(with_interval, means)])
+            vendors = [figures for cell, figures in found.items() if cell.method == method]
+            mean = {key: average(key[0], [each[key] for each in vendors]) for key in _ON_TRAFFIC.values()}
+            means[Cell(bot, "mean of five vendors", "as_is", method)] = mean
         for vendor in _VENDORS:
             lines = calibrant.thresholds(bot, model=vendor).set_index("max_error").loc[[0.1, 0.15, 0.2, 0.3]]
             certified.append(
                 [bot, vendor, *(percent(n.test_accepted) if n.certified else "" for n in lines.itertuples())]
             )
-    return {"hint3": markdown_table(figures), "hint3-certified": markdown_table(certified)}
+    return Study.of(name, means, {"certified": certified})
 
 
-def _near(folder: Path) -> dict[str, str]:
-    whole = {split: folder / "banking77-near" / f"{split}.csv" for split in _SPLITS}
-    lines = [["Unwanted topics", "Method", *_ON_TRAFFIC]]
-    for name, tables in (("recurring", whole), ("new", _with_new_topics(whole))):
-        dataset = {"name": "near", "out_of_scope": "oos", **tables}
-        lines += [[name, *line] for line in _with_and_without_reference(f"near-{name}", dataset)]
-    return {"near": markdown_table(lines)}
+def _near(name: str) -> Study:
+    tables = {split: DATA / "traffic" / "banking77-near" / f"{split}.csv" for split in _SPLITS}
+    tables = _with_new_topics(tables) if name == "traffic-near-new" else tables
+    return Study.of(name, _with_and_without_reference(name, {"name": "near", "out_of_scope": "oos", **tables}), {})
 
 
 def _with_new_topics(tables: Mapping[str, Path]) -> dict[str, Path]:
     """A seeded half of the unwanted topics is left to the fit, and the others to the test."""
-    rows = {split: list(csv.DictReader(path.read_text("utf-8").splitlines(True))) for split, path in tables.items()}
+    rows = {split: read_table(path) for split, path in tables.items()}
     topics = np.random.default_rng(0).permutation(sorted({row["topic"] for row in rows["test"]} - {""}))
     tested = set(topics[: len(topics) // 2])
-    for split in _SPLITS:
-        with _beside_store(f"new-topics-{split}.csv").open("w", encoding="utf-8", newline="") as file:
-            kept = (r for r in rows[split] if not r.get("topic") or (r["topic"] in tested) == (split == "test"))
-            csv.writer(file).writerows([("text", "label"), *((row["text"], row["label"]) for row in kept)])
-    return {split: _beside_store(f"new-topics-{split}.csv") for split in _SPLITS}
+
+    def written(split: str) -> Path:
+        kept = (row for row in rows[split] if not row.get("topic") or (row["topic"] in tested) == (split == "test"))
+        return write_table(f"new-topics-{split}.csv", ((row["text"], row["label"]) for row in kept))
+
+    return {split: written(split) for split in _SPLITS}
 
 
-def _clinc(_: Path) -> dict[str, str]:
-    lines = [["Method", *_ON_TRAFFIC], *_with_and_without_reference("clinc", {"name": "clinc"})]
+def _clinc(name: str) -> Study:
+    measured = _with_and_without_reference(name, {"name": "clinc"})
     options = [["Error bound", "Accepted", "Clarified", "Right label in the answer or options", "Options"]]
     for error in (0.01, 0.02):
-        run = open_outputs("clinc-reference", None, {}, max_error=error)
+        run = open_outputs(f"{name}-reference", None, {}, max_error=error)
         calibration, test = run.calibrate(run.find("dac_plus")), run.source.named("test")
         certificate, method = calibration.certificate, calibration.calibrator
         assert certificate and test
@@ -96,48 +106,35 @@ def _clinc(_: Path) -> dict[str, str]:
         shares = (decisions == "accept").mean(), asked.mean(), np.mean(held)
         bound = f"{error:.0%}" + ("" if certificate.certified else ", not certified")
         options.append([bound, *(percent(float(share)) for share in shares), f"{np.mean(list(map(len, menus))):.2f}"])
-    return {"clinc": markdown_table(lines), "clinc-options": markdown_table(options)}
+    return Study.of(name, measured, {"options": options})
 
 
-def _speech(folder: Path) -> dict[str, str]:
-    files = folder / "trec6-speech"
-    dataset = {
-        "name": "trec",
-        **{s: files / f"{s}.csv" for s in _SPLITS},
-        "shifts": {"speech": files / "test-speech.csv"},
-    }
-    keys = {
-        "Brier, written": ("test", "brier_top"),
-        "Brier, speech": ("speech", "brier_top"),
-        "ECE, speech": ("speech", "ece"),
-    }
+def _speech(name: str) -> Study:
+    files = DATA / "traffic" / "trec6-speech"
+    tables = {split: files / f"{split}.csv" for split in _SPLITS}
+    dataset = {"name": "trec", **tables, "shifts": {"speech": files / "test-speech.csv"}}
     rivals = ["uncalibrated", "ts", "platt", "isotonic", "density_ts"]
-    return {"speech": markdown_table([["Method", *keys], *_with_and_without_reference("trec", dataset, rivals, keys)])}
+    return Study.of(name, _with_and_without_reference(name, dataset, rivals), {})
 
 
 def _with_and_without_reference(
-    name: str,
-    dataset: Mapping[str, object],
-    rivals: Sequence[str] = ("uncalibrated", "platt_traffic"),
-    keys: Mapping[str, tuple[str, str]] = _ON_TRAFFIC,
-) -> Iterator[list[str]]:
+    name: str, dataset: Mapping[str, object], rivals: Sequence[str] = ("uncalibrated", "platt_traffic")
+) -> dict[Cell, Figures]:
     """Two suites on one fine-tuned checkpoint."""
     suite = {"datasets": [dataset], "models": [_ENCODER], "ood_sources": ["own"], "oos_rate": 0.22}
-    (plain,) = _run(f"{name}-plain", suite | {"methods": [*rivals, "dac_plus"]}).values()
-    (stronger,) = _run(f"{name}-reference", suite | {"methods": ["dac_plus"], "reference_encoder": _ENCODER}).values()
-    for method, figures in (plain | {"dac_plus with the reference encoder": stronger["dac_plus"]}).items():
-        yield [method, *(with_interval(figures[key]) for key in keys.values())]
+    plain = _measure(f"{name}-plain", suite | {"methods": [*rivals, "dac_plus"]})
+    stronger = _measure(f"{name}-reference", suite | {"methods": ["dac_plus"], "reference_encoder": _ENCODER})
+    return plain | {replace(cell, method="dac_plus with the reference encoder"): f for cell, f in stronger.items()}
 
 
-def _run(name: str, suite: Mapping[str, object]) -> dict[tuple[str, str], dict[str, Figures]]:
-    _beside_store(f"{name}.yaml").write_text(json.dumps(suite, default=str), "utf-8")
-    return run_and_read(_beside_store(f"{name}.yaml"))
+def _measure(name: str, suite: Mapping[str, object]) -> dict[Cell, Figures]:
+    return measure(name, json.dumps(suite, default=str))
 
 
-def _beside_store(name: str) -> Path:
-    (folder := Store().create().root / "study").mkdir(exist_ok=True)
-    return folder / name
-
-
-if __name__ == "__main__":
-    main()
+STUDIES = {
+    "traffic-hint3": _hint3,
+    "traffic-near": _near,
+    "traffic-near-new": _near,
+    "traffic-clinc": _clinc,
+    "traffic-speech": _speech,
+}

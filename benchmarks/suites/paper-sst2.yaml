@@ -1,5 +1,8 @@
 # The paper's Figures 2 to 4 on SST-2: RoBERTa-base under noise, and both ablations on the same checkpoint.
-datasets: [{name: sst2, limit: {train: 15000, test: 1000}}]
+datasets:
+  - name: sst2
+    limit: {train: 15000, test: 1000}
+    shifts: {yelp: $TABLES/yelp.csv, dynasent: $TABLES/dynasent.csv, imdb: $TABLES/imdb.csv}
 models:
   - {id: FacebookAI/roberta-base, learning_rate: 1e-5, batch_size: 16, weight_decay: 0.1,
      epochs: 3, schedule: constant, warmup: 0}
