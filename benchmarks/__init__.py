@@ -1,1 +1,1 @@
-"""Measurements behind docs/evidence/speed.md and docs/evidence/dac-plus.md. They are not part of the wheel."""
+"""Measurements behind docs/evidence. They are not part of the wheel."""

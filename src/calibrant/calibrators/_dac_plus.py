@@ -56,6 +56,9 @@ class DacPlus(Calibrator):
     fit_noise = (("random", 2), ("random", 3))
     # Where m comes from: the last column, or nowhere, so that it is always 0 or always 1.
     damage_: Literal["measured", "none", "assumed"] = "assumed"
+    heating_: Floats
+    doubt_: Floats
+    scope_: Floats | None
 
     def __init__(self, oos_rate: float | None = None, shift_weight: float = 0.5) -> None:
         self.oos_rate = oos_rate
@@ -99,7 +102,7 @@ class DacPlus(Calibrator):
         self.base_temperature_ = best_temperature(clean)
         note_bound(self.base_temperature_, clean.logits, self.notes_)
         self._fit_gate(rows)
-        self.scope_: Floats | None = None
+        self.scope_ = None
         if len(rows.out_of_scope):
             self._fit_scope(rows)
         elif self.oos_rate is not None:
@@ -130,7 +133,7 @@ class DacPlus(Calibrator):
     def _gate_features(self, distances: Floats) -> Floats:
         damage = np.ones(len(distances)) if self.damage_ == "assumed" else self._damage(distances)
         # Squared, because one odd word among many is slang or a term of art as often as it is a typo.
-        return damage[:, None] ** 2 * with_intercept(self._standardised(distances).clip(0))
+        return np.asarray(damage[:, None] ** 2 * with_intercept(self._standardised(distances).clip(0)))
 
     def _fit_gate(self, rows: FitRows) -> None:
         inside = Sample.of(rows.clean, rows.shifted)
@@ -163,9 +166,9 @@ class DacPlus(Calibrator):
         rate, both = self.oos_rate or 0.5, Sample.of(rows.clean, rows.out_of_scope)
         weights = traffic_weights(len(rows.clean), len(rows.out_of_scope), rate)
         features = self._scope_features(both.logits, both.distances)
-        self.scope_ = rising_logistic(features, both.labels < 0, weights, _SCOPE_RIDGE * 4 * rate * (1 - rate))
+        self.scope_ = scope = rising_logistic(features, both.labels < 0, weights, _SCOPE_RIDGE * 4 * rate * (1 - rate))
         inside = Sample.of(rows.clean, rows.shifted)
-        odds = -with_intercept(self._scope_features(inside.logits, inside.distances)) @ self.scope_
+        odds = -with_intercept(self._scope_features(inside.logits, inside.distances)) @ scope
         self.scope_by_damage_ = slope_on_damage(odds, self._damage(inside.distances))
 
     def _scope_features(self, logits: Floats, distances: Floats) -> Floats:
@@ -174,6 +177,7 @@ class DacPlus(Calibrator):
 
     def _scope_odds(self, logits: Floats, distances: Floats) -> Floats:
         """The log-odds of s."""
+        assert self.scope_ is not None
         odds, rate = -with_intercept(self._scope_features(logits, distances)) @ self.scope_, self.oos_rate or 0.5
         return allowing_for_damage(odds, self._damage(distances), self.scope_by_damage_, np.log((1 - rate) / rate))
 

@@ -249,6 +249,7 @@ class DacPlusWithReference(TopLabelCalibrator):
 
     def _scope_odds(self, features: Floats, damage: Floats) -> Floats:
         """The log-odds of s."""
+        assert self.scope_ is not None
         recurring = np.log1p(-_NEW_TOPICS) - with_intercept(features) @ self.scope_
         new = np.log(_NEW_TOPICS) - with_intercept(self._without_memory(features)) @ self.scope_if_new_
         odds, rate = -np.logaddexp(recurring, new), self.oos_rate or 0.5

@@ -24,13 +24,13 @@ class SavedDacPlus(DacPlus):
     @classmethod
     def of(cls, loaded: DacPlus) -> Self:
         saved = cls(loaded.oos_rate, loaded.shift_weight)
-        vars(saved).update(vars(loaded))
+        saved.__dict__ = dict(vars(loaded))
         return saved
 
     def save(self, path: Path | str) -> None:
         """Under the name that it was loaded by."""
         plain = DacPlus()
-        vars(plain).update(vars(self))
+        plain.__dict__ = dict(vars(self))
         plain.save(path)
 
     def in_scope(self, logits: ArrayLike, distances: ArrayLike | None = None) -> Floats | None:
