@@ -1,0 +1,117 @@
+"""Choosing a method, thresholds and a classifier, from outputs that exist."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from calibrant._environment import require_full_package
+from calibrant.api._frames import Location, frame_of
+from calibrant.errors import InputError
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+def compare(
+    outputs: Location, *, oos_rate: float | None = None, store: Location | None = None, **which: str | int | None
+) -> "DataFrame":
+    """Every method on one model's outputs: a row for each method and figure, with its interval and rank.
+
+    Args:
+        outputs: An .npz file, or a run: its id, a suite's name, `latest`, or `NAME~1` for the run before.
+        oos_rate: The share of traffic that is out of scope. By default the run's.
+        store: Where the run is.
+        which: Any of `dataset`, `model`, `training`, `seed` and `split_seed`, to choose one of a run's checkpoints.
+            Of a swept model's variants, the best on validation rows is taken unless `training` names one.
+
+    The column `chosen` marks the choice, which was made on validation rows. For a run it is among the run's own
+    methods, whose figures are those that the run stored.
+    """
+    require_full_package("calibrant.compare")
+    from calibrant.calibration import comparison
+    from calibrant.calibration.summaries import comparison_notes
+    from calibrant.storage.runs.resolve import open_outputs
+
+    candidates = open_outputs(outputs, store, which, oos_rate=oos_rate)
+    result, choice = comparison.compare(candidates), candidates.choice()
+    rows = result.rows()
+    for row in rows:
+        standing = choice.standings.get(str(row["series"]))
+        row |= {"chosen": row["series"] == choice.best, "validation_brier": standing and standing.validation_brier}
+    return frame_of([candidates.dimensions | row for row in rows], comparison_notes(candidates, result, choice))
+
+
+def thresholds(
+    outputs: Location,
+    *,
+    method: str = "dac_plus",
+    oos_rate: float | None = None,
+    max_error: float | None = None,
+    confidence: float | None = None,
+    max_reject: float | None = None,
+    vouch: bool = False,
+    store: Location | None = None,
+    **which: str | int | None,
+) -> "DataFrame":
+    """When to accept, clarify or reject: one row, with the fields of a `Certificate`.
+
+    Args:
+        outputs: As for `compare`, and so are `oos_rate`, `store` and `which`.
+        method: A method's name, a cell's label or series, or `best` for the run's choice.
+        max_error: The share of accepted messages that may be wrong or out of scope. By default the run's. With
+            neither, there is a row for each of several error levels, and all of their bounds hold at once.
+        confidence: That the bounds hold. By default the run's, else 0.95.
+        max_reject: The share of in-scope messages that may be rejected. By default the run's, else 0.02.
+        vouch: Your word that the rows are a whole sample and new to the model, where calibrant cannot tell.
+
+    Nothing is raised when no threshold is found: `certified` is then false, and `advice` says what would help.
+    """
+    require_full_package("calibrant.thresholds")
+    from calibrant.calibration.summaries import method_notes
+    from calibrant.storage.runs.resolve import open_outputs
+
+    asked = {"oos_rate": oos_rate, "max_error": max_error, "confidence": confidence, "max_reject": max_reject}
+    candidates = open_outputs(outputs, store, which, vouch, **asked)
+    candidate = candidates.find(method)
+    calibration, certificates = candidates.certificates(candidate)
+    rows = [{"method": candidate.method, **each.to_json()} for each in certificates]
+    return frame_of(rows, method_notes(candidates, candidate, calibration))
+
+
+def check(
+    old: Location,
+    new: Location,
+    *,
+    method: str = "dac_plus",
+    margin: float = 0.005,
+    oos_rate: float | None = None,
+    store: Location | None = None,
+    **which: str | int | Sequence[str | int] | None,
+) -> "DataFrame":
+    """Whether the `new` model is worse than the `old` one, each under its own calibrator.
+
+    Args:
+        old: As `outputs` for `compare`, and so is `new`. One of them may be an export, which then answers the
+            other's rows as it was shipped, whatever `method` is.
+        margin: The loss to tolerate, as a fraction.
+        which: As for `compare`. A pair of values, as in `model=("a", "b")`, gives one for each side.
+
+    Returns:
+        A row for each figure. Its `verdict` is "worse" when the whole 95% interval of the loss is past the margin, and
+        "unsettled" when only the loss itself is. The rows are `paired` if both were tested on enough of the same ones.
+    """
+    require_full_package("calibrant.check")
+    from calibrant.calibration.calibrate import scoring_for
+    from calibrant.calibration.regression import changes
+    from calibrant.storage.runs.resolve import open_pair
+
+    if not 0 <= margin < 1:
+        raise InputError(f"margin is {margin}; give a fraction from 0 to below 1")
+    before, after = open_pair(old, new, store, which, oos_rate)
+    was, now = (side.calibrate(side.find(method)) for side in (before, after))
+    found = changes(was, now, scoring_for(after.source, after.scoring), margin)
+    rows = (
+        f"on the {found[0].n:,} in-scope test rows that they share" if found[0].paired else "each on its own test rows"
+    )
+    notes = [f"{after.name} against {before.name}, {rows}."]
+    return frame_of(list(map(asdict, found)), [*before.warnings, *after.warnings, *notes])

@@ -1,0 +1,165 @@
+"""Writing an export, and looking after it while it serves."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from calibrant._environment import require_full_package
+from calibrant.api._frames import Location, frame_of
+from calibrant.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from calibrant.certificate import Certificate
+    from calibrant.deploy.export.conversion import Conversion
+
+
+@dataclass(frozen=True)
+class Export:
+    """What `export` wrote. `certificate` is None for an export that gives confidences but no decision."""
+
+    folder: Path
+    method: str
+    certificate: "Certificate | None"
+    notes: tuple[str, ...]
+    # With mlflow=True: the tracking URI and the logged model's.
+    mlflow: tuple[str, str] | None = None
+    # With an ONNX runtime: what was gained and lost beside torch.
+    conversion: "Conversion | None" = None
+
+
+def export(
+    outputs: Location,
+    out: Location,
+    *,
+    method: str = "dac_plus",
+    oos_rate: float | None = None,
+    max_error: float | None = None,
+    confidence: float | None = None,
+    max_reject: float | None = None,
+    vouch: bool = False,
+    accept_at: float | None = None,
+    texts: bool = False,
+    no_texts: bool = False,
+    no_model: bool = False,
+    embeddings_only: bool = False,
+    max_length: int | None = None,
+    runtime: str = "torch",
+    mlflow: bool = False,
+    store: Location | None = None,
+    **which: str | int | None,
+) -> Export:
+    """Writes a calibrator and its thresholds to the new folder `out`, which `calibrant.load` opens.
+
+    Args:
+        outputs: As for `thresholds`, like every argument that the two share. For an .npz, `model` is the folder or
+            Hub id of the model that made it. `oos_rate` alone gives confidences without a decision.
+        accept_at: A threshold of your own in the place of `max_error`. It is marked as uncertified.
+        texts: Puts the training texts into the export, and so into every answer. `no_texts` overrules it.
+        no_model: Keeps the model's fingerprint but not its files.
+        embeddings_only: Fits on logits and embeddings alone, for a service that computes those itself.
+        max_length: For an .npz with a `model`, the tokens that the model was given.
+        runtime: What runs the model and the reference encoder: "torch", "onnx" or "onnx-int8". For the last two, they
+            are converted, and the method is fitted and certified on what the converted models give.
+        mlflow: Also logs the folder as an MLflow model.
+
+    Raises RunError, and writes nothing, if an error bound was asked for and no threshold is certified.
+    """
+    require_full_package("calibrant.export")
+    from calibrant.calibration.summaries import method_notes, no_threshold
+    from calibrant.deploy.export.conversion import converted, runtime_named
+    from calibrant.deploy.export.writer import check_code, scratch_beside, write_export
+    from calibrant.storage.housekeeping import keep_checkpoint
+    from calibrant.storage.runs.resolve import open_for_export
+    from calibrant.storage.store import Store
+
+    folder, conversion = Path(out).expanduser().resolve(), None
+    if (runtime := runtime_named(runtime)) != "torch" and no_model:
+        raise InputError(f"--runtime {runtime} makes a model that exists only in the export; drop --no-model")
+    asked = {"oos_rate": oos_rate, "max_error": max_error, "confidence": confidence, "max_reject": max_reject}
+    with scratch_beside(folder) as scratch:
+        candidates, origin = open_for_export(
+            outputs, store, which, max_length, embeddings_only, vouch, accept_at=accept_at, **asked
+        )
+        if mlflow and not origin.table and (no_model or not origin.model):
+            raise InputError(
+                "an MLflow model answers texts, so it needs the model's files; add --model, or drop --no-model"
+            )
+        candidate = candidates.find(method)
+        calibration = candidates.calibrate(candidate)
+        check_code(calibration)
+        if runtime != "torch":
+            calibration, origin, conversion = converted(runtime, calibration, origin, scratch)
+        if (certificate := calibration.certificate) and certificate.accept_at is None:
+            torch_would = conversion is not None and conversion.torch.accepted is not None
+            remedy = "The torch model has one, so try another --runtime. " if torch_would else ""
+            raise RunError(f"{no_threshold(certificate)} {remedy}Nothing was written.")
+        notes = list(method_notes(candidates, candidate, calibration))
+        if no_model and origin.model and origin.model.artifact:
+            keep_checkpoint(Store(store), origin.model.artifact, folder)
+            notes.append(f"Its model is {origin.model.location}, which `store clean` now keeps.")
+        write_export(folder, scratch, calibration, origin, with_texts=texts and not no_texts, with_model=not no_model)
+    logged = None
+    if mlflow:
+        from calibrant.storage.mlflow_model import log_model
+
+        logged = log_model(Store(store).create(), folder)
+    return Export(folder, candidate.method, certificate, tuple(notes), logged, conversion)
+
+
+def monitor(
+    export: Location,
+    logs: Location,
+    *,
+    time: str | None = None,
+    every: str | None = None,
+    timezone: str = "UTC",
+    time_format: str | None = None,
+    text: str | Sequence[str] | None = None,
+    predicted: str | None = None,
+    score: str | None = None,
+    encoding: str | None = None,
+    labels: Location | None = None,
+    to_label: Location | None = None,
+    no_texts: bool = False,
+    model: Location | None = None,
+    store: Location | None = None,
+) -> "DataFrame":
+    """Estimates how an export is doing from its unlabelled logs, as a Prefect flow. docs/monitor.md has more.
+
+    Args:
+        export: A folder that `export` wrote. `model` is as for `load`.
+        logs: A file or a folder. `text`, `predicted`, `score` and `encoding` are as for `calibrant predict`.
+        time: The column of times. Without it, the logs are one window.
+        every: The length of a window: hour, day (the default), week or month.
+        timezone: Of the windows, and of times that have no offset.
+        time_format: A `strptime` pattern, for dates that are ambiguous.
+        labels: Audit samples that have been labelled, as a file or a folder. They give measured figures.
+        to_label: A folder in which to write a random audit sample, and the rows that are most worth labelling.
+        no_texts: Keeps every word of the messages out of the results.
+        store: Where the results go, and what spares a rerun the files that it has seen.
+
+    Returns:
+        The given logs' rows of the view `monitor_windows`. An alarm is a `status`, and raises nothing. Their rows of
+        `monitor_groups` are the list `frame.attrs["groups"]`.
+    """
+    require_full_package("calibrant.monitor")
+    from calibrant.flows.launch import run_monitor
+    from calibrant.flows.monitor_pass import MonitorOptions
+    from calibrant.monitoring.logs import LogFormat
+    from calibrant.monitoring.windows import MonitoredExport
+    from calibrant.storage.store import Store
+
+    def path(given: Location) -> Path:
+        return Path(given).expanduser().resolve()
+
+    form = LogFormat(time, timezone, time_format, [text] if isinstance(text, str) else text, predicted, score, encoding)
+    labels, to_label = (path(each) if each else None for each in (labels, to_label))
+    asked = MonitorOptions(path(logs), form, every, labels=labels, to_label=to_label, no_texts=no_texts)
+    findings = run_monitor(MonitoredExport(path(export), model), asked, Store(store))
+    caveat = "The figures are estimates with 95% intervals, unless they say measured. None is certified."
+    frame = frame_of(findings.windows, [*findings.notes, caveat])
+    frame.attrs["groups"] = findings.groups
+    return frame
