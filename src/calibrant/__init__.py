@@ -15,8 +15,17 @@ __all__ = ["check", "compare", "export", "load", "merge", "monitor", "run", "sql
 keep_libraries_offline()
 
 
-def load(folder: str | Path, model: str | Path | None = None) -> "Predictor":
-    """Opens a folder that `calibrant export` wrote. `model` is a folder or Hub id, if the export holds none."""
+def load(
+    folder: str | Path, model: str | Path | None = None, *, log: str | Path | None = None, log_texts: bool = True
+) -> "Predictor":
+    """Opens a folder that `calibrant export` wrote.
+
+    Args:
+        model: The model's folder or Hub id, if the export holds none.
+        log: A folder or a .jsonl file, to which every answer is appended.
+        log_texts: False leaves the messages' texts out of the log.
+    """
     from calibrant.deploy.runtime.predictor import Predictor
 
-    return Predictor(Path(folder).expanduser().resolve(), model)
+    log_path = Path(log).expanduser().absolute() if log else None
+    return Predictor(Path(folder).expanduser().resolve(), model, log_path, log_texts)

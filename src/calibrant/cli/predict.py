@@ -24,7 +24,7 @@ from calibrant.storage.files import cache_file, replacing_privately
 
 _ANSWER = [field.name for field in fields(Prediction) if field.name != "nearest"]
 # In a CSV file, these follow the nearest example.
-_LAST = ["in_scope", "options", "certified"]
+_LAST = ["in_scope", "options", "certified", "unreadable", "export"]
 
 
 def predict(arguments: Namespace) -> None:

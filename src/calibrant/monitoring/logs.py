@@ -12,9 +12,10 @@ import numpy as np
 
 from calibrant.arrays import Floats, Integers
 from calibrant.data.predictions.table import Answer
-from calibrant.deploy.export.reference_rows import Readings, Spelling
+from calibrant.deploy.export.reference_rows import Readings
 from calibrant.deploy.runtime.answerers import TableOptions
 from calibrant.deploy.runtime.predictor import Predictor
+from calibrant.deploy.runtime.spelling import Spelling
 from calibrant.errors import InputError
 from calibrant.monitoring.times import NO_TIME, read_time, zone_named
 

@@ -14,7 +14,8 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.preprocessing import normalize
 
 from calibrant.arrays import Booleans, Floats, Integers
-from calibrant.deploy.export.reference_rows import ReferenceRows, plain_words
+from calibrant.deploy.export.reference_rows import ReferenceRows
+from calibrant.deploy.runtime.spelling import plain_words
 from calibrant.distances._texts import word_hash
 from calibrant.monitoring.estimate import Interval
 

@@ -16,7 +16,6 @@ from calibrant.arrays import Integers
 from calibrant.deploy.export.reference_rows import ReferenceRows
 from calibrant.deploy.runtime.predictor import Predictor
 from calibrant.errors import InputError
-from calibrant.hashing import file_digest
 from calibrant.monitoring.estimate import Estimate, Interval, TrafficMixture
 from calibrant.monitoring.logs import Logs
 from calibrant.monitoring.topics import Topic, growing_topics
@@ -154,7 +153,7 @@ class MonitoredExport:
                 f"{folder} has no reference rows, as an earlier calibrant wrote it or its run had too few labels; "
                 "write it again with `calibrant export RUN --out NEW_FOLDER`"
             )
-        self.folder, self.identity = folder, file_digest(folder / layout.MANIFEST)[:24]
+        self.folder, self.identity = folder, self.predictor.id
         self.reference = ReferenceRows.load(folder / layout.REFERENCE_ROWS)
         certificate = self.predictor.manifest.thresholds
         self.accept_at = certificate.accept_at if certificate else None

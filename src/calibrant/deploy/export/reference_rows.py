@@ -1,9 +1,8 @@
 """The labelled rows that an export keeps for `calibrant monitor`: figures and pooled word counts, and no text."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
@@ -13,11 +12,11 @@ from calibrant.arrays import Booleans, Floats, Integers
 from calibrant.calibration.calibrate import Calibration, out_of_fold
 from calibrant.calibrators import Detector, TopLabelCalibrator
 from calibrant.calibrators._base import Sample
-from calibrant.distances._texts import word_hash, words_in
+from calibrant.deploy.runtime.spelling import Spelling, plain_words
+from calibrant.distances._texts import word_hash
 from calibrant.errors import InputError, RunError
 from calibrant.outputs.source import Role
 
-_MOST_ODD_WORDS = 3
 # A word is counted if so many different texts have it, or else so many rows and such a share of them, as "hello" has.
 _SHARED_TEXTS, _COMMON_ROWS, _COMMON_SHARE = 3, 5, 0.01
 _FOLDS = 5
@@ -40,24 +39,6 @@ class Readings:
     def take(self, rows: Integers | Booleans) -> "Readings":
         """The readings of these rows."""
         return Readings(self.confidence[rows], self.in_scope[rows], self.odd_words[rows])
-
-
-class Spelling:
-    """Tells typos from new words: a word is odd if it has a run of three letters that no known text has."""
-
-    def __init__(self, trigrams: Integers) -> None:
-        self.trigrams, self._known = trigrams, frozenset(trigrams.tolist())
-        self._is_odd = lru_cache(2**15)(lambda word: not self._known.issuperset(_trigrams(word)))
-
-    @classmethod
-    def of(cls, texts: Iterable[str]) -> Self:
-        """The spelling of these texts."""
-        words = {word for text in texts for word in plain_words(text)}
-        return cls(np.unique(np.array([each for word in words for each in _trigrams(word)], np.int64)))
-
-    def odd_words(self, text: str) -> int:
-        """How many of the text's words are odd, up to three. It is 0 if no text is known."""
-        return min(sum(map(self._is_odd, words_in(text))), _MOST_ODD_WORDS) if self._known else 0
 
 
 @dataclass(frozen=True)
@@ -96,11 +77,6 @@ def is_accepted(confidence: Floats, accept_at: float | None) -> Booleans:
     return confidence >= (accept_at or 0.5)
 
 
-def plain_words(text: str) -> list[str]:
-    """A text's distinct words, but for those with a digit, such as the number of a card or of an order."""
-    return [word for word in words_in(text) if not any(map(str.isdigit, word))]
-
-
 def pooled_words(texts: Sequence[str], outside: Booleans, accepted: Booleans) -> tuple[Integers, Integers]:
     """How often the rows that are not accepted have each common word, in scope and out of it.
 
@@ -116,11 +92,6 @@ def pooled_words(texts: Sequence[str], outside: Booleans, accepted: Booleans) ->
     pairs = sorted((word_hash(word), first[outside[row]]) for row in left for word in words[row] & kept)
     hashes, rows = np.array(pairs, np.int64).reshape(-1, 2).T
     return hashes, rows
-
-
-def _trigrams(word: str) -> list[int]:
-    # Order numbers and dates are new in every message.
-    return [] if word.isdigit() else [word_hash(f" {word} "[start : start + 3]) for start in range(len(word))]
 
 
 def reference_rows_of(calibration: Calibration) -> ReferenceRows | None:

@@ -89,6 +89,7 @@ def write_export(
         text_columns=origin.text_columns,
         probability_floor=origin.probability_floor,
         embeddings_only=source.columns <= {"logits", "embeddings"},
+        run=origin.run,
     ).write(draft)
     for name, saved in ((layout.MODEL, origin.model if with_model else None), (layout.REFERENCE_MODEL, encoder)):
         if saved:

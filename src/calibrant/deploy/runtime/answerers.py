@@ -65,6 +65,10 @@ class Answerer(ABC):
         """The same for one row, under the names by which `run` and `predict` find their columns."""
         return {}
 
+    def logged(self, given: Given) -> list[dict[str, object]]:
+        """What the decision log keeps of `given`, for each message, once `outputs` has taken it. Empty for nothing."""
+        return []
+
     def load(self) -> None:  # noqa: B027
         """Reads whatever it has not yet read of the export's folder."""
 
@@ -171,6 +175,20 @@ class GivenAnswers(Answerer):
             f"prob_{name}": row.probabilities.get(name, 0.0) for name in self.classes if self.columns.probabilities
         }
         return {"predicted": row.predicted or "", **({} if row.score is None else {"score": row.score}), **chances}
+
+    def logged(self, given: Given) -> list[dict[str, object]]:
+        _, predicted, scores, probabilities = given if given.table is None else self._filled_from_table(given)
+        columns: dict[str, list[Any]] = {}
+        if predicted is not None:
+            labels = [predicted] if isinstance(predicted, str) else predicted
+            # None and NaN stand for no answer.
+            columns["predicted"] = ["" if label is None or label != label else str(label) for label in labels]
+        if self.columns.score:
+            columns["score"] = np.ravel(scores).tolist()
+        if self.columns.probabilities:
+            rows = np.asarray(probabilities).tolist()
+            columns["probabilities"] = [dict(zip(self.classes, row, strict=False)) for row in rows]
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def _filled_from_table(self, given: Given) -> Given:
         table, names = given.table, list(self.columns.probabilities)

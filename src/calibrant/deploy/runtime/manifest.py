@@ -1,8 +1,10 @@
 """The exported folder and its manifest. docs/deploy.md describes the format; nothing in it is a pickle."""
 
+import hashlib
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, fields
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -19,6 +21,7 @@ MANIFEST, CALIBRATOR, EXAMPLES = "calibrant.json", "calibrator.npz", "examples.j
 TRAINED_ON = "trained-on.npz"
 REFERENCE_ROWS = "monitor.npz"
 MODEL, REFERENCE_MODEL = "model", "reference"
+_ID_LENGTH = 24
 
 
 def signal_file(position: int) -> str:
@@ -78,6 +81,8 @@ class Origin:
     # Set if the outputs were probabilities.
     probability_floor: float | None = None
     runtime: Runtime = "torch"
+    # The id of the run, once it is opened for an export.
+    run: str | None = None
 
 
 @dataclass(frozen=True)
@@ -102,12 +107,18 @@ class Manifest:
     text_columns: tuple[str, ...] = ()
     probability_floor: float | None = None
     embeddings_only: bool = False
+    # The run that it came from, if any, and when it was written. Formats 1 and 2 have neither.
+    run: str | None = None
+    created: str | None = None
+    # The start of the SHA-256 of the manifest's file, which covers every other. Only `read` sets it.
+    id: str = ""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         """Raises InputError unless the folder is a whole export, all of whose rules this calibrant can apply."""
         try:
-            entry = json.loads((folder / MANIFEST).read_text("utf-8"))
+            entry = json.loads(content := (folder / MANIFEST).read_bytes())
+            entry["id"] = hashlib.sha256(content).hexdigest()[:_ID_LENGTH]
             if (found := int(entry.pop("format"))) > FORMAT:
                 raise InputError(
                     f"{folder} has format {found}, and this calibrant reads up to {FORMAT}; upgrade calibrant"
@@ -130,10 +141,13 @@ class Manifest:
         return manifest
 
     def write(self, folder: Path) -> None:
+        """It is dated now, and so gets an id of its own."""
         models = {
             name: each and each.to_json() for name, each in (("model", self.model), ("reference", self.reference))
         }
-        (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, **asdict(self), **models}, indent=1), "utf-8")
+        entry = {"format": FORMAT, **asdict(self), **models, "created": datetime.now(UTC).isoformat("T", "seconds")}
+        del entry["id"]
+        (folder / MANIFEST).write_text(json.dumps(entry, indent=1), "utf-8")
 
     def needs_torch(self, folder: Path) -> bool:
         """Whether the export in `folder` holds weights that only the full package can run."""

@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -20,11 +20,12 @@ from calibrant.certificate import Evidence
 from calibrant.data.predictions.table import Answer
 from calibrant.deploy.runtime import manifest as layout
 from calibrant.deploy.runtime.answerers import Answerer, Given, GivenAnswers, OwnModel, TableOptions, column_of
+from calibrant.deploy.runtime.decision_log import DecisionLog
 from calibrant.deploy.runtime.manifest import Manifest
+from calibrant.deploy.runtime.spelling import Spelling
 from calibrant.errors import InputError
 from calibrant.files.columns import USUAL_TEXT, text_columns
 from calibrant.files.table import read_table
-from calibrant.hashing import file_digest
 from calibrant.models.checkpoints.folders import locate
 from calibrant.models.formats import Example, format_named
 from calibrant.outputs.columns import as_logits
@@ -62,17 +63,33 @@ class Prediction:
     options: tuple[str, ...] = ()
     # False when no error bound is promised of the threshold behind the decision.
     certified: bool | None = None
+    # The tokenizer makes nothing of the text, so it is never accepted.
+    unreadable: bool = False
+    # The id of the export that answered.
+    export: str = ""
 
 
 class Predictor:
-    """What `calibrant.load` returns. It may be shared by threads, and pickled: it travels as its folder."""
+    """What `calibrant.load` returns. It may be shared by threads, and pickled: it travels as its folder.
 
-    def __init__(self, folder: Path, model: str | Path | None = None, *, load_models: bool = True) -> None:
+    `id` names its export. With a decision log, `log.unlogged` counts the answers that could not be written to it, and
+    `log.problem` says why for as long as that lasts.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        model: str | Path | None = None,
+        log: Path | None = None,
+        log_texts: bool = True,
+        *,
+        load_models: bool = True,
+    ) -> None:
         self.manifest = manifest = Manifest.read(folder)
         if manifest.needs_torch(folder) or (model and manifest.runtime == "torch"):
             require_full_package(f"the torch model of {folder}", ", or export again with --runtime onnx or onnx-int8")
         self.label_names: tuple[str, ...] = manifest.label_names
-        self._folder, self._identity = folder, file_digest(folder / layout.MANIFEST)
+        self._folder, self.id = folder, manifest.id
         calibrator = load_method(manifest.method, folder / layout.CALIBRATOR)
         assert isinstance(calibrator, TopLabelCalibrator)
         self._calibrator = calibrator
@@ -81,7 +98,9 @@ class Predictor:
         ]
         has_examples = layout.EXAMPLES in manifest.sha256
         self._examples = json.loads((folder / layout.EXAMPLES).read_text("utf-8")) if has_examples else {}
-        checks_reading = manifest.thresholds and manifest.thresholds.checks_reading
+        checks_reading = (
+            manifest.thresholds.checks_reading if manifest.thresholds else layout.TRAINED_ON in manifest.sha256
+        )
         self._training_texts = TrainingTexts.load(folder / layout.TRAINED_ON) if checks_reading else None
         self._given_model = locate(str(model), Path.cwd()) if model else None
         model_folder = folder / layout.MODEL
@@ -95,13 +114,18 @@ class Predictor:
         if load_models and (model or not manifest.embeddings_only):
             self.answerer.load()
             self._reference.load()
-        if Manifest.read(folder) != manifest:
+        spelling = None
+        if log and layout.REFERENCE_ROWS in manifest.sha256:
+            spelling = Spelling.load(folder / layout.REFERENCE_ROWS)
+        if Manifest.read(folder).id != self.id:
             raise InputError(f"{folder} was replaced while it was being read; load it again")
+        self.log = DecisionLog(log, log_texts, spelling) if log else None
         if (rule := manifest.thresholds) and rule.max_error is not None and not rule.certified:
             warnings.warn(f"{folder.name} is not certified: {rule.advice}", stacklevel=3)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _load_again, (self._folder, self._given_model, self._identity)
+        log = (self.log.path, self.log.with_texts) if self.log else ()
+        return _load_again, (self._folder, self._given_model, self.id, *log)
 
     def predict(
         self,
@@ -110,16 +134,19 @@ class Predictor:
         predicted: Sequence[str | None] | None = None,
         scores: ArrayLike | None = None,
         probabilities: ArrayLike | None = None,
+        ids: Sequence[object] | None = None,
+        keep: Sequence[Mapping[str, object]] | None = None,
     ) -> list[Prediction]:
         """One answer for each text.
 
         `texts` is a list of texts or of pairs, or a DataFrame or dictionary with a column `text` (and `text_pair`).
         An export of a table of predictions also takes the vendor's `predicted` labels and `scores`, here or as columns
         of that table, and `probabilities` in the order of `label_names` if it was fitted on those.
+        For the decision log, `ids` has each message's id, and `keep` a dictionary of its other fields.
         Raises InputError for anything else.
         """
         given = Given(texts if _is_table(texts) else None, predicted, scores, probabilities)
-        return self._answer(self._examples_of(texts), given)
+        return self._answer(self._examples_of(texts), given, ids, keep)
 
     def predict_outputs(
         self,
@@ -130,6 +157,8 @@ class Predictor:
         mean_embeddings: ArrayLike | None = None,
         tokens_per_word: ArrayLike | None = None,
         model_fingerprint: str | None = None,
+        ids: Sequence[object] | None = None,
+        keep: Sequence[Mapping[str, object]] | None = None,
     ) -> list[Prediction]:
         """One answer for each row of outputs that you computed yourself, as arrays or tensors.
 
@@ -159,7 +188,8 @@ class Predictor:
                 raise InputError(f"this export also needs {name}; pass them{other_way}")
             if len(columns[name]) != rows:
                 raise InputError(f"logits have {rows} rows but {name} have {len(columns[name])}")
-        return self._decide(columns | {"logits": logits}, examples) if rows else []
+        predictions = self._decide(columns | {"logits": logits}, examples) if rows else []
+        return self._logged(predictions, examples, Given(), ids, keep)
 
     def read_messages(self, path: Path, options: TableOptions) -> Iterator[Answer]:
         """Streams a table's rows. Unless `options` name them, its texts are in the columns that the run had."""
@@ -196,11 +226,23 @@ class Predictor:
             raise InputError(f"this export was calibrated on {wanted}")
         return [tuple(map(clean_text, each)) for each in examples]
 
-    def _answer(self, examples: list[Example], given: Given) -> list[Prediction]:
+    def _answer(self, examples: list[Example], given: Given, ids: Any = None, keep: Any = None) -> list[Prediction]:
         if not examples:
             return []
         texts: dict[str, Any] = {"texts": [" ".join(each) for each in examples]}
-        return self._decide(self.answerer.outputs(examples, given) | texts, examples)
+        predictions = self._decide(self.answerer.outputs(examples, given) | texts, examples)
+        return self._logged(predictions, examples, given, ids, keep)
+
+    def _logged(
+        self, predictions: list[Prediction], examples: list[Example], given: Given, ids: Any, keep: Any
+    ) -> list[Prediction]:
+        """Before they are returned, so that no answer can be sent and then missed by the log."""
+        ids, keep = (_one_each(*each, len(predictions)) for each in (("ids", ids), ("keep", keep)))
+        if not all(isinstance(each, Mapping) for each in keep or ()):
+            raise InputError("keep must be a list of dictionaries, one for each message")
+        if self.log:
+            self.log.record(predictions, examples, self.answerer.logged(given), ids, keep)
+        return predictions
 
     def _signals_for(self, columns: Mapping[str, Any]) -> list[FittedSignal]:
         """Skips the signals that only find neighbours when the caller gave no embeddings."""
@@ -235,6 +277,8 @@ class Predictor:
                 in_scope=None if evidence.in_scope is None else float(evidence.in_scope[row]),
                 options=options.get(row, ()),
                 certified=rule.certified if rule else None,
+                unreadable=bool(unreadable[row]),
+                export=self.id,
             )
             for row, label in enumerate(logits.argmax(1))
         ]
@@ -256,8 +300,14 @@ def _is_table(given: object) -> bool:
     return hasattr(given, "keys") and getattr(given, "ndim", 2) == 2
 
 
-def _load_again(folder: Path, model: str | None, identity: str) -> Predictor:
-    predictor = Predictor(folder, model)
-    if predictor._identity != identity:
+def _one_each(name: str, values: Any, rows: int) -> list[Any] | None:
+    if values is not None and (isinstance(values, str) or not isinstance(values, Collection) or len(values) != rows):
+        raise InputError(f"there are {rows} messages; give {name} as a list with one for each")
+    return None if values is None else list(values)
+
+
+def _load_again(folder: Path, model: str | None, export: str, *log: Any) -> Predictor:
+    predictor = Predictor(folder, model, *log)
+    if predictor.id != export:
         raise InputError(f"{folder} holds another export than when this predictor was loaded; load it again")
     return predictor
