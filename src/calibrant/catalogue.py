@@ -117,7 +117,7 @@ CLASSIFIERS: "Registry[type[Classifier]]" = Registry(
 METHODS: "Registry[type[Detector]]" = Registry(
     "method",
     "calibrant.calibrators",
-    checks.estimator("calibrant.calibrators.Detector"),
+    checks.estimator("calibrant.calibrators.Calibrator", "calibrant.calibrators.Detector"),
     {
         "uncalibrated": "calibrant.calibrators:Uncalibrated",
         "ts": "calibrant.calibrators:TemperatureScaling",

@@ -133,7 +133,11 @@ def _models(run: Rows) -> dict[str, set[str]]:
         found["the settings of {dataset}/{model}/{training}".format_map(row)].add(key_of(_without_folders(settings)))
     for row in run["records"]:
         of_split = "{dataset}/{model} for the split seed {split_seed}".format_map(row)
-        for rows in CheckpointRecord.from_json(row["record"]).outputs.sets:
+        sets = CheckpointRecord.from_json(row["record"]).outputs.sets
+        # A mean over noise or shifts would be of other sets for each seed.
+        scored = sorted(rows.name for rows in sets if rows.role == Role.EVALUATE)
+        found["the noise and shifts of {dataset}/{model}".format_map(row)].add(key_of(scored))
+        for rows in sets:
             if rows.role in (Role.TRAIN, Role.EVALUATE) and not rows.noise:
                 found[f"the {rows.name} rows of {of_split}"].add(rows.texts.key)
     return found

@@ -294,6 +294,16 @@ def test_a_damaged_file_is_named_and_taken_once_it_is_mended(saved_parts, stores
 
 
 @pytest.mark.slow
+def test_seeds_that_were_scored_under_other_noise_are_not_pooled(trained_parts, tmp_path):
+    folder, content = trained_parts
+    store, noisier = (shutil.copytree(folder / name, tmp_path / name) for name in ("zero", "one"))
+    record_run(content | {"seeds": [1], "datasets": [content["datasets"][0] | {"noise": {"ocr": 1}}]}, noisier)
+    merged = calibrant.merge(noisier, store=store)
+    assert "the noise and shifts of" in " ".join(merged.notes)
+    assert sql(store, SEEDS) == [{"seeds": 1}]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("change", "named"), [({"ece_bins": 3}, "`ece_bins`"), ({}, "the files of bot/a")])
 def test_unlike_runs_are_not_pooled(saved_parts, stores, tmp_path, change, named):
     part = saved_parts[1]["b"]

@@ -35,6 +35,8 @@ from calibrant.tasks.step import StepContext
         ({"noise": {"keybord": [1]}}, "did you mean 'keyboard'?"),
         ({"noise": {"random": [4]}}, "random has no level 4; use 1, 2, 3"),
         ({"ood_sources": ["ssst2"]}, "did you mean 'sst2'?"),
+        ({"oos_rate": [0.1, 0.2]}, "oos_rate takes one number, and cannot be swept"),
+        ({"ece_bins": [10, 20]}, "ece_bins takes one number, and cannot be swept"),
         ({"oos_rate": 22}, "oos_rate is 22; it should be less than 1"),
         ({"models": ["./nowhere"]}, "there is no model folder"),
         ({"models": [{"id": "a/b", "epochs": 0}]}, "models[0].epochs is 0"),

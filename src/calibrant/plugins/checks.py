@@ -8,19 +8,19 @@ from typing import Any
 Check = Callable[[Any], None]
 
 
-def subclass_of(base: str) -> Check:
+def subclass_of(*bases: str) -> Check:
     def check(part: Any) -> None:
-        if not (isinstance(part, type) and issubclass(part, resolve_name(base))):
-            raise TypeError(f"it must be a subclass of {base}")
+        if not (isinstance(part, type) and issubclass(part, tuple(map(resolve_name, bases)))):
+            raise TypeError(f"it must be a subclass of {' or '.join(bases)}")
 
     return check
 
 
-def estimator(base: str) -> Check:
+def estimator(*bases: str) -> Check:
     """It can be made with no arguments, and it keeps each under its own name, by which results are told apart."""
 
     def check(part: Any) -> None:
-        subclass_of(base)(part)
+        subclass_of(*bases)(part)
         made = part()
         for name, parameter in inspect.signature(part).parameters.items():
             if parameter.default is not parameter.empty and not hasattr(made, name):
@@ -39,9 +39,12 @@ def instance_of(kind: str) -> Check:
 
 def function_of(*arguments: str) -> Check:
     def check(part: Any) -> None:
+        wanted = TypeError(f"it must be a function of ({', '.join(arguments)})")
+        if isinstance(part, type):
+            raise wanted
         try:
             inspect.signature(part).bind(*arguments)
         except TypeError:
-            raise TypeError(f"it must be a function of ({', '.join(arguments)})") from None
+            raise wanted from None
 
     return check

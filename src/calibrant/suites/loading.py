@@ -163,5 +163,7 @@ def _explain(detail: Any) -> str:
         return f"{place} is missing; add it"
     if detail["type"] == "value_error":
         return f"{place}: {detail['ctx']['error']}" if place else str(detail["ctx"]["error"])
+    if isinstance(detail["input"], list) and len(steps) == 1 and detail["type"] in ("int_type", "float_type"):
+        return f"{place} takes one number, and cannot be swept; write a suite for each value"
     wanted = detail["msg"].replace("Input should", "it should").partition(" or instance of")[0]
     return f"{place} is {one_line(Exception(repr(detail['input'])), 60)}; {wanted[0].lower()}{wanted[1:]}"
