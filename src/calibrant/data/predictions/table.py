@@ -17,7 +17,7 @@ from calibrant.files.columns import USUAL_LABEL, Column, matches, no_such_column
 from calibrant.files.table import Record, read_table
 
 _KINDS = ("", *USUAL_LABEL, "node")
-_TRUE = ("y_true", "ground_truth", *map("_".join, product(("true", "gold", "expected", "actual"), _KINDS)))
+TRUE_LABEL = ("y_true", "ground_truth", *map("_".join, product(("true", "gold", "expected", "actual"), _KINDS)))
 _PREDICTED = (
     *map("_".join, product(("predicted", "prediction", "pred"), _KINDS)),
     *map("_".join, product(("detected", "matched", "top"), _KINDS[1:])),
@@ -26,7 +26,7 @@ _PREDICTED = (
 _SCORES = ("score", "confidence", "probability", "prob", "proba", "conf")
 _SCORE_OF = ("", "predicted", "prediction", "pred", "intent", "top", "max", "confidence", "intent_detection")
 _PROBABILITY_PREFIX = re.compile(r"(p|probs?|probas?|probability|probabilities|scores?|confidence)[_.: ]", re.I)
-LABEL_LIKE = (*_TRUE, *USUAL_LABEL)
+LABEL_LIKE = (*TRUE_LABEL, *USUAL_LABEL)
 
 # What Rasa, Dialogflow and Lex answer when they give up.
 _FALLBACKS = ("nlu_fallback", "Default Fallback Intent", "AMAZON.FallbackIntent", "FallbackIntent")
@@ -77,7 +77,7 @@ class AnswerTable:
             return free.pop(free.index(found[0])) if found else None
 
         predicted = take("predicted", [self.predicted] if self.predicted else _PREDICTED)
-        truth = take("label", [label] if label else _TRUE)
+        truth = take("label", [label] if label else TRUE_LABEL)
         score = take("score", [self.score] if self.score else _score_names(predicted))
         probabilities = self._probabilities(free, labels)
         if not truth and not label and (needs_label or predicted or probabilities):
@@ -118,6 +118,10 @@ class AnswerTable:
 def _score_names(predicted: str | None) -> list[str]:
     own = (predicted, f"{predicted.removesuffix('.name')}.") if predicted else ()
     return [*map("_".join, product((*_SCORE_OF, *own), _SCORES, ("", "%", "(%)")))]
+
+
+# Every name by which a column of true labels, answers or scores is found.
+ANSWER_LIKE = (*LABEL_LIKE, *_PREDICTED, *_score_names("predicted"))
 
 
 class Answer(NamedTuple):

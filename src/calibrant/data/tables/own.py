@@ -14,6 +14,7 @@ from calibrant.data.tables.labelled import MOST_CLASSES, NO_CLASS, Labelled
 from calibrant.errors import InputError
 from calibrant.files.columns import Column, label_column, matches, text_columns
 from calibrant.files.formats import read_arrow, split_of
+from calibrant.files.spreadsheet import as_typed
 from calibrant.files.table import Record, read_table, records_of, tables_in
 
 # What a row of traffic may lack. Leaving it out could hide an error from the certificate.
@@ -22,6 +23,8 @@ TRAFFIC_MAY_LACK = ("text", "label")
 _VERDICT = Column("answer", ("answer",), required=False)
 # The column that marks the rows which `calibrant monitor` picked for being hard.
 PICKED_BECAUSE = "picked_because"
+# The column that tells each row of a file to label from the others.
+ROW_KEY = "row_key"
 MOST_BYTES, MOST_ROWS = 4 * 2**30, 10_000_000
 
 # The rows of a JSON file or a folder that names its splits, by split. Any other table is all under "".
@@ -84,7 +87,7 @@ class OwnData:
         _refuse_oversized(path)
         has_verdicts = not any(matches(column.names, _VERDICT.names) for column in wanted)
         records = read_table(path, [*wanted, _VERDICT] if has_verdicts else wanted, self.encoding, reader.notes.append)
-        return _usable(records, wanted, table, path.name, reader, may_lack)
+        return _usable(map(_unguarded, records), wanted, table, path.name, reader, may_lack)
 
     def labelled(self, records: Iterable[Record], reader: Reader) -> list[tuple[Record, Labelled]]:
         """Records whose text is followed by a label, without each file's tail that nobody has labelled yet."""
@@ -112,7 +115,7 @@ class OwnData:
             if is_picked(file, self.text, self.encoding):
                 raise InputError(
                     f"{file} holds rows that were picked, not drawn at random, so it cannot stand for the traffic; "
-                    "use audit.csv for that, and add these to the training rows"
+                    "use the audit.csv of `calibrant monitor` for that, and add these to the training rows"
                 )
 
     def _splits_in(self, table: str | None, reader: Reader, hub: str | None = None, is_traffic: bool = False) -> Splits:
@@ -134,6 +137,11 @@ def is_picked(file: Path, text: Sequence[str] | None, encoding: str | None) -> b
     """Whether a file holds rows that were picked, and so are no sample of the traffic."""
     first = islice(read_table(file, text_columns(text), encoding), 1)
     return any(matches(record.header, [PICKED_BECAUSE]) for record in first)
+
+
+def _unguarded(record: Record) -> Record:
+    """In a file to label, a text that a spreadsheet would run as a formula was written behind an apostrophe."""
+    return record._replace(cells=tuple(map(as_typed, record.cells))) if ROW_KEY in record.header else record
 
 
 def _by_split(rows: Iterable[tuple[Record, Labelled]], where: str) -> Splits:
