@@ -118,7 +118,7 @@ def _add_suite(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", help="what the store calls the suite (default: its file's stem, or its table's)")
     short = parser.add_argument_group("without a suite")
     short.add_argument("--data", metavar="FILE", help="a table of texts and labels")
-    short.add_argument("--train", metavar="FILE", help="the table that the classifier learns, or learnt, from")
+    short.add_argument("--train", metavar="FILE", action="append", help="training rows; repeat it to add newer tables")
     short.add_argument("--traffic", metavar="FILE", help="a labelled sample of real messages")
     short.add_argument("--model", help="a folder or a Hub id")
     short.add_argument("--head", action="store_true", help="keep the model frozen, and fit a linear head in seconds")

@@ -21,7 +21,7 @@ def suite_from_options(
     *,
     name: str | None = None,
     data: str | Path | None = None,
-    train: str | Path | None = None,
+    train: str | Path | Sequence[str | Path] | None = None,
     traffic: str | Path | None = None,
     model: str | Path | None = None,
     head: bool = False,
@@ -44,6 +44,7 @@ def suite_from_options(
     Without a `name`, that one is named after the table of predictions, or else of traffic, or else of data.
     Raises InputError for options that do not go together.
     """
+    train = [str(each) for each in ([train] if isinstance(train, str | Path) else train or ()) if each]
     tables = _given(data=data, train=train, traffic=traffic)
     outside = [""] if out_of_scope == "" else out_of_scope
     reading = _given(text=text, label=label, out_of_scope=outside, encoding=encoding)
@@ -65,7 +66,7 @@ def suite_from_options(
             "name a suite, as in `calibrant run demo`, or give both --data and --model, "
             "or --train, --traffic and --model, or --predictions"
         )
-    table = Path(predictions or traffic or data or train or "").expanduser().absolute()
+    table = Path(predictions or traffic or data or train[0]).expanduser().absolute()
     # A model beside a table of predictions is judged on the same messages.
     sample = traffic or (model and predictions)
     dataset = _given(name=name or table.stem, file=data, train=train, traffic=sample) | reading

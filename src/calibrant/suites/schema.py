@@ -96,8 +96,8 @@ class DatasetSpec(Section):
     """The id of any Hub dataset. `train`, `validation` and `test` then name its splits."""
     config: Name | None = None
     """That dataset's configuration. By default its own default."""
-    train: Location | None = None
-    """The table of training rows."""
+    train: Location | Annotated[list[Location], Field(min_length=1)] | None = None
+    """The table of training rows, or a list of tables, oldest first. A later label overrules an earlier one."""
     validation: Location | None = None
     """The table of validation rows. By default half of `test`."""
     test: Location | None = None
@@ -132,8 +132,13 @@ class DatasetSpec(Section):
 
     @field_validator("train", "validation", "test")
     @classmethod
-    def _table_or_hub_split(cls, given: str | None, info: ValidationInfo) -> str | None:
-        return given if given is None or info.data.get("hub") else from_suite_folder(given, info)
+    def _table_or_hub_split(cls, given: str | list[str] | None, info: ValidationInfo) -> str | list[str] | None:
+        if given is None:
+            return None
+        listed = [given] if isinstance(given, str) else given
+        tables = listed if info.data.get("hub") else [from_suite_folder(each, info) for each in listed]
+        refuse_repeats("it", tables, "give each table once")
+        return tables if tables[1:] else tables[0]
 
     @field_validator("limit", mode="before")
     @classmethod

@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import compress, groupby, islice
+from itertools import compress, groupby, islice, product
 from pathlib import Path
 
 from calibrant.data.corpus import Corpus
 from calibrant.data.hub import HubDataset, Reader
 from calibrant.data.tables.dividing import Tables, divide
+from calibrant.data.tables.joining import joined
 from calibrant.data.tables.labelled import MOST_CLASSES, NO_CLASS, Labelled
 from calibrant.errors import InputError
 from calibrant.files.columns import Column, label_column, matches, text_columns
@@ -37,7 +39,7 @@ class OwnData:
 
     name: str
     # Paths, or with `hub` the names of splits. Those left out are cut from the others.
-    train: str | None = None
+    train: str | Sequence[str] | None = None
     validation: str | None = None
     test: str | None = None
     hub: str | None = None
@@ -61,19 +63,22 @@ class OwnData:
 
     def read(self, reader: Reader) -> Tables:
         """Reads every table that is given."""
-        first = self._splits_in(self.train, reader, self.hub)
+        oldest, *later = [self.train] if self.train is None or isinstance(self.train, str) else self.train
+        first, *more = self._training_splits([oldest, *later], reader)
+        added = [(str(table), _pick("train", table, splits)) for table, splits in zip(later, more, strict=True)]
         validation, test = (
             _pick(split, table, self._splits_in(table, reader, self.hub)) if table else first.get(split, [])
             for split, table in (("validation", self.validation), ("test", self.test))
         )
         strays = self.records(self.out_of_scope_file, [], reader) if self.out_of_scope_file else ()
+        of_traffic = self._with_columns_of(self.traffic, may_differ=False)
         if self.traffic:
-            self.refuse_picked(self.traffic)
-        traffic = self._splits_in(self.traffic, reader, is_traffic=True)
+            of_traffic.refuse_picked(self.traffic)
+        traffic = of_traffic._splits_in(self.traffic, reader, is_traffic=True)
         return Tables(
             name=self.name,
             out_of_scope_labels=self.out_of_scope,
-            train=_pick("train", self.train, first),
+            train=joined(_pick("train", oldest, first), added, self.out_of_scope, reader),
             validation=validation,
             test=test,
             out_of_scope=[Labelled(record.cells, NO_CLASS, record.place) for record in strays],
@@ -117,6 +122,31 @@ class OwnData:
                     f"{file} holds rows that were picked, not drawn at random, so it cannot stand for the traffic; "
                     "use the audit.csv of `calibrant monitor` for that, and add these to the training rows"
                 )
+
+    def _training_splits(self, tables: Sequence[str | None], reader: Reader) -> list[Splits]:
+        readings = [self if self.hub else self._with_columns_of(table, len(tables) > 1) for table in tables]
+        if len(tables) > 1 and any(
+            (named := getattr(self, key)) and all(getattr(each, key) != named for each in readings)
+            for key in ("text", "label")
+        ):
+            # No table has a column that was named, and reading them says so.
+            readings = [self] * len(tables)
+        return [each._splits_in(table, reader, self.hub) for each, table in zip(readings, tables, strict=True)]
+
+    def _with_columns_of(self, table: str | None, may_differ: bool) -> "OwnData":
+        """As the table is read. If it `may_differ` from the others, usual names stand in for those that it lacks.
+
+        A file to label has `text` and `label`. A column that it kept from the logs may be the classifier's answer.
+        """
+        if table is None or not (self.text or self.label):
+            return self
+        sides = ("text", "text_pair")[: len(self.text or "1")]
+        others = product([self.text, sides if sides[1:] else None], [self.label, None]) if may_differ else ()
+        for text, label, marks in [(sides, "label", [Column(ROW_KEY, (ROW_KEY,))]), *((*each, []) for each in others)]:
+            with suppress(InputError, StopIteration):
+                next(read_table(Path(table), [*text_columns(text), label_column(label), *marks], self.encoding))
+                return replace(self, text=text, label=label)
+        return self
 
     def _splits_in(self, table: str | None, reader: Reader, hub: str | None = None, is_traffic: bool = False) -> Splits:
         if table is None:
