@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from calibrant.arrays import Booleans, Floats
+from calibrant.arrays import Booleans, Floats, Integers
 
 if TYPE_CHECKING:
     from calibrant.calibrators import TopLabelCalibrator
 
 # The chance of being in scope from which a message is worth a menu of options.
 PROBABLY_IN_SCOPE = 0.5
+# The lowest threshold there is. It accepts all but the classifier's refusals, whose confidence is 0.
+ANY_ANSWER = math.ulp(0)
 
 
 @dataclass(frozen=True)
@@ -27,17 +29,39 @@ class Evidence:
     in_scope: Floats | None
     # The tokenizer makes nothing of the text, and the model was not trained on it.
     unreadable: Booleans
+    # The column of the classifier's label. Only bounds by intent need it.
+    predicted: Integers | None = None
 
     @classmethod
     def of(cls, method: "TopLabelCalibrator", logits: Floats, signals: Floats, unreadable: Booleans) -> Self:
         if not len(logits):
-            return cls(np.empty(0), None, unreadable)
-        return cls(method.confidence(logits, signals), method.in_scope(logits, signals), unreadable)
+            return cls(np.empty(0), None, unreadable, np.empty(0, np.int64))
+        return cls(method.confidence(logits, signals), method.in_scope(logits, signals), unreadable, logits.argmax(1))
 
     @property
     def acceptance_score(self) -> Floats:
         """What `accept_at` is compared with. Every threshold is above 0, so nothing with a 0 here is ever accepted."""
         return np.where(self.unreadable, 0.0, self.confidence)
+
+    def answered_with(self, intent: "IntentBound") -> Booleans:
+        if self.predicted is None:
+            raise ValueError("bounds by intent need each message's predicted label")
+        return np.asarray(self.predicted == intent.column)
+
+
+@dataclass(frozen=True)
+class IntentBound:
+    """A stricter bound on the messages that the classifier gives one label, with their own threshold."""
+
+    label: str
+    # The label's place among the classifier's.
+    column: int
+    max_error: float
+    # None if the bound is not certified. The label is then never accepted.
+    accept_at: float | None = None
+    labels_needed: int | None = None
+    n_accepted: int | None = None
+    n_wrong: int | None = None
 
 
 @dataclass(frozen=True)
@@ -45,7 +69,8 @@ class Certificate:
     """When to accept, clarify or reject. docs/certificates.md describes every field.
 
     If `certified`, then with `confidence` at most `max_error` of the accepted messages are wrong or out of scope.
-    Otherwise `accept_at` is None, or a threshold about which nothing is promised.
+    Otherwise `accept_at` is None, or a threshold about which nothing is promised. Each of `intents` has a threshold of
+    its own in the place of `accept_at`, and their bounds hold together with that one.
     """
 
     certified: bool
@@ -79,23 +104,28 @@ class Certificate:
     n_accepted: int | None = None
     n_wrong: int | None = None
     n_unreadable: int | None = None
+    intents: tuple[IntentBound, ...] = ()
+    n_groups: int | None = None
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> Self:
         """From an export's entry, or a row of the views `thresholds` and `certificates`."""
         stated = [field.name for field in fields(cls) if entry.get(field.name) is not None]
-        return cls(**{name: entry[name] for name in {"accept_at", *stated}})
+        given = {name: entry[name] for name in {"accept_at", *stated}}
+        return cls(**given | {"intents": tuple(IntentBound(**each) for each in given.get("intents", ()))})
 
-    def to_json(self) -> dict[str, float | str | None]:
-        return asdict(self)
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"intents": [asdict(each) for each in self.intents] or None}
 
     def decide(self, evidence: Evidence) -> NDArray[np.str_]:
         """For each message, "accept", "clarify" or "reject"."""
-        accept_at = math.inf if self.accept_at is None else max(self.accept_at, math.ulp(0))
+        accept_at = np.full(len(evidence.confidence), _reachable(self.accept_at))
+        for intent in self.intents:
+            accept_at[evidence.answered_with(intent)] = _reachable(intent.accept_at)
         rejected = (evidence.confidence < self.reject_below) | ((evidence.confidence == 0) & self.rejects_refusals)
         if self.checks_scope and evidence.in_scope is not None:
             rejected |= evidence.in_scope < self.out_of_scope_below
-        rejected &= evidence.confidence < accept_at
+        rejected &= evidence.confidence < np.minimum(accept_at, _reachable(self.accept_at))
         return np.where(evidence.acceptance_score >= accept_at, "accept", np.where(rejected, "reject", "clarify"))
 
     def gets_options(self, evidence: Evidence) -> Booleans:
@@ -109,3 +139,8 @@ class Certificate:
         """The classes to offer for one message, likeliest first. It is never empty."""
         order = np.argsort(-chances, kind="stable")
         return [int(k) for k in order[: max(int((chances >= (self.option_at or math.inf)).sum()), 1)]]
+
+
+def _reachable(accept_at: float | None) -> float:
+    """No confidence reaches a threshold that is None, and a refusal's 0 reaches none."""
+    return math.inf if accept_at is None else max(accept_at, ANY_ANSWER)

@@ -16,15 +16,22 @@ from calibrant.storage.files import write_whole
 from calibrant.storage.store import Store
 
 # Each kind of column, in Arrow and in SQL.
+_TEXT, _INT, _REAL = (pa.string(), "VARCHAR"), (pa.int64(), "BIGINT"), (pa.float64(), "DOUBLE")
+_INTENT = {"label": _TEXT, "column": _INT, "max_error": _REAL, "accept_at": _REAL}
+_INTENT |= dict.fromkeys(("labels_needed", "n_accepted", "n_wrong"), _INT)
 _TYPES = {
-    "text": (pa.string(), "VARCHAR"),
-    "int": (pa.int64(), "BIGINT"),
-    "real": (pa.float64(), "DOUBLE"),
+    "text": _TEXT,
+    "int": _INT,
+    "real": _REAL,
     "bool": (pa.bool_(), "BOOLEAN"),
     "time": (pa.timestamp("us"), "TIMESTAMP"),
     "texts": (pa.list_(pa.string()), "VARCHAR[]"),
     "ints": (pa.list_(pa.int32()), "INTEGER[]"),
     "reals": (pa.list_(pa.float32()), "FLOAT[]"),
+    "intents": (
+        pa.list_(pa.struct((name, kind) for name, (kind, _) in _INTENT.items())),
+        f"""STRUCT({", ".join(f'"{name}" {kind}' for name, (_, kind) in _INTENT.items())})[]""",
+    ),
 }
 
 
@@ -47,7 +54,7 @@ _CERTIFICATE = (
     "test_rejected_in_scope:real held_on_test:bool observed_oos_rate:real observed_error:real labels_needed:int "
     "reject_bound:real on_traffic:bool checks_scope:bool option_at:real options_rate:real "
     "out_of_scope_below:real rejects_refusals:bool checks_reading:bool vouched:bool n_certifying:int n_accepted:int "
-    "n_wrong:int n_unreadable:int"
+    "n_wrong:int n_unreadable:int intents:intents n_groups:int"
 )
 
 # Each run adds files to these. Rows that are equal in every column count once.

@@ -11,11 +11,10 @@ from scipy import special, stats
 import calibrant
 from calibrant.calibration import calibrate as calibrating
 from calibrant.calibration.bound import Counts, Risk, p_value
-from calibrant.calibration.certify import JudgedRows, with_effect
 from calibrant.calibration.partition import Partition
+from calibrant.calibration.rules import LabelledEvidence, with_effect
 from calibrant.calibration.spec import Spec
 from calibrant.calibrators import TemperatureScaling
-from calibrant.calibrators._base import Sample
 from calibrant.certificate import Certificate, Evidence
 from calibrant.errors import InputError
 from calibrant.outputs.npz import NpzFile
@@ -110,8 +109,7 @@ def test_thresholds_come_from_validation_rows_only(cli, npz):
 
 def test_traffic_weighting():
     scores, labels = np.array([[0.9], [0.9], [0.5], [0.1], [0.95], [0.1]]), np.array([0, 1, 0, 0, -1, -1])
-    test = Sample(np.tile([1.0, 0.0], (6, 1)), labels, scores)
-    rows = JudgedRows(test, Evidence(scores[:, 0], None, np.zeros(6, bool)), labels < 0)
+    rows = LabelledEvidence(Evidence(scores[:, 0], None, np.zeros(6, bool)), labels != 0, labels >= 0, labels < 0)
     found = with_effect(Certificate(True, 0.89, 0.2, max_error=0.1, oos_rate=0.2), rows)
     assert (found.test_accepted, found.test_error, found.test_rejected) == pytest.approx((0.5, 0.6, 0.3))
     assert (found.observed_oos_rate, found.observed_error) == pytest.approx((1 / 3, 2 / 3))

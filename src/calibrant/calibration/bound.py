@@ -4,12 +4,18 @@ With r the out-of-scope share, A the share of in-scope rows accepted, e the erro
 share of out-of-scope rows accepted, the error is at most α when (1 - r) A (e - α) + r (1 - α) q ≤ 0.
 A is replaced by a lower bound. The counts behind e and q are then independent binomials, and the
 p-value is the largest chance, anywhere on that boundary, of counts as good as those seen.
+
+Rows that were drawn in groups are not independent. Their counts are divided by a design effect first, and the test is
+then an approximation: no exact one exists while a group that the sample lacks may be of any size.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import special, stats
+
+from calibrant.arrays import Floats
 
 # The part of the allowed failure rate that is spent on bounding A.
 _SPENT_ON_ACCEPTANCE = 0.04
@@ -35,12 +41,41 @@ class Counts:
     wrong: int
     out_of_scope: int
     leaked: int
+    # So many rows are worth one independent row.
+    design_effect: float = 1.0
+
+    def as_independent(self) -> "Counts":
+        """In whole independent rows, rounded against a pass."""
+        rows = (math.floor(each / self.design_effect) for each in (self.in_scope, self.accepted, self.out_of_scope))
+        wrong, leaked = (math.ceil(each / self.design_effect) for each in (self.wrong, self.leaked))
+        in_scope, accepted, outside = rows
+        return Counts(in_scope, accepted, min(wrong, accepted), outside, min(leaked, outside))
 
     def error(self, oos_rate: float) -> float:
         """Among the accepted, when the rows are weighted to traffic with that share out of scope."""
         inside, leaked = (1 - oos_rate) / max(self.in_scope, 1), oos_rate * self.leaked / max(self.out_of_scope, 1)
         accepted = inside * self.accepted + leaked
         return (inside * self.wrong + leaked) / accepted if accepted else 0.0
+
+
+def typical_group(sizes: Floats) -> float:
+    """The size of the group that a row is in, on average. It is the design effect if each group acts as one."""
+    return float(sizes @ sizes / sizes.sum()) if sizes.any() else 1.0
+
+
+def design_effect(rows: Floats, wrong: Floats, max_error: float) -> float:
+    """How much more the count of errors varies than among independent rows, if the error is right at the limit.
+
+    `rows` and `wrong` have a count for each group. The errors that were seen cluster as they were seen to. Those that
+    the sample would have had to miss are taken to come in whole groups, so few errors never pass for independence.
+    """
+    total, errors = rows.sum(), wrong.sum()
+    if not 0 < errors < total:
+        return typical_group(rows)
+    rate = errors / total
+    seen = max(float(((wrong - rate * rows) ** 2).sum() / (errors * (1 - rate))), 1.0)
+    missed = max(1 - rate / max_error, 0.0)
+    return float(seen + missed * max(typical_group(rows) - seen, 0.0))
 
 
 def passes(counts: Counts, risk: Risk, level: float) -> bool:
@@ -79,11 +114,14 @@ def p_value_of_excess(counts: Counts, risk: Risk) -> float:
 
 def _largest_chance(counts: Counts, risk: Risk, pieces: np.ndarray) -> float:
     """`pieces` divides the boundary, from 0 to 1."""
+    if not risk.oos_rate:
+        wrong, right = (each / counts.design_effect for each in (counts.wrong, counts.accepted - counts.wrong))
+        # The binomial's distribution function, in the form that takes fractions of rows.
+        return float(special.betainc(right, wrong + 1, 1 - risk.max_error)) if right else 1.0
+    counts = counts.as_independent()
     alpha, rate, accepted, outside = risk.max_error, risk.oos_rate, counts.accepted, counts.out_of_scope
-    if not accepted or (rate and not outside):
+    if not accepted or not outside:
         return 1.0
-    if not rate:
-        return float(special.bdtr(counts.wrong, accepted, alpha))
     spent = _SPENT_ON_ACCEPTANCE * (1 - risk.confidence)
     inside_weight = (1 - rate) * special.betaincinv(accepted, counts.in_scope - accepted + 1, spent)
     outside_weight = rate * (1 - alpha)
