@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from calibrant.certificate import Certificate
 from calibrant.errors import InputError, RunError, UnavailableError, place_in_plugin
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, OutputSource, Role, RowSet
 from calibrant.signals import Signal
+from calibrant.text import same_text
 
 _TRAFFIC_FOLDS = 10
 
@@ -39,6 +41,12 @@ class Calibration:
         if not isinstance(self.method, TopLabelCalibrator):
             raise InputError(f"{self.spec.name} only ranks and gives no confidence; use a method such as dac_plus")
         return self.method
+
+    @property
+    def fitted_texts(self) -> list[str]:
+        """The `same_text` of each validation row that fitted the method. Empty if their texts were not saved."""
+        sets = [each for each in self.partition.by_set(self.partition.to_fit(self.spec.decides)) if each[0].has_texts]
+        return [same_text(text) for rows, fitted in sets for text in compress(rows.read("texts"), fitted)]
 
     @cached_property
     def certifier(self) -> Certifier:

@@ -17,15 +17,16 @@ _WHOLE_HASH = 2**60
 
 @dataclass(frozen=True)
 class TrainingTexts:
-    """The hash of each training text, cut down to its remainder by `modulus`."""
+    """The hash of each training text, cut down to its remainder by `modulus`. They are in order."""
 
     digests: Integers
     modulus: int
 
     @classmethod
-    def of(cls, texts: Sequence[str]) -> Self:
+    def of(cls, texts: Sequence[str], with_repeats: bool = False) -> Self:
         modulus = _TEXTS_PER_FALSE_MATCH * (len(texts) + 1)
-        return cls(np.unique(_hashes(texts) % modulus), modulus)
+        digests = _hashes(texts) % modulus
+        return cls(np.sort(digests) if with_repeats else np.unique(digests), modulus)
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -38,6 +39,11 @@ class TrainingTexts:
     def include(self, texts: Iterable[str]) -> Booleans:
         """For each text, whether the model was trained on it."""
         return np.isin(_hashes(texts) % self.modulus, self.digests)
+
+    def count(self, texts: Iterable[str]) -> Integers:
+        """For each text, how many of the rows had it. Only one made `with_repeats` counts past 1."""
+        digests = _hashes(texts) % self.modulus
+        return np.searchsorted(self.digests, digests, "right") - np.searchsorted(self.digests, digests)
 
     def unreadable(self, flagged: Floats, texts: Sequence[str]) -> Booleans:
         """The texts that the tokenizer `flagged`, but for training texts: to a model, 👎 is the 👍 that it learnt."""

@@ -20,6 +20,7 @@ from calibrant.errors import InputError
 from calibrant.hashing import file_digest
 from calibrant.models.formats import format_named
 from calibrant.outputs.source import OutputSource, Role
+from calibrant.outputs.training_texts import TrainingTexts
 from calibrant.plugins.names import PartName, short_name
 from calibrant.signals import REFERENCE, Signal
 
@@ -69,8 +70,10 @@ def write_export(
     for position, signal in enumerate(signals):
         source.fitted(signal).save(draft / layout.signal_file(position))
     _write_examples(source, draft / layout.EXAMPLES, with_texts)
-    if origin.model or "unreadable" in source.columns:
+    if origin.model or origin.table or "unreadable" in source.columns:
         source.training_texts.save(draft / layout.TRAINED_ON)
+    if fitted_on := calibration.fitted_texts:
+        TrainingTexts.of(fitted_on, with_repeats=True).save(draft / layout.FITTED_ON)
     if for_monitor := reference_rows_of(calibration):
         for_monitor.save(draft / layout.REFERENCE_ROWS)
     Manifest(

@@ -18,7 +18,7 @@ from calibrant.signals import Signal
 FORMAT = 3
 Runtime = Literal["torch", "onnx", "onnx-int8"]
 MANIFEST, CALIBRATOR, EXAMPLES = "calibrant.json", "calibrator.npz", "examples.json"
-TRAINED_ON = "trained-on.npz"
+TRAINED_ON, FITTED_ON = "trained-on.npz", "fitted-on.npz"
 REFERENCE_ROWS = "monitor.npz"
 MODEL, REFERENCE_MODEL = "model", "reference"
 _ID_LENGTH = 24

@@ -14,13 +14,12 @@ from numpy.typing import ArrayLike
 
 from calibrant._environment import require_full_package
 from calibrant.arrays import Floats, untensored
-from calibrant.calibrators import TopLabelCalibrator
-from calibrant.catalogue import load_method
 from calibrant.certificate import Evidence
 from calibrant.data.predictions.table import Answer
 from calibrant.deploy.runtime import manifest as layout
 from calibrant.deploy.runtime.answerers import Answerer, Given, GivenAnswers, OwnModel, TableOptions, column_of
 from calibrant.deploy.runtime.decision_log import DecisionLog
+from calibrant.deploy.runtime.fitted import FittedParts
 from calibrant.deploy.runtime.manifest import Manifest
 from calibrant.deploy.runtime.spelling import Spelling
 from calibrant.errors import InputError
@@ -30,7 +29,6 @@ from calibrant.models.checkpoints.folders import locate
 from calibrant.models.formats import Example, format_named
 from calibrant.outputs.columns import as_logits
 from calibrant.outputs.fitted_signal import FittedSignal
-from calibrant.outputs.training_texts import TrainingTexts
 from calibrant.signals import REFERENCE
 from calibrant.text import clean_text
 
@@ -90,18 +88,11 @@ class Predictor:
             require_full_package(f"the torch model of {folder}", ", or export again with --runtime onnx or onnx-int8")
         self.label_names: tuple[str, ...] = manifest.label_names
         self._folder, self.id = folder, manifest.id
-        calibrator = load_method(manifest.method, folder / layout.CALIBRATOR)
-        assert isinstance(calibrator, TopLabelCalibrator)
-        self._calibrator = calibrator
-        self._fitted = [
-            FittedSignal.load(each, folder / layout.signal_file(at)) for at, each in enumerate(manifest.signals)
-        ]
+        parts = FittedParts.load(folder, manifest)
+        self._calibrator, self._fitted = parts.calibrator, parts.signals
+        self._training_texts = parts.trained_on if parts.checks_reading else None
         has_examples = layout.EXAMPLES in manifest.sha256
         self._examples = json.loads((folder / layout.EXAMPLES).read_text("utf-8")) if has_examples else {}
-        checks_reading = (
-            manifest.thresholds.checks_reading if manifest.thresholds else layout.TRAINED_ON in manifest.sha256
-        )
-        self._training_texts = TrainingTexts.load(folder / layout.TRAINED_ON) if checks_reading else None
         self._given_model = locate(str(model), Path.cwd()) if model else None
         model_folder = folder / layout.MODEL
         if self._given_model:
