@@ -122,17 +122,18 @@ def test_a_built_in_dataset_names_its_out_of_scope_labels():
 def test_refusals_and_scores_as_vendors_write_them():
     corpus, answers = answered(
         "message;intent;Predicted Intent;Confidence\n"
-        "a;late;LATE;0,75\nb;refund;cancel;93 %\nc;other;refund;-1.204,5\n"
-        "d;other;other;0.9\ne;late;nlu_fallback;1\nf;late;;\ng;late;Default Fallback Intent;1\n"
-        "h;late;None;1\ni;;late;1\n",
+        "a;late;LATE;0,75\nb;refund;cancel;0.5\nc;other;refund;-1.204,5\n"
+        "d;other;other;0.9\ne;late;nlu_fallback;1\nf;late;None;\ng;late;Default Fallback Intent;1\n"
+        "h;late;refund;93 %\ni;;late;1\n",
         out_of_scope="other",
     )
-    assert corpus.label_names == ("cancel", "late", "refund") and not len(corpus.train)
-    assert corpus.traffic.labels.tolist() == [1, 2, -1, -1, 1, 1, 1, 1]
-    assert answers.predicted.tolist() == [1, 0, 2, -1, -1, -1, -1, -1]
-    assert answers.scores.tolist() == [0.75, 0.93, -1204.5, 0, 0, 0, 0, 0] and answers.probabilities is None
+    assert corpus.label_names == ("late", "refund") and not len(corpus.train)
+    assert corpus.traffic.labels.tolist() == [0, 1, -1, -1, 0, 0, 0, 0]
+    assert answers.predicted.tolist() == [0, -1, 1, -1, -1, -1, -1, 1]
+    assert answers.scores.tolist() == [0.75, 0, -1204.5, 0, 0, 0, 0, 0.93] and answers.probabilities is None
     assert (answers.columns.predicted, answers.columns.score) == ("Predicted Intent", "Confidence")
     assert corpus.dropped["no label in answers.csv"] == 1
+    assert corpus.notes[0].startswith("1 answer(s) in answers.csv, such as 'cancel', are neither a true label nor")
 
 
 @pytest.mark.parametrize(

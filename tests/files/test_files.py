@@ -104,7 +104,7 @@ def test_whatever_a_csv_writer_wrote_is_read_back(tmp_path_factory, rows, delimi
         ("a.csv", b"text,label\n" + b"x" * 1_000_001 + b",a", "line 2"),
         ("a.csv", b"PK\x03\x04\x14\x00\x08\xa7\x9b", "workbook"),
         ("a.jsonl", b'{"text": "a", "label": "b"}\n{"text": ', "line 2"),
-        ("a.jsonl", b'{"text": "a", "label": ["b", "c"]}', "a cell holds several values"),
+        ("a.jsonl", b'{"text": ["a", "b"], "label": "c"}', "a cell holds several values"),
         ("a.json", b"[" * 100_000, "nested too deeply"),
         ("a.xlsx", b"text,label", "not readable as .xlsx"),
         ("a.parquet", b"text,label", "not readable as .parquet"),

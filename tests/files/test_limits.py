@@ -3,6 +3,7 @@
 import io
 import random
 import zipfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import openpyxl
@@ -14,6 +15,8 @@ from rapidfuzz.distance import OSA, Levenshtein
 from calibrant.data import Reader
 from calibrant.data.tables.own import OwnData
 from calibrant.errors import InputError
+from calibrant.files.columns import text_columns
+from calibrant.files.table import read_table
 from calibrant.noise import NOISES, rates
 from calibrant.suites.loading import load_suite
 
@@ -113,3 +116,18 @@ def test_a_long_texts_edit_rate_comes_from_short_pieces(noise, max_words, monkey
     assert found["character_edit_rate"] == pytest.approx(OSA.distance(clean, noisy) / len(clean), rel=0.01)
     assert found["word_edit_rate"] == pytest.approx(Levenshtein.distance(clean.split(), noisy.split()) / 1e4, rel=0.01)
     assert max(lengths) < 10_000
+
+
+def test_one_huge_cell_is_refused_before_any_row_is_made(tmp_path):
+    pool = pa.default_memory_pool()
+    before = pool.total_bytes_allocated()
+    with pytest.raises(InputError, match="a cell has over 1,000,000 characters"):
+        next(read_table(Path(__file__).parents[1] / "data/vendors/one_huge_cell.parquet", text_columns(None)))
+    assert pool.total_bytes_allocated() - before < 100 * 2**20
+
+
+def test_a_workbooks_huge_cell_is_refused_before_it_is_parsed(tmp_path, monkeypatch):
+    (tmp_path / "t.xlsx").write_bytes(edited_workbook(lambda xml: xml.replace(b"<row", b"x" * 18_000_000 + b"<row", 1)))
+    monkeypatch.delattr(openpyxl, "load_workbook")
+    with pytest.raises(InputError, match="a cell has over 1,000,000 characters"):
+        load(tmp_path / "t.xlsx")

@@ -59,6 +59,7 @@ _SHARED: dict[str, dict[str, Any]] = {
     "--format": {"choices": ("table", "csv", "json"), "default": "table", "help": "default: table"},
     "--text": {"metavar": "COLUMN", "action": "append", "help": "of the messages; give it twice for pairs"},
     "--encoding": {"help": "of text files, such as cp1251 (default: detected)"},
+    "--where": {"metavar": "CONDITION", "help": "picks records, in JMESPath, such as \"event == 'user'\""},
     "--predicted": {"metavar": "COLUMN", "help": "of the classifier's label, in a table of its predictions"},
     "--score": {"metavar": "COLUMN", "help": "of its score"},
     "--model": {"help": "the model's folder or Hub id, if the export holds none"},
@@ -128,7 +129,7 @@ def _add_suite(parser: argparse.ArgumentParser) -> None:
     short.add_argument("--label", metavar="COLUMN", help="of the true label (default: found by its name)")
     short.add_argument("--out-of-scope", metavar="LABEL", action="append", help="the label of out-of-scope rows")
     short.add_argument("--reference-encoder", metavar="MODEL", help="a sentence encoder, as a second opinion")
-    _add_shared(short, *_COLUMNS, *_RISK)
+    _add_shared(short, *_COLUMNS, "--where", *_RISK)
 
 
 def _add_decisions(commands: Any) -> None:
@@ -172,7 +173,7 @@ def _add_selectors(parser: argparse.ArgumentParser, action: Any = None) -> None:
 
 def _add_uses_of_exports(commands: Any) -> None:
     purpose = "stream a file through an exported calibrator"
-    predict = _command(commands, "predict", "predict", purpose, *_COLUMNS, "--model")
+    predict = _command(commands, "predict", "predict", purpose, *_COLUMNS, "--where", "--model")
     predict.add_argument("folder", type=_path, help="a folder that `calibrant export` wrote")
     predict.add_argument("file", type=_path, help="a table of messages")
     predict.add_argument("--out", metavar="FILE", type=_path, help="a .csv or .jsonl file (default: standard output)")

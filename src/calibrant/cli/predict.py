@@ -69,7 +69,7 @@ def _kept(arguments: Namespace) -> list[str]:
 
 def _predictions(arguments: Namespace) -> Iterator[dict[str, Any]]:
     options = TableOptions(
-        arguments.text, arguments.keep, arguments.encoding, arguments.predicted, arguments.score, note
+        arguments.text, arguments.keep, arguments.encoding, arguments.predicted, arguments.score, note, arguments.where
     )
     kept = _kept(arguments)
     with warnings.catch_warnings(record=True, action="once", category=UserWarning) as heard:

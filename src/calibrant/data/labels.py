@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 
 from calibrant.text import same_text
@@ -42,6 +42,23 @@ def match_label(label: str, names: Sequence[str]) -> int | None:
         if (wanted := form(label)) in (forms := list(map(form, names))):
             return forms.index(wanted)
     return None
+
+
+def retrieval_intents(tables: Sequence[Collection[str]], out_of_scope: Collection[str]) -> dict[str, str]:
+    """The labels such as Rasa's `faq/delivery` that are to be read as `faq`, given the labels of each table.
+
+    That is so where `faq` is out of scope, or where some table says `faq` and none says both.
+    """
+    outside, keys = set(map(label_key, out_of_scope)), [set(map(label_key, table)) for table in tables]
+    parents = [{label: label.partition("/")[0] for label in table if "/" in label[1:]} for table in tables]
+    apart = {key for own, subs in zip(keys, parents, strict=True) for key in own & set(map(label_key, subs.values()))}
+    whole = outside | (set().union(*keys) - apart)
+    return {
+        label: parent
+        for subs in parents
+        for label, parent in subs.items()
+        if label_key(parent) in whole and label_key(label) not in outside
+    }
 
 
 def _plain(label: str) -> str:

@@ -34,6 +34,7 @@ def suite_from_options(
     label: str | None = None,
     out_of_scope: str | Sequence[str] | None = None,
     encoding: str | None = None,
+    where: str | None = None,
     oos_rate: float | None = None,
     max_error: float | None = None,
     vouch: bool = False,
@@ -47,7 +48,7 @@ def suite_from_options(
     train = [str(each) for each in ([train] if isinstance(train, str | Path) else train or ()) if each]
     tables = _given(data=data, train=train, traffic=traffic)
     outside = [""] if out_of_scope == "" else out_of_scope
-    reading = _given(text=text, label=label, out_of_scope=outside, encoding=encoding)
+    reading = _given(text=text, label=label, out_of_scope=outside, encoding=encoding, where=where)
     answers = _given(predictions=predictions, predicted=predicted, score=score)
     usage = _given(head=head or None, prefix=prefix, trust_pickle=trust_pickle or None)
     risk = _given(oos_rate=oos_rate, max_error=max_error, vouch=vouch or None, reference_encoder=reference_encoder)

@@ -45,7 +45,9 @@ class Corpora:
             spec = next((spec for spec in self.suite.datasets if spec.name == name), None)
             corpus = spec.own.load(reader) if spec and spec.own else self._from_code(name, reader)
             if spec and spec.shifts and not spec.own:
-                tables = OwnData(name, text=spec.text, label=spec.label, shifts=spec.shifts, encoding=spec.encoding)
+                tables = OwnData(
+                    name, text=spec.text, label=spec.label, shifts=spec.shifts, encoding=spec.encoding, where=spec.where
+                )
                 corpus = with_shifts(corpus, tables.read(reader), reader)
             self._read[name, train_is_seen] = corpus.without_leaks(reader.dropped)
         return self._read[name, train_is_seen]

@@ -116,6 +116,8 @@ class DatasetSpec(Section):
     """Further test sets, as `{name: table}`, for a built-in dataset too. Each is scored under its name."""
     encoding: Name | None = None
     """Of the dataset's text files, such as `cp1251`. By default it is detected."""
+    where: Annotated[str, Field(min_length=1, max_length=2000)] | None = None
+    """A JMESPath condition that picks the records to read, such as `event == 'user'`."""
     # A dataset whose classifiers all bring their own rows needs only a name.
     _needs_no_tables: bool = False
 
@@ -158,7 +160,7 @@ class DatasetSpec(Section):
         self._needs_no_tables = not others
         if self.own is not None:
             return
-        how_to_read = {"text", "label", "encoding"} if self.shifts else set()
+        how_to_read = {"text", "label", "encoding", "where"} if self.shifts else set()
         if stray := sorted(self.model_fields_set - _KEYS_OF_ANY_DATASET - how_to_read):
             raise ValueError(f"{stray[0]} describes your own data; add file, train or hub to {self.name}")
         if tables:

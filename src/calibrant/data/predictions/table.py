@@ -3,33 +3,43 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from itertools import islice, product
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from calibrant.data.corpus import Example
 from calibrant.data.labels import class_names, match_label
 from calibrant.errors import InputError
-from calibrant.files.columns import USUAL_LABEL, Column, matches, no_such_column, text_columns
-from calibrant.files.table import Record, read_table
-
-_KINDS = ("", *USUAL_LABEL, "node")
-TRUE_LABEL = ("y_true", "ground_truth", *map("_".join, product(("true", "gold", "expected", "actual"), _KINDS)))
-_PREDICTED = (
-    *map("_".join, product(("predicted", "prediction", "pred"), _KINDS)),
-    *map("_".join, product(("detected", "matched", "top"), _KINDS[1:])),
-    *("y_pred", "intent_prediction", "intent_prediction.name", "intent.name"),
+from calibrant.files.columns import (
+    TRUE_LABEL,
+    USUAL_LABEL,
+    USUAL_PREDICTED,
+    Column,
+    kept_columns,
+    matches,
+    no_such_column,
+    score_names,
+    text_columns,
 )
-_SCORES = ("score", "confidence", "probability", "prob", "proba", "conf")
-_SCORE_OF = ("", "predicted", "prediction", "pred", "intent", "top", "max", "confidence", "intent_detection")
+from calibrant.files.listing import each_table
+from calibrant.files.table import Record, has_column, read_table
+from calibrant.files.table_file import Say, silent
+
 _PROBABILITY_PREFIX = re.compile(r"(p|probs?|probas?|probability|probabilities|scores?|confidence)[_.: ]", re.I)
 LABEL_LIKE = (*TRUE_LABEL, *USUAL_LABEL)
 
 # What Rasa, Dialogflow and Lex answer when they give up.
-_FALLBACKS = ("nlu_fallback", "Default Fallback Intent", "AMAZON.FallbackIntent", "FallbackIntent")
+_FALLBACKS = (
+    "nlu_fallback",
+    "Default Fallback Intent",
+    "Default Negative Intent",
+    "NO_MATCH",
+    "AMAZON.FallbackIntent",
+    "FallbackIntent",
+)
 
 
 @dataclass(frozen=True)
@@ -57,13 +67,22 @@ class AnswerTable:
     score: str | None = None
     probabilities: str | Sequence[str] | None = None
 
-    def header(self, text: Sequence[str] | None, encoding: str | None) -> list[str]:
-        """The names of its columns, but for the text's."""
-        texts = text_columns(text)
+    def header(self, text: Sequence[str] | None, encoding: str | None, label: str | None = None) -> list[str]:
+        """The names of a file's columns but for the text's, and the expressions that stand for columns."""
+        return self.header_of(self.first_records(text, encoding), text, label)
+
+    def first_records(self, text: Sequence[str] | None, encoding: str | None, is_log: bool = False) -> list[Record]:
+        """Enough of a file's to show its columns. Raises InputError if one that is named is not there."""
         named = [Column(key, (name,)) for key, name in (("predicted", self.predicted), ("score", self.score)) if name]
-        records = islice(read_table(Path(self.path), [*texts, *named], encoding), 1000)
-        names = dict.fromkeys(name for header in dict.fromkeys(record.header for record in records) for name in header)
-        return [name for name in names if name and not any(matches([name], column.names) for column in texts)]
+        wanted, damaged = [*text_columns(text), *named], silent if is_log else None
+        return list(islice(read_table(Path(self.path), wanted, encoding, damaged=damaged), 1000))
+
+    def header_of(self, first: list[Record], text: Sequence[str] | None, label: str | None = None) -> list[str]:
+        names = dict.fromkeys(name for header in dict.fromkeys(record.header for record in first) for name in header)
+        texts = [name for column in text_columns(text) for name in column.names]
+        header = [name for name in names if name and not matches([name], texts)]
+        named = (self.predicted, self.score, label if _has(first, label) else None) if first else ()
+        return header + [name for name in dict.fromkeys(named) if name and not matches(header, [name])]
 
     def columns(self, header: list[str], labels: Sequence[str], label: str | None, needs_label: bool) -> AnswerColumns:
         """`labels` are those known so far, and `label` is the user's name for the column of true ones."""
@@ -76,9 +95,9 @@ class AnswerTable:
                 raise InputError(f"{self.path}: both {both} could be `{setting}`; name the right one with it")
             return free.pop(free.index(found[0])) if found else None
 
-        predicted = take("predicted", [self.predicted] if self.predicted else _PREDICTED)
+        predicted = take("predicted", [self.predicted] if self.predicted else USUAL_PREDICTED)
         truth = take("label", [label] if label else TRUE_LABEL)
-        score = take("score", [self.score] if self.score else _score_names(predicted))
+        score = take("score", [self.score] if self.score else score_names(predicted))
         probabilities = self._probabilities(free, labels)
         if not truth and not label and (needs_label or predicted or probabilities):
             # Where nothing needs the truth, a second column like it is no fault.
@@ -115,13 +134,8 @@ class AnswerTable:
         return max((found for found in choices if len(found) == len(choices[0])), key=lambda found: len(known(found)))
 
 
-def _score_names(predicted: str | None) -> list[str]:
-    own = (predicted, f"{predicted.removesuffix('.name')}.") if predicted else ()
-    return [*map("_".join, product((*_SCORE_OF, *own), _SCORES, ("", "%", "(%)")))]
-
-
 # Every name by which a column of true labels, answers or scores is found.
-ANSWER_LIKE = (*LABEL_LIKE, *_PREDICTED, *_score_names("predicted"))
+ANSWER_LIKE = (*LABEL_LIKE, *USUAL_PREDICTED, *score_names("predicted"))
 
 
 class Answer(NamedTuple):
@@ -134,6 +148,8 @@ class Answer(NamedTuple):
     probabilities: dict[str, float]
     # The other cells that were asked for.
     kept: tuple[str, ...]
+    # Where it came from, with its other columns.
+    record: Record | None = None
 
 
 def is_fallback(label: str) -> bool:
@@ -170,10 +186,12 @@ class AnswerParser:
             score = self._number(scored, columns.score, record)
         elif cells:
             score = probabilities.get(predicted, 0.0)
-        return Answer(record.cells[:texts], predicted, score, probabilities, record.cells[texts:-own])
+        return Answer(record.cells[:texts], predicted, score, probabilities, record.cells[texts:-own], record)
 
     def _label_of(self, cell: str) -> str | None:
-        found = match_label(cell, self._known)
+        if (found := match_label(cell, self._known)) is None and "/" in cell[1:]:
+            # Rasa's faq/delivery, where the class is faq.
+            found = match_label(cell.partition("/")[0], self._known)
         label = cell.strip() if found is None else self._known[found]
         # LUIS's name for no intent is None, and so is Python's.
         means_nothing = not label or (found is None and label.lower() in ("none", "null", "nan"))
@@ -212,13 +230,43 @@ def read_answers(
     out_of_scope: Sequence[str] = (),
     *,
     text: Sequence[str] | None = None,
-    keep: Sequence[str] = (),
+    keep: Sequence[str | Column] = (),
     encoding: str | None = None,
-    say: Callable[[str], None] = lambda _: None,
+    say: Say = silent,
+    where: str | None = None,
+    damaged: Say | None = None,
+    fitted: tuple[str | None, str | None] = (None, None),
 ) -> Iterator[Answer]:
-    """Streams one answer a row from a table that needs no true labels. `labels` are the classifier's classes."""
-    columns = table.columns(table.header(text, encoding), [*labels, *out_of_scope], None, needs_label=False)
-    parser, texts = AnswerParser(table.path, columns, labels, out_of_scope), text_columns(text)
-    wanted = [*texts, *(Column("--keep", (name,)) for name in keep), *columns.wanted]
-    for record in read_table(Path(table.path), wanted, encoding, say):
-        yield parser.parse(record, len(texts))
+    """Streams one answer a row from tables that need no true labels. `labels` are the classifier's classes.
+
+    `fitted` are the columns of the label and the score that a run had. They are taken in each file that has them.
+    """
+    texts = text_columns(text)
+
+    def read(file: Path, say: Say) -> Iterator[Answer]:
+        own = replace(table, path=str(file))
+        first = own.first_records(text, encoding, is_log=damaged is not None)
+        # A usual name may mean something else in a known layout: Dialogflow's `intent.name` is a path.
+        guessed = ANSWER_LIKE if first and first[0].row.layout else ()
+        predicted, score = (
+            name if _has(first, name) and not matches([name or ""], guessed) else None for name in fitted
+        )
+        own = replace(own, predicted=own.predicted or predicted, score=own.score or score)
+        own = own if first else AnswerTable(own.path)
+        columns = own.columns(own.header_of(first, text), [*labels, *out_of_scope], None, needs_label=False)
+        parser = AnswerParser(own.path, columns, labels, out_of_scope)
+        for record in read_table(file, [*texts, *kept_columns(keep), *columns.wanted], encoding, say, where, damaged):
+            try:
+                answer = parser.parse(record, len(texts))
+            except InputError:
+                if damaged is None:
+                    raise
+                damaged(f"{file.name}, {record.place}")
+            else:
+                yield answer
+
+    return each_table(Path(table.path), read, say)
+
+
+def _has(records: list[Record], name: str | None) -> bool:
+    return bool(name) and any(has_column(record.row, Column("", (str(name),))) for record in records)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,7 +10,8 @@ import numpy as np
 
 from calibrant.data.corpus import LEAKED, NO_ROWS, Corpus, Example, Rows, concatenate, divide_by_scope
 from calibrant.data.hub import Reader
-from calibrant.data.tables.labelled import Labelled, Numbering, about_rows, about_sample, about_splits
+from calibrant.data.labels import retrieval_intents
+from calibrant.data.tables.labelled import Labelled, Numbering, about_rows, about_sample, about_splits, cite
 from calibrant.errors import InputError
 from calibrant.hashing import seed_of
 from calibrant.text import same_text
@@ -33,15 +34,38 @@ class Tables:
     traffic: list[Labelled]
     shifts: Mapping[str, list[Labelled]]
 
+    @property
+    def given(self) -> tuple[list[Labelled], ...]:
+        """Those whose labels make the classes."""
+        return self.train, self.validation, self.test, self.traffic
+
+    def with_retrieval_intents(
+        self, reader: Reader, predicted: Collection[str] = ()
+    ) -> tuple["Tables", dict[str, str]]:
+        """With sub-intents read as their retrieval intent where that is meant, and each label that was so renamed."""
+        labels = [{row.label for row in table if row.label} for table in self.given]
+        if not (whole := retrieval_intents([*labels, predicted], self.out_of_scope_labels)):
+            return self, whole
+        names = cite(sorted(set(whole.values())), [])
+        reader.notes.append(f"the sub-intents of {names} were read as their retrieval intent")
+
+        def renamed(table: list[Labelled]) -> list[Labelled]:
+            return [row._replace(label=whole.get(row.label or "", row.label)) for row in table]
+
+        train, validation, test, traffic = map(renamed, self.given)
+        shifts = {name: renamed(table) for name, table in self.shifts.items()}
+        return replace(self, train=train, validation=validation, test=test, traffic=traffic, shifts=shifts), whole
+
 
 def divide(tables: Tables, reader: Reader, predicted: Iterable[str] = ()) -> Corpus:
     """Gives each row its purpose. `predicted` labels are classes even if no row has them."""
+    tables, _ = tables.with_retrieval_intents(reader)
     shifts = dict(tables.shifts)
     if tables.traffic:
         named = zip(TABLE_SHIFTS, (tables.validation, tables.test), strict=True)
         shifts |= {name: rows for name, rows in named if rows}
         tables = replace(tables, validation=[], test=[])
-    given = (tables.train, tables.validation, tables.test, tables.traffic)
+    given = tables.given
     numbering = Numbering.of(given, predicted, tables.out_of_scope_labels, tables.name)
     train, strays = numbering.rows(tables.train), numbering.rows(tables.out_of_scope)
     strays = _once_each(strays, "an out-of-scope", reader)

@@ -35,6 +35,8 @@ class Labelled(NamedTuple):
     label: str | None
     place: str
     lacks: str = ""
+    # Its file says that its label means out of scope, as an agent does of its fallback intent.
+    is_outside: bool = False
 
 
 @dataclass(frozen=True)

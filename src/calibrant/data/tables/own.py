@@ -1,5 +1,6 @@
 """A user's own dataset, from files or from the Hub. Rows that are left out are counted by reason."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -13,11 +14,17 @@ from calibrant.data.hub import HubDataset, Reader
 from calibrant.data.tables.dividing import Tables, divide
 from calibrant.data.tables.joining import joined
 from calibrant.data.tables.labelled import MOST_CLASSES, NO_CLASS, Labelled
+from calibrant.data.tables.several_labels import one_label_each
 from calibrant.errors import InputError
-from calibrant.files.columns import Column, label_column, matches, text_columns
+from calibrant.files.columns import Column, NotATable, label_column, matches, text_columns
+from calibrant.files.expressions import roots, search
+from calibrant.files.folders import BROKEN_STREAM, FileName, open_bytes, stored_size
 from calibrant.files.formats import read_arrow, split_of
+from calibrant.files.layouts import OUTSIDE, PASSED, SEVERAL
+from calibrant.files.listing import every_table
 from calibrant.files.spreadsheet import as_typed
-from calibrant.files.table import Record, read_table, records_of, tables_in
+from calibrant.files.table import NO_ROW, Record, read_table, records_of
+from calibrant.files.table_file import Say, TableFile
 
 # What a row of traffic may lack. Leaving it out could hide an error from the certificate.
 TRAFFIC_MAY_LACK = ("text", "label")
@@ -51,6 +58,7 @@ class OwnData:
     traffic: str | None = None
     shifts: Mapping[str, str] = field(default_factory=dict)
     encoding: str | None = None
+    where: str | None = None
 
     @property
     def blank_is_outside(self) -> bool:
@@ -75,7 +83,7 @@ class OwnData:
         if self.traffic:
             of_traffic.refuse_picked(self.traffic)
         traffic = of_traffic._splits_in(self.traffic, reader, is_traffic=True)
-        return Tables(
+        tables = Tables(
             name=self.name,
             out_of_scope_labels=self.out_of_scope,
             train=joined(_pick("train", oldest, first), added, self.out_of_scope, reader),
@@ -85,19 +93,38 @@ class OwnData:
             traffic=[row for split in sorted(traffic) for row in traffic[split]],
             shifts={name: _pick("test", table, self._splits_in(table, reader)) for name, table in self.shifts.items()},
         )
+        marked = {row.label for table in tables.given for row in table if row.label and row.is_outside}
+        return replace(tables, out_of_scope_labels=[*self.out_of_scope, *sorted(marked)])
 
-    def records(self, table: str, more: list[Column], reader: Reader, may_lack: Sequence[str] = ()) -> Iterator[Record]:
+    def records(
+        self, table: str, more: list[Column], reader: Reader, may_lack: Sequence[str] = (), say: Say | None = None
+    ) -> Iterator[Record]:
         """A file's or folder's texts and `more` columns, where every required cell but `may_lack` is filled in."""
         path, wanted = Path(table), [*text_columns(self.text), *more]
-        _refuse_oversized(path)
+        refuse_oversized(path)
         has_verdicts = not any(matches(column.names, _VERDICT.names) for column in wanted)
-        records = read_table(path, [*wanted, _VERDICT] if has_verdicts else wanted, self.encoding, reader.notes.append)
+        say = say or reader.notes.append
+        columns = [*wanted, _VERDICT] if has_verdicts else wanted
+        records = read_table(path, columns, self.encoding, say, self._where_for(path, say))
         return _usable(map(_unguarded, records), wanted, table, path.name, reader, may_lack)
 
-    def labelled(self, records: Iterable[Record], reader: Reader) -> list[tuple[Record, Labelled]]:
+    def _where_for(self, table: Path, say: Say) -> str | None:
+        """One `where` serves all of a dataset's tables, and what picks a log's records may mean nothing in `train`."""
+        if not self.where or not (keys := roots(self.where)):
+            return self.where
+        first = islice(read_table(table, text_columns(self.text), self.encoding), 1000)
+        if any(search(json.dumps(key), record.row.record) is not None for record in first for key in keys):
+            return self.where
+        say(f"{table.name} has no column {keys[0]!r} for `where`, so all its rows were read")
+        return None
+
+    def labelled(
+        self, records: Iterable[Record], reader: Reader, is_traffic: bool = True
+    ) -> list[tuple[Record, Labelled]]:
         """Records whose text is followed by a label, without each file's tail that nobody has labelled yet."""
-        records, at = list(records), len(text_columns(self.text))
-        last = {record.file: i for i, record in enumerate(records) if record.cells[at].strip()}
+        at = len(text_columns(self.text))
+        records = one_label_each(records, at)
+        last = {record.file: i for i, record in enumerate(records) if record.cells[at].strip() or record.about_label}
         reached = [i <= last.get(record.file, -1) for i, record in enumerate(records)]
         labels = [(record.file, record.cells[at].strip()) for record in compress(records, reached)]
         # Sorting by label puts the blanks last, wherever they were.
@@ -107,16 +134,18 @@ class OwnData:
         rows = []
         for record, is_reached in zip(records, reached, strict=True):
             example, name, file = record.cells[:at], record.cells[at].strip(), record.file.name
-            lacks = "text" if not all(example) else "" if name or self.blank_is_outside else "label"
-            if is_reached or keeps_tails:
-                rows.append((record, Labelled(example, None if lacks else name, f"{file}, {record.place}", lacks)))
+            has_label = name or (self.blank_is_outside and not record.about_label)
+            lacks = "text" if not all(example) else "" if has_label else "label"
+            if (is_reached or keeps_tails) and (is_traffic or not lacks):
+                place, is_outside = f"{file}, {record.place}", record.about_label == OUTSIDE
+                rows.append((record, Labelled(example, None if lacks else name, place, lacks, is_outside=is_outside)))
             else:
-                reader.dropped[f"no label in {file}"] += 1
+                reader.dropped[f"{record.about_label or 'no label'} in {file}"] += 1
         return rows
 
     def refuse_picked(self, table: str) -> None:
         """For a table that stands for the traffic, since a certificate holds only on a random sample."""
-        for file in tables_in(Path(table)):
+        for file in every_table(Path(table)):
             if is_picked(file, self.text, self.encoding):
                 raise InputError(
                     f"{file} holds rows that were picked, not drawn at random, so it cannot stand for the traffic; "
@@ -156,17 +185,19 @@ class OwnData:
             dataset, where = reader.fetch(HubDataset(hub, self.config or "", (), ""), table), f"{hub} ({table})"
             _refuse_too_many(len(dataset), where)
             wanted, arrow = (*text_columns(self.text), label_column(self.label)), dataset.with_format("arrow")
-            rows = read_arrow(dataset.features.arrow_schema, lambda _: arrow.iter(4096), wanted, where)
-            records = _usable(records_of(rows, wanted, where), wanted, where, table, reader, may_lack)
+            rows = read_arrow(dataset.features.arrow_schema, lambda _: arrow.iter(4096), wanted)
+            records = _usable(records_of(rows, TableFile(Path(where), wanted)), wanted, where, table, reader, may_lack)
         else:
             records = self.records(table, [label_column(self.label)], reader, may_lack)
-        return _by_split(self.labelled(records, reader), hub or table)
+        return _by_split(self.labelled(records, reader, is_traffic), hub or table)
 
 
 def is_picked(file: Path, text: Sequence[str] | None, encoding: str | None) -> bool:
     """Whether a file holds rows that were picked, and so are no sample of the traffic."""
-    first = islice(read_table(file, text_columns(text), encoding), 1)
-    return any(matches(record.header, [PICKED_BECAUSE]) for record in first)
+    with suppress(NotATable):
+        first = islice(read_table(file, text_columns(text), encoding), 1)
+        return any(matches(record.header, [PICKED_BECAUSE]) for record in first)
+    return False
 
 
 def _unguarded(record: Record) -> Record:
@@ -206,12 +237,14 @@ def _usable(
             raise InputError(f"{where} has over {MOST_CLASSES:,} classes; check the column named by `label`")
         return bool(matches([label], last_column.names))
 
-    count = filled = 0
+    count = filled = several = 0
     for record in records:
         cells = record.cells
         empty = [column.setting for i, column in required if not cells[i].strip()]
         is_turned_down = cells[len(wanted) :] in (("reject",), ("ignore",))
-        if needed := [setting for setting in empty if setting not in may_lack]:
+        # Several people's labels for one message are weighed together, once all have been read.
+        is_weighed_later = record.task is not None or record.about_label in (PASSED, SEVERAL)
+        if needed := [each for each in empty if each not in may_lack and not (each == "label" and is_weighed_later)]:
             reader.dropped[f"no {needed[0]} in {name}"] += 1
         elif is_turned_down and may_lack != TRAFFIC_MAY_LACK:
             reader.dropped[f"the answer is reject or ignore in {name}"] += 1
@@ -224,17 +257,27 @@ def _usable(
             if is_turned_down and last_column.setting == "label":
                 cells, empty = (*cells[:last], "", *cells[last + 1 :]), ["label"]
             filled += not empty
-            yield record._replace(cells=cells[: len(wanted)])
+            several += record.about_label == SEVERAL
+            yield record._replace(cells=cells[: len(wanted)], row=NO_ROW)
+    if several and not filled:
+        raise InputError(
+            f"the rows of {where} have several labels each; name one with `label`, as a JMESPath expression"
+        )
     if not filled:
         raise InputError(f"{where} has no row with every one of its cells filled in; check `text` and `label`")
 
 
-def _refuse_oversized(path: Path) -> None:
-    """Takes a file or a folder of them."""
-    tables = tables_in(path)
-    if sum(table.stat().st_size for table in tables) > MOST_BYTES:
+def refuse_oversized(path: Path) -> None:
+    """Takes a file, a folder or a zip. What is compressed is counted as it streams by, up to the limit."""
+    tables = every_table(path)
+    size, rows = sum(map(stored_size, tables)), 0
+    for table in tables:
+        if size <= MOST_BYTES:
+            unpacked, its_rows = _measured(table, MOST_BYTES - size + stored_size(table))
+            size, rows = size + max(unpacked - stored_size(table), 0), rows + its_rows
+            _refuse_too_many(rows, path)
+    if size > MOST_BYTES:
         raise InputError(f"{path} is over {MOST_BYTES >> 30} GiB; give a sample of its rows")
-    _refuse_too_many(sum(map(_rows_at_least, tables)), path)
 
 
 def _refuse_too_many(rows: int, table: object) -> None:
@@ -242,26 +285,21 @@ def _refuse_too_many(rows: int, table: object) -> None:
         raise InputError(f"{table} has over {MOST_ROWS:,} rows; give a sample of them")
 
 
-def _rows_at_least(table: Path) -> int:
-    """A file that cannot be opened counts for nothing here: its reader says what is wrong with it."""
+def _measured(table: Path, most_bytes: int) -> tuple[int, int]:
+    """Its bytes and rows, at least. One that cannot be opened counts for nothing: its reader says what is wrong."""
     import pyarrow.parquet
 
-    try:
-        if table.suffix.lower() == ".parquet":
-            return int(pyarrow.parquet.read_metadata(table).num_rows)
-        # A .json file may spread a row over many lines, and a workbook has no lines.
-        return 0 if table.suffix.lower() in (".json", ".xlsx") else _unquoted_lines(table) - 1
-    except (OSError, ValueError, pyarrow.ArrowException):
-        return 0
-
-
-def _unquoted_lines(table: Path) -> int:
-    lines, in_quotes = 0, False
-    with table.open("rb") as file:
-        for block in iter(partial(file.read, 2**20), b""):
-            between_quotes = block.replace(b'\\"', b"").split(b'"')
-            lines += b"".join(between_quotes[in_quotes::2]).count(b"\n")
+    name = FileName.of(table)
+    # A .json file may spread a row over many lines, and a workbook has no lines.
+    has_lines = name.format not in (".json", ".xlsx")
+    size, lines, in_quotes = 0, 0, False
+    with suppress(OSError, ValueError, RuntimeError, pyarrow.ArrowException, *BROKEN_STREAM), open_bytes(table) as file:
+        if name.format == ".parquet":
+            return 0, int(pyarrow.parquet.read_metadata(file).num_rows)
+        for block in iter(partial(file.read, 2**20), b"") if has_lines or name.compression else ():
+            between_quotes = block.replace(b'\\"', b"").split(b'"') if has_lines else [b""]
+            size, lines = size + len(block), lines + b"".join(between_quotes[in_quotes::2]).count(b"\n")
             in_quotes ^= len(between_quotes) % 2 == 0
-            if lines > MOST_ROWS + 1:
+            if lines > MOST_ROWS + 1 or size > most_bytes:
                 break
-    return lines
+    return size, max(lines - 1, 0)

@@ -16,7 +16,7 @@ from calibrant.data.labels import match_label
 from calibrant.data.predictions.table import Answer, AnswerColumns, AnswerParser, AnswerTable, read_answers
 from calibrant.deploy.runtime.manifest import TableColumns
 from calibrant.errors import InputError
-from calibrant.files.columns import Column, matches, text_columns
+from calibrant.files.columns import Column, kept_columns, matches, text_columns
 from calibrant.files.table import read_table
 from calibrant.models.formats import Columns, Example, Model, ModelRecord, format_named, open_model
 from calibrant.outputs.columns import answers_as_columns
@@ -27,11 +27,14 @@ class TableOptions:
     """How to read a table of messages. The fields are the flags of `calibrant predict`."""
 
     text: Sequence[str] | None = None
-    keep: Sequence[str] = ()
+    keep: Sequence[str | Column] = ()
     encoding: str | None = None
     predicted: str | None = None
     score: str | None = None
     say: Callable[[str], None] = lambda _: None
+    where: str | None = None
+    # For logs. It is given the place of each line that cannot be read, and that line is left out.
+    damaged: Callable[[str], None] | None = None
 
 
 class Given(NamedTuple):
@@ -117,9 +120,9 @@ class OwnModel(Answerer):
     def read(self, path: Path, options: TableOptions) -> Iterator[Answer]:
         if options.predicted or options.score:
             raise InputError("this export runs its own model; leave out --predicted and --score")
-        texts, kept = text_columns(options.text), [Column("--keep", (name,)) for name in options.keep]
-        records = read_table(path, [*texts, *kept], options.encoding, options.say)
-        return (Answer(each.cells[: len(texts)], None, None, {}, each.cells[len(texts) :]) for each in records)
+        texts, kept = text_columns(options.text), kept_columns(options.keep)
+        records = read_table(path, [*texts, *kept], options.encoding, options.say, options.where, options.damaged)
+        return (Answer(each.cells[: len(texts)], None, None, {}, each.cells[len(texts) :], each) for each in records)
 
     def _fingerprint(self) -> str:
         return format_named(self._record.kind).fingerprint(self._folder) if self._record else ""
@@ -152,14 +155,11 @@ class GivenAnswers(Answerer):
         return answers_as_columns(numbers, scores, chances, len(self.classes))
 
     def read(self, path: Path, options: TableOptions) -> Iterator[Answer]:
-        # The columns that the run had, where this table has them too. Otherwise they are found by their usual names.
-        header, own = AnswerTable(str(path)).header(options.text, options.encoding), self.columns
-        predicted, score = (name if name and matches(header, [name]) else None for name in (own.predicted, own.score))
-        table = AnswerTable(
-            str(path), options.predicted or predicted, options.score or score, own.probabilities or None
-        )
-        reading: dict[str, Any] = {name: getattr(options, name) for name in ("text", "keep", "encoding", "say")}
-        for row in read_answers(table, self.classes, own.out_of_scope, **reading):
+        own = self.columns
+        table = AnswerTable(str(path), options.predicted, options.score, own.probabilities or None)
+        names = ("text", "keep", "encoding", "say", "where", "damaged")
+        reading: dict[str, Any] = {name: getattr(options, name) for name in names}
+        for row in read_answers(table, self.classes, own.out_of_scope, fitted=(own.predicted, own.score), **reading):
             if (own.score and row.score is None) or (own.probabilities and not row.probabilities):
                 raise InputError(
                     f"{path} lacks the vendor's scores, which this export needs; name their column with --score"

@@ -24,7 +24,9 @@ from calibrant.deploy.runtime.manifest import Manifest
 from calibrant.deploy.runtime.spelling import Spelling
 from calibrant.errors import InputError
 from calibrant.files.columns import USUAL_TEXT, text_columns
+from calibrant.files.listing import each_table
 from calibrant.files.table import read_table
+from calibrant.files.table_file import Say, silent
 from calibrant.models.checkpoints.folders import locate
 from calibrant.models.formats import Example, format_named
 from calibrant.outputs.columns import as_logits
@@ -184,13 +186,18 @@ class Predictor:
 
     def read_messages(self, path: Path, options: TableOptions) -> Iterator[Answer]:
         """Streams a table's rows. Unless `options` name them, its texts are in the columns that the run had."""
-        usual: Sequence[str] | None = ("text", "text_pair") if self.manifest.takes_pairs else None
-        if not options.text and (own := self.manifest.text_columns):
-            with suppress(InputError):
-                next(read_table(path, text_columns(own), options.encoding), None)
-                usual = own
-        options = replace(options, text=options.text or usual)
-        return self.answerer.read(path, options)
+
+        def read(file: Path, say: Say) -> Iterator[Answer]:
+            usual: Sequence[str] | None = ("text", "text_pair") if self.manifest.takes_pairs else None
+            if not options.text and (own := self.manifest.text_columns):
+                with suppress(InputError):
+                    next(
+                        read_table(file, text_columns(own), options.encoding, damaged=options.damaged and silent), None
+                    )
+                    usual = own
+            return self.answerer.read(file, replace(options, text=options.text or usual, say=say))
+
+        return each_table(path, read, options.say)
 
     def predict_file(self, path: Path, options: TableOptions) -> Iterator[tuple[Answer, Prediction]]:
         """Each row of a table of any length with its prediction, a batch at a time."""

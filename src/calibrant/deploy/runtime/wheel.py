@@ -17,6 +17,7 @@ from calibrant._version import __version__
 # Each is also a line of pyproject.toml.
 REQUIREMENTS = (
     "chardet>=7.7",
+    "jmespath>=1.0.1",
     "mmh3>=5.0",
     "numpy>=2.0",
     "onnxruntime>=1.32",

@@ -1,0 +1,319 @@
+"""What vendors and labelling tools write, as data. docs/data.md lists these layouts, and layouts.py applies them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Each field but `name`, `file`, `beside`, `each` and `joined_by` is a JMESPath expression.
+
+    The first that fits is taken. One that has only `records` is a wrapping, and what it holds is recognised in turn.
+    """
+
+    name: str
+    # True of one of a file's first records.
+    when: str
+    # The records that one of the file's own holds.
+    records: str = ""
+    # True of those that are a person's message.
+    only: str = ""
+    text: str = ""
+    label: str = ""
+    predicted: str = ""
+    score: str = ""
+    time: str = ""
+    id: str = ""
+    # These three see the fields above too: the classifier gave up, the label means out of scope, the labeller passed.
+    refusal: str = ""
+    outside: str = ""
+    passed: str = ""
+    # Equal for the records that are several people's labels for one message.
+    task: str = ""
+    # A pattern for the files of a project that hold its rows. The other JSON files under its `root` hold none.
+    file: str = ""
+    # The file, relative to that root, whose content the record has as `about`. It has the pattern's groups too.
+    beside: str = ""
+    # A pattern for the columns of questions. Each gets the `label` in which <question> is the pattern's group.
+    each: str = ""
+    # The column by which the other tables of the folder give a record its text, if it has none.
+    joined_by: str = ""
+
+    @property
+    def gives_columns(self) -> bool:
+        """False of a wrapping."""
+        return bool(self.text or self.label or self.predicted)
+
+
+_PROJECT = r"(?P<root>(?:.*/)?)"
+_DIALOGFLOW = "from_json(queryResult || jsonPayload.queryResult || response.queryResult)"
+_WATSON_INTENTS = "(response.output.intents || response.intents || output.intents || intents)[]"
+_AZURE = "(from_json(Response || result) || @)"
+_PIPELINE = "from_json(prediction || predictions || pred || preds || output || outputs || result || results || scores)"
+_LIKELIEST = f"max_by([{_PIPELINE}][][], &score)"
+_COMPLETION = (
+    "response.body | (choices[0] | message.content || message.tool_calls[0].function.arguments || text)"
+    " || (output[?type == 'message'].content[].text | [0])"
+)
+_NAMES = ("label", "intent", "class", "category", "choice", "sentiment", "topic")
+_NAMED_LABEL = " || ".join(_NAMES)
+_ANNOTATIONS = "(annotations || completions)[?!was_cancelled && !skipped] | ([?ground_truth] || @)"
+_CHOSEN = f"{_ANNOTATIONS} | [].result[] | [?value.choices || value.taxonomy]"
+_IS_NAMED = " || ".join(f"from_name == '{name}'" for name in _NAMES[:4])
+
+
+def _only_value(of: str) -> str:
+    return f"(length({of}) == `1` && values({of})[0] || `null`)"
+
+
+LAYOUTS = (
+    # Wrappings
+    Layout(
+        "CloudWatch's events",
+        when="(events || logEvents)[0] | message && timestamp && !event",
+        records="events || logEvents",
+    ),
+    Layout(
+        "CloudWatch's query results",
+        when="results[0][?field == '@message']",
+        records="""results[*].{"@message": [?field == '@message'].value | [0],
+                               "@timestamp": [?field == '@timestamp'].value | [0]}""",
+    ),
+    Layout(
+        "JSON in CloudWatch's messages",
+        when="""("@message".* || message.* && (ingestionTime || eventId || logStreamName || id && timestamp))
+                || message.inputTranscript""",
+        records="""[merge({timestamp: timestamp || "@timestamp"}, from_json(message || "@message"))]""",
+    ),
+    Layout(
+        "Rasa's trackers",
+        when="events[0].event",
+        records="spread({sender_id: sender_id || conversation_id}, from_json(events))",
+    ),
+    Layout("Rasa's SQL tracker store", when="type_name && data.event", records="[merge(@, from_json(data))]"),
+    Layout("Rasa's evaluation", when="intent_evaluation.predictions", records="intent_evaluation.predictions"),
+    Layout("pages of Watson's logs", when="logs[0].request", records="logs"),
+    Layout(
+        "Label Studio's stored annotations",
+        when="task.data && has(@, 'result')",
+        records="[{id: task.id, data: task.data, annotations: [@]}]",
+    ),
+    # Training projects
+    Layout(
+        "a Dialogflow ES agent",
+        file=_PROJECT + r"intents/(?P<intent>[^/]+)_usersays_(?P<language>[\w-]+)\.json",
+        beside="intents/{intent}.json",
+        when="data[0].text",
+        only="!isTemplate",
+        text="join('', data[].text)",
+        label="about.name || intent",
+        outside="about.fallbackIntent",
+    ),
+    Layout(
+        "a Dialogflow CX agent",
+        file=_PROJECT + r"intents/(?P<intent>[^/]+)/trainingPhrases/(?P<language>[\w-]+)\.json",
+        beside="intents/{intent}/{intent}.json",
+        when="about",
+        records="spread({about: about, language: language}, trainingPhrases)",
+        text="join('', parts[].text)",
+        label="about.displayName",
+        outside="about.isFallback || label == 'Default Negative Intent'",
+    ),
+    Layout(
+        "Dialogflow's intents",
+        when="(intents[] || [@])[?displayName && trainingPhrases]",
+        records="(intents || [@])[].spread({intent: displayName, isFallback: isFallback}, trainingPhrases)[]",
+        text="join('', parts[].text)",
+        label="intent",
+        outside="isFallback",
+    ),
+    Layout(
+        "a Watson skill",
+        when="(workspace || @).intents[?intent && examples[0].text]",
+        records="""(workspace || @) | [intents[].spread({intent: intent}, examples)[],
+                   spread({intent: 'Irrelevant', is_counterexample: `true`}, counterexamples)][]""",
+        label="intent",
+        outside="is_counterexample",
+    ),
+    Layout(
+        "a LUIS app",
+        when="luis_schema_version && utterances",
+        records="utterances",
+        label="intent",
+        outside="intent == 'None'",
+    ),
+    Layout(
+        "a CLU project",
+        when="assets.utterances",
+        records="assets.utterances",
+        label="intent",
+        outside="intent == 'None'",
+    ),
+    # Answers and logs
+    Layout(
+        "Rasa's events",
+        when="event == 'user' && parse_data",
+        # A button sends /intent, and a reminder EXTERNAL: intent. The classifier sees neither.
+        only="event == 'user' && text && !starts_with(text, '/') && !starts_with(text, 'EXTERNAL: ')",
+        text="text",
+        predicted="parse_data.intent.name",
+        score="parse_data.intent.confidence",
+        time="timestamp",
+        id="message_id || parse_data.message_id",
+    ),
+    Layout(
+        "Rasa's test results",
+        file=_PROJECT + r"intent_(?:errors|successes)\.json",
+        when="intent_prediction",
+        label="intent",
+        predicted="intent_prediction.name",
+        score="intent_prediction.confidence",
+    ),
+    Layout(
+        "Dialogflow's answers",
+        when=f"({_DIALOGFLOW} || @) | queryText && (has(@, 'intentDetectionConfidence') || intent.displayName"
+        " || languageCode) || match.matchType",
+        records=f"[merge(@, {_DIALOGFLOW} || `{{}}`)]",
+        only="(queryText || text || transcript)"
+        " && !contains(['PARAMETER_FILLING', 'DIRECT_INTENT', 'NO_INPUT', 'EVENT'], match.matchType)",
+        text="queryText || text || transcript",
+        predicted="match.intent.displayName || intent.displayName",
+        score="not_null(match.confidence, intentDetectionConfidence)",
+        time="timestamp || request_time || time",
+        id="responseId || jsonPayload.responseId || response.responseId || insertId || id",
+        refusal="is_true(intent.isFallback) || action == 'input.unknown' || match.matchType == 'NO_MATCH'",
+    ),
+    Layout(
+        "Lex V2's answers",
+        when="interpretations[0].intent || inputTranscript && sessionState",
+        only="inputTranscript || !has(@, 'inputTranscript')",
+        text="inputTranscript",
+        predicted="interpretations[0].intent.name || sessionState.intent.name",
+        score="interpretations[0] | nluConfidence.score || nluConfidence",
+        time="timestamp",
+        id="requestId",
+        refusal="is_true(missedUtterance)",
+    ),
+    Layout(
+        "Lex V1's answers",
+        when="has(@, 'nluIntentConfidence') || inputTranscript && has(@, 'missedUtterance')",
+        only="inputTranscript || !has(@, 'inputTranscript')",
+        text="inputTranscript",
+        predicted="intentName || intent",
+        score="nluIntentConfidence.score || nluIntentConfidence",
+        time="timestamp",
+        id="requestId",
+        refusal="is_true(missedUtterance)",
+    ),
+    Layout(
+        "Watson's answers",
+        when=f"({_WATSON_INTENTS} | [?intent && has(@, 'confidence')]) || request.input && request_timestamp",
+        only="request.input.text || input.text || !(has(@, 'request') || has(@, 'input'))",
+        text="request.input.text || input.text",
+        predicted=f"max_by({_WATSON_INTENTS}, &confidence).intent",
+        score=f"max({_WATSON_INTENTS}.confidence)",
+        time="request_timestamp",
+        id="log_id",
+    ),
+    Layout(
+        "LUIS's or CLU's answers",
+        when=f"{_AZURE} | topScoringIntent || prediction.topIntent || query && intents[?intent && has(@, 'score')]",
+        text=f"Query || {_AZURE}.query",
+        # A log's intents are in no order.
+        predicted=f"{_AZURE} | topScoringIntent.intent || prediction.topIntent || max_by(intents, &score).intent",
+        score=f"{_AZURE} | topScoringIntent.score || max(intents[].score || prediction.intents.*.score"
+        " || prediction.intents[].confidenceScore)",
+        time="""utc_time("UTC DateTime", '%m/%d/%Y %H:%M:%S') || "UTC DateTime" """,
+        refusal="predicted == 'None'",
+    ),
+    Layout(
+        "OpenAI's batch output",
+        when="custom_id && (response.body || has(@, 'response') && error)",
+        joined_by="custom_id",
+        predicted=f"{_COMPLETION} | {_NAMED_LABEL} || {_only_value('from_json(@)')} || @",
+        score=f"({_COMPLETION} | confidence || score) || (response.body | (choices[0].logprobs.content[].logprob"
+        " || output[].content[].logprobs[].logprob || `null`) | exp(sum(@)))",
+        time="response.body.created || response.body.created_at",
+        id="id",
+    ),
+    Layout(
+        "OpenAI's batch input",
+        when="custom_id && (body.messages || body.input || body.prompt)",
+        text="body | ((messages || input)[?role == 'user'].content | [-1] | join(' ', [].text || `null`) || @)"
+        " || input || prompt",
+    ),
+    # Labels
+    Layout(
+        "Label Studio's tasks",
+        when="data.* && (has(@, 'annotations') || has(@, 'completions'))",
+        records="[merge(from_json(data), @)]",
+        text=f"data.text || {_only_value('data')}",
+        label=f"{_CHOSEN} | ([?{_IS_NAMED}] || @)[].value | [].choices[] || [].taxonomy[*].join('/', @)",
+        passed="annotations || completions || cancelled_annotations > `0`",
+        task="id",
+    ),
+    Layout(
+        "Label Studio's table",
+        when="has(@, 'annotation_id') && has(@, 'annotator')",
+        label=f"{_NAMED_LABEL} || taxonomy | [0].taxonomy[*].join('/', @) || @",
+        passed="annotation_id",
+        task="id",
+    ),
+    Layout(
+        "Argilla's records",
+        when="keys(@)[?ends_with(@, '.responses')]",
+        each=r"(.+)\.responses",
+        label="""zip(from_json("<question>.responses"), from_json("<question>.responses.status") || `[]`)
+                 [?[1] != 'draft' && [1] != 'discarded'][0]""",
+        passed="""from_json("<question>.responses")""",
+    ),
+    Layout(
+        "Argilla's nested records",
+        when="fields.* && has(@, 'responses')",
+        records="[merge(from_json(fields), @)]",
+        each=r"responses\.(.+)",
+        text=f"fields.text || {_only_value('fields')}",
+        # Where a response has no status, only its record's tells that it was submitted.
+        label="""responses."<question>"[?status == 'submitted'].value
+                 || (status != 'pending' && responses."<question>"[?!status].value || `null`)""",
+        passed="""responses."<question>" """,
+    ),
+    Layout(
+        "Argilla 1's feedback records",
+        when="keys(@)[?ends_with(@, '-suggestion')]",
+        each=r"(.+)-suggestion",
+        label=""" "<question>"[?status == 'submitted'].value""",
+        passed="""from_json("<question>")""",
+    ),
+    Layout(
+        "Argilla 1's records",
+        when="has(@, 'annotation') && has(@, 'annotation_agent')",
+        text="text || inputs.text",
+        label="[@][?status != 'Discarded' && status != 'Edited'].annotation",
+        predicted=f"{_LIKELIEST}.label",
+        score=f"{_LIKELIEST}.score",
+        passed="status == 'Discarded'",
+    ),
+    Layout(
+        "doccano's export",
+        when="has(@, 'id') && (type(from_json(Comments)) == 'array' || has(@, 'annotation_approver')"
+        " || text && type(cats) == 'array' || type(data) == 'string' && has(@, 'label') && !has(@, 'text'))",
+        text="text || data",
+        label="not_null(cats, label, labels)",
+        task="id",
+    ),
+    # Last, since a labelling tool may keep such answers beside its labels
+    Layout(
+        "a zero-shot pipeline's answers",
+        when=f"[@, {_PIPELINE}][?sequence && labels[0] && scores[]]",
+        records=f"[merge(@, [@, {_PIPELINE}][?sequence] | [0])]",
+        text="sequence",
+        predicted="labels[0]",
+        score="scores[0]",
+    ),
+    Layout(
+        "a transformers pipeline's answers",
+        when=f"{_LIKELIEST} | has(@, 'label')",
+        predicted=f"{_LIKELIEST}.label",
+        score=f"{_LIKELIEST}.score",
+    ),
+)
