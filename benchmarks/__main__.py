@@ -22,12 +22,13 @@ _STAGES = {
     "fitting": "fitting",
     "serving": "serving",
     "shipping": "shipping",
+    "hosting": "hosting",
     "grid": "pipelines",
     "short_job": "pipelines",
     "growth": "pipelines",
     "sweep": "pipelines",
 }
-_SLOW = ("precision", "recall", "wide_recall", "serving", "shipping", "grid", "growth")
+_SLOW = ("precision", "recall", "wide_recall", "serving", "shipping", "hosting", "grid", "growth")
 
 
 def main() -> None:

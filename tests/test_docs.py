@@ -24,7 +24,7 @@ from calibrant.suites.loading import parse_suite
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # Commands that stay up, take hours, or need a suite or labels that their page only describes.
-NOT_RUN = re.compile(r"calibrant (ui|serve|baseline|run paper)|--model small|--labels")
+NOT_RUN = re.compile(r"calibrant (ui|serve|host|baseline|run paper)|--model small|--labels")
 
 
 def blocks(page, language=r"\w+"):

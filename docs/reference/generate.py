@@ -24,7 +24,19 @@ _NOTICE = "<!-- `make reference` writes this page from the code. -->"
 
 # What users and plugin authors import, by module. A class is followed by the members that they call or write.
 _PUBLIC = {
-    "calibrant": ["run", "sql", "suite", "compare", "thresholds", "export", "load", "check", "monitor", "merge"],
+    "calibrant": [
+        "run",
+        "sql",
+        "suite",
+        "compare",
+        "thresholds",
+        "export",
+        "load",
+        "host",
+        "check",
+        "monitor",
+        "merge",
+    ],
     "calibrant.errors": ["InputError", "UnavailableError", "RunError"],
     "calibrant.metrics": ["ece", "equal_mass_ece", "smooth_ece", "classwise_ece", "aurc", "auroc", "prauc", "fpr95"],
     "calibrant.calibrators": [

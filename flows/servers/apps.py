@@ -13,6 +13,8 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
+from calibrant.loopback import is_local_request
+
 
 def prefect() -> Any:
     from prefect.server.api.server import create_app
@@ -55,11 +57,7 @@ def _guarded(app: Any, is_closed: Callable[[str], bool] = lambda _: False) -> An
     """Refuses other sites' pages, and other host names, which a site can point at this address."""
 
     async def guard(scope: dict[str, Any], receive: Any, send: Any) -> None:
-        headers = dict(scope.get("headers", ()))
-        host = headers.get(b"host", b"")
-        is_local = host.partition(b":")[0] in (b"127.0.0.1", b"localhost")
-        is_own_page = headers.get(b"origin") in (None, b"http://" + host)
-        if scope["type"] == "lifespan" or (is_local and is_own_page and not is_closed(scope["path"])):
+        if scope["type"] == "lifespan" or (is_local_request(dict(scope["headers"])) and not is_closed(scope["path"])):
             await app(scope, receive, send)
         else:
             await PlainTextResponse("Forbidden", 403)(scope, receive, send)

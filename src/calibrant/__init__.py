@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 from calibrant._environment import keep_libraries_offline
 from calibrant._version import __version__ as __version__
-from calibrant.api import check, compare, export, merge, monitor, run, sql, suite, thresholds
+from calibrant.api import check, compare, export, host, merge, monitor, run, sql, suite, thresholds
 
 if TYPE_CHECKING:
     from calibrant.deploy.runtime.predictor import Predictor
 
-__all__ = ["check", "compare", "export", "load", "merge", "monitor", "run", "sql", "suite", "thresholds"]
+__all__ = ["check", "compare", "export", "host", "load", "merge", "monitor", "run", "sql", "suite", "thresholds"]
 
 keep_libraries_offline()
 
@@ -27,5 +27,4 @@ def load(
     """
     from calibrant.deploy.runtime.predictor import Predictor
 
-    log_path = Path(log).expanduser().absolute() if log else None
-    return Predictor(Path(folder).expanduser().resolve(), model, log_path, log_texts)
+    return Predictor(folder, model, log, log_texts)

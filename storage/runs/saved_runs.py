@@ -151,7 +151,7 @@ class SavedRun(ModelOutputs):
 
     def origin(self) -> Origin:
         """What an export needs besides a calibration."""
-        return replace(self.record.outputs.located_origin(self.store.artifacts), run=self.dimensions["run_id"])
+        return replace(self.record.outputs.located_origin(self.store.artifacts), run=str(self.dimensions["run_id"]))
 
 
 def checkpoints_of(connection: Any, run_id: str) -> list[dict[str, Any]]:

@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tomllib
 import zipfile
 
+import httpx
 import numpy as np
 import pytest
 from checkpoints import CASES, NEW_TEXTS, build, overwrite, save
@@ -15,7 +17,7 @@ from helpers import ROOT, built_once, record_run, sql, tiny_suite
 from travel import table_suite, vendor_rows
 
 import calibrant
-from calibrant.deploy.runtime.wheel import REQUIREMENTS, write_wheel
+from calibrant.deploy.runtime.wheel import HOST_REQUIREMENTS, REQUIREMENTS, write_wheel
 from calibrant.errors import InputError, RunError
 from calibrant.models.checkpoints.folders import PROBES
 from calibrant.models.formats import ModelRecord, open_model
@@ -139,7 +141,8 @@ def test_a_head_and_a_vendors_reference_encoder_convert(tiny_model, tmp_path):
 
 
 def test_the_runtime_asks_for_what_the_project_does():
-    assert set(REQUIREMENTS) <= set(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert {*REQUIREMENTS, *HOST_REQUIREMENTS} <= set(project["dependencies"])
 
 
 @pytest.mark.slow
@@ -170,3 +173,13 @@ def test_the_runtime_alone_gives_the_same_decisions(int8, finished, tested, tmp_
     with_torch = calibrant.export("tiny", tmp_path / "torch", store=finished.store).folder
     for refused in (command("run", "demo"), command("predict", with_torch, tmp_path / "in.csv")):
         assert refused.returncode == 2 and "needs the full calibrant" in refused.stderr
+
+    assert "[host]" in command("host", int8[0]).stderr
+    subprocess.run([sys.executable, "-m", "pip", *install[:-1], f"{install[-1]}[host]"], check=True)
+    with subprocess.Popen([python, "-m", "calibrant", "host", int8[0], "--port", "0"], stderr=subprocess.PIPE) as host:
+        try:
+            address = re.search(r"http://[^,]+", host.stderr.readline().decode())[0]
+            (served,) = httpx.post(address, json={"messages": [{"text": texts[0]}]}, timeout=60).json()["answers"]
+        finally:
+            host.terminate()
+    assert [served["label"], served["decision"], host.returncode] == [light[0][0], light[0][2], 0]

@@ -5,7 +5,7 @@ What a command would say beside a table is the list `frame.attrs["notes"]`.
 """
 
 from calibrant.api.choosing import check, compare, thresholds
-from calibrant.api.deploying import Export, export, monitor
+from calibrant.api.deploying import Export, export, host, monitor
 from calibrant.api.runs import merge, run, sql, suite
 
-__all__ = ["Export", "check", "compare", "export", "merge", "monitor", "run", "sql", "suite", "thresholds"]
+__all__ = ["Export", "check", "compare", "export", "host", "merge", "monitor", "run", "sql", "suite", "thresholds"]

@@ -1,6 +1,6 @@
 """Writing an export, and looking after it while it serves."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -107,6 +107,36 @@ def export(
 
         logged = log_model(Store(store).create(), folder)
     return Export(folder, candidate.method, certificate, tuple(notes), logged, conversion)
+
+
+def host(
+    folder: Location,
+    *,
+    port: int = 8080,
+    host: str = "127.0.0.1",
+    log: Location | None = None,
+    no_texts: bool = False,
+    model: Location | None = None,
+    say: Callable[[str], None] = print,
+) -> None:
+    """Answers messages over HTTP with one export, until SIGTERM or Ctrl-C.
+
+    Args:
+        port: 0 for any that is free.
+        host: The address to listen on. Any but a loopback address needs a key in $CALIBRANT_HOST_KEY.
+        log: As for `load`, and so is `model`.
+        no_texts: Leaves the messages' texts out of the log.
+        say: Is given one line with the address, once the export is loaded.
+    """
+    try:
+        from calibrant.deploy.runtime import server
+    except ModuleNotFoundError as error:
+        raise InputError(f"host needs {error.name}; install the runtime's wheel with its extra, [host]") from error
+    from calibrant.deploy.runtime.predictor import Predictor
+
+    key = server.key_in_environment()
+    with server.listen(host, port, key) as listener:
+        server.serve(Predictor(folder, model, log, not no_texts), listener, key, say)
 
 
 def monitor(

@@ -180,6 +180,13 @@ def _add_uses_of_exports(commands: Any) -> None:
     predict.add_argument("--keep", metavar="COLUMN", action="append", default=[], help="one to copy, such as an id")
     predict.add_argument("--format", choices=("csv", "jsonl"), help="default: by the ending of --out, else csv")
 
+    host = _command(commands, "host", "host", "answer messages over HTTP with an export", "--model")
+    host.add_argument("folder", type=_path, help="a folder that `calibrant export` wrote")
+    host.add_argument("--port", type=int, default=8080, help="0 for any that is free (default: 8080)")
+    host.add_argument("--host", default="127.0.0.1", help="any but a loopback address needs $CALIBRANT_HOST_KEY")
+    host.add_argument("--log", metavar="DIR", help="append every answer to decisions.jsonl here, or to a .jsonl file")
+    host.add_argument("--no-texts", action="store_true", help="leave the messages' texts out of the log")
+
     purpose = "estimate how an export is doing from its logs, and exit 1 on an alarm"
     monitor = _command(commands, "decide", "monitor", purpose, *_STORE_AND_FORMAT, *_COLUMNS, "--model", "--no-texts")
     monitor.add_argument("export", help="a folder that `calibrant export` wrote")

@@ -21,8 +21,8 @@ def dispatch(argv: list[str]) -> int:
     try:
         arguments = build_parser().parse_args(argv)
         module, _, function = arguments.handler.partition(":")
-        if module != "predict":
-            require_full_package("every command but predict")
+        if module not in ("predict", "host"):
+            require_full_package("every command but predict and host")
         return int(getattr(import_module(f"calibrant.cli.{module}"), function)(arguments) or 0)
     except InputError as error:
         return _say(str(error), BAD_INPUT)

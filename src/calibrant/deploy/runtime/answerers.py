@@ -3,7 +3,7 @@
 import threading
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,6 +52,11 @@ class Answerer(ABC):
     # The labels that it can answer with.
     classes: Sequence[str]
 
+    @property
+    def takes(self) -> tuple[str, ...]:
+        """The fields that come with each text, as `host` and the decision log name them."""
+        return ()
+
     @abstractmethod
     def outputs(self, examples: Sequence[Example], given: Given) -> Columns:
         """Its columns for these messages. Raises InputError if `given` lacks something, or has too much."""
@@ -68,12 +73,19 @@ class Answerer(ABC):
         """The same for one row, under the names by which `run` and `predict` find their columns."""
         return {}
 
+    def given_in(self, messages: Sequence[Mapping[str, Any]]) -> Given:
+        """What came with messages that have the fields of `takes`. Raises InputError if one lacks any."""
+        return Given()
+
     def logged(self, given: Given) -> list[dict[str, object]]:
         """What the decision log keeps of `given`, for each message, once `outputs` has taken it. Empty for nothing."""
         return []
 
     def load(self) -> None:  # noqa: B027
         """Reads whatever it has not yet read of the export's folder."""
+
+    def require_ready(self) -> None:  # noqa: B027
+        """Raises InputError if it could answer no text."""
 
 
 class OwnModel(Answerer):
@@ -108,12 +120,16 @@ class OwnModel(Answerer):
                 self._model = model
                 survive_forks()
 
-    def outputs(self, examples: Sequence[Example], given: Given) -> Columns:
-        if given.predicted is not None:
-            raise InputError("this export runs its own model; leave out the predicted labels")
+    def require_ready(self) -> None:
         self.load()
         if self._model is None:
             raise InputError("this export holds no model; name it with model= or --model, or use predict_outputs")
+
+    def outputs(self, examples: Sequence[Example], given: Given) -> Columns:
+        if given.predicted is not None:
+            raise InputError("this export runs its own model; leave out the predicted labels")
+        self.require_ready()
+        assert self._model is not None
         with self._in_use:
             return self._model.outputs(examples)
 
@@ -134,6 +150,10 @@ class GivenAnswers(Answerer):
 
     columns: TableColumns
     classes: Sequence[str]
+
+    @property
+    def takes(self) -> tuple[str, ...]:
+        return tuple(name for name in ("predicted", "score", "probabilities") if getattr(self.columns, name))
 
     def outputs(self, examples: Sequence[Example], given: Given) -> Columns:
         columns, rows = self.columns, len(examples)
@@ -175,6 +195,20 @@ class GivenAnswers(Answerer):
             f"prob_{name}": row.probabilities.get(name, 0.0) for name in self.classes if self.columns.probabilities
         }
         return {"predicted": row.predicted or "", **({} if row.score is None else {"score": row.score}), **chances}
+
+    def given_in(self, messages: Sequence[Mapping[str, Any]]) -> Given:
+        # A refusal often comes without a score, and `outputs` tells which messages need one.
+        if any(name not in each for each in messages for name in self.takes if name != "score"):
+            raise InputError(
+                f"this export calibrates another classifier's answers; send its {' and '.join(self.takes)}"
+            )
+        chances = np.zeros((len(messages), len(self.classes)))
+        for row, each in enumerate(messages if self.columns.probabilities else ()):
+            for label, chance in (each["probabilities"] or {}).items():
+                if (number := match_label(label, self.classes)) is not None:
+                    chances[row, number] += chance
+        predicted = [each["predicted"] for each in messages] if self.columns.predicted else None
+        return Given(None, predicted, [each.get("score") for each in messages], chances)
 
     def logged(self, given: Given) -> list[dict[str, object]]:
         _, predicted, scores, probabilities = given if given.table is None else self._filled_from_table(given)

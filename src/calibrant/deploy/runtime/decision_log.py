@@ -34,6 +34,7 @@ _TEXTS = ("text", "text_pair")
 FIELDS = frozenset(
     ("log_format", "id", "time", *_OF_PREDICTION, "distance", "nearest_label", "odd_words", "text_hash", *_TEXTS)
 ) | {"predicted", "score", "probabilities"}
+_DEEPEST = 8
 _logger = logging.getLogger("calibrant")
 
 
@@ -144,13 +145,15 @@ def _opened(path: Path) -> Iterator[int]:
         os.close(file)
 
 
-def _plain(value: Any) -> Any:
-    """As strict JSON can hold it."""
+def _plain(value: Any, depth: int = 0) -> Any:
+    """As strict JSON can hold it. One message's endless nesting must not cost the others of its batch their lines."""
     value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if value is None or isinstance(value, str | int):
         return value
+    if depth > _DEEPEST:
+        return None
     if isinstance(value, Mapping):
-        return {str(name): _plain(each) for name, each in value.items()}
-    return list(map(_plain, value)) if isinstance(value, list | tuple) else str(value)
+        return {str(name): _plain(each, depth + 1) for name, each in value.items()}
+    return [_plain(each, depth + 1) for each in value] if isinstance(value, list | tuple) else str(value)

@@ -78,13 +78,14 @@ class Predictor:
 
     def __init__(
         self,
-        folder: Path,
+        folder: str | Path,
         model: str | Path | None = None,
-        log: Path | None = None,
+        log: str | Path | None = None,
         log_texts: bool = True,
         *,
         load_models: bool = True,
     ) -> None:
+        folder = Path(folder).expanduser().resolve()
         self.manifest = manifest = Manifest.read(folder)
         if manifest.needs_torch(folder) or (model and manifest.runtime == "torch"):
             require_full_package(f"the torch model of {folder}", ", or export again with --runtime onnx or onnx-int8")
@@ -112,7 +113,7 @@ class Predictor:
             spelling = Spelling.load(folder / layout.REFERENCE_ROWS)
         if Manifest.read(folder).id != self.id:
             raise InputError(f"{folder} was replaced while it was being read; load it again")
-        self.log = DecisionLog(log, log_texts, spelling) if log else None
+        self.log = DecisionLog(Path(log).expanduser().absolute(), log_texts, spelling) if log else None
         if (rule := manifest.thresholds) and rule.max_error is not None and not rule.certified:
             warnings.warn(f"{folder.name} is not certified: {rule.advice}", stacklevel=3)
 

@@ -25,6 +25,8 @@ REQUIREMENTS = (
     "rich>=14",
     "tokenizers>=0.23.3,<1",
 )
+# Those of its extra `host`.
+HOST_REQUIREMENTS = ("fastapi>=0.165", "prometheus-client>=0.20", "pydantic>=2.11.5", "uvicorn>=0.30")
 _METADATA = (
     "Metadata-Version: 2.4",
     "Name: calibrant-runtime",
@@ -33,6 +35,8 @@ _METADATA = (
     "License-Expression: Apache-2.0",
     "Requires-Python: >=3.11",
     *(f"Requires-Dist: {line}" for line in REQUIREMENTS),
+    "Provides-Extra: host",
+    *(f'Requires-Dist: {line}; extra == "host"' for line in HOST_REQUIREMENTS),
 )
 _WHEEL = ("Wheel-Version: 1.0", "Generator: calibrant", "Root-Is-Purelib: true", "Tag: py3-none-any")
 
