@@ -31,10 +31,10 @@ def main(names: list[str]) -> None:
 def rewritten_pages() -> dict[Path, str]:
     studies = {study.name: study for study in kept_studies()}
     pages = {FOLDER.parent / name: module.tables(studies) for name, module in _PAGES.items()}
-    return {page: _with_tables(page.read_text("utf-8"), tables) for page, tables in pages.items()}
+    return {page: with_tables(page.read_text("utf-8"), tables) for page, tables in pages.items()}
 
 
-def _with_tables(text: str, tables: Mapping[str, str]) -> str:
+def with_tables(text: str, tables: Mapping[str, str]) -> str:
     """Replaces what stands between `<!-- name -->` and `<!-- end -->`, for the names given."""
 
     def replaced(marked: re.Match[str]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from calibrant.calibration.candidates import SELECTORS
-from calibrant.calibration.summaries import described, no_threshold
+from calibrant.calibration.summaries import described, no_threshold, threshold_in_words
 from calibrant.certificate import Certificate
 from calibrant.dashboards import charts
 from calibrant.dashboards.blocks import (
@@ -74,11 +74,11 @@ def thresholds(make: BlockMaker) -> Iterator[Block]:
 
     explanation = (
         "With the chosen method. Several lines share the risk, so that you may pick any after looking. That is why "
-        "each has a higher confidence, and may accept less or ask for more labels, than the same error on its own."
+        "each may accept less than the same error would if it had been stated beforehand."
     )
     cells: Cells = {
         "Errors at most %": in_percent("max_error"),
-        "Accept from": lambda row: f"{row['accept_at']:.4f}" if row["certified"] else "not certified",
+        "Accept from": lambda row: threshold_in_words(row["accept_at"], 4) if row["certified"] else "not certified",
         "Accepted %": lambda row: in_percent("test_accepted")(row) if row["certified"] else "",
         "Errors seen %": in_percent("test_error"),
         "More labels needed": lambda row: row["labels_needed"] or ("" if row["certified"] else "out of reach"),
@@ -123,8 +123,7 @@ def _share(levels: list[Row]) -> Iterator[Paragraph]:
     if len(levels) > 1:
         yield Paragraph(
             f"The suite states no error, so {len(levels)} were tried at once, and this is the lowest that passed. "
-            "One error on its own is tested less strictly, so a lower one may pass too: try it with "
-            "calibrant thresholds --max-error."
+            "An error that the suite states beforehand, as max_error, has the whole risk and accepts more."
         )
 
 
@@ -156,7 +155,7 @@ def _next_steps(store: str, levels: list[Row]) -> Iterator[Paragraph]:
         yield Paragraph("Check that the validation rows are drawn as the test rows are, before you rely on the bound.")
     elif row["certified"]:
         yield Paragraph("Export it with that certificate:")
-        yield Paragraph(_export_command(row, store, is_one_of_many=len(levels) > 1), "command")
+        yield Paragraph(_export_command(row, store), "command")
         yield Paragraph("Once it serves, watch its logs: calibrant monitor FOLDER LOGS --time COLUMN --every week.")
     elif row["labels_needed"]:
         yield Paragraph(f"Label about {row['labels_needed']:,} more messages, and run the suite again.")
@@ -164,10 +163,9 @@ def _next_steps(store: str, levels: list[Row]) -> Iterator[Paragraph]:
         yield Paragraph("Do as the answer on traffic says, and run the suite again. Mistakes shows where it fails.")
 
 
-def _export_command(row: Row, store: str, is_one_of_many: bool) -> str:
+def _export_command(row: Row, store: str) -> str:
     options = {"store": store, "out": f"bot-{row['run_id']}", "method": row["series"], "max_error": row["max_error"]}
-    # The levels hold all at once only at their own, higher confidence.
-    options["confidence"] = row["confidence"] if is_one_of_many and not row["on_traffic"] else None
+    options["picked"] = row["picked"]
     options |= {key: row[key] for key in SELECTORS if row["splits" if key == "split_seed" else "checkpoints"] > 1}
     return command_line("export", row["run_id"], **options)
 

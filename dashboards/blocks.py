@@ -177,9 +177,12 @@ def with_ends(column: str) -> Callable[[Row], str]:
 
 
 def command_line(*words: str, **options: object) -> str:
-    """A command of calibrant's, to paste into a shell. Options that are None or False are left out."""
-    given = {name: value for name, value in options.items() if value is not None and value is not False}
-    flags = ("--" + name.replace("_", "-") + ("" if value is True else f"={value}") for name, value in given.items())
+    """A command of calibrant's, to paste into a shell. None and False are left out, and a list is repeated."""
+    listed = (
+        (name, each) for name, value in options.items() for each in (value if isinstance(value, list) else [value])
+    )
+    given = [(name, value) for name, value in listed if value is not None and value is not False]
+    flags = ("--" + name.replace("_", "-") + ("" if value is True else f"={value}") for name, value in given)
     return shlex.join(["calibrant", *words, *flags])
 
 

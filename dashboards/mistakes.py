@@ -26,8 +26,8 @@ def _by_answer(make: BlockMaker) -> Block:
 ORDER BY accepted_error * accepted * n DESC, error * n DESC, intent"""
     explanation = (
         "By the intent that was answered, since that is the action taken, with the most errors first. These are the "
-        "clean and the out-of-scope test rows. The certificate bounds the error over all intents, not that of each. "
-        "A suite that states max_error also shows what its threshold accepts."
+        "clean and the out-of-scope test rows. The certificate bounds the error over all intents, and that of one only "
+        "if it has a bound of its own. The accepted are those of the stated error, or of the lowest that is certified."
     )
     cells: Cells = {"Answered": "intent", "Rows": "n", "Wrong %": in_percent("error")}
     cells |= {"Accepted %": in_percent("accepted"), "Wrong among the accepted %": in_percent("accepted_error")}

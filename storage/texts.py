@@ -38,6 +38,10 @@ class TextSet:
     def labels(self, artifacts: Artifacts) -> Integers:
         return np.array(pq.read_table(artifacts.path(self.ref) / TEXTS_FILE, columns=["label"])["label"])
 
+    def groups(self, artifacts: Artifacts) -> Integers | None:
+        with pq.ParquetFile(artifacts.path(self.ref) / TEXTS_FILE) as file:
+            return np.array(file.read(["group"])["group"]) if "group" in file.schema_arrow.names else None
+
 
 def write_rows(rows: Rows, folder: Path) -> None:
     columns = {
@@ -45,4 +49,5 @@ def write_rows(rows: Rows, folder: Path) -> None:
         "text_pair": pa.array([e[1] if len(e) > 1 else None for e in rows.examples], pa.large_string()),
         "label": pa.array(rows.labels, pa.int64()),
     }
+    columns |= {} if rows.groups is None else {"group": pa.array(rows.groups, pa.int64())}
     pq.write_table(pa.table(columns), folder / TEXTS_FILE, compression="zstd")

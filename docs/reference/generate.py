@@ -84,7 +84,7 @@ _PUBLIC = {
 _RESULTS = {
     "calibrant.flows.run.summary": ["Summary table failed regressions"],
     "calibrant.api": ["Export"],
-    "calibrant.certificate": ["Certificate"],
+    "calibrant.certificate": ["Certificate", "IntentBound"],
     "calibrant.deploy.runtime.predictor": ["Predictor predict predict_outputs", "Prediction", "Neighbour"],
 }
 

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 PROBABLY_IN_SCOPE = 0.5
 # The lowest threshold there is. It accepts all but the classifier's refusals, whose confidence is 0.
 ANY_ANSWER = math.ulp(0)
+# No confidence reaches it. It is `accept_at` where every label that was seen has a bound of its own.
+NO_ANSWER = 2.0
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,9 @@ class Certificate:
     n_unreadable: int | None = None
     intents: tuple[IntentBound, ...] = ()
     n_groups: int | None = None
+    # It is a line of the table of errors, and has only a part of the risk.
+    picked: bool = False
+    max_options: int | None = None
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> Self:
@@ -138,7 +143,9 @@ class Certificate:
     def options(self, chances: Floats) -> list[int]:
         """The classes to offer for one message, likeliest first. It is never empty."""
         order = np.argsort(-chances, kind="stable")
-        return [int(k) for k in order[: max(int((chances >= (self.option_at or math.inf)).sum()), 1)]]
+        return [
+            int(k) for k in order[: max(int((chances >= (self.option_at or math.inf)).sum()), 1)][: self.max_options]
+        ]
 
 
 def _reachable(accept_at: float | None) -> float:

@@ -40,7 +40,8 @@ SELECT suite, dataset, model, series, seed, accept_at, reject_below, test_accept
 FROM thresholds ORDER BY ALL;
 
 -- intents: The share accepted and the errors of each answered intent, under the chosen method
-SELECT suite, dataset, model, series, intent, n, error, accepted, accepted_error FROM intent_decisions
+SELECT suite, dataset, model, series, intent, n, error, error_low, error_high, max_error, accepted, accepted_low, accepted_high,
+       accepted_error, accepted_error_low, accepted_error_high FROM intent_decisions
 SEMI JOIN (FROM featured_cells WHERE chosen) USING (suite, dataset, model, series) ORDER BY suite, dataset, model, n DESC;
 
 -- fitted: What each method fitted

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from calibrant.calibration.candidates import SELECTORS, ModelOutputs
+from calibrant.calibration.spec import split_errors
 from calibrant.deploy.export.rerun import Exported, as_made_by
 from calibrant.deploy.runtime.manifest import MANIFEST, Origin, SavedModel
 from calibrant.errors import InputError, unknown_name
@@ -22,7 +23,7 @@ from calibrant.storage.store import Store
 Location = str | Path
 
 _BEYOND_EMBEDDINGS = ("texts", "mean_embeddings", "tokens_per_word", "unreadable", REFERENCE)
-_LEAST = {"oos_rate": 0, "max_error": 1e-6, "confidence": 0.5, "max_reject": 0, "accept_at": 1e-9}
+_LEAST = {"oos_rate": 0, "confidence": 0.5, "max_reject": 0, "accept_at": 1e-9}
 
 
 @dataclass(kw_only=True)
@@ -34,26 +35,42 @@ class _FileOutputs(ModelOutputs):
 
 
 def open_outputs(
-    name: Location, store: Location | None, which: Mapping[str, Any], vouch: bool = False, **asked: float | None
+    name: Location, store: Location | None, which: Mapping[str, Any], vouch: bool = False, **asked: Any
 ) -> "SavedRun | _FileOutputs":
     """`which` chooses among a run's checkpoints. `asked` has fields of `Spec` that overrule the run's, or None."""
     if unknown := which.keys() - SELECTORS:
         raise unknown_name("argument", min(unknown), SELECTORS)
-    given: dict[str, Any] = {key: float(value) for key, value in asked.items() if value is not None}
-    for key, value in given.items():
-        if not _LEAST[key] <= value < 1:
-            raise InputError(f"{key} is {value}; give a fraction from {_LEAST[key]:g} to below 1 (22% is 0.22)")
-    if given.keys() >= {"accept_at", "max_error"}:
-        raise InputError("--accept-at is a threshold of your own and --max-error finds one; give only one of them")
+    given = _checked(asked)
     if _is_file(name):
         outputs: SavedRun | _FileOutputs = _read_file(Path(name).expanduser(), which)
     else:
         outputs = SavedRun.named(Store(store).open(), str(name), which)
-    if "accept_at" in given:
-        given["max_error"] = None
+    if "accept_at" in given or given.get("picked"):
+        given.setdefault("max_error", None)
+    if isinstance(outputs, SavedRun) and outputs.defaults.max_error is None:
+        # Its report has shown the table, so none of that table's errors is known to have been stated beforehand.
+        given.setdefault("picked", None)
+    by_intent = {} if "accept_at" in given else outputs.defaults.max_error_by_intent
+    given["max_error_by_intent"] = by_intent | given.get("max_error_by_intent", {})
     outputs.defaults = replace(outputs.defaults, vouch=vouch or outputs.defaults.vouch, **given)
     outputs.scoring = replace(outputs.scoring, oos_rate=outputs.defaults.oos_rate)
     return outputs
+
+
+def _checked(asked: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are given, as fields of `Spec` with Python's own numbers."""
+    given: dict[str, Any] = {key: float(asked[key]) for key in _LEAST if asked.get(key) is not None}
+    for key, value in given.items():
+        if not _LEAST[key] <= value < 1:
+            raise InputError(f"{key} is {value}; give a fraction from {_LEAST[key]:g} to below 1 (22% is 0.22)")
+    if (options := asked.get("max_options")) is not None and (options < 1 or options % 1):
+        raise InputError(f"max_options is {options}; give a whole number from 1")
+    overall, by_intent = split_errors(asked.get("max_error"))
+    if "accept_at" in given and (overall or by_intent or asked.get("picked")):
+        raise InputError("--accept-at is a threshold of your own and --max-error finds one; give only one of them")
+    more = {"max_error": overall, "max_error_by_intent": by_intent, "max_options": options and int(options)}
+    given |= {} if asked.get("picked") is None else {"picked": bool(asked["picked"])}
+    return given | {key: value for key, value in more.items() if value}
 
 
 def open_for_export(
@@ -63,16 +80,17 @@ def open_for_export(
     max_length: int | None,
     embeddings_only: bool,
     vouch: bool,
-    **asked: float | None,
+    **asked: Any,
 ) -> tuple[ModelOutputs, Origin]:
     """As `open_outputs`, with what made the outputs. For a file that is `which["model"]`, if it is given."""
     model = which.get("model") if _is_file(name) else None
     outputs = open_outputs(name, store, {**which, "model": None} if model else which, vouch, **asked)
-    given = {key for key, value in asked.items() if value is not None}
+    given = _checked(asked).keys()
     if given == {"oos_rate"}:
         outputs.defaults = replace(outputs.defaults, max_error=None)
-    if given & {"confidence", "max_reject"} and not outputs.defaults.decides:
-        raise InputError("--confidence and --max-reject describe thresholds, and none is asked for; add --max-error")
+    if (needless := sorted(given - {"oos_rate"})) and not outputs.defaults.decides:
+        what = "a bound by intent" if needless[0] == "max_error_by_intent" else f"--{needless[0].replace('_', '-')}"
+        raise InputError(f"{what} describes thresholds, and none is asked for; add --max-error, as in --max-error 0.1")
     origin = outputs.origin()
     if model:
         claimed = _claimed_model(outputs, str(model), max_length)

@@ -127,7 +127,8 @@ class RunOutputs:
         order = stratified_order(labels, self.split_seed, "limit") if rows.name == CALIBRATION else None
         has_texts = "texts" in (self.train_columns if rows.role is Role.TRAIN else self.columns)
         read, examples = cache(partial(reader.read, rows)), lambda: rows.texts.read(artifacts).examples
-        return RowSet(rows.name, rows.role, labels, read, rows.noise, rows.level, order, has_texts, examples)
+        groups = rows.texts.groups(artifacts) if self.sampling.is_traffic else None
+        return RowSet(rows.name, rows.role, labels, read, rows.noise, rows.level, order, has_texts, examples, groups)
 
 
 def distances_between(index: Ref, outputs: Ref) -> Ref:

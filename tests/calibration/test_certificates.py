@@ -32,10 +32,16 @@ TEXTS = 3000
 def vendor(tmp_path):
     """Runs a table of answers as the suite `bot`, and returns the store."""
 
-    def run(rows, train=None, out_of_scope="other", **settings):
-        dataset = {"name": "bot", "out_of_scope": out_of_scope}
+    def run(rows, train=None, out_of_scope="other", group=None, **settings):
+        dataset = {"name": "bot", "out_of_scope": out_of_scope, "group": group}
         dataset |= {"train": write_csv(tmp_path / "train.csv", train)} if train else {}
-        models = [{"predictions": write_csv(tmp_path / "answers.csv", rows)}]
+        models = [
+            {
+                "predictions": write_csv(
+                    tmp_path / "answers.csv", rows, ("text", "label", "predicted", "score", "User ID")
+                )
+            }
+        ]
         content = {"name": "bot", "datasets": [dataset], "models": models, "reference_encoder": None, "resamples": 20}
         record_run(content | {"methods": ["dac_plus"]} | settings, tmp_path / "store")
         return tmp_path / "store"
@@ -72,6 +78,53 @@ def test_a_frequent_mistake_counts_as_often_as_it_is_sent_even_if_it_is_a_traini
     assert loose.certificate.test_error > 0.2 and "counts every message" in " ".join(described(loose.certificate))
 
 
+def test_bounds_by_intent_reach_the_export_and_the_view(cli, vendor, tmp_path):
+    rows = with_answers(easy_rows(1500))
+    store = vendor(rows, max_error=0.2, max_error_by_intent={"hotel": 0.1, "CANCEL": 0.001})
+    out, _ = cli("export", "bot", "--store", store, "--out", tmp_path / "bot", "--max-error", "hotel=0.15")
+    assert "Never accept cancel" in out and "At most 15.0% of those" in out
+    texts, _, said, scores = zip(*rows, strict=True)
+    answers = calibrant.load(tmp_path / "bot").predict(texts, predicted=said, scores=scores)
+    accepted = {each.label for each in answers if each.decision == "accept"}
+    assert "hotel" in accepted and "cancel" not in accepted
+    viewed = {row["intent"]: row for row in sql(store, "FROM intent_decisions")}
+    assert viewed["cancel"]["accepted"] == 0 and viewed["hotel"]["accepted"] > 0.5
+    assert viewed["hotel"]["max_error_of_intent"] == 0.1
+    asked = "thresholds", "bot", "--store", store, "--max-error"
+    assert json.loads(cli(*asked, 0.2, "--format", "json")[0])[0]["intents"][0]["max_error"] in (0.1, 0.001)
+    assert "hotel" in cli(*asked, "hotl=0.1", expect=2) and "looser" in cli(*asked, "hotel=0.3", expect=2)
+
+
+def test_the_view_of_intents_has_intervals_and_needs_no_stated_error(vendor):
+    store = vendor(with_answers(easy_rows(600)))
+    (lowest,) = sql(store, "FROM certificates WHERE certified ORDER BY max_error LIMIT 1")
+    # The run has shown that line, so it ships as it was shown unless it is said to have been stated beforehand.
+    for picked in (None, False):
+        (asked,) = calibrant.thresholds("bot", max_error=lowest["max_error"], picked=picked, store=store).itertuples()
+        assert asked.picked == (picked is None) and (not asked.picked or asked.accept_at == lowest["accept_at"])
+    (row,) = sql(store, "FROM intent_decisions WHERE intent = 'hotel'")
+    assert (row["max_error"], row["accept_at"]) == (lowest["max_error"], lowest["accept_at"]) and row["accepted"] > 0.3
+    for name, count in (("error", 1), ("accepted", 1), ("accepted_error", row["accepted"])):
+        n = round(row["n"] * count)
+        ends = stats.binomtest(round(row[name] * n), n).proportion_ci(method="wilson")
+        assert (row[f"{name}_low"], row[f"{name}_high"]) == pytest.approx(ends, abs=1e-4)
+
+
+def test_a_groups_rows_stay_together_and_count_for_less(vendor):
+    """Each of 150 users sends one message 1 to 8 times."""
+    once = with_answers(easy_rows(150))
+    rows = [(*row, f"user-{number}") for number, row in enumerate(once) for _ in range(1 + number % 8)]
+    assert sql(vendor(rows, max_error=0.06), "FROM thresholds")[0]["certified"]
+    store = vendor(rows, group="user_id", max_error=0.06)
+    assert sql(store, "SELECT certified, n_groups FROM thresholds") == [{"certified": False, "n_groups": 75}]
+    partition = Partition.of(open_outputs("bot", store, {}).source)
+    groups = np.concatenate([each.groups for each in partition.source.having(Role.FIT)])
+    assert set(groups[partition.fitting]).isdisjoint(groups[partition.certifying])
+    for bad, group, words in (([*rows, (*once[0], " ")], "user_id", "has no user_id"), (rows, "session", "session")):
+        with pytest.raises(InputError, match=words):
+            vendor(bad, group=group)
+
+
 def world_of(seed, steps):
     """Each text's chance of being sent, its score in so many `steps`, and its label. The answer is always class 0."""
     generator = np.random.default_rng(seed)
@@ -94,15 +147,13 @@ def sample_of(world, drawn):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("steps", [10**9, 10], ids=["zipf", "zipf and tied scores"])
-@pytest.mark.parametrize("confidence", [0.95, 0.6])
-def test_of_400_certificates_no_more_fail_on_messages_than_chance_explains(steps, confidence):
-    """On traffic an error has an eighth of the risk, so a confidence of 0.6 tests the bound at a full 5%."""
+def test_of_400_certificates_no_more_fail_on_messages_than_chance_explains(steps):
     broken = certified = over_rejected = seed = 0
     while certified < 400:
         world, seed = world_of(seed, steps), seed + 1
         sent, scores, labels = world
         source = sample_of(world, np.random.default_rng([1, seed]).choice(TEXTS, 1000, p=sent))
-        calibration = calibrate(source, Spec("platt", max_error=0.1, confidence=confidence))
+        calibration = calibrate(source, Spec("platt", max_error=0.1))
         columns = answers_as_columns(np.zeros(TEXTS, int), scores, None, 2)
         evidence = Evidence.of(calibration.method, columns["logits"], scores[:, None], np.zeros(TEXTS, bool))
         decisions = calibration.certificate.decide(evidence)
@@ -111,7 +162,7 @@ def test_of_400_certificates_no_more_fail_on_messages_than_chance_explains(steps
             certified += 1
             broken += np.average(labels[decisions == "accept"] != 0, weights=sent[decisions == "accept"]) > 0.1
     print(f"{broken} of {certified} broken, from {seed} samples, of which {over_rejected} rejected too many")
-    assert broken <= 30 and seed < 1200 and over_rejected <= stats.binom.ppf(0.99, seed, 1 - confidence)
+    assert broken <= 30 and seed < 1200 and over_rejected <= stats.binom.ppf(0.99, seed, 0.05)
 
 
 def test_the_order_of_a_samples_rows_changes_no_certificate():

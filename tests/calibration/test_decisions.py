@@ -129,14 +129,19 @@ def test_rows_too_few_to_keep_the_limit_reject_nothing_and_say_what_would_help(c
     assert row["test_rejected"] > 0.1 and row["reject_bound"] == pytest.approx(1 - 0.05 ** (1 / 80))
 
 
-def test_each_line_of_the_table_is_what_its_own_flags_give(npz):
-    path = npz(saved_arrays(noise=1.2))
-    table = calibrant.thresholds(path, oos_rate=0.22)
-    assert len(table) == 8 and set(table["confidence"]) == {1 - 0.05 / 8}
-    assert table["labels_needed"].notna().any() and not table["certified"][0]
-    line = table[table["certified"]].iloc[0]
-    alone = calibrant.thresholds(path, oos_rate=0.22, max_error=line["max_error"], confidence=line["confidence"])
-    assert alone["accept_at"][0] == line["accept_at"]
+def test_a_picked_line_of_the_table_ships_as_it_is_shown_and_a_stated_error_accepts_more(npz, tmp_path):
+    asked = {"outputs": npz(saved_arrays(noise=1.2)), "oos_rate": np.float64(0.22), "method": "ts"}
+    table = calibrant.thresholds(**asked)
+    assert table["picked"].all() and table["labels_needed"].notna().any() and not table["certified"][0]
+    at = table["certified"].idxmax()
+    shipped = calibrant.export(out=tmp_path / "bot", max_error=table.max_error[at], picked=np.True_, **asked)
+    assert calibrant.load(shipped.folder).manifest.thresholds.accept_at == table.accept_at[at]
+    stated = calibrant.thresholds(max_error=table.max_error[at], **asked)
+    assert stated.accept_at[0] < table.accept_at[at] and not stated.picked[0]
+    hint = calibrant.thresholds(max_error=0.01, **asked).attrs["notes"][-1]
+    assert hint.endswith(f"--max-error {table.max_error[at]:g} --picked.")
+    with pytest.raises(InputError, match="no line of the table"):
+        calibrant.thresholds(max_error=0.11, picked=True, **asked)
 
 
 def test_neither_certifying_nor_test_rows_inform_the_fit_or_the_choice(npz, tmp_path):
@@ -176,8 +181,19 @@ def test_options_hold_the_right_label_at_the_stated_rate_and_only_in_scope(npz, 
     assert all(bool(p.options) == (p.decision == "clarify" and p.in_scope >= 0.5) for p in answers)
     asked = [(p.options, str(label)) for p, label in zip(answers, arrays["test_labels"], strict=True) if p.options]
     held = [label in options for options, label in asked if label != "-1"]
-    assert written.certificate.options_rate == 0.95 and len(held) > 1000 and 0.93 < np.mean(held) < 0.98
+    assert len(held) > 1000 and 0.93 < np.mean(held) < 0.98
+    assert written.certificate.options_rate == pytest.approx(np.mean(held), abs=0.02)
     assert np.mean([len(options) for options, _ in asked]) < 3 and len(asked) - len(held) < 250
+
+
+def test_options_are_capped_and_their_rate_is_measured_under_the_cap(npz, tmp_path):
+    arrays = saved_arrays(noise=2.5, sizes=((600, 0), (1500, 0), (1500, 0)))
+    written = calibrant.export(npz(arrays), tmp_path / "bot", method="ts", accept_at=0.9, max_options=np.int64(2))
+    answers = calibrant.load(written.folder).predict_outputs(arrays["test_logits"])
+    asked = [(p.options, str(label)) for p, label in zip(answers, arrays["test_labels"], strict=True) if p.options]
+    held = np.mean([label in options for options, label in asked])
+    assert max(len(options) for options, _ in asked) == 2 and held < 0.9
+    assert written.certificate.options_rate == pytest.approx(held, abs=0.05)
 
 
 def test_a_sure_answer_is_one_option_and_too_few_rows_promise_nothing(npz, tmp_path):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from calibrant._environment import require_full_package
 from calibrant.api._frames import Location, frame_of
@@ -10,6 +10,8 @@ from calibrant.errors import InputError
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+
+    from calibrant.calibration.spec import Errors
 
 
 def compare(
@@ -46,9 +48,11 @@ def thresholds(
     *,
     method: str = "dac_plus",
     oos_rate: float | None = None,
-    max_error: float | None = None,
+    max_error: "Errors | None" = None,
+    picked: bool | None = None,
     confidence: float | None = None,
     max_reject: float | None = None,
+    max_options: int | None = None,
     vouch: bool = False,
     store: Location | None = None,
     **which: str | int | None,
@@ -60,22 +64,33 @@ def thresholds(
         method: A method's name, a cell's label or series, or `best` for the run's choice.
         max_error: The share of accepted messages that may be wrong or out of scope. By default the run's. With
             neither, there is a row for each of several error levels, and all of their bounds hold at once.
+            A list adds stricter bounds by intent, as in `[0.1, {"cancel_order": 0.02}]`.
+        picked: True if the error was picked from those rows, which gives that very row. False if it was stated
+            beforehand, which gets the whole risk. By default it is picked if the run stated none and it has a row.
         confidence: That the bounds hold. By default the run's, else 0.95.
         max_reject: The share of in-scope messages that may be rejected. By default the run's, else 0.02.
+        max_options: The most labels that a clarified message is offered. By default the run's, else 3.
         vouch: Your word that the rows are a whole sample and new to the model, where calibrant cannot tell.
 
     Nothing is raised when no threshold is found: `certified` is then false, and `advice` says what would help.
     """
     require_full_package("calibrant.thresholds")
-    from calibrant.calibration.summaries import method_notes
+    from calibrant.calibration.summaries import method_notes, next_error_notes
     from calibrant.storage.runs.resolve import open_outputs
 
-    asked = {"oos_rate": oos_rate, "max_error": max_error, "confidence": confidence, "max_reject": max_reject}
+    asked: dict[str, Any] = {
+        "oos_rate": oos_rate,
+        "max_error": max_error,
+        "confidence": confidence,
+        "max_reject": max_reject,
+    }
+    asked |= {"picked": picked, "max_options": max_options}
     candidates = open_outputs(outputs, store, which, vouch, **asked)
     candidate = candidates.find(method)
     calibration, certificates = candidates.certificates(candidate)
     rows = [{"method": candidate.method, **each.to_json()} for each in certificates]
-    return frame_of(rows, method_notes(candidates, candidate, calibration))
+    hint = () if certificates[1:] else next_error_notes(calibration, certificates[0])
+    return frame_of(rows, [*method_notes(candidates, candidate, calibration), *hint])
 
 
 def check(

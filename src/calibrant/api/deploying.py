@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from calibrant._environment import require_full_package
 from calibrant.api._frames import Location, frame_of
@@ -12,6 +12,7 @@ from calibrant.errors import InputError, RunError
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+    from calibrant.calibration.spec import Errors
     from calibrant.certificate import Certificate
     from calibrant.deploy.export.conversion import Conversion
 
@@ -36,9 +37,11 @@ def export(
     *,
     method: str = "dac_plus",
     oos_rate: float | None = None,
-    max_error: float | None = None,
+    max_error: "Errors | None" = None,
+    picked: bool | None = None,
     confidence: float | None = None,
     max_reject: float | None = None,
+    max_options: int | None = None,
     vouch: bool = False,
     accept_at: float | None = None,
     texts: bool = False,
@@ -68,7 +71,7 @@ def export(
     Raises RunError, and writes nothing, if an error bound was asked for and no threshold is certified.
     """
     require_full_package("calibrant.export")
-    from calibrant.calibration.summaries import method_notes, no_threshold
+    from calibrant.calibration.summaries import method_notes, next_error_notes, no_threshold
     from calibrant.deploy.export.conversion import converted, runtime_named
     from calibrant.deploy.export.writer import check_code, scratch_beside, write_export
     from calibrant.storage.housekeeping import keep_checkpoint
@@ -78,7 +81,13 @@ def export(
     folder, conversion = Path(out).expanduser().resolve(), None
     if (runtime := runtime_named(runtime)) != "torch" and no_model:
         raise InputError(f"--runtime {runtime} makes a model that exists only in the export; drop --no-model")
-    asked = {"oos_rate": oos_rate, "max_error": max_error, "confidence": confidence, "max_reject": max_reject}
+    asked: dict[str, Any] = {
+        "oos_rate": oos_rate,
+        "max_error": max_error,
+        "confidence": confidence,
+        "max_reject": max_reject,
+    }
+    asked |= {"picked": picked, "max_options": max_options}
     with scratch_beside(folder) as scratch:
         candidates, origin = open_for_export(
             outputs, store, which, max_length, embeddings_only, vouch, accept_at=accept_at, **asked
@@ -97,6 +106,7 @@ def export(
             remedy = "The torch model has one, so try another --runtime. " if torch_would else ""
             raise RunError(f"{no_threshold(certificate)} {remedy}Nothing was written.")
         notes = list(method_notes(candidates, candidate, calibration))
+        notes += next_error_notes(calibration, certificate) if certificate else ()
         if no_model and origin.model and origin.model.artifact:
             keep_checkpoint(Store(store), origin.model.artifact, folder)
             notes.append(f"Its model is {origin.model.location}, which `store clean` now keeps.")

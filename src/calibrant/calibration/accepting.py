@@ -1,18 +1,26 @@
 """The threshold from which to accept, or how many more labels one would take."""
 
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
+from scipy import special
 
 from calibrant.arrays import Booleans, Floats, Integers
-from calibrant.calibration.bound import Counts, Risk, design_effect, p_value, passes, rough_p_value, typical_group
+from calibrant.calibration.bound import Counts, Risk, design_effect, passes, rough_p_value, typical_group
+from calibrant.calibrators._solvers import rising_logistic, with_intercept
 from calibrant.certificate import ANY_ANSWER
 
 _SHARES = np.linspace(0.01, 1, 199)
-# Where the search starts, relative to the most promising acceptance, and each start's part of the risk.
-_STARTS = ((0.65, 0.3), (0.82, 0.4), (1.0, 0.3))
+# Where the search starts, relative to the most promising acceptance, and each start's part of the risk. Stricter
+# starts guard against a forecast that is too hopeful, but only one with risk to spare can afford them.
+_ONE_START, _SEVERAL_STARTS, _TO_SPARE = ((1.0, 1.0),), ((0.35, 0.1), (0.65, 0.2), (1.0, 0.7)), 0.1
 _LOG_ODDS_OF_ROUNDING = 1e-3
-_GROWTHS = (1, 1.5, 2, 3, 4, 6, 10, 20)
+_GROWTHS = (1, 1.5, 2, 3, 4, 6, 10, 20, 30, 50, 100, 200, 500, 1000)
+# Fewer rows that are all right say nothing of how often such rows are wrong.
+_FEWEST_TO_EXTRAPOLATE = 20
+# In rows: how much the confidences count beside the labels, in a forecast.
+_TRUST_IN_CONFIDENCE = 4
 
 
 @dataclass(frozen=True)
@@ -35,22 +43,65 @@ class Scores:
         """As if no other row could be accepted."""
         return replace(self, values=np.where(rows, self.values, 0.0))
 
+    def smoothed(self) -> "Scores":
+        """For forecasts: each outcome, averaged with a curve through all of them, so that luck counts for half."""
+        if not (rows := ~self.apart & (self.values > 0)).any():
+            return self
+        chances, trust = (
+            self.values[rows].clip(1e-4, 1 - 1e-4),
+            _TRUST_IN_CONFIDENCE / (rows.sum() + _TRUST_IN_CONFIDENCE),
+        )
+        odds, targets = special.logit(chances)[:, None], (1 - trust) * (1 - self.wrong[rows]) + trust * chances
+        curve, wrong = rising_logistic(odds, targets, np.ones(len(odds)), 0.0), self.wrong.copy()
+        wrong[rows] = (wrong[rows] + special.expit(-with_intercept(odds) @ curve)) / 2
+        return replace(self, wrong=wrong)
+
     def counts(self, threshold: float, max_error: float) -> Counts:
-        return self.expected(threshold, max_error, *self.sizes)
+        accepted, (inside, outside) = self.values >= threshold, self.sizes
+        kept, leaked = accepted & ~self.apart, int((accepted & self.apart).sum())
+        wrong, effect = float(self.wrong[kept].sum()), self._design_effect(kept, max_error)
+        return Counts(inside, int(kept.sum()), wrong, outside, leaked, effect)
 
     def expected(self, threshold: float, max_error: float, in_scope: float, out_of_scope: float) -> Counts:
-        """The counts that so many rows like these would give."""
-        accepted, (inside, outside) = self.values >= threshold, self.sizes
-        kept, leaked = accepted & ~self.apart, (accepted & self.apart).sum()
-        inner, outer = in_scope / max(inside, 1), out_of_scope / max(outside, 1)
-        sizes = in_scope, kept.sum() * inner, self.wrong[kept].sum() * inner, out_of_scope, leaked * outer
-        return Counts(*map(round, sizes), design_effect=self._design_effect(kept, max_error))
+        """The counts that so many other rows like these would give."""
+        seen = self.counts(threshold, max_error)
+        inner, outer = in_scope / max(seen.in_scope, 1), out_of_scope / max(seen.out_of_scope, 1)
+        sizes = in_scope, seen.accepted * inner, seen.wrong * inner, out_of_scope, (seen.leaked + 0.25) * outer
+        # The test on two samples takes whole rows.
+        return Counts(*(map(round, sizes) if out_of_scope else sizes), design_effect=seen.design_effect)
 
     def _design_effect(self, accepted: Booleans, max_error: float) -> float:
         if self.groups is None:
             return 1.0
         rows, wrong, apart = (np.bincount(self.groups, each) for each in (accepted, accepted * self.wrong, self.apart))
         return max(design_effect(rows, wrong, max_error), typical_group(apart))
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What the proposing rows expect of the certifying ones, at thresholds from strict to loose."""
+
+    # Of all the in-scope rows.
+    shares: Floats
+    p_values: Floats
+
+    @classmethod
+    def of(cls, proposing: Scores, sizes: tuple[int, int], risk: Risk, floor: float = 0.0, step: int = 1) -> Self:
+        """For every `step`-th of the thresholds that would be tested."""
+        counts = [proposing.expected(each, risk.max_error, *sizes) for each in _candidates(proposing, floor)[::step]]
+        shares = [each.accepted / max(each.in_scope, 1) for each in counts]
+        return cls(np.array(shares), np.array([rough_p_value(each, risk) for each in counts]))
+
+    def accepted(self, level: float) -> float:
+        """The share that a test at this level should accept, allowing for the luck of both sets of rows."""
+        power = special.ndtr((special.ndtri(level) - special.ndtri(self.p_values)) / np.sqrt(2))
+        return float((self.shares * power).max(initial=0))
+
+
+def could_pass(proposing: Scores, sizes: tuple[int, int], risk: Risk) -> bool:
+    """Whether certifying rows of these `sizes` should have enough answers to pass, if none were wrong."""
+    flawless = replace(proposing.only(~proposing.apart), wrong=np.zeros(len(proposing.wrong)))
+    return passes(flawless.expected(ANY_ANSWER, risk.max_error, *sizes), risk, 1 - risk.confidence)
 
 
 def accept_threshold(proposing: Scores, certifying: Scores, risk: Risk, floor: float = 0.0) -> float | None:
@@ -61,11 +112,12 @@ def accept_threshold(proposing: Scores, certifying: Scores, risk: Risk, floor: f
     """
     if not len(candidates := _candidates(proposing, floor)):
         return None
-    expected = (proposing.expected(each, risk.max_error, *certifying.sizes) for each in candidates[::4])
-    best = _SHARES[::4][np.argmin([p_value(each, risk) for each in expected])]
-    levels = np.zeros(len(candidates))
-    for position, part in _STARTS:
-        levels[np.searchsorted(_SHARES, position * best)] += part * (1 - risk.confidence)
+    # The test on two samples is slow, so its forecast is coarser.
+    step, whole = 4 if risk.oos_rate else 2, 1 - risk.confidence
+    promise = Forecast.of(proposing, certifying.sizes, risk, floor, step).p_values
+    best, levels = _SHARES[::step][promise.argmin()], np.zeros(len(candidates))
+    for position, part in _SEVERAL_STARTS if promise.min() < _TO_SPARE * whole else _ONE_START:
+        levels[np.searchsorted(_SHARES, position * best)] += part * whole
     accept_at, carried = None, 0.0
     for threshold, level in zip(candidates, levels, strict=True):
         if carried + level and passes(certifying.counts(threshold, risk.max_error), risk, carried + level):
@@ -75,21 +127,24 @@ def accept_threshold(proposing: Scores, certifying: Scores, risk: Risk, floor: f
     return accept_at
 
 
-def growth_needed(proposing: Scores, certifying: Scores, risk: Risk) -> tuple[float, float] | None:
-    """About how many times the in-scope and the out-of-scope rows would certify. None if 20 times as many won't."""
+def growth_needed(proposing: Scores, certifying: Scores, risk: Risk, most: int) -> tuple[float, float] | None:
+    """About how many times the in-scope and the out-of-scope rows would certify. None if `most` times won't."""
     groups = None
     if proposing.groups is not None and certifying.groups is not None:
         groups = np.r_[proposing.groups, certifying.groups]
     columns = (np.r_[vars(proposing)[name], vars(certifying)[name]] for name in ("values", "wrong", "apart"))
     pooled, (inside, outside) = Scores(*columns, groups), certifying.sizes
-    thresholds, outside_growths = _candidates(proposing, 0.0)[::8], _GROWTHS if risk.oos_rate else (1,)
+    growths = [growth for growth in _GROWTHS if growth <= most]
+    outside_growths = growths if risk.oos_rate else [1]
+    thresholds = [*_candidates(pooled, 0.0)[::8], ANY_ANSWER]
+    thresholds = [at for at in thresholds if at == ANY_ANSWER or (pooled.values >= at).sum() >= _FEWEST_TO_EXTRAPOLATE]
     level = (1 - risk.confidence) / 4
 
     def would_certify(more_in: float, more_out: float) -> bool:
         counts = (pooled.expected(each, risk.max_error, inside * more_in, outside * more_out) for each in thresholds)
         return max(more_in, more_out) > 1 and any(rough_p_value(each, risk) <= level for each in counts)
 
-    for more_in in (growth for growth in _GROWTHS if would_certify(growth, outside_growths[-1])):
+    for more_in in (growth for growth in growths if would_certify(growth, outside_growths[-1])):
         return more_in, next(growth for growth in outside_growths if would_certify(more_in, growth))
     return None
 
@@ -98,7 +153,7 @@ def _candidates(proposing: Scores, floor: float) -> Floats:
     if not len(values := proposing.values[~proposing.apart & (proposing.values > 0)]):
         return values
     quantiles = np.quantile(values, 1 - _SHARES, method="lower")
-    return np.array([max(just_below(float(each)), floor, ANY_ANSWER) for each in quantiles])
+    return np.array([max(just_below(each), floor, ANY_ANSWER) for each in quantiles.tolist()])
 
 
 def just_below(chance: float) -> float:

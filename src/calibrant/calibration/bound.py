@@ -34,22 +34,22 @@ class Risk:
 
 @dataclass(frozen=True)
 class Counts:
-    """At one threshold."""
+    """At one threshold. Those that are only expected may be fractions."""
 
-    in_scope: int
-    accepted: int
-    wrong: int
-    out_of_scope: int
-    leaked: int
+    in_scope: float
+    accepted: float
+    wrong: float
+    out_of_scope: float
+    leaked: float
     # So many rows are worth one independent row.
     design_effect: float = 1.0
 
-    def as_independent(self) -> "Counts":
+    def as_independent(self) -> tuple[int, int, int, int, int]:
         """In whole independent rows, rounded against a pass."""
         rows = (math.floor(each / self.design_effect) for each in (self.in_scope, self.accepted, self.out_of_scope))
         wrong, leaked = (math.ceil(each / self.design_effect) for each in (self.wrong, self.leaked))
         in_scope, accepted, outside = rows
-        return Counts(in_scope, accepted, min(wrong, accepted), outside, min(leaked, outside))
+        return in_scope, accepted, min(wrong, accepted), outside, min(leaked, outside)
 
     def error(self, oos_rate: float) -> float:
         """Among the accepted, when the rows are weighted to traffic with that share out of scope."""
@@ -117,16 +117,16 @@ def _largest_chance(counts: Counts, risk: Risk, pieces: np.ndarray) -> float:
     if not risk.oos_rate:
         wrong, right = (each / counts.design_effect for each in (counts.wrong, counts.accepted - counts.wrong))
         # The binomial's distribution function, in the form that takes fractions of rows.
-        return float(special.betainc(right, wrong + 1, 1 - risk.max_error)) if right else 1.0
-    counts = counts.as_independent()
-    alpha, rate, accepted, outside = risk.max_error, risk.oos_rate, counts.accepted, counts.out_of_scope
+        return float(special.betainc(right, wrong + 1, 1 - risk.max_error)) if right > 0 else 1.0
+    alpha, rate = risk.max_error, risk.oos_rate
+    inside, accepted, seen_wrong, outside, seen_leaked = counts.as_independent()
     if not accepted or not outside:
         return 1.0
     spent = _SPENT_ON_ACCEPTANCE * (1 - risk.confidence)
-    inside_weight = (1 - rate) * special.betaincinv(accepted, counts.in_scope - accepted + 1, spent)
+    inside_weight = (1 - rate) * special.betaincinv(accepted, inside - accepted + 1, spent)
     outside_weight = rate * (1 - alpha)
     per_wrong, per_leak = inside_weight / accepted, outside_weight / outside
-    if per_wrong * counts.wrong + per_leak * counts.leaked >= inside_weight * alpha:
+    if per_wrong * seen_wrong + per_leak * seen_leaked >= inside_weight * alpha:
         return 1.0
 
     # Any ordering that rises with both counts is valid. This one, a rough upper bound, wastes little.
@@ -134,7 +134,7 @@ def _largest_chance(counts: Counts, risk: Risk, pieces: np.ndarray) -> float:
         spread = np.sqrt(per_wrong**2 * (wrong + 1) + per_leak**2 * (leaked + 1))
         return np.asarray(per_wrong * wrong + per_leak * leaked + 1.645 * spread)
 
-    seen = float(badness(np.array(counts.wrong), np.array(counts.leaked))) * (1 + 1e-12)
+    seen = float(badness(np.array(seen_wrong), np.array(seen_leaked))) * (1 + 1e-12)
     leaks = np.arange(min(int(seen / per_leak), outside) + 1)
     # For each number of leaks, by bisection.
     most_wrong = np.full(len(leaks), -1)

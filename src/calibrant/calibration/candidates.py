@@ -7,10 +7,9 @@ from operator import attrgetter
 from pathlib import Path
 
 from calibrant.calibration.calibrate import Calibration, calibrate
-from calibrant.calibration.certify import ERROR_LEVELS, bonferroni
 from calibrant.calibration.choice import Choice, choose, held_out_brier
 from calibrant.calibration.figures import Scoring
-from calibrant.calibration.objections import objection
+from calibrant.calibration.levels import ERROR_LEVELS
 from calibrant.calibration.partition import Partition
 from calibrant.calibration.spec import Spec
 from calibrant.catalogue import METHODS
@@ -115,19 +114,14 @@ class ModelOutputs:
     def certificates(self, candidate: Candidate) -> tuple[Calibration, list[Certificate]]:
         """The certificate for the stated error, or else one for each level, which all hold at once.
 
-        Each of those is what its own `max_error` and `confidence` give when they are asked for alone.
+        Each of those is what its own `max_error` gives when it is asked for as `picked`.
         """
         asked = self.defaults
-        # On a traffic sample, every certificate already allows for the other levels.
-        shares_risk = asked.max_error is None and not self.source.sampling.is_traffic
-        confidence = bonferroni(asked.confidence) if shares_risk else asked.confidence
-        levels = ERROR_LEVELS if asked.max_error is None else [asked.max_error]
-        specs = [replace(asked, max_error=level, confidence=confidence) for level in levels]
-        calibration = replace(self, defaults=specs[0]).calibrate(candidate)
+        # Any error keeps the certifying rows out of the fit.
+        deciding = replace(asked, max_error=asked.max_error or ERROR_LEVELS[0])
+        calibration = replace(self, defaults=deciding).calibrate(candidate)
         certifier = calibration.certifier
-        if asked.max_error is None and objection(calibration.partition, asked):
-            return calibration, [replace(certifier.certificate(specs[0]), max_error=None, confidence=asked.confidence)]
-        return calibration, list(map(certifier.certificate, specs))
+        return calibration, list(certifier.table(asked)) if asked.max_error is None else [certifier.certificate(asked)]
 
     def calibrate(self, candidate: Candidate) -> Calibration:
         return calibrate(self.source, self.spec_of(candidate))

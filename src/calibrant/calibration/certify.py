@@ -1,35 +1,31 @@
 """A calibrator's certificates, from rows that informed neither its fit nor its choice."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from calibrant.arrays import Booleans
-from calibrant.calibration.objections import objection
-from calibrant.calibration.partition import FIT_SHARE, TRAFFIC_FIT_SHARE, Partition
+from calibrant.calibration.levels import may_be_line, table_of
+from calibrant.calibration.objections import contradiction, objection
+from calibrant.calibration.partition import FIT_SHARE, TRAFFIC_FIT_SHARE, Partition, group_numbers
 from calibrant.calibration.rules import LabelledEvidence, with_accepting, with_counts, with_effect, with_rejecting
 from calibrant.calibration.spec import Spec
 from calibrant.calibrators import TopLabelCalibrator
 from calibrant.calibrators._base import Sample
-from calibrant.certificate import Certificate, Evidence
+from calibrant.certificate import Certificate, Evidence, IntentBound
+from calibrant.data.labels import match_label
+from calibrant.errors import InputError, unknown_name
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, UNLABELLED_SET, RowSet
 from calibrant.signals import REFERENCE, Signal
 
-# The bounds that `thresholds` tries when no `max_error` is stated.
-ERROR_LEVELS = (0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4)
 # The thresholds whose decisions are counted for the report. Confident models crowd just below 1.
 _THRESHOLDS_TRIED = (*(step / 100 for step in range(100)), 0.995, 0.999, 1.0)
 _OPTIONS_RATE = 0.95
-# With too few rows to promise anything, the labels that are at least this likely are offered.
+# With too few rows to measure a rate, the labels that are at least this likely are offered.
 _UNPROMISED_OPTION_AT = 0.1
-
-
-def bonferroni(confidence: float) -> float:
-    """The confidence that each of `ERROR_LEVELS` needs, so that all of them hold at once with `confidence`."""
-    return round(1 - (1 - confidence) / len(ERROR_LEVELS), 12)
 
 
 @dataclass(frozen=True)
@@ -42,13 +38,50 @@ class Certifier:
 
     def certificate(self, spec: Spec) -> Certificate:
         """For the spec's `max_error`, or for its own `accept_at`. `advice` says why if none can be given."""
+        asked = self._asked(spec)
+        if spec.max_error is None:
+            return self._completed(asked)
+        if reason := objection(self.partition, spec):
+            return replace(asked, advice=reason)
+        if spec.picked or (spec.picked is None and may_be_line(spec.max_error)):
+            passed_over = []
+            for line in self._lines(asked, spec):
+                if line.max_error == round(spec.max_error, 6):
+                    return self._completed(line)
+                passed_over.append(f"{line.max_error:g}")
+            if spec.picked:
+                raise InputError(
+                    f"{spec.max_error:g} is no line of the table; with --picked, give one of {', '.join(passed_over)}"
+                )
+        for intent in (each for each in asked.intents if each.max_error > spec.max_error):
+            raise InputError(
+                f"the bound of {intent.label}, {intent.max_error:g}, is looser than the overall {spec.max_error:g}, "
+                "which covers it too; state the loosest bound overall, and the stricter ones by intent"
+            )
+        rows, shares = (self._proposing, self.certifying), self.partition.source.sampling.validation_shares
+        found = with_accepting(asked, *rows, 1 - spec.confidence, oos_rate=spec.oos_rate, shares=shares)
+        return self._completed(found)
+
+    def table(self, spec: Spec) -> Iterator[Certificate]:
+        """A certificate for each of several errors, which all hold at once. Or only one, to say why there are none."""
+        asked = self._asked(replace(spec, max_error=None, accept_at=None))
+        if reason := objection(self.partition, spec):
+            return iter([replace(asked, advice=reason)])
+        return map(self._completed, self._lines(asked, spec))
+
+    def _lines(self, asked: Certificate, spec: Spec) -> Iterator[Certificate]:
+        shares = self.partition.source.sampling.validation_shares
+        return table_of(asked, self._proposing, self.certifying, oos_rate=spec.oos_rate, shares=shares)
+
+    def _asked(self, spec: Spec) -> Certificate:
+        """All that is known before any row is tested."""
         source, test = self.partition.source, self.test
         on_traffic = source.sampling.is_traffic
         oos_rate = spec.oos_rate or 0.0
         # The rows' own share stands in only where they are the traffic, or where nothing is promised.
-        if spec.oos_rate is None and test and (on_traffic or spec.max_error is None):
+        if spec.oos_rate is None and test and (on_traffic or spec.accept_at is not None):
             oos_rate = float(test.outside.mean())
-        certificate = Certificate(
+        return Certificate(
             certified=False,
             accept_at=spec.accept_at,
             reject_below=0.0,
@@ -60,18 +93,16 @@ class Certifier:
             checks_scope=(on_traffic or REFERENCE in source.columns) and self.certifying.evidence.in_scope is not None,
             checks_reading="unreadable" in source.columns,
             vouched=spec.vouch,
+            intents=intent_bounds(spec.max_error_by_intent, source.classes.names, source.classes.refusals),
+            max_options=spec.max_options,
         )
-        if spec.max_error is not None:
-            if reason := objection(self.partition, spec):
-                return replace(certificate, advice=reason)
-            # The owner of a traffic sample picks an error from the table, so every certificate allows for that.
-            risk = 1 - (bonferroni(spec.confidence) if on_traffic else spec.confidence)
-            rows, shares = (self._proposing, self.certifying), source.sampling.validation_shares
-            certificate = with_accepting(certificate, *rows, risk, oos_rate=spec.oos_rate, shares=shares)
-        if certificate.accept_at is not None and certificate.certified and test and not on_traffic:
-            on_test = test.scores(oos_rate).counts(certificate.accept_at, spec.max_error or 0.0)
-            if reason := objection(self.partition, spec, on_test):
-                certificate = replace(certificate, certified=False, accept_at=None, advice=reason)
+
+    def _completed(self, certificate: Certificate) -> Certificate:
+        """From its thresholds to accept, unless the test rows contradict those."""
+        source, test, on_traffic = self.partition.source, self.test, certificate.on_traffic
+        if certificate.certified and test and not on_traffic and (reason := contradiction(certificate, test)):
+            intents = tuple(replace(each, accept_at=None) for each in certificate.intents)
+            certificate = replace(certificate, certified=False, accept_at=None, intents=intents, advice=reason)
         share = (1 - (TRAFFIC_FIT_SHARE if on_traffic else FIT_SHARE)) * source.sampling.validation_shares[0]
         certificate = with_rejecting(certificate, self.certifying, share)
         certificate = with_counts(self._with_options(certificate), self.certifying)
@@ -119,16 +150,28 @@ class Certifier:
         unreadable = np.concatenate([source.unreadable(rows)[mask] for rows, mask in parts])
         outside = np.concatenate([(rows.labels[mask] < 0) & (rows.name != UNLABELLED_SET) for rows, mask in parts])
         evidence = Evidence.of(method, sample.logits, sample.distances, unreadable)
-        return LabelledEvidence(evidence, ~sample.correct, sample.labels >= 0, outside)
+        return LabelledEvidence(evidence, ~sample.correct, sample.labels >= 0, outside, group_numbers(parts))
 
     def _with_options(self, certificate: Certificate) -> Certificate:
-        """Split conformal prediction, on the in-scope rows that would themselves be offered options."""
-        rows = self.certifying
+        """Split conformal prediction on the in-scope rows that would get options, and its rate under `max_options`."""
+        rows, certificate = self.certifying, replace(certificate, option_at=_UNPROMISED_OPTION_AT)
         asked = self._certifying_sample.where(rows.inside & certificate.gets_options(rows.evidence))
-        rank = math.ceil(round((len(asked) + 1) * _OPTIONS_RATE, 9))
-        if rank <= len(asked):
-            chances = self.method.label_chances(asked.logits, asked.distances)
-            of_right_label = chances[np.arange(len(asked)), asked.labels]
-            if option_at := float(np.sort(of_right_label)[-rank]):
-                return replace(certificate, option_at=option_at, options_rate=_OPTIONS_RATE)
-        return replace(certificate, option_at=_UNPROMISED_OPTION_AT)
+        if (rank := math.ceil(round((len(asked) + 1) * _OPTIONS_RATE, 9))) > len(asked):
+            return certificate
+        chances = self.method.label_chances(asked.logits, asked.distances)
+        of_right_label = chances[np.arange(len(asked)), asked.labels]
+        certificate = replace(certificate, option_at=float(np.sort(of_right_label)[-rank]) or _UNPROMISED_OPTION_AT)
+        held = [label in certificate.options(row) for label, row in zip(asked.labels.tolist(), chances, strict=True)]
+        return replace(certificate, options_rate=float(np.mean(held)))
+
+
+def intent_bounds(
+    errors: Mapping[str, float], labels: Sequence[str], refusals: Collection[int]
+) -> tuple[IntentBound, ...]:
+    """From the names that the owner typed. `refusals` are the columns of `labels` that are never accepted."""
+    bounds: dict[int, IntentBound] = {}
+    for name, error in errors.items():
+        if (column := match_label(name, labels)) is None or column in refusals:
+            raise unknown_name("intent", name, [label for at, label in enumerate(labels) if at not in refusals])
+        bounds[column] = IntentBound(labels[column], column, error)
+    return tuple(bounds[column] for column in sorted(bounds))

@@ -1,10 +1,12 @@
-"""Whether rows can carry a certificate. A run, `thresholds` and `export` all come through `objection`."""
+"""Whether rows can carry a certificate. A run, `thresholds` and `export` all come through here."""
 
 import numpy as np
 
-from calibrant.calibration.bound import Counts, Risk, p_value_of_excess
-from calibrant.calibration.partition import Partition
+from calibrant.calibration.bound import Risk, p_value_of_excess
+from calibrant.calibration.partition import Partition, group_numbers
+from calibrant.calibration.rules import LabelledEvidence
 from calibrant.calibration.spec import Spec
+from calibrant.certificate import ANY_ANSWER, Certificate
 
 _CLEAR_CONTRADICTION = 0.01
 # Real messages that match a training phrase repeat. If most texts that were sent once match, the sample trained it.
@@ -15,8 +17,8 @@ _STRAY_SHARE = 0.005
 _VOUCH = "add --vouch (`vouch: true` in a suite)"
 
 
-def objection(partition: Partition, spec: Spec, on_test: Counts | None = None) -> str | None:
-    """Why nothing may be certified, with the remedy. `on_test` is what a threshold that passed did to the test rows."""
+def objection(partition: Partition, spec: Spec) -> str | None:
+    """Why nothing may be certified, with the remedy."""
     if spec.oos_rate is None and not partition.source.sampling.is_traffic:
         return (
             "the share of your traffic that is out of scope is not stated; give --oos-rate (`oos_rate` in a suite, "
@@ -24,14 +26,30 @@ def objection(partition: Partition, spec: Spec, on_test: Counts | None = None) -
         )
     if partition.source.sampling.lost_its_blanks:
         return "the sample's rows with a blank label were dropped, and may be its errors; run the suite again"
-    if not spec.vouch and (doubt := _doubt(partition)):
-        return doubt
-    risk = Risk(spec.max_error or 0.0, spec.oos_rate or 0.0)
-    if on_test and p_value_of_excess(on_test, risk) <= _CLEAR_CONTRADICTION:
+    groups = group_numbers(partition.by_set(np.ones_like(partition.usable)))
+    if groups is not None and (count := groups.max() + 1) < _FEWEST_TO_TELL:
         return (
-            f"the test rows clearly contradict the bound, with {on_test.error(risk.oos_rate):.1%} errors among the "
-            "accepted; draw the validation and the test rows alike, from what the model will meet"
+            f"the sample has only {count} group(s); --group names the column by which it was drawn, such as a user or "
+            "a conversation, and needs a hundred or more of them"
         )
+    return None if spec.vouch else _doubt(partition)
+
+
+def contradiction(certificate: Certificate, test: LabelledEvidence) -> str | None:
+    """Why thresholds that passed are refused all the same, if the test rows clearly break one of their bounds."""
+    accepted, rate = certificate.decide(test.evidence) == "accept", certificate.oos_rate
+    bounds = [("the bound", accepted, certificate.max_error or 0.0)]
+    bounds += [
+        (f"the bound of {each.label}", accepted & test.evidence.answered_with(each), each.max_error)
+        for each in certificate.intents
+    ]
+    for name, rows, max_error in bounds:
+        counts = test.scores(rate).only(rows).counts(ANY_ANSWER, max_error)
+        if p_value_of_excess(counts, Risk(max_error, rate)) <= _CLEAR_CONTRADICTION:
+            return (
+                f"the test rows clearly contradict {name}, with {counts.error(rate):.1%} errors among the "
+                "accepted; draw the validation and the test rows alike, from what the model will meet"
+            )
     return None
 
 

@@ -1,7 +1,8 @@
 """Which validation rows fit and choose, and which certify.
 
 Curated rows are divided by text, and each text certifies once. In a sample of traffic every row is a draw, so it is
-divided by row: a frequent text is on both sides, and certifies as often as it was sent.
+divided by row: a frequent text is on both sides, and certifies as often as it was sent. A sample that was drawn by
+user or conversation is divided by those groups.
 """
 
 import math
@@ -67,7 +68,8 @@ class Partition:
             fits[members[: len(members) if sampling.is_divided else math.ceil(share * len(members))]] = True
 
         if sampling.is_traffic:
-            certifying = _drawn_to_certify(hashes, order)
+            groups = group_numbers([(rows, np.ones(len(rows.labels), bool)) for rows in sets])
+            certifying = _drawn_to_certify(hashes, order, groups)
             usable = may_fit & np.isin(first_row, distinct[:_MOST_TRAFFIC_TO_FIT])
             # A sample's only CERTIFY set is that of the rows with a blank label.
             fitting, unlabelled = may_fit & ~certifying, ~may_fit
@@ -104,11 +106,18 @@ class Partition:
         return Sample.of(*(self.source.sample(each, signals).where(mask) for each, mask in self.by_set(rows)))
 
 
-def _drawn_to_certify(hashes: Integers, order: Integers) -> Booleans:
-    """A plain random draw of rows, whatever their texts and labels. The order of the file does not change it."""
-    shuffled = np.random.default_rng(seed_of(hashes[order].tolist())).permutation(order)
-    fitting = min(math.ceil(TRAFFIC_FIT_SHARE * len(order)), _MOST_TRAFFIC_TO_FIT)
-    return np.isin(np.arange(len(order)), shuffled[fitting:])
+def group_numbers(parts: Sequence[tuple[RowSet, Booleans]]) -> Integers | None:
+    """For the masked rows of these sets, their groups, numbered from 0. None if they were drawn one by one."""
+    groups = [rows.groups[mask] for rows, mask in parts if rows.groups is not None]
+    return np.unique(np.concatenate(groups), return_inverse=True)[1] if groups else None
+
+
+def _drawn_to_certify(hashes: Integers, order: Integers, groups: Integers | None) -> Booleans:
+    """A plain random draw of rows or groups, whatever their texts and labels. The file's order does not change it."""
+    units = np.argsort(order) if groups is None else groups
+    shuffled = np.random.default_rng(seed_of(hashes[order].tolist())).permutation(units.max() + 1)
+    within_limit = int(np.searchsorted(np.cumsum(np.bincount(units)[shuffled]), _MOST_TRAFFIC_TO_FIT)) + 1
+    return np.isin(units, shuffled[min(math.ceil(TRAFFIC_FIT_SHARE * len(shuffled)), within_limit) :])
 
 
 def _draw_order(sets: Sequence[RowSet]) -> Integers:

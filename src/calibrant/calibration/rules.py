@@ -1,6 +1,7 @@
 """From labelled evidence to a certificate, wherever the rows come from. Each function fills in one part of it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -8,15 +9,17 @@ import numpy as np
 from scipy import special
 
 from calibrant.arrays import Booleans, Floats, Integers
-from calibrant.calibration.accepting import Scores, accept_threshold, growth_needed, just_below
+from calibrant.calibration.accepting import Scores, accept_threshold, could_pass, growth_needed, just_below
 from calibrant.calibration.bound import Risk, typical_group
-from calibrant.certificate import PROBABLY_IN_SCOPE, Certificate, Evidence, IntentBound
+from calibrant.certificate import NO_ANSWER, PROBABLY_IN_SCOPE, Certificate, Evidence, IntentBound
 
 # Rows are rejected in the order of one number. It is least for a refusal, then comes the chance of being in scope,
 # shifted below 0, for a row that is probably out of scope, and then the confidence of the others.
 _REFUSAL, _SCOPE_SHIFT = -2.0, -1.0
 # Of the risk, where bounds by intent share it with the bound on all other labels.
 _FOR_INTENTS = 0.5
+# The most times their rows that are advised. A rare intent may need very many.
+_MOST_GROWTH, _MOST_GROWTH_FOR_INTENT = 20, 1000
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,23 @@ class LabelledEvidence:
         """With a stated `oos_rate`, the out-of-scope rows are set apart to be weighted to it."""
         apart = self.outside & (oos_rate is not None)
         return Scores(self.evidence.acceptance_score, np.asarray(self.wrong, np.float64), apart, self.groups)
+
+
+def limits_of(
+    asked: Certificate, risk: float, oos_rate: float = 0.0, tried: Sequence[bool] | None = None
+) -> list[Risk]:
+    """The bound of each of `asked.intents` and then that of all other labels, which divide the `risk` between them.
+
+    One that is not `tried` leaves its part to the others.
+    """
+    assert asked.max_error is not None
+    *intents, others = tried or [True] * (len(asked.intents) + 1)
+    weights = [*(each * _FOR_INTENTS / max(sum(intents), 1) for each in intents), others * (1 - _FOR_INTENTS)]
+    errors = [*(min(each.max_error, asked.max_error) for each in asked.intents), asked.max_error]
+    return [
+        Risk(error, oos_rate, 1 - risk * weight / (sum(weights) or 1))
+        for error, weight in zip(errors, weights, strict=True)
+    ]
 
 
 def with_accepting(
@@ -74,33 +94,52 @@ def with_accepting(
     if oos_rate and not tested.sizes[1]:
         return replace(asked, advice="there are no out-of-scope rows to certify on; label about 200 to 500")
 
-    def part(rows: tuple[Booleans, Booleans], max_error: float, its_risk: float) -> tuple[float | None, list[int]]:
-        """Its threshold, or else the in-scope and out-of-scope rows that it lacks."""
-        both = proposed.only(rows[0]), tested.only(rows[1])
-        limit = Risk(max_error, oos_rate or 0.0, 1 - its_risk)
-        if (accept_at := accept_threshold(*both, limit, floor)) is not None or not (
-            more := growth_needed(*both, limit)
-        ):
-            return accept_at, []
-        return None, list(map(in_tens, np.add(proposed.sizes, tested.sizes) * np.subtract(more, 1) / shares))
+    rate, smoothed = oos_rate or 0.0, proposed.smoothed()
+    parts = list(zip(_parts(unbounded, proposing.evidence), _parts(unbounded, certifying.evidence), strict=True))
+    # An intent with too few rows to pass gets no risk. Only the proposing rows may tell.
+    tried = [
+        could_pass(proposed.only(rows), tested.sizes, Risk(limit.max_error, rate, 1 - risk * _FOR_INTENTS))
+        for (rows, _), limit in zip(parts[:-1], limits_of(asked, risk), strict=False)
+    ]
+    has_others = not any(tried) or bool(proposed.only(parts[-1][0]).values.any())
+    thresholds = [
+        accept_threshold(smoothed.only(first), tested.only(second), limit, floor) if limit.confidence < 1 else None
+        for (first, second), limit in zip(parts, limits_of(asked, risk, rate, [*tried, has_others]), strict=True)
+    ]
 
-    intents, others = [], [np.ones(len(each.values), bool) for each in (proposed, tested)]
-    for intent in unbounded:
-        own = proposing.evidence.answered_with(intent), certifying.evidence.answered_with(intent)
-        accept_at, lacking = part(own, min(intent.max_error, asked.max_error), risk * _FOR_INTENTS / len(unbounded))
-        intents.append(replace(intent, accept_at=accept_at, labels_needed=sum(lacking) or None))
-        others = [rows & ~taken for rows, taken in zip(others, own, strict=True)]
-    accept_at, lacking = part((others[0], others[1]), asked.max_error, risk * (1 - _FOR_INTENTS * bool(intents)))
+    def rows_lacking(part: int, most: int) -> list[int]:
+        """In scope and out of it, for this bound if it were stated beforehand. Empty if no such number will do."""
+        (first, second), limit = parts[part], limits_of(asked, 1 - asked.confidence, rate)[part]
+        if not (growth := growth_needed(proposed.only(first), tested.only(second), limit, most)):
+            return []
+        return list(map(in_tens, np.add(proposed.sizes, tested.sizes) * np.subtract(growth, 1) / shares))
+
+    accept_at = NO_ANSWER if any(thresholds) and not has_others else thresholds[-1]
     if accept_at is not None:
+        intents = (
+            replace(
+                intent,
+                accept_at=at,
+                labels_needed=None if at else sum(rows_lacking(n, _MOST_GROWTH_FOR_INTENT)) or None,
+            )
+            for n, (intent, at) in enumerate(zip(unbounded, thresholds, strict=False))
+        )
         return replace(asked, certified=True, accept_at=accept_at, intents=tuple(intents))
+    lacking = rows_lacking(-1 if has_others else tried.index(True), _MOST_GROWTH)
     has_blanks = bool((~certifying.inside & ~certifying.outside).any())
     advice = _advice(lacking, asked.on_traffic, oos_rate is not None, has_blanks)
     return replace(asked, advice=advice, labels_needed=sum(lacking) or None)
 
 
+def _parts(intents: Sequence[IntentBound], evidence: Evidence) -> list[Booleans]:
+    """The rows of each intent, and then all the others."""
+    own = [evidence.answered_with(intent) for intent in intents]
+    return [*own, ~np.any([np.zeros(len(evidence.confidence), bool), *own], axis=0)]
+
+
 def _advice(lacking: list[int], on_traffic: bool, by_scope: bool, has_blanks: bool) -> str:
     if not lacking:
-        advice = "no threshold comes near that error, even with 20 times the rows; allow more errors or "
+        advice = f"no threshold comes near that error, even with {_MOST_GROWTH} times the rows; allow more errors or "
         remedy = 'label the blank rows, which count as wrong (--out-of-scope "" says that no label fits them)'
         return advice + (remedy if has_blanks else "improve the model")
     kinds = "in-scope " if by_scope else "", "out-of-scope "

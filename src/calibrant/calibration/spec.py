@@ -1,6 +1,7 @@
 """What to calibrate with, and which estimator that means for a source."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, ClassVar
@@ -14,6 +15,28 @@ from calibrant.plugins.names import PartName, short_name
 from calibrant.signals import DAMAGE, REFERENCE, Signal
 
 OWN = "own"
+# As `--max-error` and its repeats: 0.1, "cancel_order=0.02" or {"cancel_order": 0.02}, or a list of those.
+Errors = float | str | Mapping[str, float] | Sequence[float | str | Mapping[str, float]]
+
+
+def split_errors(given: Errors | None) -> tuple[float | None, dict[str, float]]:
+    """The overall bound, and those by intent. Raises InputError for one that is no fraction, or is given twice."""
+    pairs: list[tuple[str, Any]] = []
+    for each in given if isinstance(given, list | tuple) else [] if given is None else [given]:
+        if isinstance(each, Mapping):
+            pairs += each.items()
+        else:
+            pairs.append(each.rpartition("=")[::2] if isinstance(each, str) else ("", each))
+    bounds: dict[str, float] = {}
+    for intent, value in ((str(name).strip(), value) for name, value in pairs):
+        whose = f"max_error of {intent}" if intent else "max_error"
+        if intent in bounds:
+            raise InputError(f"{whose} is given twice; give one overall, and one for each intent, as in refund=0.02")
+        with suppress(TypeError, ValueError):
+            bounds[intent] = float(value)
+        if not 1e-6 <= bounds.get(intent, 1) < 1:
+            raise InputError(f"{whose} is {value}; give a fraction from 1e-06 to below 1 (22% is 0.22)")
+    return bounds.pop("", None), bounds
 
 
 @dataclass(frozen=True)
@@ -21,7 +44,10 @@ class Spec:
     """A method with its options, the out-of-scope rows that it may fit on, and the decision that is wanted of it."""
 
     # The fields that a suite or a command asks of every method alike.
-    ASKED: ClassVar = ("oos_rate", "max_error", "confidence", "max_reject", "accept_at", "vouch")
+    ASKED: ClassVar = (
+        "oos_rate", "max_error", "max_error_by_intent", "picked", "confidence", "max_reject", "max_options",
+        "accept_at", "vouch",
+    )  # fmt: skip
 
     method: str = "dac_plus"
     options: dict[str, Any] = field(default_factory=dict)
@@ -38,6 +64,12 @@ class Spec:
     accept_at: float | None = None
     # The owner's word that the rows are a whole sample, and new to the model.
     vouch: bool = False
+    # Stricter bounds for the messages that are given these labels.
+    max_error_by_intent: dict[str, float] = field(default_factory=dict)
+    # Whether `max_error` was picked from the table of errors, or else stated beforehand, which gets the whole risk.
+    # None takes it as picked if the table has such a line.
+    picked: bool | None = False
+    max_options: int = 3
 
     @property
     def name(self) -> str:

@@ -6,7 +6,8 @@ from calibrant.calibration.calibrate import Calibration
 from calibrant.calibration.candidates import Candidate, ModelOutputs
 from calibrant.calibration.choice import Choice
 from calibrant.calibration.comparison import Comparison
-from calibrant.certificate import Certificate
+from calibrant.calibration.levels import ERROR_LEVELS, next_useful
+from calibrant.certificate import ANY_ANSWER, NO_ANSWER, Certificate, IntentBound
 from calibrant.data.tables.labelled import calibration_warning
 
 # The figures that a comparison shows, by evaluation set and metric.
@@ -20,11 +21,23 @@ HEADLINE_FIGURES = {
 }
 # Beyond this, the test rows are no picture of the stated traffic.
 _DIFFERENT_SHARE = 0.05
+_IF_BEFOREHAND = "If you settled on it before you saw any figure, --no-picked gives it the whole risk."
 
 
 def no_threshold(certificate: Certificate) -> str:
     bound = f" for {certificate.max_error:.1%} errors" if certificate.max_error else ""
-    return f"No threshold is certified{bound}: {certificate.advice}."
+    shares_risk = certificate.picked and certificate.labels_needed
+    way_out = f" That error is a line of the table. {_IF_BEFOREHAND}" if shares_risk else ""
+    return f"No threshold is certified{bound}: {certificate.advice}.{way_out}"
+
+
+def threshold_in_words(accept_at: float, digits: int = 6) -> str:
+    return {ANY_ANSWER: "any answer", NO_ANSWER: "no answer"}.get(accept_at, f"{accept_at:.{digits}f}")
+
+
+def _accepting(accept_at: float) -> str:
+    words = threshold_in_words(accept_at)
+    return words if accept_at in (ANY_ANSWER, NO_ANSWER) else f"at a confidence of {words} or more"
 
 
 def described(certificate: Certificate) -> Iterator[str]:
@@ -37,7 +50,9 @@ def described(certificate: Certificate) -> Iterator[str]:
     }
     rejecting = " or ".join(reason for reason, applies in reasons.items() if applies)
     rejecting = rejecting and f", reject a message {rejecting}"
-    yield f"Accept at a confidence of {c.accept_at:.6f} or more{rejecting}, and clarify otherwise."
+    assert c.accept_at is not None
+    but = f", except for {', '.join(each.label for each in c.intents)}" if c.intents else ""
+    yield f"Accept {_accepting(c.accept_at)}{but}{rejecting}, and clarify otherwise."
     if c.certified:
         is_as_sampled = c.on_traffic and c.oos_rate == c.observed_oos_rate
         traffic = (
@@ -50,6 +65,14 @@ def described(certificate: Certificate) -> Iterator[str]:
             if c.on_traffic
             else "The bound counts each text once, however often it is sent. A sample of traffic certifies messages."
         )
+        yield from (_of_intent(each, c) for each in c.intents)
+        if c.n_groups is not None:
+            yield f"The bounds allow for dependence within each of {c.n_groups:,} groups, and so are approximate."
+        yield (
+            f"The error is a line of the table, whose lines share the risk so that any may be picked. {_IF_BEFOREHAND}"
+            if c.picked
+            else "The error is taken as stated beforehand. One that was picked from the table needs --picked."
+        )
         if c.vouched:
             yield "The rows' owner vouched for them."
     else:
@@ -58,12 +81,40 @@ def described(certificate: Certificate) -> Iterator[str]:
         together = f" Both bounds hold together with {(2 * c.confidence - 1) * 100:g}%." if c.certified else ""
         yield f"With {sure}, at most {c.reject_bound:.1%} of in-scope messages are rejected.{together}"
     if c.option_at is not None:
+        most = f", at most {c.max_options}," if c.max_options else ""
         yield (
-            f"The options offered to an in-scope message hold the right label {c.options_rate:.0%} of the time."
-            if c.options_rate
-            else "Too few in-scope certifying rows were clarified to promise that the options hold the right label."
+            f"The options offered to an in-scope message{most} held the right label {c.options_rate:.0%} of the time."
+            if c.options_rate is not None
+            else "Too few in-scope certifying rows were clarified to tell how often the options hold the right label."
         )
     yield from _effect(c)
+
+
+def _of_intent(intent: IntentBound, certificate: Certificate) -> str:
+    if intent.accept_at is not None:
+        return (
+            f"Accept {intent.label}: {_accepting(intent.accept_at)}. At most {intent.max_error:.1%} of those are "
+            "wrong or out of scope, which holds together with the overall bound."
+        )
+    which = "drawn at random" if certificate.on_traffic else "with new texts"
+    remedy = (
+        f"About {intent.labels_needed:,} more labelled rows, {which}, would change that."
+        if intent.labels_needed
+        else "The rows so far suggest no number of labels that would change that."
+    )
+    return f"Never accept {intent.label}, since {intent.max_error:.1%} errors are not certified for it. {remedy}"
+
+
+def next_error_notes(calibration: Calibration, certificate: Certificate) -> Iterator[str]:
+    """A line if the table has a looser error that accepts much more than the `certificate` of this calibration."""
+    if not 0 < (certificate.max_error or 0) < ERROR_LEVELS[-1]:
+        return
+    if line := next_useful(certificate, calibration.certifier.table(calibration.spec)):
+        share = "some" if line.test_accepted is None else f"{line.test_accepted:.1%}"
+        yield (
+            f"With {line.max_error or 0:.0%} errors, {share} of the traffic would be accepted. That is a line of the "
+            f"table: --max-error {line.max_error:g} --picked."
+        )
 
 
 def _effect(c: Certificate) -> Iterator[str]:

@@ -23,6 +23,18 @@ class _StoreOnce(argparse.Action):
         setattr(namespace, self.dest, values)
 
 
+class _Errors(_StoreOnce):
+    """One overall bound, as a number. With bounds by intent, a list of them all."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        earlier = getattr(namespace, self.dest)
+        if isinstance(values, float) and not isinstance(earlier, list):
+            super().__call__(parser, namespace, values, option_string)
+        else:
+            kept = earlier if isinstance(earlier, list) else [earlier] if earlier else []
+            setattr(namespace, self.dest, [*kept, values])
+
+
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -52,6 +64,12 @@ def _fraction(least: float) -> Callable[[str], float]:
     return fraction
 
 
+def _error(text: str) -> float | str:
+    intent, _, value = text.rpartition("=")
+    error = _fraction(1e-6)(value)
+    return text if intent else error
+
+
 # The options that several commands have.
 _SHARED: dict[str, dict[str, Any]] = {
     "--store": {"metavar": "DIR", "help": "the store (default: $CALIBRANT_STORE, else ./calibrant-store)"},
@@ -67,7 +85,18 @@ _SHARED: dict[str, dict[str, Any]] = {
     "--figures": {"metavar": "DIR", "type": _path, "help": "also write PDF, PNG, LaTeX and Markdown files"},
     "--method": {"default": "dac_plus", "help": "a name, a label, or best (default: dac_plus)"},
     "--oos-rate": {"metavar": "R", "type": _fraction(0), "help": "the share of traffic that is out of scope"},
-    "--max-error": {"metavar": "E", "type": _fraction(1e-6), "help": "the share of accepted answers that may be wrong"},
+    "--max-error": {
+        "metavar": "[INTENT=]E",
+        "type": _error,
+        "action": _Errors,
+        "help": "the share of accepted answers that may be wrong; repeat it for a stricter bound on an intent",
+    },
+    "--picked": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "the error is from the table of `thresholds`, or was stated beforehand (default: picked if it is a "
+        "line of a run that stated none)",
+    },
+    "--max-options": {"metavar": "N", "type": int, "help": "offered when clarifying (default: the run's, or 3)"},
     "--confidence": {"type": _fraction(0.5), "help": "that the bound holds (default: the run's, or 0.95)"},
     "--max-reject": {"type": _fraction(0), "help": "of in-scope messages (default: the run's, or 0.02)"},
     "--vouch": {
@@ -127,13 +156,14 @@ def _add_suite(parser: argparse.ArgumentParser) -> None:
     short.add_argument("--trust-pickle", action="store_true", help="load a SetFit head, which can run any code")
     short.add_argument("--predictions", metavar="FILE", help="any classifier's answers to real messages")
     short.add_argument("--label", metavar="COLUMN", help="of the true label (default: found by its name)")
+    short.add_argument("--group", metavar="COLUMN", help="of the user or conversation by which the sample was drawn")
     short.add_argument("--out-of-scope", metavar="LABEL", action="append", help="the label of out-of-scope rows")
     short.add_argument("--reference-encoder", metavar="MODEL", help="a sentence encoder, as a second opinion")
     _add_shared(short, *_COLUMNS, "--where", *_RISK)
 
 
 def _add_decisions(commands: Any) -> None:
-    bounds = "--method", *_RISK, "--confidence", "--max-reject"
+    bounds = "--method", *_RISK, "--picked", "--confidence", "--max-reject", "--max-options"
     compare = _command(commands, "decide", "compare", "compare every method on saved outputs", "--format", "--oos-rate")
     thresholds = _command(commands, "decide", "thresholds", "find when to accept, clarify or reject", *bounds)
     _add_shared(thresholds, "--format")

@@ -5,7 +5,8 @@ from argparse import Namespace
 
 from calibrant import api
 from calibrant.calibration.figures import ALWAYS_SCORED
-from calibrant.calibration.summaries import HEADLINE_FIGURES, described, no_threshold
+from calibrant.calibration.spec import split_errors
+from calibrant.calibration.summaries import HEADLINE_FIGURES, described, no_threshold, threshold_in_words
 from calibrant.certificate import Certificate
 from calibrant.cli.arguments import options_of
 from calibrant.cli.output import note, plain, print_figures, print_rows, records, say
@@ -70,7 +71,7 @@ def _print_levels(method: str, certificates: list[Certificate], arguments: Names
     rows: list[Row] = []
     for each in certificates:
         accepted, lacking = (percent(each.test_accepted), None) if each.certified else (None, "out of reach")
-        threshold = {"max_error": each.max_error, "accept_at": each.accept_at}
+        threshold = {"max_error": each.max_error, "accept_at": each.accept_at and threshold_in_words(each.accept_at, 4)}
         rows.append(threshold | {"accepted %": accepted, "more labels": each.labels_needed or lacking})
     print_rows(rows, "table")
     if not any(each.certified or each.labels_needed for each in certificates):
@@ -81,9 +82,9 @@ def _print_levels(method: str, certificates: list[Certificate], arguments: Names
         say(f"\nWhat {method} can certify. The lines hold all at once, so pick any. Each ships with its command:")
     given = {name: value for name, value in options_of(arguments).items() if (name, value) != ("method", "dac_plus")}
     outputs = given.pop("outputs")
+    by_intent = [f"{intent}={error}" for intent, error in split_errors(given["max_error"])[1].items()]
     for each in certified:
-        # Its confidence is higher than was asked, since the lines share the risk.
-        options = given | {"max_error": each.max_error, "confidence": each.confidence}
+        options = given | {"max_error": [each.max_error, *by_intent], "picked": True}
         say("  " + command_line("export", outputs, "--out", "bot", **options))
 
 

@@ -41,7 +41,8 @@ def say(*lines: str, end: str = "\n") -> None:
 
 def records(frame: Any) -> list[dict[str, Any]]:
     """A DataFrame's rows, with None for what is missing."""
-    return list(frame.astype(object).where(frame.notna(), None).to_dict("records"))
+    rows = frame.astype(object).where(frame.notna(), None).to_dict("records")
+    return [{name: cell.tolist() if hasattr(cell, "tolist") else cell for name, cell in row.items()} for row in rows]
 
 
 def print_rows(

@@ -21,6 +21,8 @@ class Rows:
 
     examples: Sequence[Example]
     labels: Integers
+    # For a sample of traffic that was drawn by user or conversation: a number for each of those.
+    groups: Integers | None = None
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -32,14 +34,15 @@ class Rows:
 
     @cached_property
     def key(self) -> str:
-        return key_of(self.text_key, self.labels.tolist())
+        return key_of(self.text_key, self.labels.tolist(), *([] if self.groups is None else [self.groups.tolist()]))
 
     @property
     def paired(self) -> bool:
         return bool(self.examples) and len(self.examples[0]) == 2
 
     def take(self, indices: Integers) -> "Rows":
-        return Rows([self.examples[i] for i in indices.tolist()], self.labels[indices])
+        groups = None if self.groups is None else self.groups[indices]
+        return Rows([self.examples[i] for i in indices.tolist()], self.labels[indices], groups)
 
     def slice(self, start: int, stop: int) -> "Rows":
         return Rows(self.examples[start:stop], self.labels[start:stop])
@@ -48,7 +51,7 @@ class Rows:
         return self.take(np.flatnonzero(keep))
 
     def out_of_scope(self) -> "Rows":
-        return Rows(self.examples, np.full(len(self), OUT_OF_SCOPE))
+        return Rows(self.examples, np.full(len(self), OUT_OF_SCOPE), self.groups)
 
     def joined(self) -> "Rows":
         """Pairs as single texts, for a model that was trained on single texts."""

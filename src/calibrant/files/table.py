@@ -40,6 +40,8 @@ class Record(NamedTuple):
     row: Row = NO_ROW
     # The positions in `header` of the wanted columns.
     taken: Sequence[int | None] = ()
+    # The user or conversation, in a sample that was drawn by those.
+    group: str = ""
 
     @property
     def others(self) -> dict[str, str]:

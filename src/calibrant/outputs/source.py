@@ -53,6 +53,8 @@ class RowSet:
     has_texts: bool = True
     # Gives the two sides of each pair, where the column `texts` has them joined.
     read_examples: Callable[[], Sequence[tuple[str, ...]]] | None = None
+    # For a sample that was drawn by user or conversation: a number that is equal for the rows of each.
+    groups: Integers | None = None
 
     def examples(self) -> Sequence[tuple[str, ...]]:
         """The rows as a model takes them. Raises InputError if their texts were not saved."""

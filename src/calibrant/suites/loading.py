@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 from ruamel.yaml.constructor import SafeConstructor
 
+from calibrant.calibration.spec import Errors, split_errors
 from calibrant.errors import InputError, one_line, unknown_name
 from calibrant.files.yaml_text import parse_yaml
 from calibrant.plugins.own_files import forget_modules
@@ -35,8 +36,9 @@ def suite_from_options(
     out_of_scope: str | Sequence[str] | None = None,
     encoding: str | None = None,
     where: str | None = None,
+    group: str | None = None,
     oos_rate: float | None = None,
-    max_error: float | None = None,
+    max_error: Errors | None = None,
     vouch: bool = False,
     reference_encoder: str | Path | None = None,
 ) -> Suite:
@@ -48,10 +50,12 @@ def suite_from_options(
     train = [str(each) for each in ([train] if isinstance(train, str | Path) else train or ()) if each]
     tables = _given(data=data, train=train, traffic=traffic)
     outside = [""] if out_of_scope == "" else out_of_scope
-    reading = _given(text=text, label=label, out_of_scope=outside, encoding=encoding, where=where)
+    reading = _given(text=text, label=label, out_of_scope=outside, encoding=encoding, where=where, group=group)
     answers = _given(predictions=predictions, predicted=predicted, score=score)
     usage = _given(head=head or None, prefix=prefix, trust_pickle=trust_pickle or None)
-    risk = _given(oos_rate=oos_rate, max_error=max_error, vouch=vouch or None, reference_encoder=reference_encoder)
+    overall, by_intent = split_errors(max_error)
+    risk = _given(oos_rate=oos_rate, max_error=overall, max_error_by_intent=by_intent or None)
+    risk |= _given(vouch=vouch or None, reference_encoder=reference_encoder)
     if suite:
         if stray := [*tables, *_given(model=model), *usage, *reading, *answers, *risk]:
             raise InputError(f"{_flag(stray[0])} is for running without a suite; put it in the suite file")

@@ -111,6 +111,8 @@ class PlannedData:
                 unavailable[name] = str(error)
         if not len(corpus.traffic) and not len(corpus.train):
             raise InputError(f"{spec.name} has no usable train rows; give it more, and distinct, texts")
+        if spec.group and not len(corpus.traffic):
+            raise InputError(f"group describes a sample of traffic, and {spec.name} has none; give one, or drop group")
         splits = [corpus.train, corpus.validation, corpus.test, corpus.out_of_scope_test, corpus.traffic]
         taken = frozenset(example for rows in (*splits, *shifts.values()) for example in rows.examples)
         named = rows_by_purpose(corpus, spec, corpora.suite, seed, taken)

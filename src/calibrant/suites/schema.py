@@ -112,6 +112,9 @@ class DatasetSpec(Section):
     """A table of out-of-scope messages. Half are validation rows and half test rows."""
     traffic: TablePath | None = None
     """A labelled sample of real messages."""
+    group: Name | None = None
+    """The column of the user or conversation, for a sample of traffic that was drawn by those. A group's rows stay
+    together, and the certificate allows for their dependence."""
     shifts: dict[Annotated[Name, AfterValidator(_unused_name)], TablePath] = Field(default_factory=dict)
     """Further test sets, as `{name: table}`, for a built-in dataset too. Each is scored under its name."""
     encoding: Name | None = None
@@ -281,6 +284,10 @@ class Suite(Section):
     max_error: Share | None = None
     """The share of accepted messages that may be wrong or out of scope. Stating it adds thresholds, and keeps most
     validation rows back to certify them."""
+    max_error_by_intent: dict[Name, Share] = Field(default_factory=dict)
+    """Stricter bounds for the messages that are given these labels, as in `{cancel_order: 0.02}`."""
+    max_options: Count = 3
+    """The most labels that a clarified message is offered."""
     confidence: Annotated[float, Field(ge=0.5, lt=1)] = 0.95
     """How sure the certificate is that its bounds hold."""
     max_reject: Annotated[float, Field(ge=0, lt=1)] = 0.02

@@ -133,17 +133,39 @@ GROUP BY ALL;
 
 -- By the intent that was answered, since that is the action taken. Rows are weighted to the traffic.
 CREATE OR REPLACE VIEW intent_decisions AS
-WITH answers AS (
+WITH shown AS (  -- The stated error's certificate, or else the lowest error that is certified.
+    FROM stored.certificates WHERE cell IN (SELECT cell FROM featured_cells)
+    QUALIFY row_number() OVER (PARTITION BY cell ORDER BY certified DESC, max_error) = 1
+), bounded AS (
+    SELECT cell, unnest(intents) AS own FROM shown
+), answers AS (
     SELECT c.suite, c.dataset, c.model, c.training, c.method, c.series, p.predicted AS intent, p.correct,
-           p.traffic_confidence >= t.accept_at AND (p.unreadable IS NOT true OR t.accept_at IS NULL) AS is_accepted,
+           CASE WHEN t.certified OR is_stated THEN t.max_error END AS overall_error, own.max_error AS own_error,
+           own.labels_needed AS own_labels, CASE WHEN own IS NULL THEN t.accept_at ELSE own.accept_at END AS threshold,
+           CASE WHEN t.certified THEN (p.traffic_confidence >= threshold AND p.unreadable IS NOT true) IS true END AS is_accepted,
            coalesce(CASE WHEN t.oos_rate = t.observed_oos_rate THEN NULL WHEN p.label IS NULL THEN t.oos_rate ELSE 1 - t.oos_rate END
                     / count(*) OVER (PARTITION BY c.suite, c.dataset, c.model, c.series, p.eval_set), 1) AS weight
     FROM featured_cells c JOIN stored.predictions p USING (cell)
-    LEFT JOIN stored.certificates t ON t.cell = c.cell AND is_stated
+    LEFT JOIN shown t ON t.cell = c.cell LEFT JOIN bounded b ON b.cell = c.cell AND own.label = p.predicted
     WHERE p.eval_set IN ('test', 'out_of_scope') AND p.traffic_confidence IS NOT NULL
+), shares AS (
+    SELECT suite, dataset, model, training, method, series, intent, overall_error, own_error, threshold, own_labels, count(*) AS n,
+           sum(weight * (NOT correct)::INT) / nullif(sum(weight), 0) AS error,
+           sum(weight * is_accepted::INT) / nullif(sum(weight), 0) AS accepted,
+           sum(weight * (is_accepted AND NOT correct)::INT) / nullif(sum(weight * is_accepted::INT), 0) AS accepted_error,
+           -- Kish's effective numbers of rows.
+           sum(weight) ** 2 / nullif(sum(weight ** 2), 0) AS n_all,
+           sum(weight * is_accepted::INT) ** 2 / nullif(sum(weight ** 2 * is_accepted::INT), 0) AS n_accepted
+    FROM answers GROUP BY ALL
+), wilson AS (
+    SELECT *, [[CASE WHEN f[1] IS NOT NULL THEN least(1, greatest(0,
+                    (f[1] + z * z / (2 * f[2]) + z * sqrt(greatest(f[1] * (1 - f[1]), 0) / f[2] + (z / (2 * f[2])) ** 2)) / (1 + z * z / f[2]))) END
+                FOR z IN [-1.96, 1.96]::DOUBLE[]]
+               FOR f IN [[error, n_all], [accepted, n_all], [accepted_error, n_accepted]]] AS ends
+    FROM shares
 )
-SELECT suite, dataset, model, training, method, series, intent, count(*) AS n,
-       sum(weight * (NOT correct)::INT) / nullif(sum(weight), 0) AS error,
-       sum(weight * is_accepted::INT) / nullif(sum(weight), 0) AS accepted,
-       sum(weight * (is_accepted AND NOT correct)::INT) / nullif(sum(weight * is_accepted::INT), 0) AS accepted_error
-FROM answers GROUP BY ALL;
+SELECT suite, dataset, model, training, method, series, intent, n, error, accepted, accepted_error,
+       ends[1][1] AS error_low, ends[1][2] AS error_high, ends[2][1] AS accepted_low, ends[2][2] AS accepted_high,
+       ends[3][1] AS accepted_error_low, ends[3][2] AS accepted_error_high,
+       overall_error AS max_error, own_error AS max_error_of_intent, threshold AS accept_at, own_labels AS labels_needed
+FROM wilson;

@@ -37,6 +37,7 @@ class Labelled(NamedTuple):
     lacks: str = ""
     # Its file says that its label means out of scope, as an agent does of its fallback intent.
     is_outside: bool = False
+    group: str = ""
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,9 @@ class Numbering:
         """Numbered among the in-scope classes, with -1 for the others and -2 for no label."""
         rows, inside = self.rows(table), np.array([name not in self.outside for name in self.names])
         numbers = np.where(inside, np.cumsum(inside) - 1, OUT_OF_SCOPE)
-        return Rows(rows.examples, np.where(rows.labels == UNLABELLED, UNLABELLED, numbers[rows.labels]))
+        # Numbered, so that no user's id reaches the store.
+        groups = np.unique([row.group for row in table], return_inverse=True)[1] if table and table[0].group else None
+        return Rows(rows.examples, np.where(rows.labels == UNLABELLED, UNLABELLED, numbers[rows.labels]), groups)
 
     def shift(self, name: str, table: list[Labelled], reader: Reader) -> Rows:
         """The in-scope rows of a table that adds no class of its own."""

@@ -59,6 +59,7 @@ class OwnData:
     shifts: Mapping[str, str] = field(default_factory=dict)
     encoding: str | None = None
     where: str | None = None
+    group: str | None = None
 
     @property
     def blank_is_outside(self) -> bool:
@@ -105,7 +106,10 @@ class OwnData:
         has_verdicts = not any(matches(column.names, _VERDICT.names) for column in wanted)
         say = say or reader.notes.append
         columns = [*wanted, _VERDICT] if has_verdicts else wanted
-        records = read_table(path, columns, self.encoding, say, self._where_for(path, say))
+        is_sample = may_lack == TRAFFIC_MAY_LACK and any(column.setting == "label" for column in more)
+        group = [Column("group", (self.group,))] if self.group and is_sample else []
+        records = read_table(path, [*columns, *group], self.encoding, say, self._where_for(path, say))
+        records = map(_with_group, records) if group else records
         return _usable(map(_unguarded, records), wanted, table, path.name, reader, may_lack)
 
     def _where_for(self, table: Path, say: Say) -> str | None:
@@ -138,7 +142,11 @@ class OwnData:
             lacks = "text" if not all(example) else "" if has_label else "label"
             if (is_reached or keeps_tails) and (is_traffic or not lacks):
                 place, is_outside = f"{file}, {record.place}", record.about_label == OUTSIDE
-                rows.append((record, Labelled(example, None if lacks else name, place, lacks, is_outside=is_outside)))
+                if self.group and is_traffic and not record.group:
+                    raise InputError(f"{place} has no {self.group}; fill it in, with a value of its own if it is alone")
+                rows.append(
+                    (record, Labelled(example, None if lacks else name, place, lacks, is_outside, record.group))
+                )
             else:
                 reader.dropped[f"{record.about_label or 'no label'} in {file}"] += 1
         return rows
@@ -198,6 +206,10 @@ def is_picked(file: Path, text: Sequence[str] | None, encoding: str | None) -> b
         first = islice(read_table(file, text_columns(text), encoding), 1)
         return any(matches(record.header, [PICKED_BECAUSE]) for record in first)
     return False
+
+
+def _with_group(record: Record) -> Record:
+    return record._replace(cells=record.cells[:-1], group=record.cells[-1].strip())
 
 
 def _unguarded(record: Record) -> Record:
