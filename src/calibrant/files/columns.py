@@ -24,6 +24,8 @@ _SCORE_OF = ("", "predicted", "prediction", "pred", "intent", "top", "max", "con
 # Where a table has several of these, the earlier is taken.
 USUAL_TIME = ("time", "timestamp", "@timestamp", "datetime", "created_at", "sent_at", "received_at", "ts", "date")
 USUAL_ID = ("id", "message_id", "request_id", "uuid")
+# The column that tells each row of a file to label from the others.
+ROW_KEY = "row_key"
 TITLE_LINES = 50
 _MOST_SHOWN = 16
 

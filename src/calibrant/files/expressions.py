@@ -23,6 +23,7 @@ _PROJECTIONS = ("projection", "filter_projection", "value_projection", "flatten"
 _STEPS = frozenset(("field", "index", "slice", *_PROJECTIONS))
 # Only the first part of these starts from the record.
 _CHAINS = ("subexpression", "index_expression", "pipe", *_PROJECTIONS)
+_OPENS_AS_JSON = re.compile(r"""\s*[\[{]\s*["'\[{]""")
 _ANY: Any = {"types": []}
 
 
@@ -148,7 +149,13 @@ def roots(expression: str) -> tuple[str, ...]:
         children = node["children"][:1] if node["type"] in _CHAINS else node["children"]
         return [node["value"]] if node["type"] == "field" else [name for child in children for name in of(child)]
 
-    return tuple(of(_parsed(expression)))
+    return tuple(dict.fromkeys(of(_parsed(expression))))
+
+
+def meets_broken_json(expression: str, record: dict[str, Any]) -> bool:
+    """Whether a cell that it starts from opens as JSON and is not, as when a spreadsheet has cut it."""
+    cells = (_INTERPRETER.visit_field({"value": key}, record) for key in roots(expression))
+    return any(isinstance(cell, str) and _OPENS_AS_JSON.match(cell) and from_json(cell) is cell for cell in cells)
 
 
 def check_condition(condition: str, record: dict[str, Any] | None = None) -> None:

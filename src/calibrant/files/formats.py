@@ -237,14 +237,14 @@ def read_json(source: TableFile) -> Iterator[Row]:
     """Either kind under either extension: JSON Lines has a whole value on each line."""
     ending = FileName.of(source.path).format
     longest = 2**30 if ending == ".json" and stored_size(source.path) <= 2**30 else 2**25
-    top = list(islice(filter(None, (_unstamped(line).strip() for line in source.lines(longest))), 5))
-    ends = [line[0] + line[-1] for line in top]
+    lines = (_unstamped(line).strip() for line in source.lines(longest))
+    ends = [line[0] + line[-1] for line in islice(filter(None, lines), 5)]
+    del lines
     if ending == ".log" and ends and "{}" not in ends and not ends[0].startswith("{"):
         raise NotATable(f"{source.path} is not JSON Lines; give it its format's ending, such as .csv", source.path)
     # A log's first line may be cut at either end.
-    is_cut = ends[1:].count("{}") > len(ends[1:]) / 2 and top[0][-1] != "[" and top[-1][0] not in "]}"
+    is_cut = ends[1:].count("{}") > len(ends[1:]) / 2 and ends[0][1] != "[" and ends[-1][0] not in "]}"
     is_one_row = ending != ".json" and len(ends) == 1 and ends[0][0] == "{"
-    del top
     if not ends or is_cut or is_one_row or ending == ".log" or (ends[1:] and ends[0] in ("{}", "[]")):
         yield from _json_lines(source)
         return
@@ -255,13 +255,14 @@ def read_json(source: TableFile) -> Iterator[Row]:
 
 
 def _unstamped(line: str) -> str:
-    return line[stamp.end() :] if line[:1] != "{" and (stamp := _STAMPED.match(line)) else line
+    return line[stamp.end() :] if (stamp := _STAMPED.match(line)) else line
 
 
 def _json_lines(source: TableFile) -> Iterator[Row]:
+    decode = json.JSONDecoder().decode
     for number, line in enumerate(source.lines(), 1):
         try:
-            item = json.loads(_unstamped(line))
+            item = decode(line if line[:1] == "{" else _unstamped(line))
         except (ValueError, RecursionError) as error:
             if not line.strip():
                 continue
@@ -272,7 +273,9 @@ def _json_lines(source: TableFile) -> Iterator[Row]:
             else:
                 raise _bad_json(source, error, number, is_line=True) from error
             continue
-        if source.is_log and (DAMAGE in line or not isinstance(item, dict | list)):
+        if type(item) is dict and DAMAGE not in line:
+            yield row_of(item, f"line {number}")
+        elif source.is_log and (DAMAGE in line or not isinstance(item, list)):
             yield damaged_row(f"line {number}")
         else:
             yield _row(source, item, f"line {number}")
@@ -310,7 +313,7 @@ def _lists(content: Any, source: TableFile) -> dict[str, list[Any]]:
     # The layouts of pandas: "split", then columns as lists or by index.
     if {"columns", "data"} <= lists.keys():
         return {"": [dict(zip(map(str, lists["columns"]), row, strict=True)) for row in lists["data"]]}
-    if not found or not missing(list(content), source.wanted):
+    if not found or not missing(list(content), source.wanted[:1]):
         if len(lists) == len(content) > 1 and len(set(map(len, lists.values()))) == 1:
             return {"": [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]}
         if content and all(isinstance(column, dict) for column in content.values()):

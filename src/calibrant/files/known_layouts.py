@@ -44,7 +44,7 @@ class Layout:
         return bool(self.text or self.label or self.predicted)
 
 
-_PROJECT = r"(?P<root>(?:.*/)?)"
+_PROJECT = r"(?P<root>.*?/)"
 _DIALOGFLOW = "from_json(queryResult || jsonPayload.queryResult || response.queryResult)"
 _WATSON_INTENTS = "(response.output.intents || response.intents || output.intents || intents)[]"
 _AZURE = "(from_json(Response || result) || @)"
@@ -82,14 +82,14 @@ LAYOUTS = (
         "JSON in CloudWatch's messages",
         when="""("@message".* || message.* && (ingestionTime || eventId || logStreamName || id && timestamp))
                 || message.inputTranscript""",
-        records="""[merge({timestamp: timestamp || "@timestamp"}, from_json(message || "@message"))]""",
+        records="""spread({timestamp: timestamp || "@timestamp"}, [from_json(message || "@message")])""",
     ),
     Layout(
         "Rasa's trackers",
         when="events[0].event",
         records="spread({sender_id: sender_id || conversation_id}, from_json(events))",
     ),
-    Layout("Rasa's SQL tracker store", when="type_name && data.event", records="[merge(@, from_json(data))]"),
+    Layout("Rasa's SQL tracker store", when="type_name && data.event", records="spread(@, [from_json(data)])"),
     Layout("Rasa's evaluation", when="intent_evaluation.predictions", records="intent_evaluation.predictions"),
     Layout("pages of Watson's logs", when="logs[0].request", records="logs"),
     Layout(
@@ -100,8 +100,8 @@ LAYOUTS = (
     # Training projects
     Layout(
         "a Dialogflow ES agent",
-        file=_PROJECT + r"intents/(?P<intent>[^/]+)_usersays_(?P<language>[\w-]+)\.json",
-        beside="intents/{intent}.json",
+        file=_PROJECT + r"(?P<folder>(?:intents/)?)(?P<intent>[^/]+)_usersays_(?P<language>[\w-]+)\.json",
+        beside="{folder}{intent}.json",
         when="data[0].text",
         only="!isTemplate",
         text="join('', data[].text)",
@@ -151,7 +151,7 @@ LAYOUTS = (
     # Answers and logs
     Layout(
         "Rasa's events",
-        when="event == 'user' && parse_data",
+        when="event == 'user' && parse_data || event == 'action' && name == 'action_listen'",
         # A button sends /intent, and a reminder EXTERNAL: intent. The classifier sees neither.
         only="event == 'user' && text && !starts_with(text, '/') && !starts_with(text, 'EXTERNAL: ')",
         text="text",
@@ -172,11 +172,11 @@ LAYOUTS = (
         "Dialogflow's answers",
         when=f"({_DIALOGFLOW} || @) | queryText && (has(@, 'intentDetectionConfidence') || intent.displayName"
         " || languageCode) || match.matchType",
-        records=f"[merge(@, {_DIALOGFLOW} || `{{}}`)]",
+        records=f"spread(@, [{_DIALOGFLOW} || @])",
         only="(queryText || text || transcript)"
         " && !contains(['PARAMETER_FILLING', 'DIRECT_INTENT', 'NO_INPUT', 'EVENT'], match.matchType)",
         text="queryText || text || transcript",
-        predicted="match.intent.displayName || intent.displayName",
+        predicted="match.intent.displayName || intent.displayName || intent.name",
         score="not_null(match.confidence, intentDetectionConfidence)",
         time="timestamp || request_time || time",
         id="responseId || jsonPayload.responseId || response.responseId || insertId || id",
@@ -207,7 +207,7 @@ LAYOUTS = (
     Layout(
         "Watson's answers",
         when=f"({_WATSON_INTENTS} | [?intent && has(@, 'confidence')]) || request.input && request_timestamp",
-        only="request.input.text || input.text || !(has(@, 'request') || has(@, 'input'))",
+        only="request.input.text || input.text || type(from_json(not_null(request, input))) != 'object'",
         text="request.input.text || input.text",
         predicted=f"max_by({_WATSON_INTENTS}, &confidence).intent",
         score=f"max({_WATSON_INTENTS}.confidence)",
@@ -260,7 +260,7 @@ LAYOUTS = (
     ),
     Layout(
         "Argilla's records",
-        when="keys(@)[?ends_with(@, '.responses')]",
+        when="keys(@)[?ends_with(@, '.responses')] && type(id) != 'array'",
         each=r"(.+)\.responses",
         label="""zip(from_json("<question>.responses"), from_json("<question>.responses.status") || `[]`)
                  [?[1] != 'draft' && [1] != 'discarded'][0]""",
@@ -305,7 +305,7 @@ LAYOUTS = (
     Layout(
         "a zero-shot pipeline's answers",
         when=f"[@, {_PIPELINE}][?sequence && labels[0] && scores[]]",
-        records=f"[merge(@, [@, {_PIPELINE}][?sequence] | [0])]",
+        records=f"spread(@, [@, {_PIPELINE}][?sequence] | [:1])",
         text="sequence",
         predicted="labels[0]",
         score="scores[0]",

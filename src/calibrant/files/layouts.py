@@ -9,10 +9,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from calibrant.files.columns import USUAL, USUAL_LABEL, matches
-from calibrant.files.expressions import holds, roots, search
+from calibrant.files.columns import ROW_KEY, USUAL, USUAL_LABEL, matches
+from calibrant.files.expressions import holds, meets_broken_json, roots, search
 from calibrant.files.known_layouts import LAYOUTS, Layout
-from calibrant.files.table_file import Row, as_text, row_of
+from calibrant.files.table_file import Row, as_text, damaged_row, row_of
 
 # What a row may say about its label.
 OUTSIDE, PASSED, SEVERAL = "out of scope", "no submitted label", "several labels"
@@ -28,10 +28,11 @@ def peek(rows: Iterator[Row], count: int) -> tuple[list[Row], Iterator[Row]]:
 def recognise(records: Iterable[dict[str, Any]], path: Path, but: Iterable[Layout] = ()) -> Layout | None:
     """A log mixes kinds of record, so a few with each set of keys are tried."""
     seen: Counter[tuple[str, ...]] = Counter()
-    tried = []
+    tried: list[dict[str, Any]] = []
     for record in records:
         seen[keys := tuple(record)] += 1
-        if seen[keys] <= 10 and len(tried) < 100:
+        # A file to label keeps columns of a vendor's log, but its own say what counts.
+        if seen[keys] <= 10 and len(tried) < 100 and ROW_KEY not in record:
             tried.append(record)
     layouts = (each for each in LAYOUTS if each not in but and (not each.file or _in_project(each, path)))
     return next((each for each in layouts if any(holds(each.when, record) for record in tried)), None)
@@ -66,8 +67,8 @@ def unwrap(rows: Iterator[Row], path: Path, say: Callable[[str], None]) -> tuple
 def _messages(layout: Layout, rows: Iterator[Row], path: Path, say: Callable[[str], None]) -> Iterator[Row]:
     others = 0
     for row in rows:
-        if row.is_damaged:
-            yield row
+        if row.is_damaged or meets_broken_json(layout.records, row.record):
+            yield damaged_row(row.place)
             continue
         records = search(layout.records, row.record) if layout.records else [row.record]
         records = records if isinstance(records, list) else []
@@ -93,8 +94,8 @@ def with_columns(layout: Layout, rows: Iterator[Row]) -> Iterator[Row]:
             del fields[name]
     fields |= questions
     for row in rows:
-        if row.is_damaged:
-            yield row
+        if row.is_damaged or any(meets_broken_json(each, row.record) for each in (layout.predicted, layout.label)):
+            yield damaged_row(row.place)
             continue
         columns = _columns(layout, fields, row.record)
         kept = {row.header[i]: row.values[i] for i in _kept(row.header, tuple(fields), layout.predicted)} | columns

@@ -66,7 +66,7 @@ def each_table(path: Path, read: Callable[[Path, Say], Iterator[T]], say: Say = 
     if is_file(path) and not is_zip(path):
         yield from read(path, say)
         return
-    (tables, skipped), said = _sorted_out(path), set()
+    (tables, skipped), said = _sorted_out(path), set[str]()
     refusals: list[NotATable] = []
 
     def say_once(line: str) -> None:

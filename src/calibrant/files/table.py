@@ -1,7 +1,7 @@
 """The one reader of users' tables: the wanted columns of a file of any supported kind, a folder or a zip."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from calibrant.errors import InputError
 from calibrant.files.batches import joined
 from calibrant.files.columns import USUAL_TEXT, Column, matches, no_such_path, paths_in, positions
-from calibrant.files.expressions import check_condition, from_json, holds, search
+from calibrant.files.expressions import check_condition, from_json, holds, meets_broken_json, search
 from calibrant.files.folders import FileName, is_file
 from calibrant.files.formats import READERS, explaining, rows_of, too_long
 from calibrant.files.layouts import PASSED, SEVERAL, peek, project_file, unwrap, with_columns
@@ -45,9 +45,12 @@ class Record(NamedTuple):
 
     @property
     def others(self) -> dict[str, str]:
-        """The row's other columns, as text. A list is written as JSON."""
-        cells = enumerate(zip(self.row.header, self.row.values, strict=False))
-        return {name: _shown(value) for i, (name, value) in cells if name.strip() and i not in self.taken}
+        """The row's other columns, as text. A list is written as JSON, but a vendor's are left out."""
+        return {
+            name: _shown(value)
+            for i, (name, value) in enumerate(zip(self.row.header, self.row.values, strict=False))
+            if name.strip() and i not in self.taken and not (self.row.layout and isinstance(value, dict | list))
+        }
 
 
 def read_table(
@@ -94,14 +97,16 @@ def records_of(
     """A row that lacks a key has an empty cell there, provided that one of the first 10,000 has it."""
     file, wanted, part = source.path, source.wanted, FileName.of(source.path).table.stem
     rows = _with_wanted(_picked(rows, where, source) if where else rows, source)
-    header, picked = None, list[int | None]()
+    header, picked, plain_cells = None, list[int | None](), None
     for row in rows:
         try:
             if row.values is None:
-                raise InputError(f"{file}, {row.place} is damaged")
+                raise _broken_json(source, row)
             if row.header != header:
                 header, picked = row.header, positions(row.header, wanted, str(file))
-            cells, about_label = _cells(row, picked, source)
+                plain_cells = _plain_cells(row, picked, wanted)
+            cells = plain_cells(row.values) if plain_cells else None
+            cells, about_label = (cells, "") if cells else _cells(row, picked, source)
         except InputError:
             if damaged is None or (row.values is not None and row.header != header):
                 raise
@@ -133,10 +138,12 @@ def _found(names: Sequence[str], row: Row) -> Any:
     """What a name that is no column gives as an expression."""
     if len(names) != 1:
         return None
-    (expression,) = names
-    # Most often it is an optional column that a long log lacks, and there is nothing to search.
-    is_absent = expression.isidentifier() and not row.layout and expression not in (row.nested or ())
-    return None if is_absent else search(expression, row.record)
+    return search(names[0], row.record) if row.layout or _may_be_nested(names[0], row) else None
+
+
+def _may_be_nested(name: str, row: Row) -> bool:
+    """False of an optional column that the row simply lacks."""
+    return not name.isidentifier() or name in (row.nested or ())
 
 
 def _with_wanted(rows: Iterator[Row], source: TableFile) -> Iterator[Row]:
@@ -161,10 +168,42 @@ def _with_wanted(rows: Iterator[Row], source: TableFile) -> Iterator[Row]:
     return chain(first, rows)
 
 
+def _plain_cells(
+    row: Row, picked: Sequence[int | None], wanted: Sequence[Column]
+) -> Callable[[Sequence[Any]], tuple[str, ...] | None] | None:
+    """A quick way to what `_cells` gives, for the rows with this header. It gives None for a row that needs more."""
+    absent = [column.names for i, column in zip(picked, wanted, strict=True) if i is None]
+    if row.layout or any(len(names) == 1 and _may_be_nested(names[0], row) for names in absent):
+        return None
+    texts = [n for n, column in enumerate(wanted) if column.setting == "text"]
+    labels = [n for n, column in enumerate(wanted) if column.setting == "label"]
+
+    def plain_cells(values: Sequence[Any]) -> tuple[str, ...] | None:
+        cells = []
+        for i in picked:
+            if type(value := "" if i is None else values[i]) is not str:
+                if type(value) is list or type(value) is dict:
+                    return None
+                value = as_text(value)
+            cells.append(value)
+        if len(whole := "".join(cells)) > LONGEST_CELL or (not whole.isprintable() and whole != mend_text(whole)):
+            return None
+        for n in labels:
+            if not cells[n][:1].isalnum():
+                return None
+        for n in texts:
+            cells[n] = cells[n].strip()
+        return tuple(cells)
+
+    return plain_cells
+
+
 def _cells(row: Row, picked: Sequence[int | None], source: TableFile) -> tuple[tuple[str, ...], str]:
     cells, about_label = [], ""
     for i, (setting, names, _) in zip(picked, source.wanted, strict=True):
         value = _found(names, row) if i is None else row.values[i]
+        if value is None and i is None and len(names) == 1 and _is_broken(names[0], row):
+            raise _broken_json(source, row)
         if setting == "label":
             labels = _labels(value)
             is_told = row.about_label != PASSED or not labels
@@ -177,6 +216,16 @@ def _cells(row: Row, picked: Sequence[int | None], source: TableFile) -> tuple[t
             value = mend_text(value)
         cells.append(value.strip() if setting == "text" else value)
     return tuple(cells), about_label
+
+
+def _is_broken(name: str, row: Row) -> bool:
+    return not name.isidentifier() and meets_broken_json(name, row.record)
+
+
+def _broken_json(source: TableFile, row: Row) -> InputError:
+    return InputError(
+        f"{source.path}, {row.place}: the JSON in a cell is cut or damaged; correct it, or remove the row"
+    )
 
 
 def _labels(value: Any) -> list[Any]:

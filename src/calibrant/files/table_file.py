@@ -26,7 +26,7 @@ GARBLED = re.compile("[ÃĂ][\xa1-\xbf]|â€")
 LONGEST_CELL = 1_000_000
 # In a log's line, this stands for bytes that are no text. No decoder gives it otherwise.
 DAMAGE = "\udcff"
-codecs.register_error("calibrant.damage", lambda error: (DAMAGE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("calibrant.damage", lambda error: (DAMAGE, error.end))
 
 
 Say = Callable[[str], None]
@@ -158,6 +158,6 @@ def as_text(value: Any) -> str:
     """A typed cell as it would be shown. Spreadsheets and pandas store the label 1 as 1.0."""
     if value is None or value != value:
         return ""
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+    if isinstance(value, float):
+        return str(int(value)) if value.is_integer() else str(value)
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

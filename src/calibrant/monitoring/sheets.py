@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, Protocol
 from calibrant.data.corpus import Example
 from calibrant.data.labels import label_key
 from calibrant.data.predictions.table import ANSWER_LIKE, Answer
-from calibrant.data.tables.own import PICKED_BECAUSE, ROW_KEY, is_picked
+from calibrant.data.tables.own import PICKED_BECAUSE, is_picked
 from calibrant.deploy.runtime.predictor import Predictor
 from calibrant.errors import InputError
-from calibrant.files.columns import TRUE_LABEL, USUAL_TEXT, Column, matches, text_columns
+from calibrant.files.columns import ROW_KEY, TRUE_LABEL, USUAL_TEXT, Column, matches, text_columns
 from calibrant.files.spreadsheet import as_typed, write_csv
 from calibrant.files.table import read_table, tables_in
 from calibrant.hashing import key_of

@@ -16,7 +16,7 @@ from calibrant.data.tables.joining import joined
 from calibrant.data.tables.labelled import MOST_CLASSES, NO_CLASS, Labelled
 from calibrant.data.tables.several_labels import one_label_each
 from calibrant.errors import InputError
-from calibrant.files.columns import Column, NotATable, label_column, matches, text_columns
+from calibrant.files.columns import ROW_KEY, Column, NotATable, label_column, matches, text_columns
 from calibrant.files.expressions import roots, search
 from calibrant.files.folders import BROKEN_STREAM, FileName, open_bytes, stored_size
 from calibrant.files.formats import read_arrow, split_of
@@ -32,8 +32,6 @@ TRAFFIC_MAY_LACK = ("text", "label")
 _VERDICT = Column("answer", ("answer",), required=False)
 # The column that marks the rows which `calibrant monitor` picked for being hard.
 PICKED_BECAUSE = "picked_because"
-# The column that tells each row of a file to label from the others.
-ROW_KEY = "row_key"
 MOST_BYTES, MOST_ROWS = 4 * 2**30, 10_000_000
 
 # The rows of a JSON file or a folder that names its splits, by split. Any other table is all under "".
