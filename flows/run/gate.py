@@ -1,7 +1,7 @@
 """Compares a run with its suite's baseline, as `calibrant check` compares two models."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from itertools import chain, cycle
@@ -9,10 +9,10 @@ from operator import itemgetter
 from statistics import mean
 from typing import Any, Literal
 
-from calibrant.calibration.calibrate import scoring_for
 from calibrant.calibration.regression import Change, changes
 from calibrant.calibrators import TopLabelCalibrator
 from calibrant.catalogue import METHODS
+from calibrant.deploy.export.rerun import run_as_contender
 from calibrant.errors import InputError, Problem, RunError, describe_failure
 from calibrant.storage.results.database import connect_to_runs
 from calibrant.storage.results.tables import append
@@ -34,14 +34,16 @@ def apply_gate(store: Store, suite: Suite, run_id: str) -> list[Problem]:
     """For a run that has ended, records each model's check, and a problem for each that did not pass."""
     if (baseline := baseline_for(store, suite.name, run_id)) in (None, run_id):
         return []
-    checks = []
+    checks, tolerance = [], suite.regression_tolerance
     with connect_to_runs(store) as connection:
         old, new = _models_of(connection, str(baseline)), _models_of(connection, run_id)
         open_run = partial(SavedRun.of, store, connection)
         for key, seeds in new.items():
             try:
                 pairs = _pairs(_like(key, old, new), seeds)
-                outcome, detail = judge([_compare(open_run, *pair, suite.regression_tolerance) for pair in pairs])
+                by_seed, notes = zip(*(_compare(open_run, *pair, tolerance) for pair in pairs), strict=True)
+                outcome, detail = judge(list(by_seed))
+                detail = ". ".join(each.removesuffix(".") for each in (detail, *notes[0]))
             except (InputError, RunError) as error:
                 outcome, detail = "not_compared", describe_failure(error).partition(";")[0]
             model = dict(zip(_MODEL, key, strict=True))
@@ -96,14 +98,18 @@ def _pairs(old: list[Row], new: list[Row]) -> list[tuple[Row, Row]]:
     return shared or list(zip(cycle(old), new, strict=False))
 
 
-def _compare(open_run: Callable[[Row], SavedRun], old: Row, new: Row, tolerance: float) -> list[Change]:
+def _compare(
+    open_run: Callable[[Row], SavedRun], old: Row, new: Row, tolerance: float
+) -> tuple[list[Change], Sequence[str]]:
+    """The changes, and in words how the two differ in their intents."""
     old_cells, new_cells = ({c.key for c in CheckpointRecord.from_json(row["record"]).cells} for row in (old, new))
     if old_cells == new_cells:
-        return []
+        return [], ()
     before, after = open_run(old), open_run(new)
     method = _shared_method(before, after)
-    was, now = (run.calibrate(run.find(method)) for run in (before, after))
-    return changes(was, now, scoring_for(after.source, after.scoring), tolerance)
+    was, now = (run_as_contender(run, method, run.origin) for run in (before, after))
+    found, meeting = changes(was, now, after.scoring, tolerance)
+    return found, meeting.about_intents
 
 
 def _shared_method(before: SavedRun, after: SavedRun) -> str:
@@ -133,4 +139,4 @@ def _by_metric(found: Iterable[Change]) -> dict[str, list[Change]]:
 
 def _move(of_seeds: list[Change]) -> str:
     old, new = (100 * mean(getattr(change, side) for change in of_seeds) for side in ("old", "new"))
-    return f"{of_seeds[0].metric} went from {old:.1f} to {new:.1f}"
+    return f"{of_seeds[0].title} went from {old:.1f} to {new:.1f}"

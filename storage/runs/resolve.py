@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from calibrant.calibration.candidates import SELECTORS, ModelOutputs
+from calibrant.calibration.contenders import Contender
+from calibrant.calibration.figures import Scoring
 from calibrant.calibration.spec import split_errors
-from calibrant.deploy.export.rerun import Exported, as_made_by
+from calibrant.deploy.export.rerun import as_made_by, export_as_contender, run_as_contender
 from calibrant.deploy.runtime.manifest import MANIFEST, Origin, SavedModel
 from calibrant.errors import InputError, unknown_name
 from calibrant.files.table import TABLE_SUFFIXES
@@ -137,14 +139,14 @@ def _claimed_model(outputs: ModelOutputs, location: str, max_length: int | None)
 
 
 def open_pair(
-    old: Location, new: Location, store: Location | None, which: Mapping[str, Any], oos_rate: float | None
-) -> tuple[ModelOutputs, ModelOutputs]:
-    """Two sides to check. A value in `which` is for both, or is a list with one for each."""
+    old: Location, new: Location, store: Location | None, which: Mapping[str, Any], method: str, oos_rate: float | None
+) -> tuple[Contender, Contender, Scoring]:
+    """Two sides to check, and how to score them. A value in `which` is for both, or is a list with one for each."""
     listed = {key: list(value) if isinstance(value, list | tuple) else [value] for key, value in which.items()}
     if wrong := [key for key, values in listed.items() if len(values) not in (1, 2)]:
         raise InputError(f"--{wrong[0]} chooses one checkpoint for both sides, or one for each; give it once or twice")
 
-    def side(name: Location, at: int) -> ModelOutputs | Path:
+    def side(name: Location, at: int) -> SavedRun | _FileOutputs | Path:
         # Beside a run, the choice of checkpoint is not meant for a file.
         is_for_other = _is_file(name) and not (_is_file(old) and _is_file(new))
         try:
@@ -156,15 +158,16 @@ def open_pair(
                 return Path(name).expanduser().resolve()
             raise
 
-    before, after = side(old, 0), side(new, -1)
-    if isinstance(before, Path):
-        if isinstance(after, Path):
-            raise InputError("exports hold no test rows, so one side must be a run; check each export against that")
-        return Exported.on_rows_of(after, before), after
-    if isinstance(after, Path):
-        return before, Exported.on_rows_of(before, after)
-    if not (isinstance(before, SavedRun) and isinstance(after, SavedRun)):
+    sides = side(old, 0), side(new, -1)
+    if not (runs := [each for each in sides if not isinstance(each, Path)]):
+        raise InputError("exports hold no test rows, so one side must be a run; check each export against that")
+    if not all(isinstance(each, SavedRun) for each in runs):
         # Neither may win through a signal that only it saved.
-        unshared = before.source.columns ^ after.source.columns
-        before.source, after.source = before.source.without(unshared), after.source.without(unshared)
-    return before, after
+        unshared = runs[0].source.columns ^ runs[-1].source.columns
+        for each in runs:
+            each.source = each.source.without(unshared)
+    before, after = (
+        export_as_contender(each) if isinstance(each, Path) else run_as_contender(each, method, each.origin)
+        for each in sides
+    )
+    return before, after, runs[-1].scoring

@@ -378,7 +378,10 @@ def test_check_pairs_the_rows_that_both_tested_on(cli, npz):
 
     rows = rows_of(cli("check", npz(old), with_rows(np.arange(1199, 99, -1)), "--format", "json"))
     assert rows[0]["n"] == 800 and all(row["high"] == row["low"] == 0 for row in rows)
-    assert not calibrant.check(npz(old), with_rows(np.arange(600, 1200)))["paired"].any()
+    old["test_texts"] = np.r_[np.arange(1000), np.arange(2000, 2200)].astype(str)
+    assert calibrant.check(npz(old), first := with_rows(np.arange(600, 1200)))["paired"].all()
+    old["test_texts"] = np.arange(900, 2100).astype(str)
+    assert not calibrant.check(npz(old), first)["paired"].any()
 
 
 def test_a_run_without_results_is_not_passed_over(cli, store_copy):

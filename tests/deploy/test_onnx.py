@@ -79,7 +79,8 @@ def test_int8_is_certified_on_its_own_outputs_whatever_the_batch(int8, finished,
 
 def test_an_export_is_one_side_of_a_check(int8, finished):
     table = calibrant.check("tiny", int8[0], store=finished.store, margin=0.05)
-    assert len(table) > 2 and "worse" not in set(table["verdict"]) and (table["old"] != table["new"]).any()
+    assert list(table["metric"]) == ["accuracy", "answered"] and "worse" not in set(table["verdict"])
+    assert table["paired"].all() and table["new"][0] == pytest.approx(table["old"][0], abs=0.05)
 
 
 def test_a_machine_that_computes_otherwise_is_refused(int8, tmp_path):

@@ -181,8 +181,10 @@ def test_a_run_keeps_its_figures_after_an_edit(study, tmp_path):
 
     (tmp_path / "scales.py").write_text("SCALE = 0.01\n")
     second = record_run(study | {"methods": ["mine.py:Shrink"]}, store)
-    changes = calibrant.check(first, second, method="Shrink", store=store)
-    assert dict(zip(changes.metric, changes.verdict, strict=True)) == {"accuracy": "tie", "brier": "worse"}
+    wanted = "method == 'Shrink' and eval_set == 'test' and metric == 'brier'"
+    old, new = (calibrant.compare(run, store=store).query(wanted).iloc[0] for run in (first, second))
+    assert old["value"] < new["low"]
+    assert calibrant.check(first, second, method="Shrink", store=store).verdict[0] == "tie"
 
 
 @pytest.mark.slow

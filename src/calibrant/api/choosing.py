@@ -100,6 +100,7 @@ def check(
     method: str = "dac_plus",
     margin: float = 0.005,
     oos_rate: float | None = None,
+    max_error: float | None = None,
     store: Location | None = None,
     **which: str | int | Sequence[str | int] | None,
 ) -> "DataFrame":
@@ -109,24 +110,22 @@ def check(
         old: As `outputs` for `compare`, and so is `new`. One of them may be an export, which then answers the
             other's rows as it was shipped, whatever `method` is.
         margin: The loss to tolerate, as a fraction.
+        max_error: The error at which their answered shares are compared. By default the one that either side was
+            certified for, else about half of what the better one makes by answering everything.
         which: As for `compare`. A pair of values, as in `model=("a", "b")`, gives one for each side.
 
     Returns:
-        A row for each figure. Its `verdict` is "worse" when the whole 95% interval of the loss is past the margin, and
-        "unsettled" when only the loss itself is. The rows are `paired` if both were tested on enough of the same ones.
+        A row for `accuracy` and one for `answered`, on rows that neither side was trained or fitted on. A `verdict` of
+        "worse" or "unsettled" does not pass. `paired` is false if neither side could answer the other's rows.
     """
     require_full_package("calibrant.check")
-    from calibrant.calibration.calibrate import scoring_for
     from calibrant.calibration.regression import changes
     from calibrant.storage.runs.resolve import open_pair
 
     if not 0 <= margin < 1:
         raise InputError(f"margin is {margin}; give a fraction from 0 to below 1")
-    before, after = open_pair(old, new, store, which, oos_rate)
-    was, now = (side.calibrate(side.find(method)) for side in (before, after))
-    found = changes(was, now, scoring_for(after.source, after.scoring), margin)
-    rows = (
-        f"on the {found[0].n:,} in-scope test rows that they share" if found[0].paired else "each on its own test rows"
-    )
-    notes = [f"{after.name} against {before.name}, {rows}."]
-    return frame_of(list(map(asdict, found)), [*before.warnings, *after.warnings, *notes])
+    if max_error is not None and not 0 < max_error < 1:
+        raise InputError(f"max_error is {max_error}; give a fraction between 0 and 1 (10% is 0.1)")
+    before, after, scoring = open_pair(old, new, store, which, method, oos_rate)
+    found, meeting = changes(before, after, scoring, margin, max_error)
+    return frame_of(list(map(asdict, found)), dict.fromkeys([*meeting.notes, *meeting.about_intents]))

@@ -1,21 +1,31 @@
-"""Whether a new model is worse than an old one: on the test rows that they share, or else each on its own."""
+"""Whether a new classifier is worse than an old one. `check`, the nightly gate and `thresholds` all ask it here.
 
-from collections import Counter
-from dataclasses import dataclass, replace
+Two figures decide: the accuracy in scope, and the share of traffic that is answered rightly at the same error.
+Brier scores and calibration errors do not, since a classifier that is predictably wrong has good ones.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 
-from calibrant.calibration.calibrate import Calibration
-from calibrant.calibration.figures import TRAFFIC, Figure, Scored, Scoring, all_figures, verdict, worsening
-from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, Role
+from calibrant.arrays import Booleans, Floats
+from calibrant.calibration.contenders import Answers, Contender, Meeting, meet
+from calibrant.calibration.figures import Scoring
+from calibrant.calibrators._maths import traffic_weights
+from calibrant.metrics._bootstrap import Statistic, interval, mean_of, resample
 
-# Of the old model's rows, in scope and out of scope alike.
-_LEAST_SHARED = 0.5
+# Without a stated error, one of these is taken that the better side reaches only by leaving some traffic out.
+_ERRORS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4)
+_FEWEST_ERRORS_ALLOWED = 10
+# Chance moves the answered share several times as far as the accuracy. A loss whose interval reaches 0 must be so many
+# margins to be doubted.
+_MARGINS_TO_DOUBT = {"accuracy": 1, "answered": 10}
+_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
 class Change:
-    """One figure of both models. `low` to `high` is the 95% interval of `worse_by`."""
+    """One figure of both classifiers. `low` to `high` is the 95% interval of `worse_by`."""
 
     metric: str
     n: int
@@ -24,65 +34,105 @@ class Change:
     worse_by: float
     low: float
     high: float
-    # "worse" or "better" when the whole interval is past the margin. Otherwise "unsettled" if the loss itself is past
-    # it, and "tie" if not.
+    # "worse", "unsettled", "within the margin", "tie" or "better".
     verdict: str
     # Whether both were scored on the same rows.
     paired: bool = True
+    # For `answered`: the share of the answers that may be wrong.
+    max_error: float | None = None
+
+    @property
+    def title(self) -> str:
+        return (
+            self.metric if self.max_error is None else f"the share answered rightly at {100 * self.max_error:g}% errors"
+        )
 
 
-def changes(old: Calibration, new: Calibration, scoring: Scoring, margin: float) -> list[Change]:
-    """Accuracy, Brier score and AUROC, each model under its own calibrator. Raises InputError if one only ranks."""
-    _ = old.calibrator, new.calibrator
-    paired = _paired(old, new)
-    sides = paired or [{name: each.scored[name] for name in _tested(old, new)} for each in (old, new)]
-    before, after = ({(each.eval_set, each.metric): each for each in all_figures(sets, scoring)} for sets in sides)
-    shared = before.keys() & after.keys()
-    brier = "brier" if (TEST, "brier") in shared else "brier_top"
-    watched = {
-        "accuracy": (TEST, "accuracy"),
-        brier: (TEST, brier),
-        "auroc": (OUT_OF_SCOPE_SET, "auroc"),
-        "traffic_brier": (TRAFFIC, "brier"),
-    }
-    return [
-        _change(name, before[key], after[key], margin, bool(paired)) for name, key in watched.items() if key in shared
+def changes(
+    old: Contender, new: Contender, scoring: Scoring, margin: float, max_error: float | None = None
+) -> tuple[list[Change], Meeting]:
+    """The two figures, and the answers that gave them. Raises InputError if the two cannot be compared.
+
+    Without `scoring.oos_rate`, traffic has the share out of scope that the new side's rows have.
+    """
+    meeting = meet(old, new)
+    rate = float(1 - meeting.new.inside.mean()) if scoring.oos_rate is None else scoring.oos_rate
+    rate = 0.0 if meeting.old.inside.all() or meeting.new.inside.all() else rate
+    was, now = sides = _Traffic.of(meeting.old, rate), _Traffic.of(meeting.new, rate)
+    level = max_error or new.max_error or old.max_error or _telling_error(was, now)
+    accuracy = [side.accuracy(scoring.resamples) for side in sides]
+    answered = [side.answered(level, scoring.resamples) for side in sides]
+    found = [
+        _change("accuracy", now.in_scope, accuracy, margin, meeting.paired),
+        _change("answered", len(now.weights), answered, margin, meeting.paired, level),
     ]
+    return found, meeting
 
 
-def _change(name: str, was: Figure, now: Figure, margin: float, paired: bool) -> Change:
+@dataclass(frozen=True)
+class _Traffic:
+    """Answers with the in-scope rows first, weighted to a share out of scope."""
+
+    answers: Answers
+    in_scope: int
+    weights: Floats
+
+    @classmethod
+    def of(cls, answers: Answers, oos_rate: float) -> "_Traffic":
+        inside, outside = np.flatnonzero(answers.inside), np.flatnonzero(~answers.inside & (oos_rate > 0))
+        weights = traffic_weights(len(inside), len(outside), oos_rate) if oos_rate else np.ones(len(inside))
+        return cls(answers.take(np.r_[inside, outside]), len(inside), weights)
+
+    def accuracy(self, resamples: int) -> tuple[float, Floats]:
+        right = self.answers.right[: self.in_scope].astype(float)
+        return resample([mean_of(right)], [self.in_scope], np.ones(self.in_scope), resamples)[0]
+
+    def answered(self, max_error: float, resamples: int) -> tuple[float, Floats]:
+        groups = [size for size in (self.in_scope, len(self.weights) - self.in_scope) if size]
+        statistic = answered_share(self.answers.confidence, ~self.answers.right, max_error)
+        return resample([statistic], groups, self.weights, resamples)[0]
+
+
+def answered_share(confidence: Floats, wrong: Booleans, max_error: float) -> Statistic:
+    """The most that any threshold answers rightly, while at most `max_error` of its answers are wrong. It is hindsight.
+
+    If wrong answers counted too, a classifier that refuses what is out of scope would lose to one that does not.
+    """
+    order = np.argsort(-confidence, kind="stable")[: np.count_nonzero(confidence > 0)]
+    # No threshold parts rows of equal confidence.
+    ends = np.flatnonzero(np.diff(confidence[order], append=-1.0))
+
+    def of(weights: Floats) -> Floats:
+        accepted, errors = (each.cumsum(0)[ends] for each in (weights[order], weights[order] * wrong[order, None]))
+        within = np.where(errors <= (max_error + _ROUNDING) * accepted, accepted - errors, 0.0)
+        return np.asarray(within.max(0, initial=0.0) / weights.sum(0))
+
+    return Statistic(len(confidence), of)
+
+
+def _telling_error(*sides: _Traffic) -> float:
+    """At most half of the errors that the better side makes by answering everything, if the rows can measure that."""
+    fewest = min(float(np.average(~side.answers.right, weights=side.weights)) for side in sides)
+    rows = min(len(side.weights) for side in sides)
+    measurable = [level for level in _ERRORS if level * rows >= _FEWEST_ERRORS_ALLOWED] or [_ERRORS[-1]]
+    return max((level for level in measurable if level <= fewest / 2), default=measurable[0])
+
+
+def _change(
+    metric: str, n: int, sides: list[tuple[float, Floats]], margin: float, paired: bool, max_error: float | None = None
+) -> Change:
+    (old, old_draws), (new, new_draws) = sides
     # Sets of one size share their resamples, which must not be matched up unless the rows are.
-    was = was if paired else replace(was, draws=np.roll(was.draws, 1))
-    (worse_by, low, high), found = worsening(now, was), verdict(now, was, margin + 1e-9)
-    found = "unsettled" if found == "tie" and worse_by > margin + 1e-9 else found
-    return Change(name, now.n, was.value, now.value, worse_by, low, high, found, paired)
+    low, high = interval((old_draws if paired else np.roll(old_draws, 1)) - new_draws)
+    verdict = _verdict(old - new, low, high, margin + _ROUNDING, _MARGINS_TO_DOUBT[metric])
+    return Change(metric, n, old, new, old - new, low, high, verdict, paired, max_error)
 
 
-def _tested(old: Calibration, new: Calibration) -> list[str]:
-    return [name for name in (TEST, OUT_OF_SCOPE_SET) if name in old.scored and name in new.scored]
-
-
-def _paired(old: Calibration, new: Calibration) -> list[dict[str, Scored]] | None:
-    """The rows that both were tested on, or None if those are too few. New data moves some rows between splits."""
-    has_texts = all(rows.has_texts for each in (old, new) for rows in each.source.having(Role.EVALUATE))
-    before, after = {}, {}
-    for name in _tested(old, new):
-        was, now = (_positions(each, name, has_texts) for each in (old, new))
-        shared = [key for key in was if key in now]
-        if (not has_texts and list(was) != list(now)) or len(shared) < _LEAST_SHARED * len(was):
-            return None
-        before[name] = old.scored[name].take(np.array([was[key] for key in shared]))
-        after[name] = new.scored[name].take(np.array([now[key] for key in shared]))
-    return [before, after]
-
-
-def _positions(calibration: Calibration, name: str, has_texts: bool) -> dict[object, int]:
-    """Each row by its text, its label, and how often that pair came before."""
-    rows, names = calibration.source.named(name), [*calibration.source.classes.names, None]
-    assert rows is not None
-    labels = [names[label] for label in rows.labels]
-    positions, seen = dict[object, int](), Counter[object]()
-    for row, key in enumerate(zip(rows.read("texts") if has_texts else labels, labels, strict=True)):
-        positions[key, seen[key]] = row
-        seen[key] += 1
-    return positions
+def _verdict(loss: float, low: float, high: float, margin: float, margins_to_doubt: int) -> str:
+    if low > margin:
+        return "worse"
+    if low > _ROUNDING:
+        return "unsettled" if loss > margin else "within the margin"
+    if high < -_ROUNDING:
+        return "better"
+    return "unsettled" if loss > margins_to_doubt * margin else "tie"

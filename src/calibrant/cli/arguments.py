@@ -183,7 +183,7 @@ def _add_decisions(commands: Any) -> None:
     export.add_argument("--mlflow", action="store_true", help="also log it as an MLflow model")
 
     purpose = "exit 1 if a new model is worse, 3 if it may be"
-    check = _command(commands, "decide", "check", purpose, "--method", "--format", "--oos-rate")
+    check = _command(commands, "decide", "check", purpose, "--method", "--format", "--oos-rate", "--max-error")
     _add_selectors(check, "append")
     check.add_argument("old", help=f"{_OUTPUTS}; on one side, it may also be an export")
     check.add_argument("new", help="the same, for the model that would replace it")

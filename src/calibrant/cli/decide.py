@@ -5,6 +5,7 @@ from argparse import Namespace
 
 from calibrant import api
 from calibrant.calibration.figures import ALWAYS_SCORED
+from calibrant.calibration.regression import Change
 from calibrant.calibration.spec import split_errors
 from calibrant.calibration.summaries import HEADLINE_FIGURES, described, no_threshold, threshold_in_words
 from calibrant.certificate import Certificate
@@ -112,14 +113,15 @@ def _advice(certificate: Certificate) -> list[str]:
 def check(arguments: Namespace) -> int:
     frame = api.check(**options_of(arguments))
     note(*frame.attrs["notes"])
-    print_rows(rows := records(frame), arguments.format, as_percent=("old", "new", "worse_by", "low", "high"))
+    in_percent = "old", "new", "worse_by", "low", "high", "max_error"
+    print_rows(rows := records(frame), arguments.format, as_percent=in_percent)
     endings = {"worse": "beyond the margin", "unsettled": "which is past the margin, on too few rows to be sure"}
-    for row in (row for row in rows if row["verdict"] in endings):
-        loss, low, high = (percent(row[key]) for key in ("worse_by", "low", "high"))
-        note(f"{row['metric']} is worse by {loss} points (95% interval {low} to {high}), {endings[row['verdict']]}.")
+    for change in (Change(**row) for row in rows if row["verdict"] in endings):
+        loss, low, high = map(percent, (change.worse_by, change.low, change.high))
+        note(f"{change.title} is worse by {loss} points (95% interval {low} to {high}), {endings[change.verdict]}.")
     verdicts = {row["verdict"] for row in rows}
     if verdicts.isdisjoint(endings):
-        note(f"Nothing is worse by more than {percent(arguments.margin)} points.")
+        note(f"Nothing is worse by more than {percent(arguments.margin)} points, as far as these rows can tell.")
     return FAILED if "worse" in verdicts else UNSETTLED if "unsettled" in verdicts else 0
 
 

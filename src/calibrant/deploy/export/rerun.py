@@ -1,28 +1,33 @@
 """A source's rows in front of other models than those that made its outputs: converted, exported, or only claimed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from calibrant.arrays import Booleans, Floats
-from calibrant.calibration.calibrate import Calibration
-from calibrant.calibration.candidates import Candidate, ModelOutputs
-from calibrant.calibration.partition import Partition
-from calibrant.calibration.spec import Spec
+from calibrant.arrays import OUT_OF_SCOPE, Booleans, Floats, Integers
+from calibrant.calibration.candidates import ModelOutputs
+from calibrant.calibration.contenders import Answering, Contender, TextTest, intents_of
+from calibrant.calibrators import TopLabelCalibrator
 from calibrant.calibrators._maths import log_softmax
-from calibrant.catalogue import load_method
+from calibrant.certificate import Evidence
+from calibrant.classes import Classes
+from calibrant.data.labels import match_label
 from calibrant.deploy.runtime import manifest as layout
-from calibrant.deploy.runtime.manifest import Manifest, SavedModel
+from calibrant.deploy.runtime.fitted import FittedParts
+from calibrant.deploy.runtime.manifest import Manifest, Origin, SavedModel
 from calibrant.errors import InputError
 from calibrant.models.formats import Columns, Example, Model
+from calibrant.outputs.columns import answers_as_columns
 from calibrant.outputs.fitted_signal import FittedSignal
 from calibrant.outputs.source import OutputSource, Role, RowSet
 from calibrant.outputs.training_texts import TrainingTexts
 from calibrant.signals import REFERENCE
+from calibrant.text import same_text
 
 # So many rows at random, and so many of the longest, must be reproduced, as nearly as half precision does.
 _ROWS_TO_REPRODUCE, _REPRODUCED_WITHIN = 48, 0.05
@@ -96,52 +101,97 @@ def _are_alike(found: Floats, saved: Floats, column: str, are_probabilities: boo
     return bool(gaps.max() <= _REPRODUCED_WITHIN * lengths.mean())
 
 
-@dataclass(kw_only=True)
-class Exported(ModelOutputs):
-    """An export as one side of `check`. It has no test rows, so it answers the other side's, as it was shipped."""
+def run_as_contender(outputs: ModelOutputs, method: str, origin: Callable[[], Origin]) -> Contender:
+    """A run's checkpoint or a file of outputs, under `method`. If its `origin` has a model, it can answer any rows."""
+    calibration = outputs.calibrate(outputs.find(method))
 
-    calibration: Calibration
+    def answering(_: OutputSource) -> Answering:
+        made_by, source = origin(), calibration.source
+        if made_by.model is None:
+            raise InputError(f"{outputs.name} has no model to answer with")
+        # Raises now if the model is gone, while the comparison can still do without it.
+        made_by.model.folder()
+        signals = list(map(source.fitted, calibration.signals))
+        reading = source.training_texts if "unreadable" in source.columns else None
+        model, reference = (each and CachedModel(each) for each in (made_by.model, made_by.reference))
+        return _Pipeline(calibration.calibrator, signals, reading, reference).with_model(model)
 
-    @classmethod
-    def on_rows_of(cls, other: ModelOutputs, folder: Path) -> "Exported":
-        manifest = Manifest.read(folder)
-        if not manifest.table and not (folder / layout.MODEL).exists():
-            raise InputError(f"{folder} holds no model to answer with; check the run that it came from instead")
-        if manifest.label_names != other.source.classes.names:
-            raise InputError(f"{folder} has other labels than {other.name}; check the run that it came from instead")
-        model, reference = (
-            CachedModel(SavedModel(str(folder / name), record)) if record else None
-            for name, record in ((layout.MODEL, manifest.model), (layout.REFERENCE_MODEL, manifest.reference))
-        )
-        signals = manifest.signals[: manifest.calibrator_signals]
-        fitted = {each: FittedSignal.load(each, folder / layout.signal_file(at)) for at, each in enumerate(signals)}
-        answers = other.source.columns - {REFERENCE} if manifest.table else frozenset({"logits", "texts"})
-        columns = answers | {each.on for each in signals}
-        source = replace(rerun(other.source, model, reference), columns=columns, train_columns=columns, _fitted=fitted)
-        method = load_method(manifest.method, folder / layout.CALIBRATOR)
-        spec = Spec(manifest.method, method.get_params(), signals[0] if method.takes_distance else Spec().distance)
-        calibration = Calibration(spec, Partition.of(source), method, signals)
-        count = 0
-        if layout.TRAINED_ON in manifest.sha256 and not source.sampling.is_traffic:
-            source.sets, count = _without_trained(source, TrainingTexts.load(folder / layout.TRAINED_ON))
-        warnings = [f"{count:,} test rows were left out, as the export was trained on them."] if count else []
-        return cls(f"the export {folder}", source, scoring=other.scoring, warnings=warnings, calibration=calibration)
-
-    def find(self, label: str) -> Candidate:
-        return Candidate(label, self.calibration.spec.method, self.calibration.spec)
-
-    def calibrate(self, candidate: Candidate) -> Calibration:
-        return self.calibration
+    return Contender.of(outputs.name, calibration, answering=answering, notes=outputs.warnings)
 
 
-def _without_trained(source: OutputSource, training: TrainingTexts) -> tuple[list[RowSet], int]:
-    """New data moves some rows from the training rows to the test rows. Returns the sets, and how many they lost."""
+def export_as_contender(folder: Path) -> Contender:
+    """It has no test rows, so it answers the other side's, as it was shipped."""
+    manifest, name = Manifest.read(folder), f"the export {folder}"
+    parts, instead = FittedParts.load(folder, manifest), f"check {manifest.run or 'the run that it came from'} instead"
+    if not manifest.table and not (folder / layout.MODEL).exists():
+        raise InputError(f"{folder} holds no model to answer with; {instead}")
+    model, reference = (
+        CachedModel(SavedModel(str(folder / part), record)) if record else None
+        for part, record in ((layout.MODEL, manifest.model), (layout.REFERENCE_MODEL, manifest.reference))
+    )
+    calibrator, notes = parts.calibrator, []
+    if parts.fitted_on is None:
+        calibrator = calibrator.forgetting_own_rows()
+        notes.append(f"warning: {folder} does not record the rows that fitted it; any among these flatter it a little")
+    if manifest.table:
+        notes.append(f"{folder} holds no classifier, so it was given the run's answers. To compare those, {instead}.")
+    reading = parts.trained_on if parts.checks_reading else None
+    pipeline = _Pipeline(calibrator, parts.signals[: manifest.calibrator_signals], reading, reference)
 
-    def part(rows: RowSet, keep: Booleans) -> RowSet:
-        return replace(rows, labels=rows.labels[keep], read=lambda column: np.asarray(rows.read(column))[keep])
+    def answering(source: OutputSource) -> Answering:
+        if manifest.table is None:
+            return pipeline.with_model(model)
+        if not source.columns >= {"score", *(["probabilities"] if manifest.table.probabilities else [])}:
+            raise InputError(f"{folder} calibrates a vendor's answers, which the other side lacks; {instead}")
+        return pipeline.with_answers_of(source.classes, manifest.label_names[:-1], bool(manifest.table.probabilities))
 
-    new = {rows: ~training.include(rows.read("texts")) for rows in source.having(Role.EVALUATE) if not rows.noise}
-    if not all(keep.any() for keep in new.values()):
-        raise InputError("the export was trained on all of these test rows; check it on rows that are new to it")
-    sets = [part(rows, new[rows]) if rows in new else rows for rows in source.sets]
-    return sets, sum(int((~keep).sum()) for keep in new.values())
+    def among(known: TrainingTexts | None, form: Callable[[str], str]) -> TextTest:
+        return lambda texts: known.include(map(form, texts)) if known else np.zeros(len(texts), bool)
+
+    columns = intents_of(manifest.label_names, calibrator.refusals_)
+    max_error = manifest.thresholds.max_error if manifest.thresholds else None
+    seen = among(parts.trained_on, str), among(parts.fitted_on, same_text)
+    return Contender(name, columns, max_error, None, *seen, answering, notes)
+
+
+@dataclass(frozen=True)
+class _Pipeline:
+    """From a classifier's outputs for another side's rows to its labels and confidences."""
+
+    calibrator: TopLabelCalibrator
+    signals: Sequence[FittedSignal]
+    # None if texts that the tokenizer cannot read are accepted like any other.
+    training_texts: TrainingTexts | None
+    reference: CachedModel | None
+
+    def with_model(self, model: CachedModel | None) -> Answering:
+        assert model is not None
+        return lambda rows, chosen: self._answer(rows, chosen, model.outputs(list(compress(rows.examples(), chosen))))
+
+    def with_answers_of(self, given: Classes, classes: Sequence[str], takes_probabilities: bool) -> Answering:
+        """For a table with the `given` classes. As in the predictor, an answer that is not among `classes` refuses."""
+        found = [match_label(name, classes) if name else None for name in intents_of(given.names, given.refusals)]
+        numbers = np.array([OUT_OF_SCOPE if number is None else number for number in found])
+
+        def answer(rows: RowSet, chosen: Booleans) -> tuple[Integers, Floats]:
+            logits, scores = (np.asarray(rows.read(column))[chosen] for column in ("logits", "score"))
+            chances = np.zeros((len(logits), len(classes) + 1))
+            chances[:, numbers] = np.exp(logits)
+            probabilities = chances[:, :-1] if takes_probabilities else None
+            columns = answers_as_columns(numbers[logits.argmax(1)], scores, probabilities, len(classes))
+            return self._answer(rows, chosen, columns)
+
+        return answer
+
+    def _answer(self, rows: RowSet, chosen: Booleans, outputs: Columns) -> tuple[Integers, Floats]:
+        examples = list(compress(rows.examples(), chosen))
+        columns: dict[str, Any] = {**outputs, "texts": [" ".join(each) for each in examples]}
+        if self.reference and any(each.signal.on == REFERENCE for each in self.signals):
+            columns[REFERENCE] = self.reference.outputs(examples)["embeddings"]
+        logits = np.asarray(columns["logits"], np.float64)
+        measured = [each.measure(columns.__getitem__).values for each in self.signals]
+        unreadable = np.zeros(len(logits), bool)
+        if self.training_texts and "unreadable" in columns:
+            unreadable = self.training_texts.unreadable(columns["unreadable"], columns["texts"])
+        signals = np.column_stack([np.empty((len(logits), 0)), *measured])
+        return logits.argmax(1), Evidence.of(self.calibrator, logits, signals, unreadable).acceptance_score
