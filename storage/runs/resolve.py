@@ -19,7 +19,7 @@ from calibrant.models.formats import ModelRecord
 from calibrant.outputs.npz import NpzFile
 from calibrant.outputs.source import Role
 from calibrant.signals import REFERENCE
-from calibrant.storage.runs.saved_runs import SavedRun
+from calibrant.storage.runs.saved_runs import SavedRun, models_of
 from calibrant.storage.store import Store
 
 Location = str | Path
@@ -73,6 +73,14 @@ def _checked(asked: Mapping[str, Any]) -> dict[str, Any]:
     more = {"max_error": overall, "max_error_by_intent": by_intent, "max_options": options and int(options)}
     given |= {} if asked.get("picked") is None else {"picked": bool(asked["picked"])}
     return given | {key: value for key, value in more.items() if value}
+
+
+def several_models(name: Location, store: Location | None, which: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """By name, the `which` of each model that the run has for one dataset. Empty unless there are several."""
+    if _is_file(name) or which.keys() - SELECTORS:
+        return {}
+    models = models_of(Store(store).open(), str(name), which)
+    return models if len(models) > 1 else {}
 
 
 def open_for_export(

@@ -159,6 +159,26 @@ def checkpoints_of(connection: Any, run_id: str) -> list[dict[str, Any]]:
     return query(connection, _CHECKPOINTS, run_id)
 
 
+def models_of(store: Store, name: str, wanted: Mapping[str, object]) -> dict[str, dict[str, Any]]:
+    """By name, what selects each model and way of training that `wanted` leaves open, if they share a dataset.
+
+    Each stands for its lowest seed and split. A sweep is one model, whose best variant `SavedRun.named` takes.
+    """
+    with connect_to_whole_runs(store) as connection:
+        every = list(map(_as_family, checkpoints_of(connection, run_named(connection, store, name)["run_id"])))
+    matching = [row for row in every if all(value in (None, row[key]) for key, value in wanted.items())]
+    if len({row["dataset"] for row in matching}) != 1:
+        return {}
+    models: dict[str, dict[str, Any]] = {}
+    for row in sorted(matching, key=lambda row: (row["split_seed"] or 0, row["seed"])):
+        siblings = [other for other in every if other["model"] == row["model"]]
+        which = {
+            key: row[key] for key in SELECTORS if key == "model" or any(row[key] != each[key] for each in siblings)
+        }
+        models.setdefault("/".join(which[key] for key in ("model", "training") if key in which), which)
+    return models
+
+
 def _loss(result: Row) -> float:
     return math.inf if result["choice_loss"] is None else float(result["choice_loss"])
 

@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import calibrant
-from calibrant.calibration.regression import _verdict, answered_share
+from calibrant.calibration.contenders import Answers
+from calibrant.calibration.regression import _Traffic, _verdict, answered_share
 from calibrant.errors import InputError
 from calibrant.flows.run.gate import apply_gate
 from calibrant.metrics._bootstrap import unweighted
@@ -46,6 +47,15 @@ def test_refusing_what_is_out_of_scope_costs_nothing():
 )
 def test_verdicts(points, margins_to_doubt, expected):
     assert _verdict(*points, 0.5, margins_to_doubt) == expected
+
+
+def test_the_messages_of_one_user_are_resampled_together():
+    def spread(groups):
+        said = np.repeat(np.array(["a", "a", "a", "b"] * 10, object), 16)
+        answers = Answers(np.full(len(said), "a", object), said, np.ones(len(said)), groups)
+        return _Traffic.of(answers, 0).accuracy(500)[1].std()
+
+    assert spread(np.repeat(np.arange(40), 16)) == pytest.approx(4 * spread(None), rel=0.15)
 
 
 class Shop:
@@ -119,7 +129,8 @@ def test_an_added_intent_is_not_blamed_for_old_labels_and_gains_on_new_ones(shop
         return [*ANSWERS, *((f"lost card {n}", label, said, score) for n in range(60))]
 
     old = shop.table(sample("other", "hotel", 0.2))
-    stale = shop.table(sample("other", "lost_card", 1.0))
+    train = write_csv(shop.folder / "train.csv", [(f"about {name}", name) for name in (*INTENTS, "lost_card")])
+    stale = shop.table(sample("other", "lost_card", 1.0), train=train)
     accuracy, answered, notes = shop.check(old, stale)
     assert accuracy["verdict"] == "tie" and answered["verdict"] in ("tie", "better") and answered["new"] > 0.5
     assert "60 such answers to out-of-scope rows count as unanswered" in notes
@@ -194,7 +205,7 @@ def test_the_way_back_from_an_export_to_a_retrained_model(shop, tiny_model):
     assert all(each["verdict"] in ("tie", "better") for each in shop.check(bot, stale)[:2])
 
     fresh = shop.head(tiny_model, [*easy_rows(300, 6), *of_baggage(60, 7, "baggage")], train, taught)
-    by_export, by_run = shop.check(bot, fresh), shop.check(old, fresh)
+    by_export, by_run = shop.check(bot, fresh), shop.check(old, fresh, max_error=0.4)
     assert by_export[0]["verdict"] == by_export[1]["verdict"] == "better" and shop.gate(fresh)[0] == "not_worse"
     assert by_export[0]["old"] == pytest.approx(by_run[0]["old"], abs=0.01)
     assert by_export[1]["old"] == pytest.approx(by_run[1]["old"], abs=0.01)

@@ -73,10 +73,15 @@ def thresholds(
         vouch: Your word that the rows are a whole sample and new to the model, where calibrant cannot tell.
 
     Nothing is raised when no threshold is found: `certified` is then false, and `advice` says what would help.
+
+    If `which` leaves several of a run's models open, each has its rows under its name in `classifier`, and
+    `frame.attrs["which"]` has what selects it. They share the risk, so any row may be exported with its `confidence`.
+    `ship` marks the model that accepts most at each error.
     """
     require_full_package("calibrant.thresholds")
+    from calibrant.calibration.side_by_side import SideBySide
     from calibrant.calibration.summaries import method_notes, next_error_notes
-    from calibrant.storage.runs.resolve import open_outputs
+    from calibrant.storage.runs.resolve import open_outputs, several_models
 
     asked: dict[str, Any] = {
         "oos_rate": oos_rate,
@@ -85,6 +90,12 @@ def thresholds(
         "max_reject": max_reject,
     }
     asked |= {"picked": picked, "max_options": max_options}
+    if models := several_models(outputs, store, which):
+        opened = {name: open_outputs(outputs, store, each, vouch, **asked) for name, each in models.items()}
+        table = SideBySide.of(opened, method)
+        frame = frame_of(table.rows(), table.notes())
+        frame.attrs["which"] = models
+        return frame
     candidates = open_outputs(outputs, store, which, vouch, **asked)
     candidate = candidates.find(method)
     calibration, certificates = candidates.certificates(candidate)

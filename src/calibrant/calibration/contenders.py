@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from calibrant.arrays import Booleans, Floats, Integers
 from calibrant.calibration.calibrate import Calibration
+from calibrant.calibration.partition import group_numbers
 from calibrant.data.labels import match_label
 from calibrant.errors import InputError
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, OutputSource, Role, RowSet
@@ -37,6 +38,8 @@ class Answers:
     truth: Names
     said: Names
     confidence: Floats
+    # For a sample that was drawn by user or conversation.
+    groups: Integers | None = None
 
     def __len__(self) -> int:
         return len(self.truth)
@@ -50,7 +53,8 @@ class Answers:
         return np.asarray((self.said == self.truth) & self.inside)
 
     def take(self, rows: Integers | Booleans) -> "Answers":
-        return Answers(self.truth[rows], self.said[rows], self.confidence[rows])
+        groups = None if self.groups is None else self.groups[rows]
+        return Answers(self.truth[rows], self.said[rows], self.confidence[rows], groups)
 
 
 def _no_text(texts: Sequence[str]) -> Booleans:
@@ -108,7 +112,8 @@ class Contender:
             for column in ("labels", "predicted", "traffic_confidence")
         )
         unreadable = np.concatenate([source.unreadable(rows) for rows in sets])
-        return Answers(self.named(labels), self.named(said), np.where(unreadable, 0.0, confidence))
+        groups = group_numbers([(rows, np.ones(len(rows.labels), bool)) for rows in sets])
+        return Answers(self.named(labels), self.named(said), np.where(unreadable, 0.0, confidence), groups)
 
     def named(self, columns: Integers | Sequence[int]) -> Names:
         return np.array([*self.columns, NO_INTENT], object)[np.asarray(columns, np.int64)]
@@ -221,7 +226,9 @@ def _visit(host: Contender, guest: Contender, places: Integers) -> _Visit:
 
 def _judged(old: Contender, new: Contender, host: Contender, visit: _Visit) -> Meeting:
     guest, texts = old if host is new else new, host.texts
-    was, now = (visit.answers, host.own_answers()) if host is new else (host.own_answers(), visit.answers)
+    own = host.own_answers()
+    visiting = replace(visit.answers, groups=own.groups)
+    was, now = (visiting, own) if host is new else (own, visiting)
     # The new side's labels are the later ones. But an intent that it only renamed is still the old side's answer.
     renamed = was.inside & now.inside & np.array([name not in new.intents for name in was.truth], bool)
     was = replace(was, truth=np.where(renamed, was.truth, now.truth))

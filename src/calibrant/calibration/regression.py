@@ -85,12 +85,20 @@ class _Traffic:
 
     def accuracy(self, resamples: int) -> tuple[float, Floats]:
         right = self.answers.right[: self.in_scope].astype(float)
-        return resample([mean_of(right)], [self.in_scope], np.ones(self.in_scope), resamples)[0]
+        return self._resampled(mean_of(right), resamples)
 
     def answered(self, max_error: float, resamples: int) -> tuple[float, Floats]:
-        groups = [size for size in (self.in_scope, len(self.weights) - self.in_scope) if size]
-        statistic = answered_share(self.answers.confidence, ~self.answers.right, max_error)
-        return resample([statistic], groups, self.weights, resamples)[0]
+        return self._resampled(answered_share(self.answers.confidence, ~self.answers.right, max_error), resamples)
+
+    def _resampled(self, statistic: Statistic, resamples: int) -> tuple[float, Floats]:
+        """A statistic of the first rows. One user's messages are drawn together, as the sample drew them."""
+        weights = self.weights[: statistic.rows]
+        if self.answers.groups is None:
+            strata = [size for size in (self.in_scope, statistic.rows - self.in_scope) if size]
+            return resample([statistic], strata, weights, resamples)[0]
+        groups, group_of = np.unique(self.answers.groups[: statistic.rows], return_inverse=True)
+        of_groups = Statistic(len(groups), lambda drawn: statistic.of(drawn[group_of] * weights[:, None]))
+        return resample([of_groups], [len(groups)], np.ones(len(groups)), resamples)[0]
 
 
 def answered_share(confidence: Floats, wrong: Booleans, max_error: float) -> Statistic:

@@ -183,10 +183,11 @@ def _add_decisions(commands: Any) -> None:
     export.add_argument("--mlflow", action="store_true", help="also log it as an MLflow model")
 
     purpose = "exit 1 if a new model is worse, 3 if it may be"
-    check = _command(commands, "decide", "check", purpose, "--method", "--format", "--oos-rate", "--max-error")
+    check = _command(commands, "decide", "check", purpose, "--method", "--format", "--oos-rate")
     _add_selectors(check, "append")
     check.add_argument("old", help=f"{_OUTPUTS}; on one side, it may also be an export")
     check.add_argument("new", help="the same, for the model that would replace it")
+    check.add_argument("--max-error", metavar="E", type=_fraction(1e-6), help="at which to compare what they answer")
     check.add_argument("--margin", type=_fraction(0), default=0.005, help="the loss to tolerate (default: 0.005)")
 
 

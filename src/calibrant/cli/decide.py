@@ -54,6 +54,11 @@ def _print_comparison(rows: list[Row]) -> None:
 def thresholds(arguments: Namespace) -> int:
     frame = api.thresholds(**options_of(arguments))
     rows = records(frame)
+    if "classifier" in frame:
+        _print_side_by_side(rows, frame.attrs["which"], arguments)
+        note(*frame.attrs["notes"])
+        is_table_of_errors = frame["max_error"].nunique() > 1
+        return int(not (is_table_of_errors or frame["ship"].any()))
     first, *others = certificates = list(map(Certificate.from_json, rows))
     if arguments.format != "table":
         print_rows(rows, arguments.format)
@@ -87,6 +92,28 @@ def _print_levels(method: str, certificates: list[Certificate], arguments: Names
     for each in certified:
         options = given | {"max_error": [each.max_error, *by_intent], "picked": True}
         say("  " + command_line("export", outputs, "--out", "bot", **options))
+
+
+def _print_side_by_side(rows: list[Row], which: dict[str, Row], arguments: Namespace) -> None:
+    if arguments.format != "table":
+        print_rows(rows, arguments.format)
+    elif shipped := sorted((row for row in rows if row["ship"]), key=lambda row: row["max_error"]):
+        levels = sorted({row["max_error"] for row in rows} - {None})
+        accepted = {(row["classifier"], row["max_error"]): row["test_accepted"] for row in rows if row["certified"]}
+        lines = ([plain(name), *(percent(accepted.get((name, level))) or "-" for level in levels)] for name in which)
+        print_figures("Percent accepted", (f"{100 * level:g}% errors" for level in levels), lines)
+        say("\nThe certificates hold all at once, so pick any. For each error, this ships the one that accepts most:")
+        given = {
+            name: value for name, value in options_of(arguments).items() if (name, value) != ("method", "dac_plus")
+        }
+        outputs = given.pop("outputs")
+        by_intent = [f"{intent}={error}" for intent, error in split_errors(given.pop("max_error"))[1].items()]
+        given.pop("picked")
+        for row in shipped:
+            # Its confidence is higher than was asked, since the models share the risk.
+            options = {"max_error": [row["max_error"], *by_intent], "confidence": row["confidence"]}
+            words = "export", outputs, "--out", "bot", "--picked" if row["picked"] else "--no-picked"
+            say("  " + command_line(*words, **given | which[row["classifier"]] | options))
 
 
 def export(arguments: Namespace) -> None:
