@@ -156,7 +156,7 @@ def _next_steps(store: str, levels: list[Row]) -> Iterator[Paragraph]:
     elif row["certified"]:
         yield Paragraph("Export it with that certificate:")
         yield Paragraph(_export_command(row, store), "command")
-        yield Paragraph("Once it serves, watch its logs: calibrant monitor FOLDER LOGS --time COLUMN --every week.")
+        yield Paragraph("Once it serves, watch its logs: calibrant monitor FOLDER LOGS.")
     elif row["labels_needed"]:
         yield Paragraph(f"Label about {row['labels_needed']:,} more messages, and run the suite again.")
     else:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from calibrant.dashboards import charts
 from calibrant.dashboards.blocks import About, Block, BlockMaker, Cells, Paragraph, Row, in_percent, with_ends
-from calibrant.monitoring.windows import TOPIC_WORDS
+from calibrant.monitoring.verdicts import TOPIC_WORDS
 
 _WINDOWS_SHOWN = 120
 _PER_EXPORT = ("monitored",)
@@ -15,15 +15,17 @@ _FIGURES = {
     "accuracy": "Accuracy",
     "accepted": "Accepted",
 }
-# A folder that is exported again goes on as the same classifier.
+# A folder that is exported again goes on as the same classifier, and each source has its own series.
 _WINDOWS = f"""(FROM (
-    SELECT *, export || coalesce(', by ' || every || ' (' || timezone || ')', '') AS monitored,
-           if(every IS NULL, logs, "window") AS period, coalesce(starts_at, recorded_at) AS moment
+    SELECT *, export || ' on ' || source || coalesce(', by ' || every || ' (' || timezone || ')', '') AS monitored,
+           "window" AS period, coalesce(starts_at, recorded_at) AS moment
     FROM monitor_windows QUALIFY row_number() OVER (PARTITION BY monitored, period ORDER BY recorded_at DESC) = 1)
  QUALIFY row_number() OVER (PARTITION BY monitored ORDER BY moment DESC) <= {_WINDOWS_SHOWN})"""
 MONITORED = f"""SELECT monitored, period FROM {_WINDOWS}
-ORDER BY max(recorded_at) OVER (PARTITION BY monitored) DESC, monitored, moment DESC"""
-_STATUS = {"ok": "OK", "warning": "Warning", "alarm": "Alarm"}
+ORDER BY max(recorded_at) OVER (PARTITION BY monitored) DESC, monitored,
+    -- A window that has just begun does not hide how things stand.
+    status = 'unjudged' AND moment = max(moment) OVER (PARTITION BY monitored), moment DESC"""
+_STATUS = {"ok": "OK", "unjudged": "Not judged", "warning": "Warning", "alarm": "Alarm"}
 
 
 def status(make: BlockMaker) -> Iterator[Block]:
@@ -58,12 +60,12 @@ def _estimates(make: BlockMaker) -> Block:
     figures = ",\n    ".join(map(figure, _FIGURES))
     sql = f"""FROM (SELECT monitored, period, status, strftime(starts_at, '%Y-%m-%dT%H:%M:%SZ') AS started, unnest([
     {figures}], recursive := true)
-FROM {_WINDOWS}) WHERE value IS NOT NULL AND started IS NOT NULL ORDER BY figure, started"""
+FROM {_WINDOWS}) WHERE value IS NOT NULL AND status <> 'unjudged' AND started IS NOT NULL ORDER BY figure, started"""
     explanation = (
         "Estimates from unlabelled logs, with their 95% bands. None is certified. The dashed line is the error bound "
         "that the export promised. A cross is a figure that was measured on audit rows which came back with labels."
     )
-    none = "This needs windows with enough messages, from monitor --time COLUMN."
+    none = "This needs logs with times, and windows with enough messages."
     about = About("estimates", "Estimates", _PER_EXPORT, explanation, none)
     return make.chart(about, sql, charts.estimates(list(_FIGURES.values())))
 
@@ -71,7 +73,7 @@ FROM {_WINDOWS}) WHERE value IS NOT NULL AND started IS NOT NULL ORDER BY figure
 def _windows(make: BlockMaker) -> Block:
     figures = ", ".join(f"{name}, {name}_low, {name}_high" for name in _FIGURES)
     sql = f"""SELECT monitored, period, starts_at, n, status, {_reason(make)},
-    {figures}
+    {figures}, pooled_accepted_error, pooled_accepted_error_low, pooled_accepted_error_high
 FROM {_WINDOWS} ORDER BY moment DESC"""
     cells: Cells = {
         "Window": "period",
@@ -79,7 +81,8 @@ FROM {_WINDOWS} ORDER BY moment DESC"""
         "Status": lambda row: _STATUS[row["status"]],
         "Messages": "n",
     }
-    cells |= {f"{title} %": with_ends(name) for name, title in _FIGURES.items()} | {"Why": "reason"}
+    cells |= {f"{title} %": with_ends(name) for name, title in _FIGURES.items()}
+    cells |= {"Audited errors so far %": with_ends("pooled_accepted_error"), "Why": "reason"}
     explanation = f"The last {_WINDOWS_SHOWN} at most, newest first. Brackets hold 95% intervals."
     return make.table(About("windows", "Windows and alarms", _PER_EXPORT, explanation), sql, cells)
 
@@ -95,6 +98,6 @@ FROM {_WINDOWS} JOIN monitor_groups USING (run_id, key) WHERE growth_low > 0 ORD
         "Nearest intent": "nearest_intent",
         "Examples": lambda row: "\n".join(row.get("examples") or ()),
     }
-    explanation = "Similar messages that were not accepted, fastest growing first. These are the intents to add next."
-    none = "No group has grown by more than chance in this window."
+    explanation = "Similar messages that are commoner than in the export's labelled rows, the clearest first."
+    none = "No group was found. If this window was judged, none has grown by more than chance."
     yield make.table(About("groups", "Growing groups of messages", _PER_WINDOW, explanation, none), sql, cells)

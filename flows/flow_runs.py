@@ -38,7 +38,7 @@ def raise_if_cancelled() -> None:
 
 def worker_path(parameter: str, given: str) -> Path:
     """A path that a deployed flow was given."""
-    if not (path := Path(given).expanduser()).is_absolute():
+    if not (path := Path(given.strip()).expanduser()).is_absolute():
         raise InputError(f"a worker runs in a temporary folder; give the parameter {parameter} an absolute path")
     return path.resolve()
 

@@ -11,13 +11,25 @@ from prefect.states import Completed, Failed
 from calibrant.flows.flow_runs import state_after, worker_path, worker_store
 from calibrant.flows.monitor_pass import Findings, MonitorOptions, run_pass
 from calibrant.monitoring.logs import LogFormat
-from calibrant.monitoring.windows import WARNING, MonitoredExport, without_words
+from calibrant.monitoring.verdicts import ALARM, UNJUDGED, without_words
+from calibrant.monitoring.windows import MonitoredExport
 from calibrant.storage.results.monitor_results import Row, outside_reason
 from calibrant.storage.store import Store
 
 FLOW_NAME = "calibrant-monitor"
 ALARM_EVENT = "calibrant.alarm"
-_IN_EVENT = ("export", "logs", "window", "n", "oos_rate", "accuracy", "accepted_error", "max_error")
+_IN_EVENT = (
+    "export",
+    "export_id",
+    "logs",
+    "source",
+    "window",
+    "n",
+    "oos_rate",
+    "accuracy",
+    "accepted_error",
+    "max_error",
+)
 
 
 @flow(name=FLOW_NAME, persist_result=False)
@@ -25,31 +37,37 @@ def monitor(
     export: str,
     logs: str,
     time: str | None = None,
-    every: Literal["hour", "day", "week", "month"] | None = None,
+    every: Literal["hour", "day", "week", "month", "quarter"] | None = None,
     timezone: str = "UTC",
     time_format: str | None = None,
     text: list[str] | None = None,
     predicted: str | None = None,
     score: str | None = None,
     encoding: str | None = None,
+    where: str | None = None,
+    since: str | None = None,
+    source: str | None = None,
     labels: str | None = None,
     no_texts: bool = False,
     model: str | None = None,
     store: str | None = None,
 ) -> Any:
-    """Estimates how an export is doing from its logs, handling only what is new.
+    """Says how an export is doing from its logs, handling only what is new.
 
     Args:
         export: The absolute path of a folder that `calibrant export` wrote.
         logs: The absolute path of a file or a folder of logs.
-        time: The column of times. Without it, the logs are one window.
-        every: The length of a window. By default a day.
+        time: The column of times. By default it is found by its name.
+        every: The length of a window. By default the shortest from a day on that has enough messages.
         timezone: Of the windows, and of times that have no offset.
         time_format: A strptime pattern, for dates that are ambiguous.
         text: The column of texts, or two for pairs.
         predicted: The column of a vendor's labels.
         score: The column of a vendor's scores.
         encoding: Of text files. By default it is detected.
+        where: A JMESPath condition that picks the records.
+        since: The date from which to read, such as 2026-03-01.
+        source: The name under which the results are kept. By default the logs' path.
         labels: The absolute path of audit samples that have been labelled.
         no_texts: Keeps every word of the messages out of the results.
         model: The model's folder or Hub id, if the export holds none.
@@ -57,12 +75,21 @@ def monitor(
     """
     opened = worker_store(store)
     try:
-        form = LogFormat(time or None, timezone, time_format or None, text or None, predicted, score, encoding)
-        labelled = worker_path("`labels`", labels) if labels else None
-        options = MonitorOptions(worker_path("`logs`", logs), form, every, labels=labelled, no_texts=no_texts)
-        return final_state(logged_pass(MonitoredExport(worker_path("`export`", export), model), options, opened))
+        columns = [column.strip() for column in text or ()] or None
+        settings = map(_typed, (predicted, score, encoding, where, since))
+        form = LogFormat(_typed(time), _typed(timezone) or "UTC", _typed(time_format), columns, *settings)
+        labelled = worker_path("`labels`", str(labels)) if _typed(labels) else None
+        options = MonitorOptions(worker_path("`logs`", logs), form, every, _typed(source), labelled, no_texts=no_texts)
+        return final_state(
+            logged_pass(MonitoredExport(worker_path("`export`", export), _typed(model)), options, opened)
+        )
     except Exception as error:  # Prefect would log whatever is raised
         return state_after(error, opened)
+
+
+def _typed(field: str | None) -> str | None:
+    """Prefect's form sends a field as it was pasted, and one that was cleared as an empty text."""
+    return (field or "").strip() or None
 
 
 def logged_pass(monitored: MonitoredExport, options: MonitorOptions, store: Store) -> Findings:
@@ -76,12 +103,13 @@ def logged_pass(monitored: MonitoredExport, options: MonitorOptions, store: Stor
 
 def final_state(findings: Findings) -> State[Any]:
     """How a pass shows in Prefect."""
-    if alarms := findings.alarms:
-        count = f"{len(alarms)} of {len(findings.windows)} window(s), from {alarms[0]['window']}"
-        latest = _status_line(alarms[-1], without_words(alarms[-1]["reason"]))
-        return Failed(name="Alarm", message=f"{count}. {latest}")
-    warnings = sum(window["status"] == WARNING for window in findings.windows)
-    return Completed(message=f"No alarm in {len(findings.windows)} window(s), of which {warnings} have a warning")
+    if (now := findings.now) is None:
+        return Failed(name="Unjudged", message="This export served none of the messages in these logs")
+    message = f"Now: {now}. {_status_line(dict(now.latest), without_words(now.latest['reason']))}"
+    # Nothing is green that was not examined.
+    if now.status in (ALARM, UNJUDGED):
+        return Failed(name=now.status.title(), message=message)
+    return Completed(message=message)
 
 
 def _announce(store: Store, window: Row) -> None:

@@ -1,34 +1,33 @@
-"""One pass of the monitor over some logs: it scores, judges and records what the store lacks. It needs no Prefect."""
+"""One pass of the monitor over some logs: it reads, judges and records what the store lacks. It needs no Prefect."""
 
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
-from datetime import datetime
-from functools import partial
 from pathlib import Path
 
-import numpy as np
+from filelock import FileLock
 
-from calibrant.arrays import Integers
 from calibrant.errors import InputError, one_line, unknown_name
-from calibrant.files.spreadsheet import write_csv
 from calibrant.files.table import tables_in
-from calibrant.hashing import file_digest, key_of
-from calibrant.monitoring.labelling import AUDIT, WORTH_LABELLING, Sheet, measure, sheets_to_label
-from calibrant.monitoring.logs import LogFormat, Logs, Scores, score_log
-from calibrant.monitoring.times import NO_TIME, PERIODS, one_reading, spans, zone_named
-from calibrant.monitoring.windows import ALARM, FEWEST_MESSAGES, AuditFigures, MonitoredExport, Window
-from calibrant.storage.artifacts import Artifacts, Ref
-from calibrant.storage.files import replacing
+from calibrant.files.table_file import Say
+from calibrant.hashing import key_of
+from calibrant.monitoring.audit import AuditFigures, Outcome, read_outcomes
+from calibrant.monitoring.logs import LogFormat, Logs, read_logs
+from calibrant.monitoring.sheets import check_new_folder, write_sheets
+from calibrant.monitoring.times import NO_TIME, PERIODS, Span, period_for, spans, start_of, zone_named
+from calibrant.monitoring.verdicts import ALARM, ASKS_FOR_AUDIT, FEWEST_MESSAGES, UNJUDGED, Now
+from calibrant.monitoring.windows import MonitoredExport, Window
+from calibrant.storage.artifacts import Ref
 from calibrant.storage.results import monitor_results
 from calibrant.storage.results.compaction import compact_if_due
 from calibrant.storage.results.database_file import refresh_database
-from calibrant.storage.results.monitor_results import Row
+from calibrant.storage.results.monitor_results import Recorded, Row
 from calibrant.storage.runs.history import new_run_id
+from calibrant.storage.runs.live import cleanup_lock
 from calibrant.storage.store import Store
 
-_VERSION = 1
+_VERSION = 2
 _TIMELESS = "no time"
-_SCORES_FILE = "scores.npz"
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,7 @@ class MonitorOptions:
     logs: Path
     form: LogFormat = field(default_factory=LogFormat)
     every: str | None = None
+    source: str | None = None
     labels: Path | None = None
     to_label: Path | None = None
     no_texts: bool = False
@@ -45,20 +45,17 @@ class MonitorOptions:
     def __post_init__(self) -> None:
         if self.every and self.every not in PERIODS:
             raise unknown_name("period", self.every, PERIODS)
-        if (self.every or self.form.time_format) and not self.form.time:
-            raise InputError("windows need each message's time; name its column with --time")
         zone_named(self.form.timezone)
+        if self.form.since:
+            start_of(self.form.since, self.form.timezone)
         for path in filter(None, (self.logs, self.labels)):
             tables_in(path)
-        if self.to_label and (self.to_label.is_file() or self.to_label.is_relative_to(self.logs)):
-            raise InputError(f"{self.to_label} is a file or among the logs; give --to-label another folder")
-        if self.to_label and any((self.to_label / name).exists() for name in (AUDIT, WORTH_LABELLING)):
-            raise InputError(f"{self.to_label} already has rows to label; give --to-label a new folder")
+        if self.to_label:
+            check_new_folder(self.to_label, self.logs)
 
     @property
-    def period(self) -> str | None:
-        """None if the logs are one window."""
-        return (self.every or "day") if self.form.time else None
+    def source_name(self) -> str:
+        return self.source or " where ".join(filter(None, (str(self.logs), self.form.where)))
 
 
 @dataclass(frozen=True)
@@ -68,130 +65,173 @@ class Findings:
     windows: list[Row]
     groups: list[Row]
     notes: list[str]
-
-    @property
-    def alarms(self) -> list[Row]:
-        """The windows that have one."""
-        return [row for row in self.windows if row["status"] == ALARM]
+    # None if the export served none of the messages.
+    now: Now | None
 
 
 def run_pass(
     export: MonitoredExport, options: MonitorOptions, store: Store, on_alarm: Callable[[Row], None] = lambda _: None
 ) -> Findings:
     """`on_alarm` is given each window whose alarm is news, and never one that is as it was last time."""
-    notes = [*export.limits(), *_unread(options.logs)]
+    notes, form, cache = [*export.limits()], options.form, _ScoredFiles(store)
     refresh_database(store)
-    logs = _score(store.artifacts, export, options, notes.append)
-    times = one_reading(logs.scores.day_first, logs.scores.month_first, options.logs) if options.period else None
-    about: Row = {"export": str(export.folder), "export_id": export.identity, "logs": str(options.logs)}
-    about |= {"every": options.period, "timezone": options.form.timezone}
-    about["max_error"] = export.promise and export.promise.max_error
-    given = _windows(options, logs, times, notes.append)
-    # A measurement stays until new labels replace it.
-    measured = monitor_results.measurements(store, about) | _measure(export, options, given, notes.append)
-    given = [replace(window, measured=measured.get(window.name)) for window in given]
-    by_key = {_key(export, options, logs, window): window for window in given}
-    known = {row["key"] for row in monitor_results.current(store, by_key)[0]}
-    fresh = {key: window for key, window in by_key.items() if key not in known}
-    windows, groups = [], []
-    for key, found in zip(fresh, export.assess(logs, list(fresh.values()), not options.no_texts), strict=True):
-        windows.append(monitor_results.window_row(found) | about | {"key": key})
-        groups += [row | {"key": key} for row in monitor_results.group_rows(found)]
-    # Before they are recorded, so that a crash can repeat an alarm but not lose one.
-    for row in Findings(windows, groups, notes).alarms:
-        on_alarm(row)
-    monitor_results.record(store, new_run_id(), windows, groups)
-    if options.to_label:
-        notes += _write_sheets(options.to_label, sheets_to_label(export, logs, given, times))
-    findings = Findings(*monitor_results.current(store, by_key), notes)
+    with read_logs(options.logs, export.predictor, form, notes.append, export.reference.spelling, cache) as logs:
+        notes += [f"Scored {cache.scored} new or changed file(s) of {cache.asked}."] if cache.asked else []
+        every = _period(logs, options, notes.append)
+        before = Recorded.of(store, options.source_name, every, form.timezone)
+        given = options.labels and read_outcomes(options.labels, logs, export.predictor, before.labels, notes.append)
+        new_labels = [each for each in given or () if each != before.labels.get(each.row_key)]
+        labels = {**before.labels, **{each.row_key: each for each in new_labels}}
+        windows = [_audited(each, labels, before, form) for each in _windows(logs, options, every, notes.append)]
+        keys = {(each.export_id, each.span.name): _key(export, options, every, each) for each in windows}
+        stored = {(row["export_id"], row["window"]): row for row in before.windows}
+        fresh = [
+            window
+            for window, (name, key) in zip(windows, keys.items(), strict=True)
+            if not _still_stands(stored.get(name), window, key, export)
+        ]
+        rows, groups = [], []
+        for found in export.assess(logs, fresh, not options.no_texts):
+            name = found.window.export_id, found.window.span.name
+            rows.append(monitor_results.window_row(found) | _about(export, options, name[0]))
+            rows[-1] |= {"key": keys[name], "every": every}
+            groups += [row | {"key": keys[name]} for row in monitor_results.group_rows(found)]
+            # Before they are recorded, so that a crash can repeat an alarm but not lose one.
+            was = stored.get(name, {})
+            if found.verdict.status == ALARM and (was.get("status"), was.get("n")) != (ALARM, rows[-1]["n"]):
+                on_alarm(rows[-1])
+        monitor_results.record(store, new_run_id(), options.source_name, rows, groups, new_labels)
+        if options.to_label:
+            notes += _write_rows_to_label(export, logs, windows, labels, options.to_label)
+    after = Recorded.of(store, options.source_name, every, form.timezone) if rows else before
     compact_if_due(store)
     try:
         monitor_results.mirror_windows(store)
     except Exception as error:  # MLflow is only a mirror, whatever it raises
         notes.append(f"warning: MLflow was not updated ({one_line(error, 120)}); the next pass will copy the results")
-    return findings
+    return _findings(export, options, after, list(keys), notes)
 
 
-def _score(artifacts: Artifacts, export: MonitoredExport, options: MonitorOptions, say: Callable[[str], None]) -> Logs:
-    """Only files that are new or changed meet the model, and copies count once. The store keeps no text of them."""
+class _ScoredFiles:
+    """Keeps each scored file's entries in the store. A pass works on copies, which `store clean` cannot remove."""
 
-    def build(path: Path, folder: Path) -> dict[str, int]:
-        scores = score_log(export.predictor, export.reference.spelling, path, options.form, say)
-        scores.save(folder / _SCORES_FILE)
-        return {"rows": len(scores.identity)}
+    def __init__(self, store: Store) -> None:
+        self._store, self.asked, self.scored = store, 0, 0
 
-    files: dict[Ref, Path] = {}
-    for path in (each for each in tables_in(options.logs) if each.stat().st_size):
-        key = key_of(_VERSION, export.identity, file_digest(path), path.suffix.lower(), asdict(options.form))
-        if (first := files.setdefault(Ref("log", key), path)) != path:
-            say(f"{path.name} is a copy of {first.name}, and was left out.")
-    new = [ref for ref in files if not artifacts.has(ref)]
-    for ref in new:
-        artifacts.ensure(ref, partial(build, files[ref]))
-    sizes = {path: artifacts.facts(ref)["rows"] for ref, path in files.items()}
-    if not sum(sizes.values()):
-        raise InputError(f"{options.logs} holds no messages; give logs that have some")
-    say(f"Scored {len(new)} new or changed file(s) of {len(files)}.")
-    scores = Scores.load([artifacts.path(ref) / _SCORES_FILE for ref in files])
-    return Logs(scores, sizes, export.predictor, options.form)
+    def __call__(self, key: str, folder: Path, build: Callable[[Path], None]) -> None:
+        ref, artifacts = Ref("log", key), self._store.artifacts
+        self.asked += 1
+        with FileLock(cleanup_lock(self._store)):
+            if artifacts.has(ref):
+                shutil.copytree(artifacts.path(ref), folder, dirs_exist_ok=True)
+                return
+        build(folder)
+        self.scored += 1
 
+        def keep(draft: Path) -> None:
+            for path in folder.iterdir():
+                shutil.copyfile(path, draft / path.name)
 
-def _unread(logs: Path) -> list[str]:
-    """Rotated and compressed logs have endings that name no format."""
-    tables = set(tables_in(logs))
-    names = [each.name for each in sorted(logs.rglob("[!.]*")) if each.is_file() and each not in tables]
-    remedy = "unpack them, or give them their format's ending"
-    return [f"warning: {len(names)} file(s) were not read, such as {names[0]}; {remedy}"] if names else []
+        with FileLock(cleanup_lock(self._store)):
+            artifacts.ensure(ref, keep)
 
 
-def _windows(options: MonitorOptions, logs: Logs, times: Integers | None, say: Callable[[str], None]) -> list[Window]:
-    if times is None or options.period is None:
-        return [Window(options.logs.name, None, np.arange(len(logs.scores.identity)))]
-    found = spans(times, options.period, zone_named(options.form.timezone))
-    windows = [Window(span.name, span.starts_at, span.holds(times)) for span in found]
-    if not windows:
-        raise InputError(f"no message in {options.logs} has a time; name another column with --time")
-    timeless = np.flatnonzero(times == NO_TIME)
-    if len(timeless) >= FEWEST_MESSAGES:
-        windows.append(Window(_TIMELESS, None, timeless))
-    elif len(timeless):
-        say(f"warning: {len(timeless)} message(s) have no time, and were left out.")
-    return windows
+def _period(logs: Logs, options: MonitorOptions, say: Say) -> str | None:
+    """None for logs without times, which are one window."""
+    timed = [quarters for quarters in logs.quarters.values() if quarters.keys() - {NO_TIME}]
+    if not timed:
+        if options.every or options.form.time or options.form.time_format:
+            raise InputError(f"no message in {options.logs} has a time; name the column of times with --time")
+        say("The logs were one window, which can hide a recent change; name their column of times with --time.")
+        return None
+    # An export that has just begun to serve takes the period that the traffic has always needed.
+    return options.every or period_for(sum(timed[1:], timed[0]), FEWEST_MESSAGES, zone_named(options.form.timezone))
 
 
-def _measure(
-    export: MonitoredExport, options: MonitorOptions, windows: list[Window], say: Callable[[str], None]
-) -> dict[str, AuditFigures]:
-    if not options.labels:
-        return {}
-    zone, pattern = zone_named(options.form.timezone), PERIODS.get(options.period or "", "")
-
-    def window_at(seconds: int) -> str:
-        return _TIMELESS if seconds == NO_TIME else datetime.fromtimestamp(seconds, zone).strftime(pattern)
-
-    measured = measure(export, options.labels, window_at if options.period else options.logs.name, say)
-    names = {window.name for window in windows}
-    if unused := sum(each.labelled for name, each in measured.items() if name not in names):
-        say(f"warning: {unused:,} labelled row(s) are in no window of these logs; give their logs too.")
-    return measured
-
-
-def _key(export: MonitoredExport, options: MonitorOptions, logs: Logs, window: Window) -> str:
-    """From the window's messages, whatever their order and their files. Rounding allows for a model's batches."""
-    messages = int(logs.scores.identity[window.rows].sum()), round(float(logs.scores.confidence[window.rows].mean()), 4)
-    place = window.name, options.period or str(options.logs), options.form.timezone
-    measured = asdict(window.measured) if window.measured else None
-    return key_of(_VERSION, export.identity, place, messages, measured, options.no_texts)
+def _windows(logs: Logs, options: MonitorOptions, every: str | None, say: Say) -> Iterator[Window]:
+    """Export by export, in the order in which they began to serve."""
+    for export_id, quarters in sorted(logs.quarters.items(), key=lambda each: min(each[1])):
+        found = list(spans(quarters, every, zone_named(options.form.timezone))) if every else []
+        for before, span in zip([None, *found], found, strict=False):
+            window = Window.of(logs, export_id, span, before)
+            # A file of which nothing can be read may be the newest.
+            yield replace(window, unreadable=window.unreadable + logs.unplaced) if span is found[-1] else window
+        timeless = Span(_TIMELESS if every else options.logs.name, None, NO_TIME, NO_TIME, quarters[NO_TIME])
+        if not found or timeless.size >= FEWEST_MESSAGES:
+            window = Window.of(logs, export_id, timeless, None)
+            yield window if found else replace(window, unreadable=window.unreadable + logs.unplaced)
+        elif timeless.size:
+            say(f"warning: {timeless.size} message(s) have no time, and were left out.")
 
 
-def _write_sheets(folder: Path, sheets: dict[str, Sheet]) -> list[str]:
-    """They hold messages, so only their owner can read them."""
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    written = {name: rows for name, rows in sheets.items() if rows}
-    for name, rows in written.items():
-        with replacing(folder / name) as draft:
-            draft.touch(0o600)
-            # Excel reads UTF-8 only after a byte-order mark.
-            with draft.open("w", encoding="utf-8-sig", newline="") as file:
-                write_csv(file, [list(rows[0]), *(list(row.values()) for row in rows)])
-    return [f"Wrote {len(rows)} rows to label in {folder / name}" for name, rows in written.items()]
+def _audited(window: Window, labels: Mapping[str, Outcome], recorded: Recorded, form: LogFormat) -> Window:
+    """With the figures of its own labels, and of those together with all earlier ones."""
+    span, since = window.span, start_of(form.since, form.timezone) if form.since else NO_TIME
+    so_far = [
+        each for each in labels.values() if each.export_id == window.export_id and since <= each.time <= span.last
+    ]
+    measured = AuditFigures.of([each for each in so_far if each.time >= span.first])
+    measured = measured or recorded.earlier_audits.get((window.export_id, span.name))
+    return replace(window, measured=measured, pooled=AuditFigures.of(so_far))
+
+
+def _key(export: MonitoredExport, options: MonitorOptions, every: str | None, window: Window) -> str:
+    place = options.source_name, every, options.form.timezone, window.span.name
+    audits = [each and asdict(each) for each in (window.measured, window.pooled)]
+    content = window.digest, window.span.size, window.unreadable, audits, options.no_texts
+    return key_of(_VERSION, window.export_id, window.export_id == export.identity, place, content)
+
+
+def _still_stands(stored: Row | None, window: Window, key: str, export: MonitoredExport) -> bool:
+    """Whether the store's result for a window is as good as a new one, or better."""
+    if stored is None or stored["key"] == key:
+        return stored is not None
+    if window.export_id != export.identity and stored["status"] != UNJUDGED:
+        # Its own export judged it. An `ok` is kept only if it was of all these messages.
+        return bool(stored["status"] == ALARM or stored["n"] >= window.span.size)
+    # Rotation, or `since`, has cut off the start of the logs' first window.
+    is_cut = window.span.starts_at and not window.before and stored["n"] > window.span.size
+    return bool(is_cut and stored["labelled"] >= (window.measured.labelled if window.measured else 0))
+
+
+def _about(export: MonitoredExport, options: MonitorOptions, export_id: str) -> Row:
+    """An export whose folder was not given goes by its id."""
+    is_own, promise = export_id == export.identity, export.examiner.promise
+    about: Row = {"export": str(export.folder) if is_own else export_id, "export_id": export_id}
+    about |= {"logs": str(options.logs), "source": options.source_name, "timezone": options.form.timezone}
+    return about | {"max_error": promise.max_error if promise and is_own else None}
+
+
+def _write_rows_to_label(
+    export: MonitoredExport, logs: Logs, windows: list[Window], labels: Mapping[str, Outcome], folder: Path
+) -> list[str]:
+    if export.identity not in logs.quarters:
+        raise InputError(f"{export.folder} served none of these messages; give --to-label with the export that did")
+    notes = write_sheets(folder, *export.rows_to_label(logs, windows, labels), export.predictor)
+    return notes or ["Every message of these logs has been labelled already."]
+
+
+def _findings(
+    export: MonitoredExport, options: MonitorOptions, recorded: Recorded, names: list[tuple[str, str]], notes: list[str]
+) -> Findings:
+    stored = {(row["export_id"], row["window"]): row for row in recorded.windows}
+    windows = [stored[name] for name in names]
+    groups = [row for row in recorded.groups if (row["export_id"], row["window"]) in set(names)]
+    if not (own := [row for row in windows if row["export_id"] == export.identity]):
+        notes.append(f"Now: {UNJUDGED}, since the export {export.identity} served none of these messages.")
+        return Findings(windows, groups, notes, None)
+    # An alarm may have begun before the oldest file that is left.
+    start = own[0]["starts_at"]
+    earlier = [row for row in recorded.windows if row["export_id"] == export.identity and row["starts_at"] and start]
+    now = Now.of([*(row for row in earlier if row["starts_at"] < start), *own])
+    if (last := max(own, key=lambda row: row["pooled_labelled"] or 0))["pooled_accepted_error"] is not None:
+        error, low, high = (last[f"pooled_accepted_error{end}"] for end in ("", "_low", "_high"))
+        notes.append(
+            f"Measured on {last['pooled_labelled']:,} labelled messages of all windows: {error:.1%} of the accepted "
+            f"are wrong ({low:.1%} to {high:.1%}, however often one looks)."
+        )
+    notes.append(f"Now: {now}.")
+    if ASKS_FOR_AUDIT in now.latest["reason"] and not options.to_label:
+        began = now.since["starts_at"] and now.since["starts_at"].astimezone(zone_named(options.form.timezone))
+        notes.append(f"To draw an audit, add {f'--since {began:%Y-%m-%d} ' if began else ''}--to-label FOLDER.")
+    return Findings(windows, groups, notes, now)

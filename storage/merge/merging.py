@@ -32,7 +32,7 @@ from calibrant.storage.results.verdicts import record_tests
 from calibrant.storage.runs.live import cleanup_lock, refuse_while_running
 from calibrant.storage.store import Store
 
-_MONITOR_TABLES = ("monitor_windows", "monitor_groups")
+_MONITOR_TABLES = ("monitor_windows", "monitor_groups", "monitor_labels")
 _OF_EVERY_RESULT = ("artifacts", "records", "cells", "figures")
 _OF_MANY_RUNS = ("compact", "merged", "migrated")
 _RUNS = """

@@ -1,16 +1,19 @@
 """The monitor's windows and groups, in the result tables and in MLflow."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock
 
+from calibrant.monitoring.audit import AuditFigures, Outcome
 from calibrant.monitoring.estimate import Interval
-from calibrant.monitoring.windows import Assessment, AuditFigures, without_words
+from calibrant.monitoring.verdicts import without_words
+from calibrant.monitoring.windows import Assessment
 from calibrant.storage.mlflow_mirror import experiment_for, open_client
 from calibrant.storage.results.database import connect_to_runs, query
 from calibrant.storage.results.result_files import check_table
@@ -21,66 +24,86 @@ Row = dict[str, Any]
 
 _KEY_TAG = "calibrant.window"
 _NOTE_TAG = "mlflow.note.content"
+_PARAMETERS = ("export", "export_id", "logs", "source", "every", "timezone")
 _PENDING = "unmirrored-windows"
 _WORDS_KEPT_FOR = timedelta(days=30)
 
 
 def window_row(found: Assessment) -> Row:
     """A window's own columns of the view `monitor_windows`."""
-    window = found.window
-    row: Row = {"window": window.name, "n": len(window.rows), **vars(found.verdict), "starts_at": window.starts_at}
+    window, measured, pooled = found.window, found.window.measured, found.window.pooled
+    row: Row = {"window": window.span.name, "starts_at": window.span.starts_at, **found.verdict._asdict()}
+    row |= {"n": window.span.size, "unreadable": window.unreadable}
     for name in ESTIMATED:
-        row |= _with_ends(name, getattr(found.estimate, name, None))
-    row["labelled"] = window.measured.labelled if window.measured else 0
+        row |= _with_ends(name, window.accepted if name == "accepted" else getattr(found.estimate, name, None))
     for name in MEASURED:
-        row |= _with_ends(f"measured_{name}", getattr(window.measured, name, None))
-    return row
+        row |= _with_ends(f"measured_{name}", getattr(measured, name, None))
+    row |= {"labelled": measured.labelled if measured else 0, "pooled_labelled": pooled.labelled if pooled else 0}
+    return row | _with_ends("pooled_accepted_error", pooled.accepted_error if pooled else None)
 
 
 def group_rows(found: Assessment) -> list[Row]:
-    """Its groups' own columns of the view `monitor_groups`."""
+    """Its topics' own columns of the view `monitor_groups`."""
     return [
-        {"rank": rank, "topic": ", ".join(group.topic.words) or None, "share": group.topic.share}
-        | _with_ends("growth", group.topic.growth)
-        | {"nearest_intent": group.nearest_intent, "examples": list(group.examples)}
-        for rank, group in enumerate(found.groups, 1)
+        {"rank": rank, "topic": ", ".join(topic.words) or None, "share": topic.share}
+        | _with_ends("growth", topic.growth)
+        | {"nearest_intent": topic.nearest_intent, "examples": list(topic.examples)}
+        for rank, topic in enumerate(found.topics, 1)
     ]
 
 
-def record(store: Store, run_id: str, windows: Sequence[Row], groups: Sequence[Row]) -> None:
-    """Each row has its window's `key`. The windows go last, so that none is seen without its groups."""
+def record(
+    store: Store, run_id: str, source: str, windows: Sequence[Row], groups: Sequence[Row], labels: Sequence[Outcome]
+) -> None:
+    """Windows and groups have their window's `key`. The windows go last, so that none is seen without its groups."""
     if windows:
         mark_windows_pending(store)
-    now = datetime.now(UTC).replace(tzinfo=None)
+    stamp = {"source": source, "recorded_at": datetime.now(UTC).replace(tzinfo=None)}
+    times = [datetime.fromtimestamp(each.time, UTC).replace(tzinfo=None) if each.time else None for each in labels]
+    labelled = [each._asdict() | stamp | {"sent_at": time} for each, time in zip(labels, times, strict=True)]
     # `forget_old_words` must not meet the groups without their windows.
     with FileLock(store.work / "compaction.lock"):
+        append(store, "monitor_labels", run_id, labelled)
         append(store, "monitor_groups", run_id, groups)
-        append(store, "monitor_windows", run_id, [row | {"recorded_at": now} for row in windows])
+        append(store, "monitor_windows", run_id, [row | stamp for row in windows])
 
 
-def current(store: Store, keys: Collection[str]) -> tuple[list[Row], list[Row]]:
-    """The windows with these keys that no later result has replaced, and their groups."""
-    with connect_to_runs(store) as connection:
-        among = "WHERE key IN (SELECT unnest(?::VARCHAR[])) ORDER BY starts_at"
-        windows = query(connection, f"FROM monitor_windows {among}", list(keys))
-        return windows, query(connection, f"FROM monitor_groups {among}, rank", list(keys))
+@dataclass(frozen=True)
+class Recorded:
+    """What a store has of one source: its windows of one length, the oldest first, their groups, and its labels."""
 
+    windows: list[Row]
+    groups: list[Row]
+    labels: dict[str, Outcome]
+    # By export and window. Release 0.2 kept an audit's figures, and not its rows.
+    earlier_audits: dict[tuple[str, str], AuditFigures]
 
-def measurements(store: Store, about: Row) -> dict[str, AuditFigures]:
-    """By window, the latest measurement for the `export_id`, `every`, `timezone` and `logs` of `about`."""
-    # Not from the view, since release 0.2 let a pass without labels replace a measured result.
-    latest = """FROM stored.monitor_windows
-        WHERE labelled > 0 AND export_id = ? AND timezone = ? AND coalesce(every, logs) = coalesce(?, ?)
-        QUALIFY row_number() OVER (PARTITION BY "window" ORDER BY recorded_at DESC) = 1"""
-    with connect_to_runs(store) as connection:
-        rows = query(connection, latest, *(about[name] for name in ("export_id", "timezone", "every", "logs")))
+    @classmethod
+    def of(cls, store: Store, source: str, every: str | None, timezone: str) -> Self:
+        same = "coalesce(source, logs) = ? AND every IS NOT DISTINCT FROM ? AND timezone = ?"
+        # Not from the view, since release 0.2 let a pass without labels replace a measured result.
+        audited = f"""FROM stored.monitor_windows WHERE labelled > 0 AND source IS NULL AND {same}
+            QUALIFY row_number() OVER (PARTITION BY export_id, "window" ORDER BY recorded_at DESC) = 1"""
+        ours = f"FROM monitor_windows WHERE {same}"
+        with connect_to_runs(store) as connection:
+            windows, groups, audits = (
+                query(connection, sql, source, every, timezone)
+                for sql in (
+                    f"{ours} ORDER BY starts_at, recorded_at",
+                    f"FROM monitor_groups SEMI JOIN ({ours}) USING (run_id, key) ORDER BY starts_at, rank",
+                    audited,
+                )
+            )
+            columns = ", ".join(Outcome._fields).replace("time", "coalesce(epoch(sent_at), 0)::BIGINT")
+            labels = connection.execute(f"SELECT {columns} FROM monitor_labels WHERE source = ?", [source]).fetchall()
 
-    def figure(row: Row, name: str) -> Any:
-        return None if row[name] is None else Interval(row[name], row[f"{name}_low"], row[f"{name}_high"])
+        def figures(row: Row) -> AuditFigures:
+            ends = ([row[f"measured_{name}{end}"] for end in ("", "_low", "_high")] for name in MEASURED)
+            intervals: list[Any] = [None if each[0] is None else Interval(*each) for each in ends]
+            return AuditFigures(row["labelled"], *intervals)
 
-    return {
-        row["window"]: AuditFigures(row["labelled"], *(figure(row, f"measured_{n}") for n in MEASURED)) for row in rows
-    }
+        outcomes = {each.row_key: each for each in map(Outcome._make, labels)}
+        return cls(windows, groups, outcomes, {(row["export_id"], row["window"]): figures(row) for row in audits})
 
 
 def forget_old_words(store: Store, dry_run: bool) -> list[Row]:
@@ -169,7 +192,7 @@ def _mirror(client: Any, experiment: str, row: Row, store: Store) -> None:
         Metric(f"estimated_{name}" if name.startswith(ESTIMATED) else name, value, moment, 0)
         for name, value in figures.items()
     ]
-    about = [Param(name, row[name][:500]) for name in ("export", "export_id", "logs", "every", "timezone") if row[name]]
+    about = [Param(name, row[name][:500]) for name in _PARAMETERS if row[name]]
     client.log_batch(run, metrics, about)
     client.set_terminated(run, "FINISHED", moment)
 

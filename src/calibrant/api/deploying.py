@@ -161,45 +161,55 @@ def monitor(
     predicted: str | None = None,
     score: str | None = None,
     encoding: str | None = None,
+    where: str | None = None,
+    since: str | None = None,
+    source: str | None = None,
     labels: Location | None = None,
     to_label: Location | None = None,
     no_texts: bool = False,
     model: Location | None = None,
     store: Location | None = None,
 ) -> "DataFrame":
-    """Estimates how an export is doing from its unlabelled logs, as a Prefect flow. docs/monitor.md has more.
+    """Says how an export is doing from its unlabelled logs, as a Prefect flow. docs/monitor.md has more.
 
     Args:
         export: A folder that `export` wrote. `model` is as for `load`.
-        logs: A file or a folder. `text`, `predicted`, `score` and `encoding` are as for `calibrant predict`.
-        time: The column of times. Without it, the logs are one window.
-        every: The length of a window: hour, day (the default), week or month.
+        logs: A file or a folder. `text`, `predicted`, `score`, `encoding` and `where` are as for `calibrant predict`.
+        time: The column of times. By default it is found by its name, and logs without one are one window.
+        every: The length of a window: hour, day, week, month or quarter. By default the shortest from a day on that
+            has enough messages.
         timezone: Of the windows, and of times that have no offset.
         time_format: A `strptime` pattern, for dates that are ambiguous.
+        since: The date from which to read, such as "2026-03-01".
+        source: The name under which the results are kept apart from those of other logs. By default the logs' path.
         labels: Audit samples that have been labelled, as a file or a folder. They give measured figures.
         to_label: A folder in which to write a random audit sample, and the rows that are most worth labelling.
         no_texts: Keeps every word of the messages out of the results.
         store: Where the results go, and what spares a rerun the files that it has seen.
 
     Returns:
-        The given logs' rows of the view `monitor_windows`. An alarm is a `status`, and raises nothing. Their rows of
-        `monitor_groups` are the list `frame.attrs["groups"]`.
+        The given logs' rows of the view `monitor_windows`. An alarm is a `status`, and raises nothing. In the
+        frame's `attrs`, `status` is the export's status now, `since` is the window in which that began, and `groups`
+        has the windows' rows of `monitor_groups`.
     """
     require_full_package("calibrant.monitor")
     from calibrant.flows.launch import run_monitor
     from calibrant.flows.monitor_pass import MonitorOptions
     from calibrant.monitoring.logs import LogFormat
+    from calibrant.monitoring.verdicts import UNJUDGED
     from calibrant.monitoring.windows import MonitoredExport
     from calibrant.storage.store import Store
 
     def path(given: Location) -> Path:
         return Path(given).expanduser().resolve()
 
-    form = LogFormat(time, timezone, time_format, [text] if isinstance(text, str) else text, predicted, score, encoding)
+    texts = [text] if isinstance(text, str) else text
+    form = LogFormat(time, timezone, time_format, texts, predicted, score, encoding, where, since and str(since))
     labels, to_label = (path(each) if each else None for each in (labels, to_label))
-    asked = MonitorOptions(path(logs), form, every, labels=labels, to_label=to_label, no_texts=no_texts)
+    asked = MonitorOptions(path(logs), form, every, source, labels, to_label, no_texts)
     findings = run_monitor(MonitoredExport(path(export), model), asked, Store(store))
-    caveat = "The figures are estimates with 95% intervals, unless they say measured. None is certified."
-    frame = frame_of(findings.windows, [*findings.notes, caveat])
-    frame.attrs["groups"] = findings.groups
+    caveat = "The share accepted is counted. Other figures are estimates unless they say measured; none is certified."
+    frame, now = frame_of(findings.windows, [caveat, *findings.notes]), findings.now
+    frame.attrs |= {"groups": findings.groups, "status": now.status if now else UNJUDGED}
+    frame.attrs["since"] = now and now.since["window"]
     return frame

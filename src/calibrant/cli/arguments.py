@@ -218,12 +218,15 @@ def _add_uses_of_exports(commands: Any) -> None:
     host.add_argument("--log", metavar="DIR", help="append every answer to decisions.jsonl here, or to a .jsonl file")
     host.add_argument("--no-texts", action="store_true", help="leave the messages' texts out of the log")
 
-    purpose = "estimate how an export is doing from its logs, and exit 1 on an alarm"
+    purpose = "say how an export is doing from its logs, and exit 1 if it has an alarm now"
     monitor = _command(commands, "decide", "monitor", purpose, *_STORE_AND_FORMAT, *_COLUMNS, "--model", "--no-texts")
     monitor.add_argument("export", help="a folder that `calibrant export` wrote")
-    monitor.add_argument("logs", help="a file or a folder of messages")
-    monitor.add_argument("--time", metavar="COLUMN", help="of each message's time (default: the logs are one window)")
-    monitor.add_argument("--every", metavar="PERIOD", help="hour, day, week or month (default: day)")
+    monitor.add_argument("logs", help="a file or a folder: a decision log, or tables of messages")
+    _add_shared(monitor, "--where")
+    monitor.add_argument("--since", metavar="DATE", help="leave out earlier messages and their labels")
+    monitor.add_argument("--source", metavar="NAME", help="under which the results are kept (default: the logs' path)")
+    monitor.add_argument("--time", metavar="COLUMN", help="of each message's time (default: found by its name)")
+    monitor.add_argument("--every", metavar="PERIOD", help="hour, day, week, month or quarter (default: long enough)")
     monitor.add_argument("--timezone", default="UTC", help="of windows, and of times without an offset (default: UTC)")
     monitor.add_argument("--time-format", metavar="PATTERN", help='for ambiguous dates, such as "%%d/%%m/%%Y %%H:%%M"')
     monitor.add_argument("--to-label", metavar="DIR", help="write a random audit sample, and rows worth labelling")

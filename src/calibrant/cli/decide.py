@@ -2,6 +2,7 @@
 
 import shlex
 from argparse import Namespace
+from itertools import groupby
 
 from calibrant import api
 from calibrant.calibration.figures import ALWAYS_SCORED
@@ -154,20 +155,23 @@ def check(arguments: Namespace) -> int:
 
 def monitor(arguments: Namespace) -> int:
     frame = api.monitor(**options_of(arguments))
-    windows, groups = records(frame), frame.attrs["groups"]
+    windows = records(frame)
+    apart = ["export_id"] if frame["export_id"].nunique() > 1 else []
     if arguments.format == "table":
         cells = {f"{title} %": with_ends(name) for name, title in _MONITORED.items() if frame[name].notna().any()}
         rows = [row | {title: cell(row) for title, cell in cells.items()} for row in windows]
-        print_rows(rows, "table", ["window", "n", "status", *cells])
+        print_rows(rows, "table", [*apart, "window", "n", "status", *cells])
     else:
         print_rows(windows, arguments.format)
-    note(*(f"{row['window']}: {row['status']}: {row['reason']}." for row in windows if row["reason"]))
-    if growing := [each for each in groups if each["window"] == groups[-1]["window"] and each["growth_low"] > 0]:
-        note(f"Growing among the messages of {growing[0]['window']} that were not accepted:")
+    for (status, reason), alike in groupby(windows, lambda row: (row["status"], row["reason"])):
+        first, *others = (row["window"] for row in alike)
+        if reason:
+            note(f"{' to '.join([first, *others[-1:]])}: {status}: {reason}.")
+    judged = [row["key"] for row in windows if row["accuracy"] is not None]
+    if growing := [each for each in frame.attrs["groups"] if each["key"] in judged[-1:]]:
+        note(f"Growing in {growing[0]['window']}:")
     for group in growing[:_SHOWN_GROUPS]:
         name, sizes = group["topic"] or f"group {group['rank']}", f"{group['share']:.1%}, up {group['growth']:.1%}"
         note(f"  {name} ({sizes}; nearest {group['nearest_intent']})", *(f"    {text}" for text in group["examples"]))
     note(*frame.attrs["notes"])
-    if not arguments.time:
-        note("The logs were one window, which can hide a recent change; --time COLUMN --every week divides them.")
-    return int((frame["status"] == "alarm").any())
+    return int(frame.attrs["status"] == "alarm")

@@ -11,19 +11,19 @@ chance at that very share. So the two are iterated.
 Uncertainty is carried as arrays of draws, in each of which row 0 is the best estimate.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, logit
+from scipy.special import betaincinv, expit, logit, softmax
 
-from calibrant.arrays import Booleans, Floats
-from calibrant.deploy.export.reference_rows import Readings, ReferenceRows, is_accepted
+from calibrant.arrays import Booleans, Floats, Integers
+from calibrant.deploy.export.reference_rows import Readings, ReferenceRows
 
-_DRAWS = 400
+_DRAWS, _PROPOSALS = 400, 2000
 _NEWTON_STEPS, _HALVINGS, _WIDEST_SHIFT = 25, 18, 40.0
 # The columns of a cell: messages that are alike in all of these are counted together.
-_ONE, _SCOPE, _RIGHT, _ACCEPTED, _REFUSED = range(5)
+_ONE, _SCOPE, _RIGHT, _CONFIDENT, _REFUSED = range(5)
 _PRIOR_SPREAD = np.array([10.0, 2.0, 2.0, 1.0, 3.0])
 _STEP, _LARGEST_LOG_ODDS = 0.5, 12.0
 _FEWEST_OF_A_KIND = 10
@@ -42,21 +42,52 @@ class Interval(NamedTuple):
         value, low, high = np.clip([draws[0], *np.quantile(draws[1:], [0.025, 0.975])], least, 1).tolist()
         return cls(value, min(low, value), max(high, value))
 
+    @classmethod
+    def counted(cls, hits: int, rows: int) -> "Interval":
+        """Clopper and Pearson's."""
+        low = betaincinv(hits, rows - hits + 1, 0.025) if hits else 0.0
+        high = betaincinv(hits + 1, rows - hits, 0.975) if hits < rows else 1.0
+        return cls(hits / rows, float(low), float(high))
 
-def _logistic_draws(design: Floats, targets: Booleans, prior_spread: Floats, generator: np.random.Generator) -> Floats:
-    """Draws × coefficients, from the Laplace approximation to their posterior under a normal prior around 0."""
-    precision, best = np.diag(prior_spread**-2.0), np.zeros(design.shape[1])
+    def widened(self, down: float, up: float) -> "Interval":
+        return Interval(self.value, max(self.low - down, 0.0), min(self.high + up, 1.0))
+
+
+def _logistic_draws(design: Floats, targets: Booleans, generator: np.random.Generator) -> Floats:
+    """Draws × coefficients, from their posterior under a normal prior around 0 and half a row of each outcome.
+
+    Laplace's approximation only proposes them. Where no row is wrong, half of it lies where nearly all would be.
+    """
+    cells, places, rows = np.unique(design, axis=0, return_inverse=True, return_counts=True)
+    half = rows / max(2 * len(design), 1)
+    hits, trials = np.bincount(places.ravel(), targets, len(cells)) + half, rows + 2 * half
+    precision, best = np.diag(_PRIOR_SPREAD**-2.0), np.zeros(design.shape[1])
     for _ in range(_NEWTON_STEPS):
-        chance = expit(design @ best)
-        curvature = (design.T * chance * (1 - chance)) @ design + precision
-        best = best + np.linalg.solve(curvature, design.T @ (targets - chance) - precision @ best)
-    return np.vstack([best, generator.multivariate_normal(best, np.linalg.inv(curvature), _DRAWS, method="cholesky")])
+        chance = expit(cells @ best)
+        curvature = (cells.T * trials * chance * (1 - chance)) @ cells + precision
+        best = best + np.linalg.solve(curvature, cells.T @ (hits - trials * chance) - precision @ best)
+    steps = generator.normal(size=(_PROPOSALS, len(best)))
+    proposed = best + steps @ np.linalg.cholesky(np.linalg.inv(curvature)).T
+    log_odds = proposed @ cells.T
+    posterior = log_odds @ hits - np.logaddexp(0, log_odds) @ trials - ((proposed / _PRIOR_SPREAD) ** 2).sum(1) / 2
+    return np.vstack([best, generator.choice(proposed, _DRAWS, p=softmax(posterior + (steps**2).sum(1) / 2))])
 
 
-def _resampled(counts: Floats, generator: np.random.Generator) -> Floats:
-    """Draws × cells: each cell's share of the rows, by the Bayesian bootstrap."""
-    weights = np.vstack([counts, generator.gamma(counts, size=(_DRAWS, len(counts)))])
+def _resampled(counts: Floats, squares: Floats, generator: np.random.Generator) -> Floats:
+    """Draws × cells: each cell's share of the rows, by the Bayesian bootstrap.
+
+    `squares` sums the squared sizes of the clusters in each cell, and equals `counts` if every row stands alone.
+    """
+    scale = np.maximum(squares, 1) / np.maximum(counts, 1)
+    weights = np.vstack([counts, generator.gamma(counts / scale, scale, size=(_DRAWS, len(counts)))])
     return np.asarray(weights / weights.sum(1, keepdims=True))
+
+
+def _counted(values: np.ndarray, clusters: Integers) -> tuple[Floats, Floats, Floats]:
+    """The distinct rows of `values`, how often each comes, and the `squares` of `_resampled`."""
+    units, sizes = np.unique(np.column_stack([values, clusters]), axis=0, return_counts=True)
+    distinct, places = np.unique(units[:, :-1], axis=0, return_inverse=True)
+    return distinct, np.bincount(places.ravel(), sizes), np.bincount(places.ravel(), sizes**2)
 
 
 def _shifted_to(log_odds: Floats, shares: Floats, means: Floats) -> Floats:
@@ -70,15 +101,27 @@ def _shifted_to(log_odds: Floats, shares: Floats, means: Floats) -> Floats:
 
 @dataclass(frozen=True)
 class Estimate:
-    """Shares of a window. One is None where the export lacks out-of-scope rows or thresholds, or accepts nothing."""
+    """Shares of a window. One is None where the export lacks out-of-scope rows, or accepts nothing."""
 
     oos_rate: Interval | None
     accuracy: Interval
-    accepted: Interval | None
     accepted_error: Interval | None
     # By how much the window has more messages than the mixture with chances near a half, and with odd words.
     borderline: Interval
     misspelt: Interval
+
+    def doubting(self, unlike: float, accepted: float) -> "Estimate":
+        """With intervals that allow anything of a share of the messages, which are `unlike` the reference rows.
+
+        `accepted` is the share of the window that was accepted.
+        """
+        error, rate = self.accepted_error, self.oos_rate
+        return replace(
+            self,
+            oos_rate=rate and rate.widened(unlike, unlike),
+            accuracy=self.accuracy.widened(unlike, unlike),
+            accepted_error=error and error.widened(error.low, unlike / accepted) if unlike else error,
+        )
 
 
 class TrafficMixture:
@@ -91,17 +134,19 @@ class TrafficMixture:
         self._cells = self._cells_of(reference.readings)
         self._knows_refusals = self._cells[:, _REFUSED].sum() >= _FEWEST_OF_A_KIND
         answered = ~outside & (self._cells[:, _REFUSED] == 0)
-        self._right = _logistic_draws(self._cells[answered], reference.correct[answered], _PRIOR_SPREAD, generator)
-        self._out_of_scope = _logistic_draws(self._cells, outside, _PRIOR_SPREAD, generator)
+        self._right = _logistic_draws(self._cells[answered], reference.correct[answered], generator)
+        self._out_of_scope = _logistic_draws(self._cells, outside, generator)
         # Draws × rows, for the in-scope rows and for the others.
         kinds = ~outside, outside if self.knows_scope else ~outside
-        self._kinds = [_resampled(rows * 1.0, generator) for rows in kinds]
+        self._kinds = [_resampled(rows * 1.0, rows * 1.0, generator) for rows in kinds]
 
-    def estimate(self, window: Readings) -> Estimate:
-        """The same readings, in any order, give the same estimate."""
+    def estimate(self, window: Readings, is_accepted: Booleans, texts: Integers) -> Estimate:
+        """`texts` is equal for repeats. The same messages, in any order, give the same estimate."""
         generator = np.random.default_rng(1)
-        cells, counts = self._counted(window)
-        shares = _resampled(counts, generator)
+        # A sample of traffic has met the frequent texts. Otherwise a text is one draw, however often it is sent.
+        clusters = np.arange(len(window)) if self.reference.marks.is_traffic else texts
+        cells, counts, squares = _counted(np.column_stack([self._cells_of(window), is_accepted]), clusters)
+        cells, accepted, shares = cells[:, :-1], cells[:, -1] == 1, _resampled(counts, squares, generator)
         rate: Floats = np.zeros(_DRAWS + 1)
         right = expit(self._right @ cells.T) * (1 - cells[:, _REFUSED])
         # The mixture cannot place refusals if the reference has hardly any, so they are counted as out of scope.
@@ -111,32 +156,25 @@ class TrafficMixture:
         if self.knows_scope:
             rate = self._oos_rate(cells, placed)
             right *= 1 - _shifted_to(self._out_of_scope @ cells.T, placed, np.clip(rate, 1e-4, 1 - 1e-4))
-        accepted, error = cells[:, _ACCEPTED] == 1, None
-        if accepted.any():
-            error = Interval.of(1 - _mean(right[:, accepted], shares[:, accepted], counts[accepted].sum(), generator))
+
+        def share_right(among: Booleans | slice) -> Floats:
+            """Draws, with the luck of the rows themselves."""
+            chances, own = right[:, among], shares[:, among] / shares[:, among].sum(1, keepdims=True)
+            spread = np.sqrt(chances * (1 - chances) @ squares[among]) / counts[among].sum()
+            return np.asarray((own * chances).sum(1) + np.r_[0, generator.normal(size=_DRAWS)] * spread)
+
         mixed = (1 - rate[:, None]) * self._kinds[0] + rate[:, None] * self._kinds[1]
         # Clearer messages than the reference's, such as repeats of remembered ones, do no harm.
         gaps = [_gaps(abs(cells[:, each]), placed, abs(self._cells[:, each]), mixed) for each in (_SCOPE, _RIGHT)]
-        odd, times = np.unique(window.odd_words, return_counts=True)
-        usual_odd = self.reference.readings.odd_words
+        odd, times, odd_squares = _counted(window.odd_words, clusters)
+        odd_shares, usual_odd = _resampled(times, odd_squares, generator), self.reference.readings.odd_words
         return Estimate(
             oos_rate=Interval.of(1 - rest[:, 0] * (1 - rate)) if self.knows_scope else None,
-            accuracy=Interval.of(_mean(right, shares, len(window), generator)),
-            accepted=None if self._accept_at is None else Interval.of(shares @ accepted),
-            accepted_error=error,
+            accuracy=Interval.of(share_right(slice(None))),
+            accepted_error=Interval.of(1 - share_right(accepted)) if accepted.any() and self._accept_at else None,
             borderline=_largest(np.hstack(gaps)),
-            misspelt=_largest(-_gaps(odd, _resampled(times * 1.0, generator), usual_odd, mixed)),
+            misspelt=_largest(-_gaps(odd[:, 0], odd_shares, usual_odd, mixed)),
         )
-
-    def expected_unaccepted(self, estimate: Estimate) -> Floats:
-        """Each reference row's share of a window that has this estimate, and 0 for a row that is accepted."""
-        rate = estimate.oos_rate.value if estimate.oos_rate else 0.0
-        shares = (1 - rate) * self._kinds[0][0] + rate * self._kinds[1][0]
-        return np.asarray(shares * ~self.accepts(self.reference.readings))
-
-    def accepts(self, readings: Readings) -> Booleans:
-        """Which of these messages the export accepts."""
-        return is_accepted(readings.confidence, self._accept_at)
 
     def _oos_rate(self, cells: Floats, shares: Floats) -> Floats:
         best, rate = self._out_of_scope[0], np.array([0.5])
@@ -154,22 +192,8 @@ class TrafficMixture:
         right = np.where(has_scope, np.minimum(confidence / np.maximum(in_scope, 1e-30), 1), confidence)
         chances = np.column_stack([in_scope, np.where(refused, 0.5, right)])
         log_odds = np.round(np.clip(logit(chances), -_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS) / _STEP) * _STEP + 0.0
-        accepted = self.accepts(readings) & (self._accept_at is not None)
-        return np.column_stack([np.ones(len(readings)), log_odds, accepted, refused])
-
-    def _counted(self, window: Readings, chunk: int = 20_000) -> tuple[Floats, Floats]:
-        """The window's distinct cells and how many messages each has. A chunk at a time keeps memory low."""
-        chunks = np.array_split(np.arange(len(window)), len(window) // chunk + 1)
-        found = [np.unique(self._cells_of(window.take(rows)), axis=0, return_counts=True) for rows in chunks]
-        cells, places = np.unique(np.concatenate([each[0] for each in found]), axis=0, return_inverse=True)
-        return cells, np.bincount(places.ravel(), np.concatenate([each[1] for each in found])).astype(np.float64)
-
-
-def _mean(chances: Floats, shares: Floats, rows: float, generator: np.random.Generator) -> Floats:
-    """Draws of the share of rows that come out right, with the luck of the rows themselves."""
-    shares = shares / shares.sum(1, keepdims=True)
-    luck = np.r_[0, generator.normal(size=_DRAWS)] * np.sqrt((shares * chances * (1 - chances)).sum(1) / rows)
-    return np.asarray((shares * chances).sum(1) + luck)
+        # No decision: it lets the curves fit the rows on either side of the threshold.
+        return np.column_stack([np.ones(len(readings)), log_odds, confidence >= (self._accept_at or np.inf), refused])
 
 
 def _gaps(seen: np.ndarray, seen_shares: Floats, known: np.ndarray, known_shares: Floats) -> Floats:

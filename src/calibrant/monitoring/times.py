@@ -1,7 +1,7 @@
 """Timestamps as logs spell them, and calendar windows. Nothing depends on the machine's own time zone."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta, tzinfo
 from typing import NamedTuple
@@ -14,7 +14,13 @@ from calibrant.arrays import Integers
 from calibrant.errors import InputError
 
 # Each period, and how its windows are named.
-PERIODS = {"hour": "%Y-%m-%d %H:00%z", "day": "%Y-%m-%d", "week": "%G-W%V", "month": "%Y-%m"}
+PERIODS = {
+    "hour": "%Y-%m-%d %H:00%z",
+    "day": "%Y-%m-%d",
+    "week": "%G-W%V",
+    "month": "%Y-%m",
+    "quarter": "%Y-Q{quarter}",
+}
 # Times are whole seconds since 1970, and this one stands for none.
 NO_TIME = 0
 _LAST_SECOND = 2**32 - 1
@@ -22,20 +28,19 @@ _LAST_SECOND = 2**32 - 1
 _EPOCH = re.compile(r"(\d{10})(\d{3}){0,3}(\.\d*)?")
 _NUMERIC_DATE = re.compile(r"(\d{1,4})[-/.](\d{1,2})[-/.](\d{1,4})(?!\d)[,T ]*(.*)")
 # Every zone's hours start on a quarter of UTC's.
-_QUARTER_HOUR = 900
+QUARTER_HOUR = 900
+# The share of messages that may lie in windows which are too small, as on a public holiday.
+_IN_SMALL_WINDOWS = 0.05
 
 
 class Span(NamedTuple):
-    """A calendar window's name, and the first and last of its quarter hours that have a message, in seconds."""
+    """A calendar window: its start in UTC, its first and last second, and how many messages it has."""
 
     name: str
-    starts_at: datetime
+    starts_at: datetime | None
     first: int
     last: int
-
-    def holds(self, times: Integers) -> Integers:
-        """The positions of the times that are in it."""
-        return np.flatnonzero((times >= self.first) & (times < self.last + _QUARTER_HOUR))
+    size: int
 
 
 def zone_named(name: str) -> ZoneInfo:
@@ -87,16 +92,50 @@ def one_reading(day_first: Integers, month_first: Integers, where: object) -> In
     return possible[0]
 
 
-def spans(times: Integers, every: str, zone: tzinfo) -> Iterator[Span]:
-    """The windows that have a message, in order. Weeks start on Monday."""
-    quarters: dict[str, list[int]] = {}
-    for seconds in (np.unique(times[times != NO_TIME] // _QUARTER_HOUR).astype(np.int64) * _QUARTER_HOUR).tolist():
-        quarters.setdefault(datetime.fromtimestamp(seconds, zone).strftime(PERIODS[every]), []).append(seconds)
-    for name, found in quarters.items():
-        local = datetime.fromtimestamp(found[0], zone).replace(minute=0)
-        days_before = {"week": local.weekday(), "month": local.day - 1}.get(every, 0)
-        start = local if every == "hour" else local.replace(hour=0, fold=0) - timedelta(days_before)
-        yield Span(name, start.astimezone(UTC).replace(tzinfo=None), found[0], found[-1])
+def start_of(since: str, zone: str) -> int:
+    """The time that `--since` gives. Raises InputError unless it is clear."""
+    day_first, month_first = read_time(since.strip(), zone_named(zone))
+    if len({day_first, month_first} - {NO_TIME}) != 1:
+        raise InputError(f"`since` is {since!r}; give a date such as 2026-03-01, with its time if you like")
+    return day_first or month_first
+
+
+def spans(quarters: Mapping[int, int], every: str, zone: tzinfo) -> Iterator[Span]:
+    """The windows that have a message, in order, from the number in each quarter of an hour. Weeks start on Monday."""
+    starts: dict[str, tuple[datetime, list[int]]] = {}
+    for seconds in sorted(quarters.keys() - {NO_TIME}):
+        local = datetime.fromtimestamp(seconds, zone)
+        name = local.strftime(PERIODS[every]).format(quarter=(local.month + 2) // 3)
+        starts.setdefault(name, (local, []))[1].append(seconds)
+    for name, (local, found) in starts.items():
+        start, end = (_start(local, every, later).astimezone(UTC) for later in (0, 1))
+        first, last = min(int(start.timestamp()), found[0]), max(int(end.timestamp()), found[-1] + QUARTER_HOUR) - 1
+        yield Span(name, start.replace(tzinfo=None), first, last, sum(quarters[each] for each in found))
+
+
+def _start(local: datetime, every: str, later: int) -> datetime:
+    """Of the window that holds this time, or of the next."""
+    if every == "hour":
+        return local.replace(minute=0).astimezone(UTC) + timedelta(hours=later)
+    midnight = local.replace(hour=0, minute=0, fold=0)
+    if every in ("day", "week"):
+        return midnight + timedelta(later if every == "day" else 7 * later - local.weekday())
+    months = 3 if every == "quarter" else 1
+    years, month = divmod((local.month - 1) // months * months + later * months, 12)
+    return midnight.replace(year=local.year + years, month=month + 1, day=1)
+
+
+def period_for(quarters: Mapping[int, int], fewest: int, zone: tzinfo) -> str:
+    """The shortest period from a day on whose windows have `fewest` messages, or else that has the fewest windows."""
+    windows = {}
+    for every in list(PERIODS)[1:]:
+        sizes = [span.size for span in spans(quarters, every, zone)]
+        # The logs may begin and end in the middle of a window.
+        whole = sizes[1:-1] or [max(sizes)]
+        if sum(size for size in whole if size < fewest) <= _IN_SMALL_WINDOWS * sum(whole):
+            return every
+        windows[every] = len(sizes)
+    return min(windows, key=windows.__getitem__)
 
 
 def _seconds(text: str, zone: tzinfo, pattern: str | None = None) -> int:
@@ -109,14 +148,14 @@ def _seconds(text: str, zone: tzinfo, pattern: str | None = None) -> int:
 
 def _parsed(text: str) -> datetime:
     # Java, JavaScript and Go name the zone after its offset, and Kibana puts @ before the hour.
-    text = re.sub(r"(?<=[+-]\d{4}) (\(.*\)|[A-Z]+)$|(?<=[+-]\d\d:\d\d)\[.*\]$| @(?= )", "", text)
+    text = re.sub(r"(?<=[+-]\d{4}) (\(.*\)|[A-Z]+)$|(?:(?<=[+-]\d\d:\d\d)|(?<=Z))\[.*\]$| @(?= )", "", text)
     with suppress(ValueError):
         return datetime.fromisoformat(text)
     if re.match(r"\d{4}-\d\d-\d\d", text):
         # It raises for a 13th month, which dateutil would take for the day.
         datetime.fromisoformat(text[:10])
-    # dateutil reads GMT+3 as three hours behind, and cannot part a web server's year from its hour.
-    text = re.sub(r"(?<=/\d{4}):|(GMT|UTC)(?=[+-])", " ", text)
+    # dateutil reads GMT+3 and CET+01:00 as hours behind, and cannot part a web server's year from its hour.
+    text = re.sub(r"(?<=/\d{4}):|(?<![A-Za-z])(?![AP]M)[A-Z]{2,5}(?=[+-]\d\d?(:?\d\d)?$)", " ", text)
     moment: datetime = parser.parse(text, default=datetime.min, tzinfos=_stated_offset)
     if f"{moment.year:04}" not in text or (text.isdigit() and len(text) < 8):
         raise ValueError("no whole date")

@@ -1,106 +1,189 @@
-"""Groups of similar messages that are commoner in a window than the reference rows would have them.
+"""Topics that are commoner in a window than among an export's labelled rows.
 
-A group starts as the messages that share a word which has grown. It then takes every message whose words are near
-its own by TF-IDF. The reference has only a count for each word, so a group's growth is read from its words: if it has
-grown by g, a word that a part p of its messages have has grown by g × p. That is fitted by weighted least squares.
+Each mark, such as a word or the label that was answered, is tested by the likelihood ratio of its two shares. Texts
+are counted once however often they were sent, since a frequent text is no evidence of a frequent topic. Only against a
+sample of traffic are messages counted too. The clearest mark's messages are a topic, with those of marks that mostly
+fall on them.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from sklearn.feature_extraction.text import CountVectorizer
-from sklearn.preprocessing import normalize
+from scipy.special import xlogy
 
 from calibrant.arrays import Booleans, Floats, Integers
-from calibrant.deploy.export.reference_rows import ReferenceRows
+from calibrant.deploy.export.reference_rows import MESSAGES, TEXTS, Mark, MarkCounts, mark_hash, marks_of
 from calibrant.deploy.runtime.spelling import plain_words
-from calibrant.distances._texts import word_hash
 from calibrant.monitoring.estimate import Interval
 
-_GROUPS, _STARTS, _ROUNDS, _FEWEST_MESSAGES, _NAMING_WORDS = 5, 12, 2, 5, 3
-_NEAR = 0.25
-# A group's growth is read from the words that this part of its messages have.
-_TYPICAL = 0.2
+# In standard deviations, by TEXTS and by MESSAGES. Hundreds of marks are tested, and one user may repeat a message.
+_WARNING_AT, _ALARM_AT = np.array([[3.9], [6.0]]), np.array([[4.3], [7.0]])
+# A mark that takes two windows to show must still show in the second, and one that joins a topic must show at all.
+_STILL_THERE, _JOINS_AT = 1.5, 2.5
+_FEWEST_WITH_MARK, _LEAST_RATIO, _LEAST_GROWTH = 4, 2.0, 0.02
+# An export leaves out the marks that fewer than three texts have, so it may have met one that it lacks.
+_UNLISTED = 1.0
+# A group of whose texts this part is accepted without doubt may be a known intent that has become commoner.
+_KNOWN_FROM = 0.8
+_MOST_TOPICS, _NAMING_WORDS, _EXAMPLES, _LONGEST_EXAMPLE = 5, 3, 3, 300
+
+
+class Said(NamedTuple):
+    """A message as it was answered. `identity` is equal for repeats, also where the log has no `text`."""
+
+    identity: int
+    text: str
+    label: str
+    nearest_intent: str
+    confidence: float
+    is_accepted: bool
 
 
 @dataclass(frozen=True)
 class Topic:
-    """`members` are positions among the texts, the most typical first. Shares are of the whole window."""
+    """`members` are positions among the window's messages, one for each text, the most typical first."""
 
     words: tuple[str, ...]
+    nearest_intent: str
+    examples: tuple[str, ...]
     members: Integers
+    # Of the window's messages: its share, and by how much its clearest mark's is above what was expected.
     share: float
-    # Less the share that was expected.
     growth: Interval
+    is_certain: bool
+    looks_known: bool
+
+    @property
+    def reach(self) -> float:
+        """A generous guess at its real share, since some of a topic's messages have none of its marks."""
+        return min(2 * self.share, 1.0)
 
 
-def growing_topics(texts: Sequence[str], share: float, reference: ReferenceRows, expected: Floats) -> list[Topic]:
-    """The topics among `texts` that have grown, by falling growth.
+def growing_topics(
+    window: Sequence[Said], before: Sequence[Said], reference: MarkCounts, oos_rate: float | None
+) -> list[Topic]:
+    """The clearest first.
 
     Args:
-        texts: Messages that were not accepted, or a random sample of them.
-        share: The share of the window that they stand for together.
-        reference: The rows to compare with.
-        expected: The share of the window that each reference row stands for, and 0 for one that is accepted.
+        window: Its messages, or a random sample of them, in random order.
+        before: The same of the window before it, if there is one.
+        reference: The export's labelled rows.
+        oos_rate: The window's estimated share out of scope. A change in that alone is no topic.
     """
-    if not any(map(plain_words, texts)):
-        return []
-    weight = float(share) / len(texts)
-    counter = CountVectorizer(analyzer=plain_words, dtype=np.float64)
-    has_word, names = sparse.csc_array(counter.fit_transform(texts)), counter.get_feature_names_out().tolist()
-    usual, variance = (_sum_by_word(names, reference, expected**power) for power in (1, 2))
-    vectors = sparse.csr_array(normalize(has_word.multiply(np.log((len(texts) + 1) / has_word.sum(0)))))
-    free, topics = np.ones(len(texts), bool), []
-    for _ in range(_GROUPS):
-        seen = weight * (has_word.T @ free)
-        surprise = (seen - usual) / np.sqrt(weight * seen + variance + _FEWEST_MESSAGES * weight**2)
-        starts = (has_word[:, [word]].toarray().ravel() > 0 for word in np.argsort(-surprise, kind="stable")[:_STARTS])
-        groups = [_spread(start & free, vectors, free) for start in starts]
-        groups = [group for group in groups if (group > 0).sum() >= _FEWEST_MESSAGES]
-        grown = [(_growth(group > 0, free, has_word, weight, usual, variance), group) for group in groups]
-        best = max(grown, key=lambda each: each[0].low, default=None)
-        if best is None or best[0].value <= 0:
+    # A larger sample of traffic has more of its texts from the tail, whatever its topics.
+    most = max(int(reference.totals[MESSAGES].sum()), 300) if reference.is_traffic else len(window) + len(before)
+    window, before = window[:most], before[: max(most - len(window), 0)]
+    texts = {said.identity: said for said in (*before, *window)}
+    messages, sent = list(texts.values()), [Counter(said.identity for said in each) for each in (window, before)]
+    now, earlier = (np.array([counts[identity] for identity in texts], float) for counts in sent)
+    words = [plain_words(said.text) for said in messages]
+    marks, has_mark = _marked(messages, words, reference, now)
+    usual, usual_size = _usual(marks, reference, oos_rate)
+    is_sure = np.array([said.is_accepted and said.confidence >= reference.in_doubt_below for said in messages])
+    first_rows = {said.identity: row for row, said in reversed(list(enumerate(window)))}
+
+    free, topics = np.ones(len(messages), bool), list[Topic]()
+    while len(topics) < _MOST_TOPICS and marks:
+        alone, both = (_Shares.of(has_mark, times, free, usual, usual_size) for times in (now, now + earlier))
+        with_both = (both.surprise > alone.surprise) & (alone.surprise > _STILL_THERE)
+        surprise = np.where(with_both, both.surprise, alone.surprise)
+        surprise[MESSAGES] *= reference.is_traffic
+        view, lead = np.unravel_index(np.argmax(surprise / _ALARM_AT), surprise.shape)
+        if surprise[view, lead] < _WARNING_AT[view, 0]:
             break
-        growth, nearness = best
-        members, free = np.argsort(-nearness, kind="stable")[: (nearness > 0).sum()], free & (nearness == 0)
-        typical = np.asarray(vectors[members].sum(0)).ravel() * np.maximum(surprise, 0)
-        words = tuple(names[word] for word in np.argsort(-typical, kind="stable")[:_NAMING_WORDS] if typical[word] > 0)
-        topics.append(Topic(words, members, len(members) * weight, growth))
-        # The part of the group that was expected leaves the reference with it.
-        usual = np.maximum(usual - (weight - growth.value / len(members)) * (has_word.T @ (nearness > 0)), 0)
-    return sorted(topics, key=lambda topic: -topic.growth.value)
+        leading = (has_mark[:, [lead]].toarray().ravel() > 0) & free
+        mostly_within = has_mark.T @ leading >= has_mark.T @ free / 2
+        joining = (surprise[TEXTS] >= _JOINS_AT) & mostly_within | (np.arange(len(marks)) == lead)
+        typical = has_mark @ (joining * np.maximum(surprise[TEXTS], 1)) * free
+        group = [row for row in np.argsort(-typical, kind="stable")[: (typical > 0).sum()].tolist() if now[row]]
+        free &= typical == 0
+        excess = (both if with_both[view, lead] else alone).excess(int(view), int(lead))
+        distinct = [messages[row].text[:_LONGEST_EXAMPLE] for row in group if messages[row].text]
+        topic = Topic(
+            words=_naming_words(words, typical > 0, marks[lead].word),
+            nearest_intent=Counter(messages[row].nearest_intent for row in group).most_common(1)[0][0],
+            # Spread over its more typical half, since the very first are often one message reworded.
+            examples=tuple(distinct[:: max(len(distinct) // (2 * _EXAMPLES), 1)][:_EXAMPLES]),
+            members=np.array([first_rows[messages[row].identity] for row in group]),
+            share=float(now[group].sum() / len(window)),
+            growth=Interval(*(excess * now[leading].sum() / len(window)).tolist()),
+            is_certain=bool(surprise[view, lead] >= _ALARM_AT[view, 0]),
+            looks_known=bool(is_sure[group].mean() >= _KNOWN_FROM),
+        )
+        topics.append(topic)
+    return topics
 
 
-def _sum_by_word(names: Sequence[str], reference: ReferenceRows, values: Floats) -> Floats:
-    """For each of these words, the sum of the values of the reference rows that have it."""
-    hashes, places = np.unique(reference.words, return_inverse=True)
-    sums = dict(zip(hashes.tolist(), np.bincount(places, values[reference.word_rows]).tolist(), strict=True))
-    return np.array([sums.get(word_hash(name), 0.0) for name in names])
+class _Shares(NamedTuple):
+    """(TEXTS, MESSAGES) × marks: how many have each mark, of how many, in some messages and among the labelled rows."""
+
+    seen: Floats
+    size: Floats
+    usual: Floats
+    usual_size: Floats
+    # The signed root of the likelihood ratio, or 0 where the growth is too small to matter.
+    surprise: Floats
+
+    @classmethod
+    def of(
+        cls, has_mark: sparse.csc_array, times: Floats, free: Booleans, usual: Floats, usual_size: Floats
+    ) -> "_Shares":
+        """`times` is how often each text was sent. Only the `free` ones may have a mark."""
+        weights = np.array([times > 0, times])
+        seen, size = (weights * free) @ has_mark, weights.sum(1, keepdims=True)
+
+        def likelihood(hits: Floats, rows: Floats) -> Floats:
+            return np.asarray(xlogy(hits, hits / rows) + xlogy(rows - hits, 1 - hits / rows))
+
+        ratio = likelihood(seen, size) + likelihood(usual, usual_size) - likelihood(seen + usual, size + usual_size)
+        share, usual_share = seen / size, usual / usual_size
+        matters = (share >= _LEAST_RATIO * usual_share) & (share - usual_share >= _LEAST_GROWTH)
+        return cls(seen, size, usual, usual_size, np.sqrt(2 * np.maximum(ratio, 0)) * matters)
+
+    def excess(self, view: int, mark: int) -> Floats:
+        """The part of a mark's messages that was not expected, and the ends of its interval, from the log ratio."""
+        seen, usual = self.seen[view, mark], self.usual[view, mark]
+        expected = usual / self.usual_size[view, 0] / (seen / self.size[view, 0])
+        spread = 1.96 * np.sqrt(1 / seen + 1 / (usual + 1))
+        return np.asarray(np.maximum(1 - expected * np.exp([0, spread, -spread]), 0))
 
 
-def _spread(members: Booleans, vectors: sparse.csr_array, free: Booleans) -> Floats:
-    """Each text's similarity to the group that grows out of `members`, and 0 for a text that is not in it."""
-    for _ in range(_ROUNDS):
-        centre = vectors.T @ members
-        nearness = vectors @ (centre / max(float(np.linalg.norm(centre)), 1e-12))
-        members = (nearness >= _NEAR) & free
-    return np.asarray(nearness * members)
+def _marked(
+    messages: Sequence[Said], words: Sequence[list[str]], reference: MarkCounts, times: Floats
+) -> tuple[list[Mark], sparse.csc_array]:
+    """The marks that enough of the window's messages have, and texts × marks of which has which."""
+    numbers, kinds, columns, ends = dict[Mark, int](), set(reference.kinds.tolist()), list[int](), [0]
+    for said, own in zip(messages, words, strict=True):
+        found = marks_of(own, said.label, said.confidence < reference.in_doubt_below, kinds)
+        columns += [numbers.setdefault(mark, len(numbers)) for mark in found]
+        ends.append(len(columns))
+    has_mark = sparse.csr_array((np.ones(len(columns)), columns, ends), shape=(len(messages), len(numbers)))
+    kept, marks = np.flatnonzero(times @ has_mark >= _FEWEST_WITH_MARK), list(numbers)
+    return [marks[each] for each in kept], sparse.csc_array(has_mark[:, kept])
 
 
-def _growth(
-    members: Booleans, free: Booleans, has_word: sparse.csc_array, weight: float, usual: Floats, variance: Floats
-) -> Interval:
-    """`usual` is the share of the window that should have each word, and `variance` is that of this figure."""
-    inside, seen = has_word.T @ members, has_word.T @ free
-    # A word tells more, the fewer messages outside the group have it. With a lower power, common words drown it.
-    telling = (inside / np.maximum(seen, 1)) ** 3 * (inside >= _TYPICAL * members.sum())
-    scores, share = has_word @ telling * free, weight * members.sum()
-    if not (scale := scores[members].mean()):
-        return Interval(0.0, 0.0, 0.0)
-    growth = min((weight * scores.sum() - telling @ usual) / scale, share)
-    # Words are taken to come together in the reference rows as they do in the window, less its growth.
-    old = scores * np.where(members, 1 - max(growth, 0) / share, 1)
-    spread = np.sqrt(weight**2 * scores @ scores + telling @ variance * (old @ scores) / max(old.sum(), 1e-12)) / scale
-    return Interval(float(growth), float(growth - 1.96 * spread), float(growth + 1.96 * spread))
+def _usual(marks: Sequence[Mark], reference: MarkCounts, oos_rate: float | None) -> tuple[Floats, Floats]:
+    """The labelled rows' counts of these marks, and their size, once they are weighted to the share out of scope."""
+    own = reference.totals[MESSAGES] / reference.totals[MESSAGES].sum()
+    weights = np.ones(2) if oos_rate is None or not own.all() else np.array([1 - oos_rate, oos_rate]) / own
+    # Kish's effective size, since unequal weights leave the shares less certain.
+    size, weighed = (reference.totals @ weights) ** 2 / (reference.totals @ weights**2), reference.totals @ weights
+    places = dict(zip(reference.hashes.tolist(), range(len(reference.hashes)), strict=True))
+    counts = np.vstack([reference.counts @ weights * size / weighed, np.zeros(2)])
+    found = counts[[places.get(mark_hash(mark), -1) for mark in marks]].T
+    return np.minimum(np.maximum(found, _UNLISTED), size[:, None]), size[:, None]
+
+
+def _naming_words(words: Sequence[list[str]], group: Booleans, lead: str) -> tuple[str, ...]:
+    """Those that most of the group's texts have, and few of the others."""
+    inside = Counter(word for row in np.flatnonzero(group) for word in words[row])
+    everywhere = Counter(word for each in words for word in each if word in inside)
+    telling = {word: count * (count / everywhere[word]) ** 2 for word, count in inside.items()}
+    # A word of one message among several may be somebody's name.
+    shared = [word for word in inside if word == lead or inside[word] >= min(2, group.sum())]
+    best = sorted(shared, key=lambda word: (-telling[word], word))[:_NAMING_WORDS]
+    return tuple(word for word in best if telling[word] >= telling[best[0]] / 10)

@@ -1,201 +1,202 @@
-"""What an export makes of each window of logs: figures, growing topics, and a status with its reasons in words.
+"""Windows of logs: what was served in each, and what an export makes of it."""
 
-An alarm needs a whole interval past a margin.
-"""
-
-import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
 from pathlib import Path
 
 import numpy as np
 
 import calibrant.deploy.runtime.manifest as layout
-from calibrant.arrays import Integers
-from calibrant.deploy.export.reference_rows import ReferenceRows
+from calibrant.certificate import Certificate
+from calibrant.deploy.export.reference_rows import WORD_IN_DOUBT, Readings, ReferenceRows
 from calibrant.deploy.runtime.predictor import Predictor
 from calibrant.errors import InputError
+from calibrant.monitoring.audit import AuditFigures
 from calibrant.monitoring.estimate import Estimate, Interval, TrafficMixture
-from calibrant.monitoring.logs import Logs
-from calibrant.monitoring.topics import Topic, growing_topics
+from calibrant.monitoring.log_files import DAMAGED, ENTRY, MESSAGE, NO_NAME, Entries, name_hash
+from calibrant.monitoring.logs import Logs, Message, key_number, lowest_keys
+from calibrant.monitoring.times import Span
+from calibrant.monitoring.topics import Said, Topic, growing_topics
+from calibrant.monitoring.verdicts import FEWEST_MESSAGES, Observed, Promise, Verdict, judge
 
-OK, WARNING, ALARM = "ok", "warning", "alarm"
-FEWEST_MESSAGES = 200
-# How a reason names a topic, for Python and for SQL.
-TOPIC_WORDS = r"a topic \([^)]*\)"
-_MOST_OUT_OF_SCOPE, _MORE_OUT_OF_SCOPE = 0.8, 0.1
-# For a warning and for an alarm, as shares of the window.
-_BORDERLINE, _MISSPELT, _NEW_TOPIC = (0.05, 0.1), (0.03, 0.06), (0.02, 0.05)
-# Of a window's messages that are not accepted, so many are grouped.
-MOST_GROUPED = 1000
+# Of a window's messages, so many give its estimates, and so many of those are read again for their texts.
+_MOST_ESTIMATED, _MOST_READ = 5000, 1000
 # The texts of so many windows are held at once.
-_WINDOWS_A_READ = 50
-_EXAMPLES, _LONGEST_EXAMPLE = 3, 300
-
-
-@dataclass(frozen=True)
-class Promise:
-    """A certificate's bound on the accepted error, and the share out of scope for which it holds."""
-
-    max_error: float
-    oos_rate: float
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """`reason` is empty when the status is ok."""
-
-    status: str
-    reason: str
-
-
-def without_words(reason: str) -> str:
-    """A reason that may leave the store: it no longer names a topic by the customers' words."""
-    return re.sub(TOPIC_WORDS, "a topic", reason)
-
-
-def judge(
-    estimate: Estimate | None, topics: Sequence[Topic], promise: Promise | None, measured_error: Interval | None = None
-) -> Verdict:
-    """`estimate` is None for a window that is too small, and `promise` for an export that certifies nothing.
-
-    `measured_error` comes from labelled rows.
-    """
-    findings = [*_errors(estimate, measured_error, promise)] if promise else []
-    for topic in topics:
-        name = f" ({', '.join(topic.words)})" if topic.words else ""
-        reason = f"a topic{name} has grown by {topic.growth.value:.0%} of all messages"
-        findings += _past(topic.growth, _NEW_TOPIC, reason)
-    too_few = Verdict(WARNING, f"too few messages to judge, where {FEWEST_MESSAGES} are needed")
-    findings += _changes(estimate) if estimate else [too_few]
-    findings.sort(key=lambda finding: finding.status != ALARM)
-    return Verdict(findings[0].status if findings else OK, "; ".join(finding.reason for finding in findings))
-
-
-def _errors(estimate: Estimate | None, measured: Interval | None, promise: Promise) -> Iterator[Verdict]:
-    rate, estimated = (estimate.oos_rate, estimate.accepted_error) if estimate else (None, None)
-    bound, void = promise.max_error, ""
-    # Few reference rows leave the error vague, but the share that the certificate assumed can still be plainly wrong.
-    if rate and rate.low > promise.oos_rate + _MORE_OUT_OF_SCOPE:
-        void = f", and {rate.value:.0%} is out of scope where the bound assumes {promise.oos_rate:.0%}"
-    for kind, error, cause in (("measured", measured, ""), ("estimated", estimated, void)):
-        if error and error.value > bound:
-            status, chance = (ALARM, "is probably") if error.low > bound or cause else (WARNING, "may be")
-            figure = f"{error.value:.1%} ({error.low:.1%} to {error.high:.1%}){cause}"
-            yield Verdict(status, f"the error bound of {bound:.1%} {chance} broken: the {kind} error is {figure}")
-
-
-def _changes(estimate: Estimate) -> Iterator[Verdict]:
-    doubt, misspelt, borderline = "so the estimates may be off", estimate.misspelt, estimate.borderline
-    if (rate := estimate.oos_rate) and rate.value > _MOST_OUT_OF_SCOPE:
-        status = ALARM if rate.low > _MOST_OUT_OF_SCOPE else WARNING
-        yield Verdict(status, f"about {rate.value:.0%} of messages look out of scope, {doubt}")
-    reason = f"{misspelt.value:.0%} more of the messages have typos, foreign or rare words than expected, {doubt}"
-    yield from _past(misspelt, _MISSPELT, reason)
-    reason = f"{borderline.value:.0%} more of the messages are borderline than expected, {doubt}"
-    yield from _past(borderline, _BORDERLINE, reason)
-
-
-def _past(figure: Interval, margins: tuple[float, float], reason: str) -> Iterator[Verdict]:
-    if figure.low > margins[0]:
-        yield Verdict(ALARM if figure.low > margins[1] else WARNING, reason)
-
-
-@dataclass(frozen=True)
-class AuditFigures:
-    """Figures from the labelled rows of a window's random sample."""
-
-    labelled: int
-    oos_rate: Interval
-    accuracy: Interval
-    accepted_error: Interval | None
+_WINDOWS_A_READ = 32
+_AUDITED, _PICKED, _PICKED_A_TOPIC = 500, 200, 40
 
 
 @dataclass(frozen=True)
 class Window:
-    """`rows` are positions in the logs. `starts_at` is in UTC, and None for logs without times."""
+    """What one export served in a span of time. All of this is counted, and none of it estimated."""
 
-    name: str
-    starts_at: datetime | None
-    rows: Integers
+    export_id: str
+    span: Span
+    # None if the export has no thresholds.
+    accepted: Interval | None
+    unreadable: int
+    unknown_labels: Mapping[str, int]
+    # Equal for the same messages and answers, in whatever order and files.
+    digest: tuple[int, int]
+    # The span just before it, whose messages may help to show a topic.
+    before: Span | None = None
     measured: AuditFigures | None = None
+    pooled: AuditFigures | None = None
+
+    @classmethod
+    def of(cls, logs: Logs, export_id: str, span: Span, before: Span | None) -> "Window":
+        accepted = decided = unreadable = digest = 0
+        unknown = Counter[int]()
+        for entries in _served(logs, export_id, span):
+            messages = entries[entries["kind"] == MESSAGE]
+            accepted, decided = accepted + int(messages["accepted"].sum()), decided + int(messages["decided"].sum())
+            unreadable += int((entries["kind"] == DAMAGED).sum())
+            digest += int(((messages["text"] ^ messages["label"]).astype(np.int64) + messages["time"]).sum())
+            unknown.update(messages["unknown"][messages["unknown"] != NO_NAME].tolist())
+        share = Interval.counted(accepted, span.size) if decided else None
+        labels = Counter[str]()
+        for name, count in unknown.items():
+            labels[logs.names.get(name, "?")] += count
+        return cls(export_id, span, share, unreadable, labels, (digest, accepted), before)
 
 
-@dataclass(frozen=True)
-class Group:
-    """A topic, with its `rows` in the logs, the most typical first."""
+def _served(logs: Logs, export_id: str, span: Span) -> Iterator[Entries]:
+    return (entries[entries["export"] == name_hash(export_id)] for entries in logs.scan(span.first, span.last))
 
-    topic: Topic
-    rows: Integers
-    nearest_intent: str
-    examples: tuple[str, ...]
+
+def _sample(logs: Logs, export_id: str, span: Span) -> Entries:
+    found = np.empty(0, ENTRY)
+    for entries in _served(logs, export_id, span):
+        found = lowest_keys(found, entries[entries["kind"] == MESSAGE], _MOST_ESTIMATED)
+    return found
 
 
 @dataclass(frozen=True)
 class Assessment:
-    """A window that is too small has no estimate and no groups."""
+    """A window that could not be judged has no estimate and no topics."""
 
     window: Window
     verdict: Verdict
     estimate: Estimate | None = None
-    groups: tuple[Group, ...] = ()
+    topics: tuple[Topic, ...] = ()
+
+
+class Examiner:
+    """Judges messages by an export's reference rows and its certificate."""
+
+    def __init__(self, reference: ReferenceRows, certificate: Certificate | None) -> None:
+        self.reference, self.accept_at = reference, certificate.accept_at if certificate else None
+        bound = certificate.max_error if certificate else None
+        self.promise = Promise(bound, certificate.oos_rate) if certificate and bound else None
+        self.mixture = TrafficMixture(reference, self.accept_at)
+
+    def observe(self, sample: Entries, said: Sequence[Said], before: Sequence[Said]) -> Observed:
+        """`said` are the first of the `sample`, and `before` those of the window before."""
+        readings = Readings(sample["confidence"], sample["in_scope"], sample["odd_words"])
+        estimate = self.mixture.estimate(readings, sample["accepted"], sample["text"])
+        rate = estimate.oos_rate.value if estimate.oos_rate else None
+        return Observed(len(sample), estimate, topics=growing_topics(said, before, self.reference.marks, rate))
+
+    def conclude(self, seen: Observed, accepted: float) -> tuple[Verdict, Estimate | None]:
+        """The estimate is widened by whatever casts doubt on it."""
+        return judge(seen, self.promise), seen.estimate and seen.estimate.doubting(seen.unlike_reference, accepted)
 
 
 class MonitoredExport:
     """An exported folder, ready to judge windows. Raises InputError if it has no reference rows."""
 
     def __init__(self, folder: Path, model: str | Path | None = None) -> None:
-        # A pass that finds nothing new needs no model.
+        # Only a table of messages that has not been scored before needs the model.
         self.predictor = Predictor(folder, model, load_models=False)
         if layout.REFERENCE_ROWS not in self.predictor.manifest.sha256:
             raise InputError(
                 f"{folder} has no reference rows, as an earlier calibrant wrote it or its run had too few labels; "
                 "write it again with `calibrant export RUN --out NEW_FOLDER`"
             )
-        self.folder, self.identity = folder, self.predictor.id
-        self.reference = ReferenceRows.load(folder / layout.REFERENCE_ROWS)
-        certificate = self.predictor.manifest.thresholds
-        self.accept_at = certificate.accept_at if certificate else None
-        bound = certificate.max_error if certificate else None
-        self.promise = Promise(bound, certificate.oos_rate) if certificate and bound else None
-        self.mixture = TrafficMixture(self.reference, self.accept_at)
+        self.folder, self.identity, certificate = folder, self.predictor.id, self.predictor.manifest.thresholds
+        self.reference = ReferenceRows.load(folder / layout.REFERENCE_ROWS, certificate and certificate.accept_at)
+        self.examiner = Examiner(self.reference, certificate)
 
     def limits(self) -> Iterator[str]:
         """In words, what this export does not let the monitor see."""
-        if self.promise is None:
+        if self.examiner.promise is None:
             yield "This export promises no error bound, so only a change in the traffic can raise an alarm."
-        if not self.mixture.knows_scope:
+        if not self.examiner.mixture.knows_scope:
             yield "This export has too few out-of-scope rows to estimate their share; label some, and export again."
-        if not self.reference.had_texts:
-            yield "This export's rows had no texts, so groups are ranked by size and raise no alarm."
+        if (kinds := self.reference.marks.kinds.tolist()) in ([], [WORD_IN_DOUBT]):
+            yield "An earlier calibrant wrote this export, so fewer new topics can be found; export it again."
+        elif WORD_IN_DOUBT not in kinds:
+            yield "This export's rows had no texts, so a new topic shows only in the labels that it gets."
 
     def assess(self, logs: Logs, windows: Sequence[Window], with_texts: bool = True) -> Iterator[Assessment]:
         """Without texts, no word of any message is in the results."""
-        accepted = self.mixture.accepts(logs.scores.readings)
         for start in range(0, len(windows), _WINDOWS_A_READ):
             batch = windows[start : start + _WINDOWS_A_READ]
-            samples = [logs.sample(each.rows[~accepted[each.rows]], MOST_GROUPED) for each in batch]
-            messages = logs.messages(np.concatenate(samples))
-            for window, sample in zip(batch, samples, strict=True):
-                measured = window.measured.accepted_error if window.measured else None
-                if len(window.rows) < FEWEST_MESSAGES:
-                    yield Assessment(window, judge(None, [], self.promise, measured))
-                    continue
-                estimate = self.mixture.estimate(logs.scores.readings.take(window.rows))
-                expected = self.mixture.expected_unaccepted(estimate)
-                texts = [" ".join(messages[row].example) for row in sample.tolist()]
-                topics = growing_topics(texts, 1 - accepted[window.rows].mean(), self.reference, expected)
-                groups = tuple(_group(topic, logs, sample, texts, with_texts) for topic in topics)
-                compared = [group.topic for group in groups] if self.reference.had_texts else []
-                yield Assessment(window, judge(estimate, compared, self.promise, measured), estimate, groups)
+            judged = [window for window in batch if not self._why_unjudged(window)]
+            wanted = {span for window in judged for span in (window.span, window.before) if span}
+            samples = {span: _sample(logs, self.identity, span) for span in wanted}
+            said = _said(logs, samples)
+            for window in batch:
+                seen = Observed(window.span.size, why_unjudged=self._why_unjudged(window))
+                if not seen.why_unjudged:
+                    before = said[window.before] if window.before else []
+                    seen = self.examiner.observe(samples[window.span], said[window.span], before)
+                yield self._assessment(window, seen, with_texts)
+
+    def _assessment(self, window: Window, seen: Observed, with_texts: bool) -> Assessment:
+        topics = tuple(topic if with_texts else replace(topic, words=(), examples=()) for topic in seen.topics)
+        measured, pooled = (each.accepted_error if each else None for each in (window.measured, window.pooled))
+        seen = replace(seen, size=window.span.size, topics=topics, unreadable=window.unreadable)
+        if window.export_id != self.identity:
+            return Assessment(window, judge(seen, None))
+        seen = replace(seen, unknown_labels=window.unknown_labels, measured=measured, pooled=pooled)
+        return Assessment(
+            window, *self.examiner.conclude(seen, window.accepted.value if window.accepted else 1), topics
+        )
+
+    def _why_unjudged(self, window: Window) -> str:
+        if window.export_id != self.identity:
+            return f"the export {window.export_id} served it, and only that export's folder can judge it"
+        return f"too few messages to judge, where {FEWEST_MESSAGES} are needed" * (window.span.size < FEWEST_MESSAGES)
+
+    def rows_to_label(
+        self, logs: Logs, windows: Sequence[Window], labelled: Collection[str]
+    ) -> tuple[list[Message], list[tuple[Message, str]]]:
+        """A plain random sample of the messages that it served, and others that would teach most, each with why."""
+        taken = np.array([key_number(key) for key in labelled], np.uint64)
+
+        def is_open(entries: Entries) -> np.ndarray:
+            return np.asarray((entries["export"] == name_hash(self.identity)) & ~np.isin(entries["key"], taken))
+
+        audited, picked, reasons = logs.sample(_AUDITED, is_open), [np.empty(0, ENTRY)], list[str]()
+        for latest in self.assess(logs, [window for window in windows if not self._why_unjudged(window)][-1:]):
+            sample = _sample(logs, self.identity, latest.window.span)
+            for topic in latest.topics:
+                picked.append(sample[topic.members[:_PICKED_A_TOPIC]])
+                reasons += [f"growing topic: {', '.join(topic.words)}"] * len(picked[-1])
+        others = logs.sample(100 * _PICKED, is_open)
+        doubt = np.abs(others["confidence"] - (self.examiner.accept_at or 0.5))
+        entries = np.concatenate([*picked, others[np.argsort(doubt, kind="stable")]])
+        firsts = np.sort(np.unique(entries["text"], return_index=True)[1])
+        rows = firsts[is_open(entries[firsts]) & ~np.isin(entries["text"][firsts], audited["text"])][:_PICKED].tolist()
+        messages = logs.messages(np.concatenate([audited, entries[rows]]))
+        if not all(message.answer.example for message in messages):
+            raise InputError("these logs have messages without texts, which nobody can label; log the texts too")
+        whys = [reasons[row] if row < len(reasons) else "near the threshold" for row in rows]
+        return messages[: len(audited)], list(zip(messages[len(audited) :], whys, strict=True))
 
 
-def _group(topic: Topic, logs: Logs, sample: Integers, texts: Sequence[str], with_texts: bool) -> Group:
-    rows = sample[topic.members]
-    if not with_texts:
-        return Group(replace(topic, words=()), rows, logs.usual_intent(rows), ())
-    distinct = list(dict.fromkeys(texts[member][:_LONGEST_EXAMPLE] for member in topic.members))
-    # Spread over its more typical half, since the very first are often one message reworded.
-    examples = distinct[:: max(len(distinct) // (2 * _EXAMPLES), 1)][:_EXAMPLES]
-    return Group(topic, rows, logs.usual_intent(rows), tuple(examples))
+def _said(logs: Logs, samples: Mapping[Span, Entries]) -> dict[Span, list[Said]]:
+    """The first of each sample with their texts, from one reading of the files."""
+    firsts = {span: sample[:_MOST_READ] for span, sample in samples.items()}
+    texts = iter(logs.texts(np.concatenate([np.empty(0, ENTRY), *firsts.values()])))
+    return {
+        span: [
+            Said(identity, next(texts), logs.names.get(label, ""), logs.names.get(nearest or label, ""), *answer)
+            for identity, label, nearest, *answer in each[
+                ["text", "label", "nearest", "confidence", "accepted"]
+            ].tolist()
+        ]
+        for span, each in firsts.items()
+    }

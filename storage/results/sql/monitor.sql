@@ -1,14 +1,27 @@
--- What `calibrant monitor` found. A window's latest result replaces its earlier ones.
+-- What `calibrant monitor` found. A window's latest result replaces its earlier ones from the same source.
 
 CREATE OR REPLACE VIEW monitor_windows AS
-SELECT * REPLACE (starts_at AT TIME ZONE 'UTC' AS starts_at, recorded_at AT TIME ZONE 'UTC' AS recorded_at)
-FROM stored.monitor_windows
+WITH latest AS (
+    -- Release 0.2 knew no sources, and let a window of any logs replace that of others.
+    FROM stored.monitor_windows
+    QUALIFY row_number() OVER (
+        PARTITION BY export_id, every, timezone, "window", coalesce(source, CASE WHEN every IS NULL THEN logs END)
+        ORDER BY recorded_at DESC) = 1)
+SELECT * REPLACE (
+    starts_at AT TIME ZONE 'UTC' AS starts_at, recorded_at AT TIME ZONE 'UTC' AS recorded_at,
+    coalesce(source, logs) AS source)
+FROM latest
 QUALIFY row_number() OVER (
-    PARTITION BY export_id, every, timezone, "window", CASE WHEN every IS NULL THEN logs END
-    ORDER BY recorded_at DESC) = 1;
+    PARTITION BY export_id, every, timezone, coalesce(latest.source, logs), CASE WHEN every IS NOT NULL THEN "window" END
+    ORDER BY latest.recorded_at DESC) = 1;
 
 CREATE OR REPLACE VIEW monitor_groups AS
-SELECT w.export, w.export_id, w.every, w."window", w.starts_at, g.*
+SELECT w.export, w.export_id, w.source, w.every, w."window", w.starts_at, g.*
 FROM stored.monitor_groups g JOIN monitor_windows w USING (run_id, key)
 -- A `store clean` that was killed can leave a group both with its words and without.
 QUALIFY row_number() OVER (PARTITION BY g.run_id, g.key, g.rank ORDER BY g.topic NULLS FIRST) = 1;
+
+CREATE OR REPLACE VIEW monitor_labels AS
+SELECT * REPLACE (sent_at AT TIME ZONE 'UTC' AS sent_at, recorded_at AT TIME ZONE 'UTC' AS recorded_at)
+FROM stored.monitor_labels
+QUALIFY row_number() OVER (PARTITION BY export_id, source, row_key ORDER BY recorded_at DESC) = 1;

@@ -1,10 +1,10 @@
 """The labelled rows that an export keeps for `calibrant monitor`: figures and pooled word counts, and no text."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -16,9 +16,14 @@ from calibrant.deploy.runtime.spelling import Spelling, plain_words
 from calibrant.distances._texts import word_hash
 from calibrant.errors import InputError, RunError
 from calibrant.outputs.source import Role
+from calibrant.text import same_text
 
-# A word is counted if so many different texts have it, or else so many rows and such a share of them, as "hello" has.
-_SHARED_TEXTS, _COMMON_ROWS, _COMMON_SHARE = 3, 5, 0.01
+# A mark is counted if so many different texts have it, or else so many rows and such a share of them, as "hello" has.
+SHARED_TEXTS, _COMMON_ROWS, _COMMON_SHARE = 3, 5, 0.01
+# The kinds of mark, and the two ways of counting them.
+WORD, LABEL, WORD_AND_LABEL, WORD_IN_DOUBT, LABEL_IN_DOUBT = range(5)
+TEXTS, MESSAGES = range(2)
+_IN_DOUBT_BELOW = 0.9
 _FOLDS = 5
 # Without thresholds, fewer held-out rows than this are only what a large fit left over.
 _ENOUGH_ROWS = 200
@@ -42,56 +47,100 @@ class Readings:
 
 
 @dataclass(frozen=True)
+class MarkCounts:
+    """How many of some messages have each mark: a word, the label that was answered, or both, or either in doubt.
+
+    Hashes can be looked up, so rare marks are left out, and nothing shows which words were in one text.
+    """
+
+    # In rising order.
+    hashes: Integers
+    # Marks × (TEXTS, MESSAGES) × (in scope, out of it), and the same for all of the messages.
+    counts: Integers
+    totals: Integers
+    kinds: Integers
+    # The confidence below which a message is in doubt.
+    in_doubt_below: float
+    # Whether the messages repeat as traffic does.
+    is_traffic: bool
+
+    @classmethod
+    def of(
+        cls, texts: Sequence[str], labels: Sequence[str], confidence: Floats, outside: Booleans, is_traffic: bool
+    ) -> Self:
+        """`labels` are the classifier's answers. Saved outputs may have empty texts."""
+        has_texts = any(texts)
+        kinds = np.arange(5) if has_texts else np.array([LABEL, LABEL_IN_DOUBT])
+        counts: dict[int, Integers] = defaultdict(lambda: np.zeros((2, 2), np.int64))
+        seen, totals = set(), np.zeros((2, 2), np.int64)
+        for text, label, chance, side in zip(texts, labels, confidence, outside.astype(int), strict=True):
+            views = slice(MESSAGES if has_texts and same_text(text) in seen else TEXTS, None)
+            seen.add(same_text(text))
+            totals[views, side] += 1
+            for mark in marks_of(plain_words(text), label, chance < _IN_DOUBT_BELOW, kinds.tolist()):
+                counts[mark_hash(mark)][views, side] += 1
+        often = max(_COMMON_ROWS, _COMMON_SHARE * len(texts))
+        kept = sorted(mark for mark, each in counts.items() if (each.sum(1) >= (SHARED_TEXTS, often)).any())
+        found = np.array([counts[mark] for mark in kept], np.int64).reshape(-1, 2, 2)
+        return cls(np.array(kept, np.int64), found, totals, kinds, _IN_DOUBT_BELOW, is_traffic)
+
+    @classmethod
+    def of_earlier_words(cls, saved: Mapping[str, Any], accept_at: float | None) -> Self:
+        """An earlier export has the words of the rows that were not accepted, each beside a row of its kind."""
+        threshold, outside = accept_at or 0.5, saved["outside"].astype(int)
+        in_doubt = saved["confidence"][saved["word_rows"]] < threshold
+        hashes, places = np.unique(saved["words"][in_doubt], return_inverse=True)
+        counts = np.zeros((len(hashes), 2, 2), np.int64)
+        np.add.at(counts, (places, slice(None), outside[saved["word_rows"][in_doubt]]), 1)
+        kinds = np.array([WORD_IN_DOUBT] if len(saved["words"]) else [], np.int64)
+        return cls(hashes, counts, np.tile(np.bincount(outside, minlength=2), (2, 1)), kinds, threshold, False)
+
+
+class Mark(NamedTuple):
+    kind: int
+    word: str = ""
+    label: str = ""
+
+
+def marks_of(words: Sequence[str], label: str, is_in_doubt: bool, kinds: Collection[int]) -> list[Mark]:
+    """A message's marks of these kinds."""
+    found = [Mark(LABEL, "", label), *(Mark(WORD, word) for word in words)]
+    found += [Mark(WORD_AND_LABEL, word, label) for word in words]
+    if is_in_doubt:
+        found += [Mark(LABEL_IN_DOUBT, "", label), *(Mark(WORD_IN_DOUBT, word) for word in words)]
+    return [mark for mark in found if mark.kind in kinds]
+
+
+def mark_hash(mark: Mark) -> int:
+    """A word in doubt goes by the word's own hash, under which earlier exports have it."""
+    return word_hash(mark.word if mark.kind == WORD_IN_DOUBT else f"{mark.kind} {mark.word} {mark.label}")
+
+
+@dataclass(frozen=True)
 class ReferenceRows:
-    """Rows that the calibrator met as it meets traffic, with what their labels say."""
+    """Rows that the calibrator met as it meets traffic, with what their labels say. The marks are of all its rows."""
 
     readings: Readings
     outside: Booleans
     correct: Booleans
-    # As `pooled_words` gives them. An export of release 0.2 has every word, with the very row that had it.
-    words: Integers
-    word_rows: Integers
+    marks: MarkCounts
     spelling: Spelling
-
-    @property
-    def had_texts(self) -> bool:
-        """False for saved outputs without texts."""
-        return bool(len(self.words) or len(self.spelling.trigrams))
 
     def save(self, path: Path) -> None:
         """As an .npz file."""
-        labelled = {name: getattr(self, name) for name in ("outside", "correct", "words", "word_rows")}
-        np.savez_compressed(path, trigrams=self.spelling.trigrams, **vars(self.readings), **labelled)
+        arrays = vars(self.readings) | {f"mark_{name}": values for name, values in vars(self.marks).items()}
+        np.savez_compressed(path, trigrams=self.spelling.trigrams, outside=self.outside, correct=self.correct, **arrays)
 
     @classmethod
-    def load(cls, path: Path) -> Self:
-        """From the file that `save` wrote."""
+    def load(cls, path: Path, accept_at: float | None) -> Self:
+        """From the file that `save` wrote, in an export with this threshold."""
         with np.load(path) as saved:
+            if "words" in saved:
+                marks = MarkCounts.of_earlier_words(dict(saved), accept_at)
+            else:
+                marks = MarkCounts(*(saved[f"mark_{field.name}"][()] for field in fields(MarkCounts)))
             readings = Readings(saved["confidence"], saved["in_scope"], saved["odd_words"])
-            labelled = saved["outside"], saved["correct"], saved["words"], saved["word_rows"]
-            return cls(readings, *labelled, Spelling(saved["trigrams"]))
-
-
-def is_accepted(confidence: Floats, accept_at: float | None) -> Booleans:
-    """Without a threshold, the messages that are more likely right than wrong."""
-    return confidence >= (accept_at or 0.5)
-
-
-def pooled_words(texts: Sequence[str], outside: Booleans, accepted: Booleans) -> tuple[Integers, Integers]:
-    """How often the rows that are not accepted have each common word, in scope and out of it.
-
-    Returns a word's hash once for each row that has it, in the order of the hashes, and beside it the first row of
-    that kind. Hashes can be looked up, so nothing may show which words were in one text.
-    """
-    left = np.flatnonzero(~accepted).tolist()
-    words = {row: frozenset(plain_words(texts[row])) for row in left}
-    in_rows = Counter(word for each in words.values() for word in each)
-    in_texts = Counter(word for each in set(words.values()) for word in each)
-    often, first = max(_COMMON_ROWS, _COMMON_SHARE * len(texts)), {outside[row]: row for row in reversed(left)}
-    kept = {word for word in in_rows if in_texts[word] >= _SHARED_TEXTS or in_rows[word] >= often}
-    pairs = sorted((word_hash(word), first[outside[row]]) for row in left for word in words[row] & kept)
-    hashes, rows = np.array(pairs, np.int64).reshape(-1, 2).T
-    return hashes, rows
+            return cls(readings, saved["outside"], saved["correct"], marks, Spelling(saved["trigrams"]))
 
 
 def reference_rows_of(calibration: Calibration) -> ReferenceRows | None:
@@ -116,16 +165,24 @@ def reference_rows_of(calibration: Calibration) -> ReferenceRows | None:
     others = [texts[row] for row in np.setdiff1d(np.arange(len(texts)), rows)]
     spelling = Spelling.of([*_texts(calibration, Role.TRAIN), *others] if texts else [])
     chances = np.concatenate([_chances(method, sample) for (method, _), sample in zip(parts, samples, strict=True)])
-    accept_at = calibration.certificate.accept_at if calibration.certificate else None
-    hashes, word_rows = pooled_words(own, partition.labels[rows] < 0, is_accepted(chances[:, 0], accept_at))
     return ReferenceRows(
         readings=Readings(chances[:, 0], chances[:, 1], np.array([spelling.odd_words(text) for text in own])),
         outside=partition.labels[rows] < 0,
         correct=np.concatenate([sample.correct for sample in samples]),
-        words=hashes,
-        word_rows=word_rows,
+        marks=_marks(calibration, texts, rows, chances[:, 0]),
         spelling=spelling,
     )
+
+
+def _marks(calibration: Calibration, texts: Sequence[str], known_rows: Integers, known: Floats) -> MarkCounts:
+    """No fit changes a word or a label, so the fitting rows count too, with the confidence of a new text."""
+    partition, source = calibration.partition, calibration.source
+    sample = partition.sample(np.ones(len(partition.labels), bool), calibration.signals)
+    confidence = calibration.calibrator.forgetting_own_rows().confidence(sample.logits, sample.distances)
+    confidence[known_rows] = known
+    labels = [source.classes.names[label] for label in sample.logits.argmax(1)]
+    outside = (partition.labels < 0) & ~partition.unlabelled
+    return MarkCounts.of(texts or [""] * len(labels), labels, confidence, outside, source.sampling.is_traffic)
 
 
 def _chances(method: Detector, sample: Sample) -> Floats:

@@ -204,8 +204,11 @@ class Predictor:
         """Each row of a table of any length with its prediction, a batch at a time."""
         rows = self.read_messages(path, options)
         while batch := list(islice(rows, _ROWS_AT_ONCE)):
-            examples = self._examples_of([row.example for row in batch])
-            yield from zip(batch, self._answer(examples, self.answerer.given_with(batch)), strict=True)
+            yield from zip(batch, self.predict_rows(batch), strict=True)
+
+    def predict_rows(self, rows: Sequence[Answer]) -> list[Prediction]:
+        """For rows that `read_messages` gave."""
+        return self._answer(self._examples_of([row.example for row in rows]), self.answerer.given_with(rows))
 
     def _examples_of(self, given: Any) -> list[Example]:
         """From texts, pairs of texts, or a table that has them. They are cleaned as the training rows were."""
