@@ -470,13 +470,31 @@ def test_an_agents_zip_names_what_it_skips_and_where_picks_a_language(tmp_path):
     assert said[-1].endswith("were skipped: bot/agent.json, bot/flows/Start/Start.json")
 
 
+@pytest.mark.parametrize("tool", ["label studio", "label studio's data", "argilla"])
+def test_a_labelling_tools_file_may_hold_the_answers_too(tool, tmp_path):
+    def record(text, label):
+        if tool == "argilla":
+            return flat_responses(text, (label, "submitted")) | {
+                "topic.suggestion": "late",
+                "topic.suggestion.score": 0.9,
+            }
+        task = {"data": {"text": text}, "annotations": [annotation(label)]}
+        in_data = {"data": {"text": text, "predicted": "late", "score": 0.9}}
+        return task | ({"predictions": [annotation("late", score=0.9)]} if tool == "label studio" else in_data)
+
+    path = saved(tmp_path, {"t.json": [record(text, label) for label, text in PHRASES.items()]})
+    corpus, answers = load_answers(OwnData("t"), AnswerTable(str(path)), Reader(None))
+    assert (corpus.traffic.labels.tolist(), answers.predicted.tolist()) == ([0, 1], [0, 0])
+    assert answers.scores.tolist() == [0.9, 0.9]
+
+
 def test_a_file_to_label_is_not_taken_for_the_log_that_it_came_from(tmp_path):
     path = saved(tmp_path, {"audit.csv": [{"row_key": "m1", "text": "own"} | LEX_V1[0]]})
     assert [record.cells for record in read_table(path, text_columns(None))] == [("own",)]
 
 
 def test_a_vendors_own_intent_is_never_taken_for_the_truth(tmp_path):
-    with pytest.raises(InputError, match="name yours with `label`"):
+    with pytest.raises(InputError, match="name yours with `label`, or give the true labels as `traffic`"):
         load_answers(OwnData("t"), AnswerTable(str(saved(tmp_path, {"t.jsonl": LEX_V1}))), Reader(None))
 
 
@@ -515,6 +533,8 @@ def test_the_paths_that_a_refusal_shows_are_its_remedy(name, tmp_path):
     with pytest.raises(InputError, match="name yours with `text`") as raised:
         OwnData("t", str(path)).read(Reader(None))
     assert all(f"'{each}'" in str(raised.value) for each in (text, label, "nlu.top[0][0]"))
+    with pytest.raises(InputError, match=r"'nlu\.top\[0\]\[0\]'.*name yours with `predicted`"):
+        list(read_answers(AnswerTable(str(path)), ["late"], text=[text]))
     table = AnswerTable(str(path), "nlu.top[0][0]", "nlu.top[0][1]")
     (answer,) = read_answers(table, ["late"], text=[text], keep=[label], where="kind == 'user'")
     assert answer[:5] == (("a",), "late", 0.9, {}, ("late",))

@@ -35,7 +35,9 @@ def predict(arguments: Namespace) -> None:
     if out is None:
         _write(sys.stdout, _predictions(arguments), form)
         return
-    inputs, existed = tables_in(arguments.file), out.exists()
+    # A table in a zip has that file among its parents.
+    inputs = [next(filter(Path.exists, (table, *table.parents))) for table in tables_in(arguments.file)]
+    existed = out.exists()
     if any(map(out.is_relative_to, (arguments.file, arguments.folder))) or (existed and any(map(out.samefile, inputs))):
         raise InputError(f"cannot write {out}, which is an input or in an input's folder; give --out another place")
     if existed and out.stat().st_size and not _is_ours(out):

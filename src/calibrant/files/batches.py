@@ -73,7 +73,7 @@ def _requests(tables: list[tuple[TableFile, Layout | None]], key: str) -> dict[s
     plain: dict[str, dict[str, Any]] = {}
     for table, layout in tables:
         for row in with_columns(layout, rows_of(table)) if layout else rows_of(table):
-            cells = {name: value for name, value in zip(row.header, row.values, strict=False) if "." not in name}
+            cells = dict(row.record)
             for i in matches(row.header, USUAL_TEXT)[:1]:
                 cells["text"] = cells.pop(row.header[i])
             earlier = (prompts if layout else plain).setdefault(as_text(search(key, row.record)), {})

@@ -33,7 +33,7 @@ class Layout:
     file: str = ""
     # The file, relative to that root, whose content the record has as `about`. It has the pattern's groups too.
     beside: str = ""
-    # A pattern for the columns of questions. Each gets the `label` in which <question> is the pattern's group.
+    # A pattern for the columns of questions. In the expressions, <question> stands for the pattern's group.
     each: str = ""
     # The column by which the other tables of the folder give a record its text, if it has none.
     joined_by: str = ""
@@ -113,7 +113,7 @@ LAYOUTS = (
         file=_PROJECT + r"intents/(?P<intent>[^/]+)/trainingPhrases/(?P<language>[\w-]+)\.json",
         beside="intents/{intent}/{intent}.json",
         when="about",
-        records="spread({about: about, language: language}, trainingPhrases)",
+        records="spread({about: about, language: language}, trainingPhrases || `[]`)",
         text="join('', parts[].text)",
         label="about.displayName",
         outside="about.isFallback || label == 'Default Negative Intent'",
@@ -130,7 +130,7 @@ LAYOUTS = (
         "a Watson skill",
         when="(workspace || @).intents[?intent && examples[0].text]",
         records="""(workspace || @) | [intents[].spread({intent: intent}, examples)[],
-                   spread({intent: 'Irrelevant', is_counterexample: `true`}, counterexamples)][]""",
+                   spread({intent: 'Irrelevant', is_counterexample: `true`}, counterexamples || `[]`)][]""",
         label="intent",
         outside="is_counterexample",
     ),
@@ -248,6 +248,8 @@ LAYOUTS = (
         records="[merge(from_json(data), @)]",
         text=f"data.text || {_only_value('data')}",
         label=f"{_CHOSEN} | ([?{_IS_NAMED}] || @)[].value | [].choices[] || [].taxonomy[*].join('/', @)",
+        predicted="predictions[-1].result[].value.choices[] | [0]",
+        score="predictions[-1] | not_null(score, result[0].score)",
         passed="annotations || completions || cancelled_annotations > `0`",
         task="id",
     ),
@@ -264,6 +266,8 @@ LAYOUTS = (
         each=r"(.+)\.responses",
         label="""zip(from_json("<question>.responses"), from_json("<question>.responses.status") || `[]`)
                  [?[1] != 'draft' && [1] != 'discarded'][0]""",
+        predicted='"<question>.suggestion"',
+        score='"<question>.suggestion.score"',
         passed="""from_json("<question>.responses")""",
     ),
     Layout(
@@ -275,7 +279,9 @@ LAYOUTS = (
         # Where a response has no status, only its record's tells that it was submitted.
         label="""responses."<question>"[?status == 'submitted'].value
                  || (status != 'pending' && responses."<question>"[?!status].value || `null`)""",
-        passed="""responses."<question>" """,
+        predicted='suggestions."<question>".value',
+        score='suggestions."<question>".score',
+        passed='responses."<question>"',
     ),
     Layout(
         "Argilla 1's feedback records",
@@ -305,8 +311,8 @@ LAYOUTS = (
     Layout(
         "a zero-shot pipeline's answers",
         when=f"[@, {_PIPELINE}][?sequence && labels[0] && scores[]]",
-        records=f"spread(@, [@, {_PIPELINE}][?sequence] | [:1])",
-        text="sequence",
+        records=f"spread(@, [@, {_PIPELINE}][?sequence] | [:1] || [`{{}}`])",
+        text="sequence || text",
         predicted="labels[0]",
         score="scores[0]",
     ),

@@ -71,8 +71,7 @@ def _messages(layout: Layout, rows: Iterator[Row], path: Path, say: Callable[[st
             yield damaged_row(row.place)
             continue
         records = search(layout.records, row.record) if layout.records else [row.record]
-        records = records if isinstance(records, list) else []
-        others += not records
+        records = records if isinstance(records, list) else [None]
         for number, record in enumerate(records, 1):
             if isinstance(record, dict) and (not layout.only or holds(layout.only, record)):
                 yield row_of(record, row.place + (f", record {number}" if records[1:2] else ""), row.part)
@@ -87,18 +86,21 @@ def with_columns(layout: Layout, rows: Iterator[Row]) -> Iterator[Row]:
     first, rows = peek(rows, _SAMPLE)
     layout, questions = _with_questions(layout, first)
     fields = _fields(layout)
-    # A column that the layout cannot fill may be found by its name. Only refusals need no score.
-    answers = layout.predicted and any(_columns(layout, fields, row.record)["predicted"] for row in first)
-    for name in ("text", "label", "time", "id", *(["score"] if answers else [])):
-        if name in fields and all(search(fields[name], row.record) is None for row in first):
-            del fields[name]
+    # A column that the layout cannot fill may be found by its name. But a short log may hold nothing but refusals.
+    sample = [_columns(layout, fields, row.record) for row in first]
+    only_refuses = not layout.label and not any(columns.get("predicted") for columns in sample)
+    needed = ("predicted", "score") if only_refuses else ()
+    filled = {name for columns in sample for name, value in columns.items() if value is not None}
+    fields = {name: expression for name, expression in fields.items() if name in filled or name in needed}
     fields |= questions
     for row in rows:
         if row.is_damaged or any(meets_broken_json(each, row.record) for each in (layout.predicted, layout.label)):
             yield damaged_row(row.place)
             continue
         columns = _columns(layout, fields, row.record)
-        kept = {row.header[i]: row.values[i] for i in _kept(row.header, tuple(fields), layout.predicted)} | columns
+        kept = {
+            row.header[i]: row.values[i] for i in _kept(row.header, tuple(fields), fields.get("predicted", ""))
+        } | columns
         record = row.record | columns
         about = OUTSIDE if holds(layout.outside, record) else PASSED if holds(layout.passed, row.record) else ""
         task = as_text(search(layout.task, record)) or None
@@ -129,8 +131,9 @@ def _with_questions(layout: Layout, first: list[Row]) -> tuple[Layout, dict[str,
     questions = sorted(set(found.values()))
     labels = {question: layout.label.replace("<question>", question) for question in questions}
     chosen = questions if len(questions) == 1 else [questions[i] for i in matches(questions, USUAL_LABEL)]
-    label, passed = (
-        each.replace("<question>", chosen[0]) if len(chosen) == 1 else "" for each in (layout.label, layout.passed)
-    )
+    filled = {
+        name: getattr(layout, name).replace("<question>", chosen[0]) if len(chosen) == 1 else ""
+        for name in ("label", "predicted", "score", "passed")
+    }
     others = {question: labels[question] for question in questions if [question] != chosen}
-    return replace(layout, label=label, passed=passed), others | {name: labels[each] for name, each in found.items()}
+    return replace(layout, **filled), others | {name: labels[each] for name, each in found.items()}

@@ -86,7 +86,7 @@ def _laid_out(source: TableFile) -> Iterator[Row]:
     first, rows = peek(rows, 1)
     if layouts:
         source.say(source.path.name + READ_AS + ", in ".join(layout.name for layout in reversed(layouts)))
-        if layouts[-1].joined_by and first and not matches(first[0].header, source.wanted[0].names):
+        if layouts[-1].joined_by and first and not has_column(first[0], source.wanted[0]):
             rows = joined(rows, layouts[-1], source)
     return with_columns(layouts[-1], rows) if layouts and layouts[-1].gives_columns else rows
 

@@ -19,8 +19,11 @@ from calibrant.files.columns import (
     USUAL_PREDICTED,
     Column,
     kept_columns,
+    label_column,
     matches,
     no_such_column,
+    no_such_path,
+    paths_in,
     score_names,
     text_columns,
 )
@@ -84,9 +87,24 @@ class AnswerTable:
         named = (self.predicted, self.score, label if _has(first, label) else None) if first else ()
         return header + [name for name in dict.fromkeys(named) if name and not matches(header, [name])]
 
-    def columns(self, header: list[str], labels: Sequence[str], label: str | None, needs_label: bool) -> AnswerColumns:
-        """`labels` are those known so far, and `label` is the user's name for the column of true ones."""
+    def columns(
+        self,
+        header: list[str],
+        labels: Sequence[str],
+        label: str | None,
+        needs_label: bool,
+        first: Sequence[Record] = (),
+    ) -> AnswerColumns:
+        """`labels` are those known so far, and `label` is the user's name for the column of true ones.
+
+        An error shows the paths that the `first` records have.
+        """
         free = list(header)
+
+        def lacking(column: Column) -> InputError:
+            if first and paths_in(record := first[0].row.record):
+                return no_such_path(header, record, column, self.path)
+            return no_such_column([header], [column], self.path)
 
         def take(setting: str, names: Sequence[str]) -> str | None:
             found = [free[i] for i in matches(free, names)]
@@ -106,9 +124,9 @@ class AnswerTable:
             # A bot's own log calls its answer the intent.
             predicted = take("predicted", USUAL_LABEL)
         if header and needs_label and not truth:
-            raise no_such_column([header], [Column("label", (label,) if label else USUAL_LABEL)], self.path)
+            raise InputError(f"{lacking(label_column(label))}, or give the true labels as `traffic`")
         if header and not predicted and not probabilities:
-            raise no_such_column([header], [Column("predicted", ("predicted", "prediction"))], self.path)
+            raise lacking(Column("predicted", ("predicted", "prediction")))
         return AnswerColumns(truth, predicted, score, probabilities)
 
     def _probabilities(self, free: list[str], labels: Sequence[str]) -> dict[str, str]:
@@ -253,7 +271,7 @@ def read_answers(
         )
         own = replace(own, predicted=own.predicted or predicted, score=own.score or score)
         own = own if first else AnswerTable(own.path)
-        columns = own.columns(own.header_of(first, text), [*labels, *out_of_scope], None, needs_label=False)
+        columns = own.columns(own.header_of(first, text), [*labels, *out_of_scope], None, False, first)
         parser = AnswerParser(own.path, columns, labels, out_of_scope)
         for record in read_table(file, [*texts, *kept_columns(keep), *columns.wanted], encoding, say, where, damaged):
             try:

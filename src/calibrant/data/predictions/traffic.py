@@ -86,22 +86,18 @@ def _read(
     """Each file's columns, which may be named differently in each, and the records of all."""
     columns_in: dict[Path, AnswerColumns] = {}
 
-    def header_of(file: Path) -> tuple[AnswerTable, list[str]]:
-        its = replace(table, path=str(file))
-        return its, its.header(own.text, own.encoding, own.label)
-
     def labels_in(file: Path, _: Say) -> Iterator[str]:
         """Those that columns of probabilities could be named after."""
-        header = header_of(file)[1]
+        header = replace(table, path=str(file)).header(own.text, own.encoding, own.label)
         names = [header[i] for i in matches(header, [own.label] if own.label else LABEL_LIKE)]
         wanted = [Column("label", (name,), required=False) for name in names]
         for record in own.records(str(file), wanted, Reader(None)) if names else ():
             yield from filter(str.strip, record.cells[-len(names) :])
 
     def records_in(file: Path, say: Say) -> Iterator[Record]:
-        its, header = header_of(file)
-        if header:
-            columns = columns_in[file] = its.columns(header, nameable, own.label, needs_label)
+        its = replace(table, path=str(file))
+        if header := its.header_of(first := its.first_records(own.text, own.encoding), own.text, own.label):
+            columns = columns_in[file] = its.columns(header, nameable, own.label, needs_label, first)
             truth = [Column("label", (columns.label,))] if columns.label else []
             yield from own.records(str(file), [*truth, *columns.wanted], reader, TRAFFIC_MAY_LACK, say)
 
