@@ -6,7 +6,7 @@ A table's cross-fitted `dac_plus` confidences stand for all the traffic, and eac
 import argparse
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -15,6 +15,7 @@ from benchmarks.evidence import with_tables
 from benchmarks.kept import FOLDER
 from benchmarks.study import DATA, beside_store, run
 from calibrant.arrays import Booleans, Floats
+from calibrant.calibration.aiming import Aim, Messages
 from calibrant.calibration.levels import table_of
 from calibrant.calibration.rules import LabelledEvidence, with_accepting
 from calibrant.certificate import Certificate, Evidence
@@ -24,6 +25,8 @@ from calibrant.storage.store import Store
 
 _PAGE = FOLDER.parent / "certificates.md"
 _ROWS_DRAWN, _RISK = 500, 0.05
+# Unlabelled logs of 10,000 messages, divided as `certify` divides them.
+_PLANNING_ROWS, _LOGGED_ROWS = 2000, 8000
 # By suite and model: the table of answers, which has train.csv beside it, and its label for out of scope.
 _TABLES = {
     "curekart/dialogflow": ("traffic/hint3/curekart/predictions-dialogflow.csv", "NO_NODES_DETECTED"),
@@ -52,6 +55,10 @@ class Traffic:
         rows, none = generator.integers(len(self.wrong), size=count), np.zeros(count, bool)
         return LabelledEvidence(Evidence(self.confidence[rows], None, none), self.wrong[rows], ~none, none)
 
+    def logged(self, generator: np.random.Generator, count: int) -> Messages:
+        rows, none = generator.integers(len(self.wrong), size=count), np.zeros(count, bool)
+        return Messages(self.confidence[rows], none, none * 0, np.arange(count), none, self.wrong[rows] * 1.0)
+
     def accepted(self, certificate: Certificate) -> Booleans:
         return certificate.decide(Evidence(self.confidence, None, np.zeros(len(self.wrong), bool))) == "accept"
 
@@ -71,6 +78,14 @@ def picked(traffic: Traffic, asked: Certificate, generator: np.random.Generator)
     return next(line for line in lines if line.max_error == asked.max_error)
 
 
+def aimed(traffic: Traffic, asked: Certificate, generator: np.random.Generator) -> Certificate:
+    """The first round of `certify`, which sees no label but those that it draws."""
+    planning = traffic.logged(generator, _PLANNING_ROWS)
+    aim = Aim.of(asked, replace(planning, wrong=1 - planning.confidence), rows=_ROWS_DRAWN)
+    logs = traffic.logged(generator, _LOGGED_ROWS)
+    return aim.certificate([logs.take(aim.draw(logs)[0])])
+
+
 class Way(NamedTuple):
     """A line of the table: how a certificate comes about, and how many are drawn."""
 
@@ -82,7 +97,9 @@ class Way(NamedTuple):
 WAYS = {
     "10% errors, stated beforehand": Way(0.1, stated),
     "10% errors, picked from the table": Way(0.1, picked, draws=60),
+    "10% errors, aimed labels": Way(0.1, aimed),
     "5% errors, stated beforehand": Way(0.05, stated),
+    "5% errors, aimed labels": Way(0.05, aimed),
 }
 
 

@@ -35,6 +35,7 @@ _PUBLIC = {
         "host",
         "check",
         "monitor",
+        "certify",
         "merge",
     ],
     "calibrant.errors": ["InputError", "UnavailableError", "RunError"],

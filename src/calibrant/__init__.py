@@ -5,12 +5,25 @@ from typing import TYPE_CHECKING
 
 from calibrant._environment import keep_libraries_offline
 from calibrant._version import __version__ as __version__
-from calibrant.api import check, compare, export, host, merge, monitor, run, sql, suite, thresholds
+from calibrant.api import certify, check, compare, export, host, merge, monitor, run, sql, suite, thresholds
 
 if TYPE_CHECKING:
     from calibrant.deploy.runtime.predictor import Predictor
 
-__all__ = ["check", "compare", "export", "host", "load", "merge", "monitor", "run", "sql", "suite", "thresholds"]
+__all__ = [
+    "certify",
+    "check",
+    "compare",
+    "export",
+    "host",
+    "load",
+    "merge",
+    "monitor",
+    "run",
+    "sql",
+    "suite",
+    "thresholds",
+]
 
 keep_libraries_offline()
 

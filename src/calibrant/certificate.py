@@ -80,7 +80,8 @@ class Certificate:
     reject_below: float
     advice: str | None = None
     max_error: float | None = None
-    oos_rate: float = 0.0
+    # None where the bound assumes no share, and no label has shown one.
+    oos_rate: float | None = 0.0
     # That the bounds hold. It is no message's confidence.
     confidence: float = 0.95
     max_reject: float = 0.02
@@ -111,12 +112,15 @@ class Certificate:
     # It is a line of the table of errors, and has only a part of the risk.
     picked: bool = False
     max_options: int | None = None
+    # Set by `certify`: the lowest confidence that the labelled messages were drawn from, and their rounds.
+    aimed_from: float | None = None
+    rounds: int | None = None
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> Self:
         """From an export's entry, or a row of the views `thresholds` and `certificates`."""
         stated = [field.name for field in fields(cls) if entry.get(field.name) is not None]
-        given = {name: entry[name] for name in {"accept_at", *stated}}
+        given = {name: entry[name] for name in {"accept_at", *stated, *{"oos_rate"} & entry.keys()}}
         return cls(**given | {"intents": tuple(IntentBound(**each) for each in given.get("intents", ()))})
 
     def to_json(self) -> dict[str, Any]:

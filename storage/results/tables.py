@@ -54,7 +54,7 @@ _CERTIFICATE = (
     "test_rejected_in_scope:real held_on_test:bool observed_oos_rate:real observed_error:real labels_needed:int "
     "reject_bound:real on_traffic:bool checks_scope:bool option_at:real options_rate:real "
     "out_of_scope_below:real rejects_refusals:bool checks_reading:bool vouched:bool n_certifying:int n_accepted:int "
-    "n_wrong:int n_unreadable:int intents:intents n_groups:int picked:bool max_options:int"
+    "n_wrong:int n_unreadable:int intents:intents n_groups:int picked:bool max_options:int aimed_from:real rounds:int"
 )
 
 # Each run adds files to these. Rows that are equal in every column count once.

@@ -4,8 +4,22 @@ Bad input raises `calibrant.errors.InputError`, and work that could not be done 
 What a command would say beside a table is the list `frame.attrs["notes"]`.
 """
 
+from calibrant.api.certifying import certify
 from calibrant.api.choosing import check, compare, thresholds
 from calibrant.api.deploying import Export, export, host, monitor
 from calibrant.api.runs import merge, run, sql, suite
 
-__all__ = ["Export", "check", "compare", "export", "host", "merge", "monitor", "run", "sql", "suite", "thresholds"]
+__all__ = [
+    "Export",
+    "certify",
+    "check",
+    "compare",
+    "export",
+    "host",
+    "merge",
+    "monitor",
+    "run",
+    "sql",
+    "suite",
+    "thresholds",
+]

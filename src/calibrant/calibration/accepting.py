@@ -15,6 +15,9 @@ _SHARES = np.linspace(0.01, 1, 199)
 # Where the search starts, relative to the most promising acceptance, and each start's part of the risk. Stricter
 # starts guard against a forecast that is too hopeful, but only one with risk to spare can afford them.
 _ONE_START, _SEVERAL_STARTS, _TO_SPARE = ((1.0, 1.0),), ((0.35, 0.1), (0.65, 0.2), (1.0, 0.7)), 0.1
+# Rows from above a floor have only the confidences for a forecast, which may be too modest as well. And one frequent
+# mistake can end a search. So it starts again past the most promising acceptance, and at the floor.
+_STARTS_ABOVE_FLOOR = ((0.35, 0.1), (0.65, 0.15), (1.0, 0.35), (1.4, 0.2), (np.inf, 0.2))
 _LOG_ODDS_OF_ROUNDING = 1e-3
 _GROWTHS = (1, 1.5, 2, 3, 4, 6, 10, 20, 30, 50, 100, 200, 500, 1000)
 # Fewer rows that are all right say nothing of how often such rows are wrong.
@@ -116,8 +119,9 @@ def accept_threshold(proposing: Scores, certifying: Scores, risk: Risk, floor: f
     step, whole = 4 if risk.oos_rate else 2, 1 - risk.confidence
     promise = Forecast.of(proposing, certifying.sizes, risk, floor, step).p_values
     best, levels = _SHARES[::step][promise.argmin()], np.zeros(len(candidates))
-    for position, part in _SEVERAL_STARTS if promise.min() < _TO_SPARE * whole else _ONE_START:
-        levels[np.searchsorted(_SHARES, position * best)] += part * whole
+    starts = _SEVERAL_STARTS if promise.min() < _TO_SPARE * whole else _ONE_START
+    for position, part in _STARTS_ABOVE_FLOOR if floor else starts:
+        levels[np.searchsorted(_SHARES, min(position * best, 1))] += part * whole
     accept_at, carried = None, 0.0
     for threshold, level in zip(candidates, levels, strict=True):
         if carried + level and passes(certifying.counts(threshold, risk.max_error), risk, carried + level):

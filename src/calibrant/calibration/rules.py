@@ -203,7 +203,7 @@ def with_counts(certificate: Certificate, certifying: LabelledEvidence) -> Certi
 
 def with_effect(certificate: Certificate, test: LabelledEvidence) -> Certificate:
     """Adds what the thresholds do to these rows, at the certificate's share out of scope and at their own."""
-    outside, rate = test.outside, certificate.oos_rate
+    outside, rate = test.outside, certificate.oos_rate or 0.0
     if not test.inside.any() or (rate and not outside.any()):
         return certificate
     decisions = certificate.decide(test.evidence)

@@ -54,7 +54,7 @@ def described(certificate: Certificate) -> Iterator[str]:
     but = f", except for {', '.join(each.label for each in c.intents)}" if c.intents else ""
     yield f"Accept {_accepting(c.accept_at)}{but}{rejecting}, and clarify otherwise."
     if c.certified:
-        is_as_sampled = c.on_traffic and c.oos_rate == c.observed_oos_rate
+        is_as_sampled = c.on_traffic and c.oos_rate in (None, c.observed_oos_rate)
         traffic = (
             "for traffic like the sample" if is_as_sampled else f"if {c.oos_rate:.1%} of the traffic is out of scope"
         )
@@ -68,6 +68,10 @@ def described(certificate: Certificate) -> Iterator[str]:
         yield from (_of_intent(each, c) for each in c.intents)
         if c.n_groups is not None:
             yield f"The bounds allow for dependence within each of {c.n_groups:,} groups, and so are approximate."
+        if c.rounds:
+            yield f"Of the labelled messages, {c.n_accepted:,} are accepted and {c.n_wrong:,} of those are wrong."
+            yield f"It accepts {c.test_accepted or 0:.1%} of the logs. Nothing is promised of rejections or options."
+            return
         yield (
             f"The error is a line of the table, whose lines share the risk so that any may be picked. {_IF_BEFOREHAND}"
             if c.picked
@@ -97,6 +101,7 @@ def _of_intent(intent: IntentBound, certificate: Certificate) -> str:
             "wrong or out of scope, which holds together with the overall bound."
         )
     which = "drawn at random" if certificate.on_traffic else "with new texts"
+    which = "in further rounds" if certificate.rounds else which
     remedy = (
         f"About {intent.labels_needed:,} more labelled rows, {which}, would change that."
         if intent.labels_needed
@@ -128,7 +133,7 @@ def _effect(c: Certificate) -> Iterator[str]:
     if c.test_error is not None:
         held = {True: ", so the bound held", False: ", which is over the bound, but by no more than chance", None: ""}
         yield f"Errors among the accepted: {c.test_error:.1%}{held[c.held_on_test]}."
-    if c.observed_error is not None and abs((c.observed_oos_rate or 0) - c.oos_rate) > _DIFFERENT_SHARE:
+    if c.observed_error is not None and abs((c.observed_oos_rate or 0) - (c.oos_rate or 0)) > _DIFFERENT_SHARE:
         yield (
             f"Those figures are weighted to the stated {c.oos_rate:.1%} out of scope. Of the rows themselves, "
             f"{c.observed_oos_rate or 0:.1%} are out of scope and {c.observed_error:.1%} of the accepted are wrong."

@@ -222,15 +222,31 @@ def _add_uses_of_exports(commands: Any) -> None:
     monitor = _command(commands, "decide", "monitor", purpose, *_STORE_AND_FORMAT, *_COLUMNS, "--model", "--no-texts")
     monitor.add_argument("export", help="a folder that `calibrant export` wrote")
     monitor.add_argument("logs", help="a file or a folder: a decision log, or tables of messages")
-    _add_shared(monitor, "--where")
-    monitor.add_argument("--since", metavar="DATE", help="leave out earlier messages and their labels")
+    _add_reading_of_logs(monitor)
     monitor.add_argument("--source", metavar="NAME", help="under which the results are kept (default: the logs' path)")
-    monitor.add_argument("--time", metavar="COLUMN", help="of each message's time (default: found by its name)")
     monitor.add_argument("--every", metavar="PERIOD", help="hour, day, week, month or quarter (default: long enough)")
-    monitor.add_argument("--timezone", default="UTC", help="of windows, and of times without an offset (default: UTC)")
-    monitor.add_argument("--time-format", metavar="PATTERN", help='for ambiguous dates, such as "%%d/%%m/%%Y %%H:%%M"')
     monitor.add_argument("--to-label", metavar="DIR", help="write a random audit sample, and rows worth labelling")
     monitor.add_argument("--labels", metavar="FILE", help="labelled audit samples, which give measured figures")
+
+    purpose = "draw rows to label from an export's logs, and from their labels give it new thresholds"
+    certify = _command(commands, "certify", "certify", purpose, "--max-error", *_COLUMNS, "--model")
+    certify.add_argument("export", help="a folder that `calibrant export` or this command wrote")
+    certify.add_argument("logs", nargs="?", help="to draw a round from: a decision log, or tables of messages")
+    certify.add_argument("--confidence", type=_fraction(0.5), help="that the bounds hold (default: the export's)")
+    certify.add_argument("--group", metavar="COLUMN", help="of the user or conversation, to draw each one whole")
+    certify.add_argument("--rows", metavar="N", type=int, help="messages in the first round (default: as needed)")
+    certify.add_argument("--to-label", metavar="DIR", help="write the round's rows there, and not just count them")
+    certify.add_argument("--labels", metavar="DIR", action="append", help="a labelled round; repeat it for each")
+    certify.add_argument("--out", metavar="DIR", help="the new export to write, from --labels")
+    _add_reading_of_logs(certify)
+
+
+def _add_reading_of_logs(parser: argparse.ArgumentParser) -> None:
+    _add_shared(parser, "--where")
+    parser.add_argument("--since", metavar="DATE", help="leave out earlier messages")
+    parser.add_argument("--time", metavar="COLUMN", help="of each message's time (default: found by its name)")
+    parser.add_argument("--timezone", default="UTC", help="of windows, and of times without an offset (default: UTC)")
+    parser.add_argument("--time-format", metavar="PATTERN", help='for ambiguous dates, such as "%%d/%%m/%%Y %%H:%%M"')
 
 
 def _add_housekeeping(parser: argparse.ArgumentParser) -> None:

@@ -24,6 +24,8 @@ from calibrant.monitoring.times import NO_TIME, read_time
 from calibrant.text import same_text
 
 AUDIT, WORTH_LABELLING = "audit.csv", "worth-labelling.csv"
+# What a round of `certify` drew. It is JSON, under an ending that no reader of tables takes.
+RECORD = "draw.record"
 _TIME, _LABEL, _PAIR = "time", "label", "text_pair"
 # A column of the logs with such a name would be taken for one of the file's own, so it gets a prefix.
 _RESERVED = (*USUAL_TEXT, *ANSWER_LIKE, _PAIR, _TIME, ROW_KEY, PICKED_BECAUSE, "answer")
@@ -58,7 +60,7 @@ def check_new_folder(folder: Path, logs: Path) -> None:
     """Raises InputError unless rows to label can be written there without touching the logs or anyone's labels."""
     if folder.is_file() or folder.is_relative_to(logs):
         raise InputError(f"{folder} is a file or among the logs; give --to-label another folder")
-    if any((folder / name).exists() for name in (AUDIT, WORTH_LABELLING)):
+    if any((folder / name).exists() for name in (AUDIT, WORTH_LABELLING, RECORD)):
         raise InputError(f"{folder} already has rows to label; give --to-label a new folder")
 
 

@@ -13,9 +13,11 @@ from pathlib import Path
 from calibrant._version import __version__
 from calibrant.calibration.calibrate import Calibration
 from calibrant.catalogue import DISTANCES, METHODS
+from calibrant.certificate import Certificate
 from calibrant.deploy.export.reference_rows import reference_rows_of
 from calibrant.deploy.runtime import manifest as layout
 from calibrant.deploy.runtime.manifest import Manifest, Origin
+from calibrant.deploy.runtime.predictor import Predictor
 from calibrant.errors import InputError
 from calibrant.hashing import file_digest
 from calibrant.models.formats import format_named
@@ -97,6 +99,25 @@ def write_export(
     for name, saved in ((layout.MODEL, origin.model if with_model else None), (layout.REFERENCE_MODEL, encoder)):
         if saved:
             format_named(saved.record.kind).copy(saved.folder(), draft / name)
+    _publish(draft, folder)
+
+
+def write_with_thresholds(old: Path, manifest: Manifest, thresholds: Certificate, folder: Path) -> None:
+    """A copy of the export in `old`, whose `manifest` this is, that differs only in its thresholds."""
+    if folder.is_relative_to(old):
+        raise InputError(f"{folder} is inside the export, which is never changed; give --out another place")
+    with scratch_beside(folder) as scratch:
+        (draft := scratch / "export").mkdir(old.stat().st_mode & 0o777 | 0o700)
+        for name in (*manifest.sha256, layout.MODEL, layout.REFERENCE_MODEL):
+            if (old / name).exists():
+                (shutil.copytree if (old / name).is_dir() else shutil.copy)(old / name, draft / name)
+        replace(manifest, calibrant=__version__, thresholds=thresholds).write(draft)
+        # It checks the copies against the manifest, since `old` may have been replaced meanwhile.
+        Predictor(draft, load_models=False)
+        _publish(draft, folder)
+
+
+def _publish(draft: Path, folder: Path) -> None:
     try:
         draft.rename(folder)
     except OSError as error:

@@ -91,7 +91,7 @@ class Predictor:
             require_full_package(f"the torch model of {folder}", ", or export again with --runtime onnx or onnx-int8")
         self.label_names: tuple[str, ...] = manifest.label_names
         self._folder, self.id = folder, manifest.id
-        parts = FittedParts.load(folder, manifest)
+        self.parts = parts = FittedParts.load(folder, manifest)
         self._calibrator, self._fitted = parts.calibrator, parts.signals
         self._training_texts = parts.trained_on if parts.checks_reading else None
         has_examples = layout.EXAMPLES in manifest.sha256
