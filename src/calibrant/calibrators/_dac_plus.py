@@ -128,7 +128,7 @@ class DacPlus(Calibrator):
         """The share of damaged words beyond that of a usual clean row, where it is measured."""
         if self.damage_ != "measured":
             return np.zeros(len(distances))
-        return np.maximum(distances[:, -1] - self.usual_damage_, 0)
+        return np.asarray(np.maximum(distances[:, -1] - self.usual_damage_, 0))
 
     def _gate_features(self, distances: Floats) -> Floats:
         damage = np.ones(len(distances)) if self.damage_ == "assumed" else self._damage(distances)
