@@ -38,7 +38,7 @@ class TrainingTexts:
 
     def include(self, texts: Iterable[str]) -> Booleans:
         """For each text, whether the model was trained on it."""
-        return np.isin(_hashes(texts) % self.modulus, self.digests)
+        return self.count(texts) > 0
 
     def count(self, texts: Iterable[str]) -> Integers:
         """For each text, how many of the rows had it. Only one made `with_repeats` counts past 1."""

@@ -73,16 +73,17 @@ class DecisionLog:
             own_id = None if ids is None else _plain(ids[row])
             entry = {"log_format": FORMAT, "id": new_id() if own_id in (None, "") else str(own_id), "time": time}
             entry |= self._fields(predictions[row], examples[row] if examples else ())
-            entry |= given[row] if given else {}
+            entry |= _plain(given[row]) if given else {}
             for name, value in keep[row].items() if keep else ():
-                entry[f"given_{name}" if name in FIELDS else name] = value
+                entry[f"given_{name}" if name in FIELDS else str(name)] = _plain(value)
             # In ASCII, so that no cut falls inside a character, and no reader sees a line's end in a text.
-            return json.dumps(_plain(entry), separators=(",", ":")).encode() + b"\n"
+            return json.dumps(entry, separators=(",", ":")).encode() + b"\n"
 
         self._append(map(line, range(len(predictions))), len(predictions))
 
     def _fields(self, prediction: "Prediction", example: Example) -> dict[str, object]:
-        fields = {name: getattr(prediction, name) for name in (*_OF_PREDICTION, "distance")}
+        fields = {name: getattr(prediction, name) for name in _OF_PREDICTION}
+        fields["distance"] = _plain(prediction.distance)
         fields["nearest_label"] = prediction.nearest[0].label if prediction.nearest else None
         fields["odd_words"] = self._spelling.odd_words(" ".join(example)) if self._spelling and example else None
         # Long enough to tell repeats, and too short to single out a number that was guessed.
