@@ -9,9 +9,11 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 
+import httpx
 import numpy as np
 import pytest
 from helpers import ROOT, answers, command, easy_rows, record_run, running, saved_arrays, sql, wait_until, write_csv
@@ -19,6 +21,7 @@ from ruamel.yaml import YAML
 
 import calibrant
 from calibrant.cli.arguments import build_parser
+from calibrant.deploy.runtime.manifest import Manifest
 from calibrant.flows.servers.services import free_port
 from calibrant.suites.loading import parse_suite
 
@@ -110,31 +113,81 @@ def test_the_study_runs_as_written_and_its_tables_compile(clone, compile_latex, 
     compile_latex(sorted(tmp_path.glob("paper/*.tex")))
 
 
+def traffic_with_a_new_topic():
+    """By text, the true labels of a day on which `baggage` has taken the place of half the `hotel` messages."""
+    rows = easy_rows(900, seed=1, wrong=0)
+    return dict([cell.replace("hotel", "baggage") for cell in row] if at % 2 else row for at, row in enumerate(rows))
+
+
+def ask(port, texts):
+    batches = ([{"text": text, "channel": "web"} for text in texts[at : at + 200]] for at in range(0, len(texts), 200))
+    sent = (httpx.post(f"http://127.0.0.1:{port}/v1/predict", json={"messages": each}, timeout=300) for each in batches)
+    return [answer for response in sent for answer in response.json()["answers"]]
+
+
+def fill_in(folder, truth):
+    for path in folder.glob("*.csv"):
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            rows = [row | {"label": truth.get(row["text"], "cancel")} for row in csv.DictReader(file)]
+        assert "web" in {row["channel"] for row in rows}
+        write_csv(path, [list(row.values()) for row in rows], list(rows[0]))
+
+
 @pytest.mark.slow
 def test_the_walkthrough_and_the_examples_that_build_on_it(clone, tiny_model, tmp_path):
-    rows = easy_rows(4800, wrong=0)
+    rows, truth = easy_rows(4800, wrong=0), traffic_with_a_new_topic()
     write_csv(tmp_path / "tickets.csv", rows, ("message", "intent"))
     (tmp_path / "my-model").symlink_to(tiny_model)
-    port, printed = free_port(), []
+    ports, printed, hosts = {"8080": free_port(), "5001": free_port()}, [], []
     with ExitStack() as stack:
+
+        def serve(*arguments, port, **options):
+            process = stack.enter_context(running(*arguments, "--port", port, log=tmp_path / "serve.log", **options))
+            wait_until(lambda: process.poll() is not None or answers(f"http://127.0.0.1:{port}/health"))
+            return process
+
         for language, code in blocks("walkthrough.md"):
-            if code.startswith("curl"):
-                tracking, serve = re.search(r"MLFLOW_TRACKING_URI=(\S+) mlflow (.*)", "".join(printed)).groups()
+            if code.startswith("calibrant host"):
+                for earlier in hosts:
+                    earlier.terminate()
+                    assert earlier.wait(60) == 0
+                hosts.append(serve(*code.split()[1:], port=ports["8080"], cwd=tmp_path))
+                served = ask(ports["8080"], list(truth))
+                continue
+            if ":5001" in code:
+                tracking, mlflow = re.search(r"MLFLOW_TRACKING_URI=(\S+) mlflow (.*)", "".join(printed)).groups()
                 env = {"MLFLOW_TRACKING_URI": tracking, "PATH": clone("sh", "echo $PATH").strip()}
-                stack.enter_context(
-                    running(*serve.split(), "--port", port, module="mlflow", env=env, log=tmp_path / "serve.log")
-                )
-                wait_until(lambda: answers(f"http://127.0.0.1:{port}/ping"))
-            printed.append(clone(language, code.replace("5001", str(port)), code.startswith("calibrant monitor")))
-    *_, from_python, from_server, _, _, from_vendor, watched = printed
-    assert re.findall(r"(?m)^2026-W\d+ +600 +(\w+)", watched) == ["ok", "ok", "alarm", "alarm"]
-    assert from_vendor.split()[0] in ("reject", "clarify")
-    (served,) = json.loads(from_server)["predictions"]
-    assert from_python.split() == [served["decision"], "cancel", str(served["confidence"]), "cancel"]
+                serve(*mlflow.split(), port=ports["5001"], module="mlflow", env=env)
+            code = re.sub("8080|5001", lambda port: str(ports[port[0]]), code)
+            printed.append(clone(language, code, code.startswith("calibrant monitor")))
+            if "--to-label" in code:
+                fill_in(tmp_path / "new", truth)
+    *_, from_python, from_host, from_mlflow, alarm, _, _, _, from_vendor, watched = printed
+    for (answer,) in (json.loads(from_host)["answers"], json.loads(from_mlflow)["predictions"]):
+        assert from_python.split() == [answer["decision"], "cancel", str(answer["confidence"]), "cancel"]
     with (tmp_path / "decisions.csv").open(encoding="utf-8-sig") as file:
         accepted = np.array([row["decision"] == "accept" for row in csv.DictReader(file)])
     outside = np.array([label == "other" for _, label in rows])
     assert accepted[~outside].mean() > 0.7 > 0.2 > accepted[outside].mean()
+
+    verbs = [each[0] for each in commands("walkthrough.md")]
+    assert verbs[verbs.index("monitor") + 1 :][:5] == ["monitor", "run", "check", "export", "host"]
+    assert re.search(r"a topic \([^)]*baggage", alarm)
+    old, new = (Manifest.read(tmp_path / name) for name in ("bot", "bot-2"))
+    assert set(new.label_names) - set(old.label_names) == {"baggage"} and new.thresholds.on_traffic
+    wrong = [
+        each["label"] != truth[text] for text, each in zip(truth, served, strict=True) if each["decision"] == "accept"
+    ]
+    assert len(wrong) > 0.6 * len(truth) and np.mean(wrong) <= 0.03 and all(each["certified"] for each in served)
+    logged = Counter(
+        json.loads(line)["export"] for line in (tmp_path / "logs/decisions.jsonl").read_text().splitlines()
+    )
+    assert logged == {old.id: len(truth) + 1, new.id: len(truth)}
+
+    assert re.findall(r"(?m)^2026-W\d+ +600 +(\w+)", watched) == ["ok", "ok", "alarm", "alarm"]
+    assert from_vendor.split()[0] in ("reject", "clarify")
+    # The other pages take `tickets` to be the first run's classifier.
+    clone(*blocks("walkthrough.md")[0])
     run_the_other_pages(clone, tmp_path)
 
 
