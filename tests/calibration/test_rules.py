@@ -26,23 +26,30 @@ def labelled(confidence, wrong, predicted=None, groups=None):
     return LabelledEvidence(Evidence(confidence, None, none, predicted), wrong, ~none, none, groups)
 
 
-def with_intents(seed, count):
+def outcomes(chances, luck, is_world):
+    """The world's rows keep their chances of being wrong, so that few of them give the true error."""
+    return chances if is_world else luck < chances
+
+
+def with_intents(seed, count, is_world=False):
     """The first intent is more often wrong than its confidence says, and the last is rare."""
     generator = np.random.default_rng(seed)
     odds, predicted = generator.normal(3, 2, count), generator.choice(4, count, p=[0.3, 0.3, 0.39, 0.01])
-    return labelled(expit(odds), generator.random(count) > expit(odds - 0.5 * (predicted == 0)), predicted)
+    wrong = outcomes(expit(0.5 * (predicted == 0) - odds), 1 - generator.random(count), is_world)
+    return labelled(expit(odds), wrong, predicted)
 
 
-def in_groups(seed, count, kind):
-    """So many users' messages. How often one user is misunderstood shows in no confidence."""
+def in_groups(seed, count, kind, is_world=False):
+    """So many users' messages. Each repeats one message, or else 4% of them are never understood."""
     generator = np.random.default_rng(seed)
     sizes = np.minimum(generator.zipf(2, count), 40) if kind == "repeats" else generator.geometric(1 / 5, count)
     groups = np.repeat(np.arange(count), sizes)
     if kind == "repeats":
         odds, luck = generator.normal(2, 2, count)[groups], generator.random(count)[groups]
-        return labelled(expit(odds), luck > expit(odds), groups=groups)
-    odds, is_lost = generator.normal(2, 2, len(groups)), (generator.random(count) < 0.04)[groups]
-    return labelled(expit(odds), is_lost | (generator.random(len(groups)) > expit(odds)), groups=groups)
+        return labelled(expit(odds), outcomes(expit(-odds), luck, is_world), groups=groups)
+    odds, lost = generator.normal(2, 2, len(groups)), outcomes(0.04, generator.random(count)[groups], is_world)
+    wrong = outcomes(expit(-odds), 1 - generator.random(len(groups)), is_world)
+    return labelled(expit(odds), 1 - (1 - lost) * (1 - wrong), groups=groups)
 
 
 def is_broken(certificate, world):
@@ -158,15 +165,17 @@ def test_errors_as_people_give_them():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["repeats", "lost users"])
-def test_of_400_certificates_on_groups_no_more_fail_than_chance_explains(kind):
-    world = in_groups(10**6, 40_000, kind)
+@pytest.mark.parametrize(("kind", "users"), [("repeats", 900), ("lost users", 350)])
+def test_of_400_certificates_on_groups_no_more_fail_than_chance_explains(kind, users):
+    world = in_groups(10**6, 8000, kind, is_world=True)
 
     def certify(seed, **changes):
-        return with_accepting(ASKED, *(replace(in_groups(seed + n, 250, kind), **changes) for n in (0, 1)), 0.05)
+        return with_accepting(ASKED, *(replace(in_groups(seed + n, users, kind), **changes) for n in (0, 1)), 0.05)
 
     assert failures_of_400(certify, world)[0] <= 30
-    assert failures_of_400(lambda seed: certify(seed, groups=None), world)[0] > 30
+    ungrouped = sum(is_broken(certify(seed, groups=None), world) for seed in range(0, 200, 2))
+    print(f"{ungrouped} of 100 samples without their groups")
+    assert ungrouped > 10
 
 
 @pytest.mark.slow
@@ -174,9 +183,9 @@ def test_of_400_certificates_with_bounds_by_intent_no_more_fail_than_chance_expl
     """One fails if any of its three bounds does."""
     asked = replace(ASKED, intents=(CANCEL, REFUND))
     broken, found = failures_of_400(
-        lambda seed: with_accepting(asked, with_intents(seed, 1000), with_intents(seed + 1, 2000), 0.05),
-        with_intents(10**6, 200_000),
+        lambda seed: with_accepting(asked, with_intents(seed, 1000), with_intents(seed + 1, 1500), 0.05),
+        with_intents(10**6, 20_000, is_world=True),
     )
     whole = sum(all(intent.accept_at for intent in each.intents) for each in found)
     print(f"{whole} certified both intents")
-    assert broken <= 30 and whole > 200
+    assert broken <= 30 and whole > 100

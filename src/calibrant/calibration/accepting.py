@@ -1,6 +1,7 @@
 """The threshold from which to accept, or how many more labels one would take."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -38,7 +39,7 @@ class Scores:
     # Numbered from 0. None for rows that were drawn one by one.
     groups: Integers | None = None
 
-    @property
+    @cached_property
     def sizes(self) -> tuple[int, int]:
         return int((~self.apart).sum()), int(self.apart.sum())
 
@@ -61,23 +62,21 @@ class Scores:
 
     def counts(self, threshold: float, max_error: float) -> Counts:
         accepted, (inside, outside) = self.values >= threshold, self.sizes
-        kept, leaked = accepted & ~self.apart, int((accepted & self.apart).sum())
-        wrong, effect = float(self.wrong[kept].sum()), self._design_effect(kept, max_error)
-        return Counts(inside, int(kept.sum()), wrong, outside, leaked, effect)
+        kept = accepted & ~self.apart if outside else accepted
+        count, wrong = np.count_nonzero(kept), float(self.wrong @ kept)
+        leaked = np.count_nonzero(accepted) - count
+        return Counts(inside, int(count), wrong, outside, int(leaked), self._design_effect(kept, max_error))
 
     def expected(self, threshold: float, max_error: float, in_scope: float, out_of_scope: float) -> Counts:
         """The counts that so many other rows like these would give."""
-        seen = self.counts(threshold, max_error)
-        inner, outer = in_scope / max(seen.in_scope, 1), out_of_scope / max(seen.out_of_scope, 1)
-        sizes = in_scope, seen.accepted * inner, seen.wrong * inner, out_of_scope, (seen.leaked + 0.25) * outer
-        # The test on two samples takes whole rows.
-        return Counts(*(map(round, sizes) if out_of_scope else sizes), design_effect=seen.design_effect)
+        return self.counts(threshold, max_error).scaled_to(in_scope, out_of_scope)
 
     def _design_effect(self, accepted: Booleans, max_error: float) -> float:
         if self.groups is None:
             return 1.0
-        rows, wrong, apart = (np.bincount(self.groups, each) for each in (accepted, accepted * self.wrong, self.apart))
-        return max(design_effect(rows, wrong, max_error), typical_group(apart))
+        groups = self.groups[accepted]
+        effect = design_effect(np.bincount(groups).astype(float), np.bincount(groups, self.wrong[accepted]), max_error)
+        return max(effect, typical_group(np.bincount(self.groups, self.apart))) if self.sizes[1] else effect
 
 
 @dataclass(frozen=True)
@@ -135,17 +134,19 @@ def growth_needed(proposing: Scores, certifying: Scores, risk: Risk, most: int) 
     """About how many times the in-scope and the out-of-scope rows would certify. None if `most` times won't."""
     groups = None
     if proposing.groups is not None and certifying.groups is not None:
-        groups = np.r_[proposing.groups, certifying.groups]
-    columns = (np.r_[vars(proposing)[name], vars(certifying)[name]] for name in ("values", "wrong", "apart"))
-    pooled, (inside, outside) = Scores(*columns, groups), certifying.sizes
+        groups = np.r_[proposing.groups, certifying.groups + proposing.groups.max(initial=0) + 1]
+    values, wrong, apart = (
+        np.r_[vars(proposing)[name], vars(certifying)[name]] for name in ("values", "wrong", "apart")
+    )
+    pooled, (inside, outside) = Scores(values, wrong, apart, groups), certifying.sizes
     growths = [growth for growth in _GROWTHS if growth <= most]
     outside_growths = growths if risk.oos_rate else [1]
     thresholds = [*_candidates(pooled, 0.0)[::8], ANY_ANSWER]
     thresholds = [at for at in thresholds if at == ANY_ANSWER or (pooled.values >= at).sum() >= _FEWEST_TO_EXTRAPOLATE]
-    level = (1 - risk.confidence) / 4
+    seen, level = [pooled.counts(at, risk.max_error) for at in thresholds], (1 - risk.confidence) / 4
 
     def would_certify(more_in: float, more_out: float) -> bool:
-        counts = (pooled.expected(each, risk.max_error, inside * more_in, outside * more_out) for each in thresholds)
+        counts = (each.scaled_to(inside * more_in, outside * more_out) for each in seen)
         return max(more_in, more_out) > 1 and any(rough_p_value(each, risk) <= level for each in counts)
 
     for more_in in (growth for growth in growths if would_certify(growth, outside_growths[-1])):

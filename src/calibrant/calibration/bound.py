@@ -44,6 +44,14 @@ class Counts:
     # So many rows are worth one independent row.
     design_effect: float = 1.0
 
+    def scaled_to(self, in_scope: float, out_of_scope: float) -> "Counts":
+        """What so many other rows like these should give."""
+        inner, outer = in_scope / max(self.in_scope, 1), out_of_scope / max(self.out_of_scope, 1)
+        sizes = in_scope, self.accepted * inner, self.wrong * inner, out_of_scope, (self.leaked + 0.25) * outer
+        # The test on two samples takes whole rows.
+        inside, accepted, wrong, outside, leaked = map(round, sizes) if out_of_scope else sizes
+        return Counts(inside, accepted, wrong, outside, leaked, self.design_effect)
+
     def as_independent(self) -> tuple[int, int, int, int, int]:
         """In whole independent rows, rounded against a pass."""
         rows = (math.floor(each / self.design_effect) for each in (self.in_scope, self.accepted, self.out_of_scope))
@@ -59,8 +67,11 @@ class Counts:
 
 
 def typical_group(sizes: Floats) -> float:
-    """The size of the group that a row is in, on average. It is the design effect if each group acts as one."""
-    return float(sizes @ sizes / sizes.sum()) if sizes.any() else 1.0
+    """The design effect if each group acts as one: the root mean square, over rows, of the size of a row's group.
+
+    The plain mean would match the variance. But a few large groups also skew the count, and a sample often lacks them.
+    """
+    return float(np.sqrt(sizes**2 @ sizes / sizes.sum())) if sizes.any() else 1.0
 
 
 def design_effect(rows: Floats, wrong: Floats, max_error: float) -> float:
