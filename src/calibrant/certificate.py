@@ -121,7 +121,8 @@ class Certificate:
         """From an export's entry, or a row of the views `thresholds` and `certificates`."""
         stated = [field.name for field in fields(cls) if entry.get(field.name) is not None]
         given = {name: entry[name] for name in {"accept_at", *stated, *{"oos_rate"} & entry.keys()}}
-        return cls(**given | {"intents": tuple(IntentBound(**each) for each in given.get("intents", ()))})
+        given["intents"] = tuple(IntentBound(**each) for each in given.get("intents", ()))
+        return cls(**given)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"intents": [asdict(each) for each in self.intents] or None}

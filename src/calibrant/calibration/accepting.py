@@ -75,7 +75,7 @@ class Scores:
         if self.groups is None:
             return 1.0
         groups = self.groups[accepted]
-        effect = design_effect(np.bincount(groups).astype(float), np.bincount(groups, self.wrong[accepted]), max_error)
+        effect = design_effect(np.bincount(groups), np.bincount(groups, self.wrong[accepted]), max_error)
         return max(effect, typical_group(np.bincount(self.groups, self.apart))) if self.sizes[1] else effect
 
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special, stats
 
-from calibrant.arrays import Floats
+from calibrant.arrays import Floats, Integers
 
 # The part of the allowed failure rate that is spent on bounding A.
 _SPENT_ON_ACCEPTANCE = 0.04
@@ -66,7 +66,7 @@ class Counts:
         return (inside * self.wrong + leaked) / accepted if accepted else 0.0
 
 
-def typical_group(sizes: Floats) -> float:
+def typical_group(sizes: Floats | Integers) -> float:
     """The design effect if each group acts as one: the root mean square, over rows, of the size of a row's group.
 
     The plain mean would match the variance. But a few large groups also skew the count, and a sample often lacks them.
@@ -74,7 +74,7 @@ def typical_group(sizes: Floats) -> float:
     return float(np.sqrt(sizes**2 @ sizes / sizes.sum())) if sizes.any() else 1.0
 
 
-def design_effect(rows: Floats, wrong: Floats, max_error: float) -> float:
+def design_effect(rows: Floats | Integers, wrong: Floats | Integers, max_error: float) -> float:
     """How much more the count of errors varies than among independent rows, if the error is right at the limit.
 
     `rows` and `wrong` have a count for each group. The errors that were seen cluster as they were seen to. Those that

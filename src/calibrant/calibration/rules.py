@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from scipy import special
@@ -188,7 +188,7 @@ def with_counts(certificate: Certificate, certifying: LabelledEvidence) -> Certi
     evidence, groups = certifying.evidence, certifying.groups
     accepted = certificate.decide(evidence) == "accept"
 
-    def counts(rows: Booleans) -> dict[str, int]:
+    def counts(rows: Booleans) -> dict[str, Any]:
         return {"n_accepted": int(rows.sum()), "n_wrong": int(certifying.wrong[rows].sum())}
 
     return replace(
