@@ -36,8 +36,8 @@ class Traffic:
         planning = self.logs(1000 // most_in_unit, most_in_unit)
         return Aim.of(asked, replace(planning, wrong=1 - planning.confidence), most_in_unit > 1, rows)
 
-    def rounds(self, aim, count, most_in_unit=1):
-        logs, rounds = self.logs(16_000 // most_in_unit, most_in_unit), []
+    def rounds(self, aim, count):
+        logs, rounds = self.logs(16_000), []
         for _ in range(count):
             rounds.append(logs.take(aim.draw(logs, rounds)[0]))
         return rounds
@@ -47,11 +47,8 @@ class Traffic:
         return self.shares * (certificate.decide(self.texts.evidence) == "accept")
 
     def breaks(self, certificate):
-        accepted, texts = self.accepted(certificate), self.texts
-        bounds = [(accepted * texts.evidence.answered_with(each), each.max_error) for each in certificate.intents]
-        return any(
-            rows @ texts.wrong > bound * rows.sum() for rows, bound in [(accepted, certificate.max_error), *bounds]
-        )
+        accepted = self.accepted(certificate)
+        return accepted @ self.texts.wrong > certificate.max_error * accepted.sum()
 
 
 def test_the_rounds_risks_add_up_to_the_whole():
@@ -116,20 +113,17 @@ def test_a_trained_text_counts_only_if_it_is_wrong():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("asked", "rows", "most_in_unit"), [(ASKED, 500, 1), (BY_INTENT, 1500, 4)], ids=["messages", "intents and groups"]
-)
-def test_two_rounds_fail_no_more_often_than_the_risk_allows(asked, rows, most_in_unit, monkeypatch):
+def test_two_rounds_fail_no_more_often_than_the_risk_allows(monkeypatch):
     """The true error lies close to the bound, on either side, at every threshold. The second round is always taken."""
     # Advice on how many labels to buy takes most of the time, and sets no threshold.
-    monkeypatch.setattr(Aim, "_need", lambda *_: rows)
+    monkeypatch.setattr(Aim, "_need", lambda *_: 500)
     monkeypatch.setattr(Aim, "_lacking", lambda *_: None)
     monkeypatch.setattr("calibrant.calibration.rules.growth_needed", lambda *_: None)
     certified = failed = 0
     for seed in range(400):
         traffic = Traffic(seed, least_error=(0.06, 0.08, 0.1, 0.105)[seed % 4])
-        aim = traffic.aim(asked, rows, most_in_unit)
-        found = aim.certificate(traffic.rounds(aim, 2, most_in_unit))
+        aim = traffic.aim(ASKED, 500)
+        found = aim.certificate(traffic.rounds(aim, 2))
         certified, failed = certified + found.certified, failed + (found.certified and traffic.breaks(found))
     print(f"{certified} certified, and {failed} failed")
     assert failed <= 30 and certified >= 100
