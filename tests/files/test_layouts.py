@@ -1,12 +1,14 @@
 """Each known layout in the forms that its vendor writes, and expressions for those that are not known."""
 
 import csv
+import gzip
 import io
 import json
 import re
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -24,6 +26,8 @@ AT = "2026-03-02T10:00:00Z"
 
 
 def content_of(name, records):
+    if name.endswith(".gz"):
+        return gzip.compress(records.encode())
     if isinstance(records, str):
         return records.encode()
     if name.endswith(".json"):
@@ -68,7 +72,11 @@ CX = [
     {"triggerEvent": "welcome", "match": {"matchType": "EVENT"}},
     {"text": "a", "match": {"intent": {"displayName": "late"}, "matchType": "INTENT", "confidence": 0.9}},
     {"text": "42", "match": {"matchType": "PARAMETER_FILLING", "confidence": 1}},
+    {"text": "chat", "match": {"matchType": "PLAYBOOK", "confidence": 1}},
     {"transcript": "b", "match": {"matchType": "NO_MATCH", "confidence": 0.3}},
+]
+CX_NUMBERED = [
+    each | {"match": each["match"] | {"matchType": number}} for each, number in zip(CX, (6, 1, 3, 9, 4), strict=True)
 ]
 LEX = [
     {
@@ -93,6 +101,7 @@ WATSON = [
 ]
 TOP = [("a", "late"), ("b", "None")]
 SCORED = [("a", "late"), ("b", "other")]
+OWN_JSON = [json.dumps({"text": t, "intent": i, "score": 0.9}) for t, i in SCORED]
 
 
 def luis(text, intent):
@@ -117,6 +126,14 @@ FAILED = {"custom_id": "2", "response": None, "error": {"code": "batch_expired"}
 RESPONSE = {
     "output": [{"type": "reasoning"}, {"type": "message", "content": [{"text": '{"intent": "late", "score": 0.9}'}]}]
 }
+
+
+def batch(first_answer):
+    return {"in.jsonl": [request("1", "a"), request("2", "b")], "out.jsonl": [first_answer, FAILED]}, "", "m"
+
+
+STATED = '{"label": "late", "confidence": 0.9}'
+CALLED = {"output": [{"type": "reasoning"}, {"type": "function_call", "name": "route", "arguments": STATED}]}
 
 # Each says `late` to "a" with a score of 0.9, and has no answer to "b". Some have a time and an id.
 ANSWERS = {
@@ -162,6 +179,65 @@ ANSWERS = {
         "m",
     ),
     "cx bigquery": ({"t.csv": [{"request_time": AT, "response": json.dumps({"queryResult": e})} for e in CX]}, AT, ""),
+    "cx from python": ({"t.jsonl": [{"query_result": each} for each in CX_NUMBERED]}, "", ""),
+    "es by hand": ({"t.csv": "query_text,intent,intent_detection_confidence\na,late,0.9\nb,,0\n"}, "", ""),
+    "firehose": (
+        {
+            "stream-1.gz": "".join(
+                json.dumps({"logEvents": [{"id": "3" * 56, "timestamp": 5, "message": each}]})
+                for each in ["CWL CONTROL MESSAGE", *OWN_JSON]
+            )
+        },
+        "5",
+        "",
+    ),
+    "lambda's console": (
+        {"t.csv": [{"timestamp": 5, "message": e} for e in ["START RequestId: 1", *OWN_JSON, "END"]]},
+        "5",
+        "",
+    ),
+    "orchestration": (
+        {
+            "t.jsonl": [
+                {"result": {"query": t, "prediction": {"topIntent": i, "intents": {i: {"confidenceScore": 0.9}}}}}
+                for t, i in TOP
+            ]
+        },
+        "",
+        "",
+    ),
+    "pipeline from numpy": ({"t.csv": [{"text": t, "pred": str(np.array(ranked(i)))} for t, i in SCORED]}, "", ""),
+    "own answers beside a pipeline's": (
+        {
+            "t.jsonl": [
+                {"text": t, "predicted": i, "score": 0.9, "scores": ranked("refund")}
+                for t, i in [("a", "late"), ("b", None)]
+            ]
+        },
+        "",
+        "",
+    ),
+    "argilla 1 from pandas": (
+        {
+            "t.csv": [
+                {"text": t, "prediction": [("refund", 0.1), (i, 0.9)], "annotation": "", "annotation_agent": ""}
+                for t, i in SCORED
+            ]
+        },
+        "",
+        "",
+    ),
+    "argilla 1 from datasets": (
+        {
+            "t.parquet": [
+                {"text": t, "prediction": ranked(i), "annotation": "x", "annotation_agent": ""} for t, i in SCORED
+            ]
+        },
+        "",
+        "",
+    ),
+    "openai fenced": batch(completion("1", f"```json\n{STATED}\n```")),
+    "openai function call": batch({"id": "m", "custom_id": "1", "response": {"body": CALLED}}),
     "lex": ({"t.jsonl": LEX}, AT, "m"),
     "lex v1": ({"t.jsonl": LEX_V1}, "", ""),
     "cloudwatch subscription": (
@@ -278,6 +354,10 @@ def flat_responses(text, *given, question="topic"):
     }
 
 
+def feedback(text, responses):
+    return {"text": text, "label": responses, "label-suggestion": "late", "label-suggestion-metadata": {"score": 0.9}}
+
+
 PHRASES = {"late": "a a", "refund": "b"}
 UTTERANCES = [{"text": text, "intent": intent} for intent, text in (PHRASES | {"None": "c"}).items()]
 SKILL = {
@@ -313,6 +393,41 @@ LABELS = {
             "entities/item_entries_en.json": [{"value": "lamp", "synonyms": ["lamp"]}],
         },
         {},
+    ),
+    "es intents, each in one file": (
+        {
+            f"{i}.json": {"name": i, "userSays": [{"data": parts(t)}], "fallbackIntent": i == "sorry"}
+            for i, t in (PHRASES | {"sorry": "c"}).items()
+        },
+        "sorry",
+    ),
+    "labels beside cloudwatch's messages": (
+        {"t.csv": [{"message": json.dumps(LEX[0] | {"inputTranscript": t}), "label": i} for i, t in PHRASES.items()]},
+        {},
+    ),
+    "argilla from numpy": (
+        {
+            "t.csv": [
+                {key: np.array(cell) if isinstance(cell, list) else cell for key, cell in each.items()}
+                for each in ARGILLA
+            ]
+        },
+        DROPPED,
+    ),
+    "argilla feedback by key": (
+        {
+            "t.jsonl": [
+                feedback(t, {"value": ["x", i], "status": ["discarded", "submitted"]}) for i, t in PHRASES.items()
+            ]
+        },
+        {},
+    ),
+    "doccano csv for each user": (
+        {
+            "admin.csv": "id,text,label,Comments\n1,a a,late,\n2,b,refund,\n3,d,late,\n",
+            "second.csv": "id,text,label,Comments\n1,a a,late,\n2,b,,\n3,d,refund,unsure\n",
+        },
+        {"several labels": 1},
     ),
     "cx agent": (CX_AGENT, "sorry"),
     "listed intents": (
@@ -408,11 +523,7 @@ LABELS = {
     "argilla feedback": (
         {
             "t.jsonl": [
-                {
-                    "text": t,
-                    "label": [{"value": i, "status": "submitted"}, {"value": "x", "status": "discarded"}],
-                    "label-suggestion": "y",
-                }
+                feedback(t, [{"value": i, "status": "submitted"}, {"value": "x", "status": "discarded"}])
                 for i, t in PHRASES.items()
             ]
         },
@@ -442,6 +553,8 @@ LABELS = {
         {"several labels": 1},
     ),
     "doccano csv": ({"t.csv": "id,data,label\n1,c,\n2,a a,late\n3,b,refund\n4,d,late#refund\n"}, DROPPED),
+    "doccano csv, edited": ({"t.csv": "ID,Data,Label,\n2,a a,late,\n3,b,refund,\n"}, {}),
+    "label studio csv, edited": ({"t.csv": "annotation_id,annotator,Topic ,text\n1,1,late,a a\n2,1,refund,b\n"}, {}),
     "doccano intents": (
         {"t.jsonl": [{"id": t, "text": t, "cats": [i], "entities": []} for i, t in PHRASES.items()]},
         {},
@@ -470,9 +583,11 @@ def test_an_agents_zip_names_what_it_skips_and_where_picks_a_language(tmp_path):
     assert said[-1].endswith("were skipped: bot/agent.json, bot/flows/Start/Start.json")
 
 
-@pytest.mark.parametrize("tool", ["label studio", "label studio's data", "argilla"])
+@pytest.mark.parametrize("tool", ["label studio", "label studio's data", "argilla", "argilla 1"])
 def test_a_labelling_tools_file_may_hold_the_answers_too(tool, tmp_path):
     def record(text, label):
+        if tool == "argilla 1":
+            return feedback(text, [{"value": label, "status": "submitted"}])
         if tool == "argilla":
             return flat_responses(text, (label, "submitted")) | {
                 "topic.suggestion": "late",
@@ -486,6 +601,44 @@ def test_a_labelling_tools_file_may_hold_the_answers_too(tool, tmp_path):
     corpus, answers = load_answers(OwnData("t"), AnswerTable(str(path)), Reader(None))
     assert (corpus.traffic.labels.tolist(), answers.predicted.tolist()) == ([0, 1], [0, 0])
     assert answers.scores.tolist() == [0.9, 0.9]
+
+
+def test_a_suggestion_that_is_named_is_never_the_response(tmp_path):
+    path = saved(tmp_path, {"t.jsonl": [feedback("a", [{"value": "refund", "status": "submitted"}])]})
+    (answer,) = read_answers(AnswerTable(str(path), "label-suggestion"), ["late", "refund"])
+    assert answer.predicted == "late"
+
+
+@pytest.mark.parametrize(
+    ("record", "text"),
+    [
+        ({"id": 1, "data": "02/03/2026", "message": "a", "label": "late"}, None),
+        ({"id": 1, "text": "a", "category": "late", "labels": ["urgent"], "comments": []}, None),
+        ({"text": "a", "label": "late", "events": [{"event": "opened"}]}, None),
+        ({"text": "a", "label": "late", "bot.responses": ["Sorry"], "reply-suggestion": "Sorry"}, None),
+        ({"id": 1, "timestamp": 5, "message": {"text": "a"}, "label": "late"}, ["message.text"]),
+        ({"query_text": "a", "language_code": "en", "intent": "late"}, ["query_text"]),
+    ],
+)
+@pytest.mark.parametrize("name", ["t.csv", "t.jsonl"])
+def test_an_ordinary_table_has_no_layout(name, record, text, tmp_path):
+    said = []
+    (row,) = read_table(saved(tmp_path, {name: [record]}), [*text_columns(text), label_column(None)], say=said.append)
+    assert (row.cells, said) == (("a", "late"), [])
+
+
+def test_one_of_several_questions_is_taken_for_all_rows_and_named(tmp_path):
+    path = saved(tmp_path, {"t.csv": "annotation_id,annotator,category,sentiment,text\n1,1,,sad,a\n2,1,late,glad,b\n"})
+    for name, labels in ((None, ["", "late"]), ("sentiment", ["sad", "glad"])):
+        said = []
+        assert [row.cells[0] for row in read_table(path, [label_column(name)], say=said.append)] == labels
+        assert said[-1] == "the labels are those of 'category', unless `label` names 'sentiment'"
+
+
+def test_a_column_that_a_layout_hides_is_named(tmp_path):
+    path, said = saved(tmp_path, {"t.jsonl": [{"text": "a", "score": 5, "pred": ranked("late")}]}), []
+    (answer,) = read_answers(AnswerTable(str(path)), ["late"], say=said.append)
+    assert answer.score == 0.9 and "own column 'score' gave way" in said[-1]
 
 
 def test_a_file_to_label_is_not_taken_for_the_log_that_it_came_from(tmp_path):

@@ -23,7 +23,8 @@ _PROJECTIONS = ("projection", "filter_projection", "value_projection", "flatten"
 _STEPS = frozenset(("field", "index", "slice", *_PROJECTIONS))
 # Only the first part of these starts from the record.
 _CHAINS = ("subexpression", "index_expression", "pipe", *_PROJECTIONS)
-_OPENS_AS_JSON = re.compile(r"""\s*[\[{]\s*["'\[{]""")
+_OPENS_AS_JSON = re.compile(r"""\s*[\[{]\s*\(?["'\[{]""")
+_ITEM_END = re.compile(r"""('(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?|}|None)(\s++(?=['"{]|None))?""")
 _ANY: Any = {"types": []}
 
 
@@ -35,7 +36,9 @@ def folded(name: str) -> str:
 
 def from_json(value: Any) -> Any:
     """The object or list that a text holds, as JSON or as pandas writes one into a CSV. Any other value as it is."""
-    if isinstance(value, str) and (text := value.strip())[:1] + text[-1:] in ("{}", "[]"):
+    # An LLM puts its JSON in a Markdown fence.
+    text = value.strip().removeprefix("```json").strip("`").strip() if isinstance(value, str) else ""
+    if text[:1] + text[-1:] in ("{}", "[]"):
         for parse in (json.loads, _python_literal):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 if isinstance(held := parse(text), dict | list):
@@ -44,8 +47,11 @@ def from_json(value: Any) -> Any:
 
 
 def _python_literal(text: str) -> Any:
+    # NumPy prints an array without commas, and Python would read ['a' 'b'] as ['ab'].
+    text = _ITEM_END.sub(lambda item: item[1] + ("," if item[2] else ""), text)
     with warnings.catch_warnings(action="ignore"):
-        return ast.literal_eval(text)
+        # Tuples become lists.
+        return json.loads(json.dumps(ast.literal_eval(text)))
 
 
 @lru_cache(maxsize=4096)
@@ -79,6 +85,10 @@ class _Functions(Functions):  # type: ignore[misc]
     @signature({"types": ["object"]}, {"types": ["array-object"]})  # type: ignore[untyped-decorator]
     def _func_spread(self, shared: dict[str, Any], items: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return [shared | item for item in items]
+
+    @signature({"types": ["object"]}, {"types": ["array-string"]})  # type: ignore[untyped-decorator]
+    def _func_without(self, record: dict[str, Any], names: list[str]) -> dict[str, Any]:
+        return {key: value for key, value in record.items() if folded(str(key)) not in map(folded, names)}
 
     @signature({"types": ["array"]}, {"types": ["array"]})  # type: ignore[untyped-decorator]
     def _func_zip(self, first: list[Any], second: list[Any]) -> list[list[Any]]:

@@ -24,7 +24,8 @@ from calibrant.files.table_file import DAMAGE, LONGEST_CELL, Row, TableFile, as_
 _EXCEL_ROWS = 2**20
 # CloudWatch's exports, and `aws logs tail`, put a time and perhaps a stream's name before each line.
 _STAMPED = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-][\d:]+)? (?:[^\s{]+ )?(?=\{)")
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
+_DECODER = json.JSONDecoder()
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
 # [Paris](city), [Paris]{"entity": "city"}, and a list of the second kind.
 _RASA_ENTITY = re.compile(r"\[([^\[\]]+)\](?:\([^()]+\)|\{[^{}]+\}|\[\s*\{[^\[\]]+\])")
@@ -248,7 +249,13 @@ def read_json(source: TableFile) -> Iterator[Row]:
     if not ends or is_cut or is_one_row or ending == ".log" or (ends[1:] and ends[0] in ("{}", "[]")):
         yield from _json_lines(source)
         return
-    for content in _documents(source, source.whole(1024)):
+    text = source.whole(1024)
+    try:
+        documents = _documents(text)
+    except (ValueError, RecursionError) as error:
+        raise _bad_json(source, error, 1, is_line=False) from error
+    del text
+    for content in documents:
         for part, items in _lists(content, source).items():
             for number, item in enumerate(items, 1):
                 yield _row(source, item, f"{part} item {number}".strip())._replace(part=part)
@@ -259,13 +266,10 @@ def _unstamped(line: str) -> str:
 
 
 def _json_lines(source: TableFile) -> Iterator[Row]:
-    decode = json.JSONDecoder().decode
     for number, line in enumerate(source.lines(), 1):
         try:
-            item = decode(line if line[:1] == "{" else _unstamped(line))
+            items = _documents(line if line[:1] == "{" else _unstamped(line))
         except (ValueError, RecursionError) as error:
-            if not line.strip():
-                continue
             if source.is_log:
                 yield damaged_row(f"line {number}")
             elif _is_being_written(source, line):
@@ -273,28 +277,28 @@ def _json_lines(source: TableFile) -> Iterator[Row]:
             else:
                 raise _bad_json(source, error, number, is_line=True) from error
             continue
-        if type(item) is dict and DAMAGE not in line:
-            yield row_of(item, f"line {number}")
-        elif source.is_log and (DAMAGE in line or not isinstance(item, list)):
-            yield damaged_row(f"line {number}")
-        else:
-            yield _row(source, item, f"line {number}")
+        for item in items:
+            if type(item) is dict and DAMAGE not in line:
+                yield row_of(item, f"line {number}")
+            elif source.is_log and (DAMAGE in line or not isinstance(item, list)):
+                yield damaged_row(f"line {number}")
+                break
+            else:
+                yield _row(source, item, f"line {number}")
 
 
-def _documents(source: TableFile, text: str) -> Iterator[Any]:
-    """Usually one. A program that prints each response, indented, leaves one after another."""
-    decoder, end = json.JSONDecoder(), 0
-    try:
-        while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-            content, end = decoder.raw_decode(text, start)
-            yield content
-    except (ValueError, RecursionError) as error:
-        raise _bad_json(source, error, 1, is_line=False) from error
+def _documents(text: str) -> list[Any]:
+    """Usually one. Firehose, and a program that prints each response, leave one after another."""
+    documents, end = [], 0
+    while start := _NOT_SPACE.search(text, end):
+        content, end = _DECODER.raw_decode(text, start.start())
+        documents.append(content)
+    return documents
 
 
 def _is_being_written(source: TableFile, line: str) -> bool:
     """Whether it is the unfinished last line of a log. Labelled rows that end so have been damaged."""
-    is_unfinished = bool(line.strip()) and not line.endswith("\n") and not line.rstrip().endswith(("}", "]"))
+    is_unfinished = not line.endswith("\n") and not line.rstrip().endswith(("}", "]"))
     return is_unfinished and all(column.setting != "label" for column in source.wanted)
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain, islice
@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from calibrant.files.columns import ROW_KEY, USUAL, USUAL_LABEL, matches
-from calibrant.files.expressions import holds, meets_broken_json, roots, search
+from calibrant.files.expressions import from_json, holds, meets_broken_json, roots, search
 from calibrant.files.known_layouts import LAYOUTS, Layout
-from calibrant.files.table_file import Row, as_text, damaged_row, row_of
+from calibrant.files.table_file import Row, Say, as_text, damaged_row, row_of, silent
 
 # What a row may say about its label.
 OUTSIDE, PASSED, SEVERAL = "out of scope", "no submitted label", "several labels"
@@ -44,7 +44,7 @@ def project_file(path: Path) -> tuple[Path, Path | None, dict[str, str]] | None:
         if layout.file and (found := _in_project(layout, path)):
             named = found.groupdict()
             root = Path(named.pop("root"))
-            return root, root / layout.beside.format(**named) if layout.beside else None, named
+            return root, root / layout.described_in.format(**named) if layout.described_in else None, named
     return None
 
 
@@ -52,7 +52,7 @@ def _in_project(layout: Layout, path: Path) -> re.Match[str] | None:
     return re.fullmatch(layout.file, path.absolute().as_posix())
 
 
-def unwrap(rows: Iterator[Row], path: Path, say: Callable[[str], None]) -> tuple[list[Layout], Iterator[Row]]:
+def unwrap(rows: Iterator[Row], path: Path, say: Say) -> tuple[list[Layout], Iterator[Row]]:
     """The layouts that were recognised, from the outside in, and the records in the innermost that are messages."""
     layouts: list[Layout] = []
     while not layouts or not layouts[-1].gives_columns:
@@ -60,11 +60,11 @@ def unwrap(rows: Iterator[Row], path: Path, say: Callable[[str], None]) -> tuple
         if (layout := recognise((row.record for row in first), path, layouts)) is None:
             break
         layouts.append(layout)
-        rows = _messages(layout, rows, path, say) if layout.records or layout.only else rows
+        rows = _messages(layout, rows, path, say) if layout.records or layout.is_message else rows
     return layouts, rows
 
 
-def _messages(layout: Layout, rows: Iterator[Row], path: Path, say: Callable[[str], None]) -> Iterator[Row]:
+def _messages(layout: Layout, rows: Iterator[Row], path: Path, say: Say) -> Iterator[Row]:
     others = 0
     for row in rows:
         if row.is_damaged or meets_broken_json(layout.records, row.record):
@@ -73,7 +73,7 @@ def _messages(layout: Layout, rows: Iterator[Row], path: Path, say: Callable[[st
         records = search(layout.records, row.record) if layout.records else [row.record]
         records = records if isinstance(records, list) else [None]
         for number, record in enumerate(records, 1):
-            if isinstance(record, dict) and (not layout.only or holds(layout.only, record)):
+            if isinstance(record, dict) and (not layout.is_message or holds(layout.is_message, record)):
                 yield row_of(record, row.place + (f", record {number}" if records[1:2] else ""), row.part)
             else:
                 others += 1
@@ -81,18 +81,13 @@ def _messages(layout: Layout, rows: Iterator[Row], path: Path, say: Callable[[st
         say(f"{others} record(s) of {path.name} are not a person's message, and were left out")
 
 
-def with_columns(layout: Layout, rows: Iterator[Row]) -> Iterator[Row]:
+def with_columns(layout: Layout, rows: Iterator[Row], say: Say = silent) -> Iterator[Row]:
     """The layout's columns take the place of any that would be found by the same usual names."""
     first, rows = peek(rows, _SAMPLE)
-    layout, questions = _with_questions(layout, first)
-    fields = _fields(layout)
-    # A column that the layout cannot fill may be found by its name. But a short log may hold nothing but refusals.
-    sample = [_columns(layout, fields, row.record) for row in first]
-    only_refuses = not layout.label and not any(columns.get("predicted") for columns in sample)
-    needed = ("predicted", "score") if only_refuses else ()
-    filled = {name for columns in sample for name, value in columns.items() if value is not None}
-    fields = {name: expression for name, expression in fields.items() if name in filled or name in needed}
-    fields |= questions
+    layout, questions = _with_questions(layout, first, say)
+    fields = _fields(layout, first) | questions
+    for name in _hidden_columns(fields, first):
+        say(f"the file's own column {name!r} gave way to that of {layout.name}; to use it, rename it and name it")
     for row in rows:
         if row.is_damaged or any(meets_broken_json(each, row.record) for each in (layout.predicted, layout.label)):
             yield damaged_row(row.place)
@@ -102,18 +97,50 @@ def with_columns(layout: Layout, rows: Iterator[Row]) -> Iterator[Row]:
             row.header[i]: row.values[i] for i in _kept(row.header, tuple(fields), fields.get("predicted", ""))
         } | columns
         record = row.record | columns
-        about = OUTSIDE if holds(layout.outside, record) else PASSED if holds(layout.passed, row.record) else ""
+        about = (
+            OUTSIDE if holds(layout.is_outside, record) else PASSED if holds(layout.is_passed_over, row.record) else ""
+        )
         task = as_text(search(layout.task, record)) or None
         yield Row(row.place, tuple(kept), list(kept.values()), row.part, record, layout.name, about, task)
 
 
-def _fields(layout: Layout) -> dict[str, str]:
-    return {name: getattr(layout, name) for name in USUAL if getattr(layout, name)}
+def _fields(layout: Layout, first: list[Row]) -> dict[str, str]:
+    """The expressions of the columns that it gives these rows. Any other may be found by its usual name."""
+    fields = {name: getattr(layout, name) for name in USUAL if getattr(layout, name)}
+    sample = [_columns(layout, fields, row.record) for row in first]
+    filled = {name for columns in sample for name, value in columns.items() if value is not None}
+    if _have_plain_answers(first):
+        filled -= {"predicted", "score"}
+    elif not layout.label and "predicted" not in filled:
+        # A short log may hold nothing but refusals.
+        filled |= {"predicted", "score"}
+    return {name: expression for name, expression in fields.items() if name in filled}
+
+
+def _have_plain_answers(rows: list[Row]) -> bool:
+    """Whether a column such as `predicted` holds bare labels, which somebody put there to be the answers."""
+    cells = [
+        from_json(row.values[i])
+        for row in rows
+        for i in matches(row.header, USUAL["predicted"])
+        if "." not in row.header[i]
+    ]
+    return any(map(as_text, cells)) and not any(isinstance(cell, dict | list) for cell in cells)
+
+
+def _hidden_columns(fields: dict[str, str], rows: list[Row]) -> Iterator[str]:
+    """Those that have the very name of one of the layout's, and other values."""
+    for name in ("text", "label", "score"):
+        if name in fields and name not in roots(fields[name]):
+            pairs = ((row.record.get(name), search(fields[name], row.record)) for row in rows[:20])
+            if any(as_text(own) and own not in (given, as_text(given)) and [own] != given for own, given in pairs):
+                yield name
 
 
 def _columns(layout: Layout, fields: dict[str, str], record: dict[str, Any]) -> dict[str, Any]:
     columns = {name: search(expression, record) for name, expression in fields.items()}
-    return columns | {"predicted": None} if layout.refusal and holds(layout.refusal, record | columns) else columns
+    is_refusal = "predicted" in columns and holds(layout.is_refusal, record | columns)
+    return columns | {"predicted": None} if is_refusal else columns
 
 
 @lru_cache(maxsize=256)
@@ -123,17 +150,22 @@ def _kept(header: tuple[str, ...], fields: tuple[str, ...], predicted: str) -> l
     return sorted(set(range(len(header))) - set(matches(header, replaced)))
 
 
-def _with_questions(layout: Layout, first: list[Row]) -> tuple[Layout, dict[str, str]]:
-    """The label is that of the only question, or of the one with a usual name. Any other can be named."""
-    if not layout.each:
+def _with_questions(layout: Layout, first: list[Row], say: Say) -> tuple[Layout, dict[str, str]]:
+    """The layout for the only question, or for that with a label's usual name, and a column for each other one."""
+    if not layout.questions:
         return layout, {}
-    found = {name: match[1] for row in first for name in row.header if (match := re.fullmatch(layout.each, name))}
+    pattern = re.compile(layout.questions, re.IGNORECASE)
+    found = {name: match[1] for row in first for name in row.header if (match := pattern.fullmatch(name.strip()))}
     questions = sorted(set(found.values()))
     labels = {question: layout.label.replace("<question>", question) for question in questions}
     chosen = questions if len(questions) == 1 else [questions[i] for i in matches(questions, USUAL_LABEL)]
-    filled = {
-        name: getattr(layout, name).replace("<question>", chosen[0]) if len(chosen) == 1 else ""
-        for name in ("label", "predicted", "score", "passed")
+    filled: dict[str, Any] = {
+        name: expression.replace("<question>", chosen[0]) if len(chosen) == 1 else ""
+        for name, expression in vars(layout).items()
+        if "<question>" in expression
     }
     others = {question: labels[question] for question in questions if [question] != chosen}
-    return replace(layout, **filled), others | {name: labels[each] for name, each in found.items()}
+    if others and len(chosen) == 1:
+        say(f"the labels are those of {chosen[0]!r}, unless `label` names {' or '.join(map(repr, others))}")
+    # Named by its path, as `topic.responses`, a question still gives only what was submitted.
+    return replace(layout, **filled), others | {name: labels[each] for name, each in found.items() if "." in name}

@@ -20,8 +20,6 @@ from calibrant.text import mend_text
 __all__ = ["NO_ROW", "TABLE_SUFFIXES", "Record", "has_column", "read_table", "records_of", "tables_in"]
 
 TABLE_SUFFIXES = tuple(READERS)
-
-
 NO_ROW = Row("", (), ())
 
 
@@ -88,7 +86,7 @@ def _laid_out(source: TableFile) -> Iterator[Row]:
         source.say(source.path.name + READ_AS + ", in ".join(layout.name for layout in reversed(layouts)))
         if layouts[-1].joined_by and first and not has_column(first[0], source.wanted[0]):
             rows = joined(rows, layouts[-1], source)
-    return with_columns(layouts[-1], rows) if layouts and layouts[-1].gives_columns else rows
+    return with_columns(layouts[-1], rows, source.say) if layouts and layouts[-1].gives_columns else rows
 
 
 def records_of(
@@ -138,6 +136,9 @@ def _found(names: Sequence[str], row: Row) -> Any:
     """What a name that is no column gives as an expression."""
     if len(names) != 1:
         return None
+    if row.layout and names[0] in row.record:
+        # A column that gave way to the layout's, whose name may be no expression.
+        return row.record[names[0]]
     return search(names[0], row.record) if row.layout or _may_be_nested(names[0], row) else None
 
 
