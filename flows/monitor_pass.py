@@ -88,7 +88,7 @@ def run_pass(
         fresh = [
             window
             for window, (name, key) in zip(windows, keys.items(), strict=True)
-            if not _still_stands(stored.get(name), window, key, export)
+            if not _still_stands(stored.get(name), window, key, export, max(logs.quarters[name[0]]) <= window.span.last)
         ]
         rows, groups = [], []
         for found in export.assess(logs, fresh, not options.no_texts):
@@ -182,16 +182,21 @@ def _key(export: MonitoredExport, options: MonitorOptions, every: str | None, wi
     return key_of(_VERSION, window.export_id, window.export_id == export.identity, place, content)
 
 
-def _still_stands(stored: Row | None, window: Window, key: str, export: MonitoredExport) -> bool:
+def _still_stands(stored: Row | None, window: Window, key: str, export: MonitoredExport, is_latest: bool) -> bool:
     """Whether the store's result for a window is as good as a new one, or better."""
     if stored is None or stored["key"] == key:
         return stored is not None
     if window.export_id != export.identity and stored["status"] != UNJUDGED:
         # Its own export judged it. An `ok` is kept only if it was of all these messages.
         return bool(stored["status"] == ALARM or stored["n"] >= window.span.size)
-    # Rotation, or `since`, has cut off the start of the logs' first window.
+    # Rotation, or `since`, has cut off the start of the logs' first window. What is left of the latest is judged anew,
+    # unless it is too little to end an alarm.
     is_cut = window.span.starts_at and not window.before and stored["n"] > window.span.size
-    return bool(is_cut and stored["labelled"] >= (window.measured.labelled if window.measured else 0))
+    is_past = not is_latest or (stored["status"] == ALARM and window.span.size < FEWEST_MESSAGES)
+    # Release 0.2 counted repeated lines, and no unreadable ones.
+    is_comparable = stored["unreadable"] is not None
+    has_new_labels = stored["labelled"] < (window.measured.labelled if window.measured else 0)
+    return bool(is_cut and is_past and is_comparable and not has_new_labels)
 
 
 def _about(export: MonitoredExport, options: MonitorOptions, export_id: str) -> Row:

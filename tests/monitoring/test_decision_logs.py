@@ -52,6 +52,7 @@ def test_rotated_overlapping_and_cut_files_give_what_the_messages_give(passing, 
     folder = write(tmp_path / "logs/decisions.jsonl.2.gz", lines[:900])
     write(folder / "decisions.jsonl.1", [lines[879][40:], *lines[880:1700], b'{"text": "caf\xc3'])
     write(folder / "decisions.jsonl", [b'{"id": {"a": 1}\n', *lines[1690:], b"\n", b'{"level": "info"}\n'])
+    write(folder / "other.jsonl", [])
     (folder / "notes.pdf").write_bytes(b"%PDF")
     findings, _ = passing(folder)
     assert figures(findings) == figures(scored) and "cruise" in findings.now.latest["reason"]
@@ -59,12 +60,14 @@ def test_rotated_overlapping_and_cut_files_give_what_the_messages_give(passing, 
     assert all(words in str(findings.notes) for words in ("30 line(s) repeat", "3 line(s) cannot be read", "notes.pdf"))
 
 
+@pytest.mark.slow
 def test_a_decision_log_that_was_turned_into_a_table_is_not_scored_again(passing, lines, tmp_path, monkeypatch):
     monkeypatch.delattr(Predictor, "_answer")
     pandas.DataFrame(map(json.loads, lines[:600])).to_csv(tmp_path / "log.csv", index=False)
     assert figures(passing(tmp_path / "log.csv")[0]) == figures(passing(write(tmp_path / "a/b.jsonl", lines[:600]))[0])
 
 
+@pytest.mark.slow
 def test_exports_are_kept_apart_and_each_is_reported_as_it_served(passing, platt_bots, lines, tmp_path):
     old, new = platt_bots
     later = served(new, WEEKS[1:2], tmp_path)
@@ -81,12 +84,17 @@ def test_exports_are_kept_apart_and_each_is_reported_as_it_served(passing, platt
     assert str(findings.now) == "ok since 2026-W11" and len(sql(tmp_path / "store", "FROM monitor_windows")) == 2
 
 
+@pytest.mark.slow
 def test_rotation_neither_shortens_an_alarm_nor_replaces_a_whole_window_with_its_rest(passing, lines, tmp_path):
     passing(folder := write(tmp_path / "logs/decisions.jsonl", lines))
     findings, news = passing(write(folder / "decisions.jsonl", lines[2300:]), every="week")
     assert str(findings.now) == "alarm since 2026-W12" and findings.windows[0]["n"] == 600 and not news
+    quiet = [line.replace(b"2026-03-0", b"2026-03-2") for line in lines[100:400]]
+    (window,) = passing(write(folder / "decisions.jsonl", quiet), every="week")[0].windows
+    assert (window["window"], window["n"]) == ("2026-W13", 300), "other messages at the same path are judged"
 
 
+@pytest.mark.slow
 def test_a_log_without_texts_is_judged_and_cannot_be_labelled(passing, platt_bots, tmp_path):
     quiet = served(platt_bots[0], WEEKS[:2], tmp_path, log_texts=False)
     # A third of the second week is new messages that the vendor takes for one intent, with little confidence.
@@ -99,6 +107,7 @@ def test_a_log_without_texts_is_judged_and_cannot_be_labelled(passing, platt_bot
         passing(folder, to_label=tmp_path / "round")
 
 
+@pytest.mark.slow
 def test_an_audit_measures_what_was_served_and_keeps_the_callers_fields(passing, lines, tmp_path):
     folder = write(tmp_path / "logs/decisions.jsonl", lines)
     since = LogFormat(since="2026-03-23", where="channel == 'web'")
@@ -123,6 +132,7 @@ def test_a_file_that_is_rotated_while_it_is_read_gives_no_wrong_text(platt_bots,
             list(found.each())
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_lines(platt_bots, lines, tmp_path, monkeypatch):
     for module in (log_files, logs):
         monkeypatch.setattr(module, "ENTRIES_AT_ONCE", 500)

@@ -75,6 +75,7 @@ def test_a_new_topic_is_an_alarm_from_its_week_on_and_nothing_counts_twice(passi
         assert changed["accepted_error_high"] > quiet["accepted_error_high"] + 0.12
 
 
+@pytest.mark.slow
 def test_an_alarm_that_has_passed_is_not_the_status_now(passing, tmp_path):
     early = pandas.read_csv(CRUISES).assign(time="2026-02-24 10:00")
     pandas.concat([early, pandas.read_csv(QUIET)]).to_csv(tmp_path / "log.csv", index=False)
@@ -90,6 +91,7 @@ def test_windows_that_are_too_small_are_never_green(passing):
     assert all(row["accepted"] and row["accuracy"] is None for row in findings.windows)
 
 
+@pytest.mark.slow
 def test_sources_are_kept_apart(passing, tmp_path):
     for name, source in (("eu", CRUISES), ("us", QUIET)):
         pandas.read_csv(source).assign(time="2026-03-02 10:00").to_csv(tmp_path / f"{name}.csv", index=False)
@@ -121,6 +123,7 @@ def test_lines_that_cannot_be_read_are_counted_and_many_are_never_ok(passing, tm
     assert (window["n"], window["unreadable"], window["status"]) == (600, blanks + 1, status)
 
 
+@pytest.mark.slow
 def test_cleaning_the_store_during_a_pass_lets_both_finish(passing, tmp_path, monkeypatch):
     passing(QUIET)
     entries = log_files.LogFile.entries
@@ -140,6 +143,7 @@ def test_without_texts_no_word_is_stored(passing, tmp_path):
     assert not any(b"cruise" in path.read_bytes() for path in (tmp_path / "store").rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_typos_are_an_alarm(passing, tmp_path):
     logs = pandas.read_csv(QUIET)
     logs.loc[::2, "text"] = NOISES.get("keyboard").apply(list(logs.text[::2]), 3, 0)
@@ -155,7 +159,9 @@ def test_only_the_random_sample_measures_and_certifies(passing, platt_bots, tiny
     assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir())] == [0o700, 0o600, 0o600]
     audit, picked = (fill_in(folder / name) for name in ("audit.csv", "worth-labelling.csv"))
     assert len(audit) == 500 and picked.text.is_unique and not set(audit.text) & set(picked.text)
-    (window,) = passing(QUIET, labels=folder)[0].windows
+    # The logs were exported again since, with the newest first.
+    pandas.read_csv(QUIET)[::-1].to_csv(tmp_path / "again.csv", index=False)
+    (window,) = passing(tmp_path / "again.csv", labels=folder)[0].windows
     assert window["labelled"] == 500 and window["status"] == "ok"
     assert window["measured_accuracy"] == pytest.approx((audit.label == audit.predicted).mean())
     assert window["measured_oos_rate"] == pytest.approx((audit.label == "other").mean())
@@ -194,6 +200,7 @@ def test_audits_pool_over_windows_and_rounds_and_stay_until_their_labels_change(
         passing(CRUISES, labels=tmp_path / "one")
 
 
+@pytest.mark.slow
 def test_a_measurement_of_release_0_2_stays(passing, tmp_path):
     (window,) = passing(QUIET)[0].windows
     figures = {f"measured_{name}{end}": 0.6 for name in tables.MEASURED for end in ("", "_low", "_high")}

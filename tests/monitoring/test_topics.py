@@ -7,7 +7,7 @@ import pytest
 from helpers import saved_arrays
 
 import calibrant
-from calibrant.deploy.export.reference_rows import WORD, Mark, MarkCounts, mark_hash
+from calibrant.deploy.export.reference_rows import WORD, MarkCounts, mark_hash
 from calibrant.distances._texts import word_hash
 from calibrant.monitoring.topics import Said, growing_topics
 from calibrant.monitoring.windows import MonitoredExport
@@ -38,9 +38,9 @@ def test_an_export_keeps_no_rare_word_and_not_which_words_were_together(tmp_path
     folder = calibrant.export(tmp_path / "outputs.npz", tmp_path / "bot", max_error=0.1, oos_rate=0.2).folder
     with np.load(folder / "monitor.npz") as saved:
         hashes = set(saved["mark_hashes"].tolist())
-        assert all(mark_hash(Mark(WORD, word)) in hashes for word in [*common, "validation"])
+        assert all(mark_hash((WORD, word, "")) in hashes for word in [*common, "validation"])
         rare = [f"mr{name}" for name in names] + ["4111222233334444", "de89x"]
-        assert not hashes & {mark_hash(Mark(kind, word)) for word in rare for kind in range(5)}
+        assert not hashes & {mark_hash((kind, word, "")) for word in rare for kind in range(5)}
         assert (np.diff(saved["mark_hashes"]) > 0).all() and saved["mark_counts"][:, 0].sum(1).min() >= 3
         assert word_hash("e89") not in saved["trigrams"]
 
@@ -82,7 +82,7 @@ def test_repeats_are_no_topic_and_a_new_word_is_one(is_traffic):
 def test_a_topic_too_small_for_one_window_shows_in_two():
     generator = np.random.default_rng(0)
     reference = marks(texts_about(generator, 600), False)
-    first, second = (said(texts_about(generator, 10, "refund") + texts_about(generator, 340)) for _ in range(2))
+    first, second = (said(texts_about(generator, 14, "refund") + texts_about(generator, 336)) for _ in range(2))
     assert not any(topic.is_certain for topic in growing_topics(first, [], reference, None))
     assert growing_topics(second, first, reference, None)[0].is_certain
 

@@ -1,7 +1,7 @@
 """What audit labels say of the answers that were served, in one window and pooled over many."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -87,7 +87,7 @@ def read_outcomes(path: Path, logs: Logs, predictor: Predictor, known: Collectio
     if not rows:
         say(f"{path} has no labelled row of a random sample, so nothing was measured.")
         return []
-    keys = list(_keys_of(rows, logs))
+    keys = _keys_of(rows, logs)
     entries = {int(entry["key"]): entry for entry in logs.with_keys(list(filter(None, keys)))}
     earliest = min(time for quarters in logs.quarters.values() for time in quarters)
     lost = [row for row, key in zip(rows, keys, strict=True) if key not in entries and row.key not in known]
@@ -114,24 +114,31 @@ def read_outcomes(path: Path, logs: Logs, predictor: Predictor, known: Collectio
                 unknown_labels.setdefault(row.label, row.place)
             is_right = bool(number is not None and classes[number] == answered and entry["confidence"] > 0)
             accepted = bool(entry["accepted"] and entry["decided"])
-            outcomes.append(Outcome(export, key_name(key), int(entry["time"]), accepted, is_right, outside))
+            outcomes.append(Outcome(export, row.key or key_name(key), int(entry["time"]), accepted, is_right, outside))
     if unknown_labels:
         places = "; ".join(list(unknown_labels.values())[:8])
         say(f"{len(unknown_labels)} label(s) that the classifier lacks count as out of scope, as in {places}.")
     return outcomes
 
 
-def _keys_of(rows: Sequence[FilledRow], logs: Logs) -> Iterator[int]:
-    """A row without a key takes that of a message with its text and its time, if it has one. 0 stands for none."""
-    free: dict[tuple[str, int], list[int]] = defaultdict(list)
-    if wanted := {(same_text(*row.example), row.time) for row in rows if not row.key}:
-        for message in logs.each():
-            text = same_text(*message.answer.example)
-            for each in wanted & {(text, message.time), (text, NO_TIME)}:
-                free[each].append(key_number(message.key))
-        # Keys are hashes, so their order prefers no window.
-        for keys in free.values():
-            keys.sort()
-    for row in rows:
-        keys = [key_number(row.key)] if row.key else free[same_text(*row.example), row.time]
-        yield keys.pop() if keys else 0
+def _keys_of(rows: Sequence[FilledRow], logs: Logs) -> list[int]:
+    """Each row's message, or 0. One whose key is not in the logs, as after they were sorted, goes by text and time."""
+    keys = [key_number(row.key or "") for row in rows]
+    present = set(logs.with_keys(keys)["key"].tolist())
+    # A key vouches for its logs better than a text alone does.
+    sought = {
+        number: (same_text(*row.example), row.time)
+        for number, row in enumerate(rows)
+        if keys[number] not in present and (row.time != NO_TIME or not row.key)
+    }
+    free, wanted = defaultdict[tuple[str, int], list[int]](list), set(sought.values())
+    for message in logs.each() if wanted else ():
+        text = same_text(*message.answer.example)
+        for each in wanted & {(text, message.time), (text, NO_TIME)}:
+            free[each] += {key_number(message.key)} - present
+    # Keys are hashes, so their order prefers no window.
+    for found in free.values():
+        found.sort()
+    for number, each in sought.items():
+        keys[number] = free[each].pop() if free[each] else 0
+    return keys

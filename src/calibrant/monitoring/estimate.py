@@ -21,7 +21,7 @@ from calibrant.arrays import Booleans, Floats, Integers
 from calibrant.deploy.export.reference_rows import Readings, ReferenceRows
 
 _DRAWS, _PROPOSALS = 400, 2000
-_NEWTON_STEPS, _HALVINGS, _WIDEST_SHIFT = 25, 18, 40.0
+_NEWTON_STEPS, _HALVINGS, _WIDEST_SHIFT = 25, 15, 40.0
 # The columns of a cell: messages that are alike in all of these are counted together.
 _ONE, _SCOPE, _RIGHT, _CONFIDENT, _REFUSED = range(5)
 _PRIOR_SPREAD = np.array([10.0, 2.0, 2.0, 1.0, 3.0])
@@ -175,6 +175,10 @@ class TrafficMixture:
             borderline=_largest(np.hstack(gaps)),
             misspelt=_largest(-_gaps(odd[:, 0], odd_shares, usual_odd, mixed)),
         )
+
+    def oos_rate_of(self, readings: Readings) -> float:
+        """The best estimate alone."""
+        return float(self._oos_rate(self._cells_of(readings), np.full((1, len(readings)), 1 / len(readings)))[0])
 
     def _oos_rate(self, cells: Floats, shares: Floats) -> Floats:
         best, rate = self._out_of_scope[0], np.array([0.5])

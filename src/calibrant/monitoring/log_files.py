@@ -31,6 +31,7 @@ from calibrant.errors import InputError
 from calibrant.files.columns import Column, id_column, time_column
 from calibrant.files.expressions import check_condition, holds, search
 from calibrant.files.folders import BROKEN_STREAM, open_bytes
+from calibrant.files.formats import explaining
 from calibrant.files.table import read_table
 from calibrant.files.table_file import Say, silent
 from calibrant.monitoring.times import NO_TIME, read_time, zone_named
@@ -56,6 +57,7 @@ ENTRIES_AT_ONCE = 2**16
 _NOTHING = (0, 0, NO_NAME, NO_NAME, NO_NAME, 0.0, 0.0, False, False, 0, 0)
 _SCORED_AT_ONCE, _LONGEST_NAME, _MOST_NAMES = 1024, 80, 20_000
 _NO_COLUMNS = AnswerColumns(None, None, None, {})
+_TEXTS = ("text", "text_pair")
 _SERVED = ("export", "label", "confidence", "decision")
 
 
@@ -150,7 +152,7 @@ class LogFile(ABC):
 
 def open_log(path: Path, predictor: Predictor, form: LogFormat, spelling: Spelling | None) -> LogFile:
     """Without `spelling`, a table of messages is not scored."""
-    with open_bytes(path) as file, suppress(*BROKEN_STREAM):
+    with explaining(path), open_bytes(path) as file, suppress(*BROKEN_STREAM):
         # A crash or a rotation may have cut the first lines.
         first = [_parsed(file.readline(2**20)) for _ in range(8)]
         if any(line and line.keys() >= {*_SERVED} for line in first):
@@ -197,7 +199,7 @@ class DecisionLog(LogFile):
     def messages(self, rows: Container[int]) -> Iterator[tuple[int, int, Answer, Mapping[str, Any]]]:
         for row, line in self._lines(rows):
             with suppress(KeyError, TypeError, ValueError):
-                example = tuple(clean_text(str(line[name])) for name in ("text", "text_pair") if name in line)
+                example = tuple(clean_text(str(line[name])) for name in _TEXTS if line.get(name) is not None)
                 chances, score = line.get("probabilities") or {}, line.get("score")
                 chances = json.loads(chances) if isinstance(chances, str) else chances
                 predicted = self._label_of(str(line.get("predicted") or ""))

@@ -20,13 +20,15 @@ from calibrant.deploy.export.reference_rows import MESSAGES, TEXTS, Mark, MarkCo
 from calibrant.deploy.runtime.spelling import plain_words
 from calibrant.monitoring.estimate import Interval
 
-# In standard deviations, by TEXTS and by MESSAGES. Hundreds of marks are tested, and one user may repeat a message.
-_WARNING_AT, _ALARM_AT = np.array([[3.9], [6.0]]), np.array([[4.3], [7.0]])
+# For a warning and for an alarm, in standard deviations. They are high, since hundreds of marks are tested. Messages
+# need more than texts, and more again where only a few texts are behind them, since one user may repeat a message.
+_BY_TEXTS, _BY_MESSAGES, _BY_REPEATS = (3.9, 4.4), (4.3, 4.7), (6.0, 7.0)
+_TEXTS_AGREE = 2.0
 # A mark that takes two windows to show must still show in the second, and one that joins a topic must show at all.
 _STILL_THERE, _JOINS_AT = 1.5, 2.5
 _FEWEST_WITH_MARK, _LEAST_RATIO, _LEAST_GROWTH = 4, 2.0, 0.02
-# An export leaves out the marks that fewer than three texts have, so it may have met one that it lacks.
-_UNLISTED = 1.0
+# An export leaves out the marks that fewer than three texts have, so two may have had one that it lacks.
+_UNLISTED = 2.0
 # A group of whose texts this part is accepted without doubt may be a known intent that has become commoner.
 _KNOWN_FROM = 0.8
 _MOST_TOPICS, _NAMING_WORDS, _EXAMPLES, _LONGEST_EXAMPLE = 5, 3, 3, 300
@@ -72,7 +74,7 @@ def growing_topics(
         window: Its messages, or a random sample of them, in random order.
         before: The same of the window before it, if there is one.
         reference: The export's labelled rows.
-        oos_rate: The window's estimated share out of scope. A change in that alone is no topic.
+        oos_rate: The estimated share out of scope of what is counted. A change in that alone is no topic.
     """
     # A larger sample of traffic has more of its texts from the tail, whatever its topics.
     most = max(int(reference.totals[MESSAGES].sum()), 300) if reference.is_traffic else len(window) + len(before)
@@ -92,8 +94,10 @@ def growing_topics(
         with_both = (both.surprise > alone.surprise) & (alone.surprise > _STILL_THERE)
         surprise = np.where(with_both, both.surprise, alone.surprise)
         surprise[MESSAGES] *= reference.is_traffic
-        view, lead = np.unravel_index(np.argmax(surprise / _ALARM_AT), surprise.shape)
-        if surprise[view, lead] < _WARNING_AT[view, 0]:
+        by_messages = np.where(surprise[TEXTS, :, None] >= _TEXTS_AGREE, _BY_MESSAGES, _BY_REPEATS)
+        warning_at, alarm_at = np.moveaxis(np.broadcast_arrays(_BY_TEXTS, by_messages), -1, 0)
+        view, lead = np.unravel_index(np.argmax(surprise / alarm_at), surprise.shape)
+        if surprise[view, lead] < warning_at[view, lead]:
             break
         leading = (has_mark[:, [lead]].toarray().ravel() > 0) & free
         mostly_within = has_mark.T @ leading >= has_mark.T @ free / 2
@@ -104,14 +108,14 @@ def growing_topics(
         excess = (both if with_both[view, lead] else alone).excess(int(view), int(lead))
         distinct = [messages[row].text[:_LONGEST_EXAMPLE] for row in group if messages[row].text]
         topic = Topic(
-            words=_naming_words(words, typical > 0, marks[lead].word),
+            words=_naming_words(words, typical > 0, marks[lead][1]),
             nearest_intent=Counter(messages[row].nearest_intent for row in group).most_common(1)[0][0],
             # Spread over its more typical half, since the very first are often one message reworded.
             examples=tuple(distinct[:: max(len(distinct) // (2 * _EXAMPLES), 1)][:_EXAMPLES]),
             members=np.array([first_rows[messages[row].identity] for row in group]),
             share=float(now[group].sum() / len(window)),
             growth=Interval(*(excess * now[leading].sum() / len(window)).tolist()),
-            is_certain=bool(surprise[view, lead] >= _ALARM_AT[view, 0]),
+            is_certain=bool(surprise[view, lead] >= alarm_at[view, lead]),
             looks_known=bool(is_sure[group].mean() >= _KNOWN_FROM),
         )
         topics.append(topic)
@@ -137,9 +141,13 @@ class _Shares(NamedTuple):
         seen, size = (weights * free) @ has_mark, weights.sum(1, keepdims=True)
 
         def likelihood(hits: Floats, rows: Floats) -> Floats:
-            return np.asarray(xlogy(hits, hits / rows) + xlogy(rows - hits, 1 - hits / rows))
+            return np.asarray(
+                xlogy(hits, hits / rows) + xlogy(np.maximum(rows - hits, 0), np.maximum(1 - hits / rows, 1e-300))
+            )
 
-        ratio = likelihood(seen, size) + likelihood(usual, usual_size) - likelihood(seen + usual, size + usual_size)
+        # Half a message less, since the ratio overstates what a few of them show.
+        hits = np.maximum(seen - 0.5, 0)
+        ratio = likelihood(hits, size) + likelihood(usual, usual_size) - likelihood(hits + usual, size + usual_size)
         share, usual_share = seen / size, usual / usual_size
         matters = (share >= _LEAST_RATIO * usual_share) & (share - usual_share >= _LEAST_GROWTH)
         return cls(seen, size, usual, usual_size, np.sqrt(2 * np.maximum(ratio, 0)) * matters)
@@ -147,7 +155,7 @@ class _Shares(NamedTuple):
     def excess(self, view: int, mark: int) -> Floats:
         """The part of a mark's messages that was not expected, and the ends of its interval, from the log ratio."""
         seen, usual = self.seen[view, mark], self.usual[view, mark]
-        expected = usual / self.usual_size[view, 0] / (seen / self.size[view, 0])
+        expected = usual / self.usual_size[view, mark] / (seen / self.size[view, 0])
         spread = 1.96 * np.sqrt(1 / seen + 1 / (usual + 1))
         return np.asarray(np.maximum(1 - expected * np.exp([0, spread, -spread]), 0))
 
@@ -170,12 +178,15 @@ def _usual(marks: Sequence[Mark], reference: MarkCounts, oos_rate: float | None)
     """The labelled rows' counts of these marks, and their size, once they are weighted to the share out of scope."""
     own = reference.totals[MESSAGES] / reference.totals[MESSAGES].sum()
     weights = np.ones(2) if oos_rate is None or not own.all() else np.array([1 - oos_rate, oos_rate]) / own
-    # Kish's effective size, since unequal weights leave the shares less certain.
-    size, weighed = (reference.totals @ weights) ** 2 / (reference.totals @ weights**2), reference.totals @ weights
+    unlisted = np.zeros((1, 2, 2))
+    unlisted[..., weights.argmax()] = _UNLISTED
     places = dict(zip(reference.hashes.tolist(), range(len(reference.hashes)), strict=True))
-    counts = np.vstack([reference.counts @ weights * size / weighed, np.zeros(2)])
-    found = counts[[places.get(mark_hash(mark), -1) for mark in marks]].T
-    return np.minimum(np.maximum(found, _UNLISTED), size[:, None]), size[:, None]
+    counts = np.vstack([reference.counts, unlisted])[[places.get(mark_hash(mark), -1) for mark in marks]]
+    counts = np.where((counts @ weights < _UNLISTED * weights.min() + 1e-9)[..., None], unlisted, counts)
+    # A mark's share is only as certain as the rows that have it are many, so both counts are in units of their weight.
+    weighed = counts @ weights
+    unit, size = counts @ weights**2 / weighed, reference.totals @ weights
+    return (np.minimum(weighed, size) / unit).T, (size / unit).T
 
 
 def _naming_words(words: Sequence[list[str]], group: Booleans, lead: str) -> tuple[str, ...]:

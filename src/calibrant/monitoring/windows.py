@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -89,13 +90,25 @@ class Examiner:
         self.reference, self.accept_at = reference, certificate.accept_at if certificate else None
         bound = certificate.max_error if certificate else None
         self.promise = Promise(bound, certificate.oos_rate) if certificate and bound else None
+        self.is_on_traffic = bool(certificate and certificate.on_traffic)
         self.mixture = TrafficMixture(reference, self.accept_at)
+
+    @cached_property
+    def _scopeless(self) -> TrafficMixture:
+        """For logs that lack the chance of being in scope, whether or not the export gives one."""
+        readings = replace(self.reference.readings, in_scope=np.full(len(self.reference.outside), np.nan))
+        is_same = np.isnan(self.reference.readings.in_scope).all()
+        return self.mixture if is_same else TrafficMixture(replace(self.reference, readings=readings), self.accept_at)
 
     def observe(self, sample: Entries, said: Sequence[Said], before: Sequence[Said]) -> Observed:
         """`said` are the first of the `sample`, and `before` those of the window before."""
         readings = Readings(sample["confidence"], sample["in_scope"], sample["odd_words"])
-        estimate = self.mixture.estimate(readings, sample["accepted"], sample["text"])
+        mixture = self._scopeless if np.isnan(readings.in_scope).all() else self.mixture
+        estimate = mixture.estimate(readings, sample["accepted"], sample["text"])
         rate = estimate.oos_rate.value if estimate.oos_rate else None
+        if rate is not None and not self.reference.marks.is_traffic:
+            # Only texts are then counted, and those that are out of scope tend to repeat less.
+            rate = mixture.oos_rate_of(readings.take(np.unique(sample["text"], return_index=True)[1]))
         return Observed(len(sample), estimate, topics=growing_topics(said, before, self.reference.marks, rate))
 
     def conclude(self, seen: Observed, accepted: float) -> tuple[Verdict, Estimate | None]:
@@ -124,6 +137,8 @@ class MonitoredExport:
             yield "This export promises no error bound, so only a change in the traffic can raise an alarm."
         if not self.examiner.mixture.knows_scope:
             yield "This export has too few out-of-scope rows to estimate their share; label some, and export again."
+        if self.examiner.promise and not self.examiner.is_on_traffic:
+            yield "This export's bound counts each text once, so only an audit shows a frequent message that is wrong."
         if (kinds := self.reference.marks.kinds.tolist()) in ([], [WORD_IN_DOUBT]):
             yield "An earlier calibrant wrote this export, so fewer new topics can be found; export it again."
         elif WORD_IN_DOUBT not in kinds:

@@ -1,10 +1,10 @@
 """The labelled rows that an export keeps for `calibrant monitor`: figures and pooled word counts, and no text."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -19,11 +19,13 @@ from calibrant.outputs.source import Role
 from calibrant.text import same_text
 
 # A mark is counted if so many different texts have it, or else so many rows and such a share of them, as "hello" has.
-SHARED_TEXTS, _COMMON_ROWS, _COMMON_SHARE = 3, 5, 0.01
+_SHARED_TEXTS, _COMMON_ROWS, _COMMON_SHARE = 3, 5, 0.01
 # The kinds of mark, and the two ways of counting them.
 WORD, LABEL, WORD_AND_LABEL, WORD_IN_DOUBT, LABEL_IN_DOUBT = range(5)
 TEXTS, MESSAGES = range(2)
 _IN_DOUBT_BELOW = 0.9
+# Its kind, its word and its label. Either may be empty.
+Mark = tuple[int, str, str]
 _FOLDS = 5
 # Without thresholds, fewer held-out rows than this are only what a large fit left over.
 _ENOUGH_ROWS = 200
@@ -70,19 +72,26 @@ class MarkCounts:
     ) -> Self:
         """`labels` are the classifier's answers. Saved outputs may have empty texts."""
         has_texts = any(texts)
-        kinds = np.arange(5) if has_texts else np.array([LABEL, LABEL_IN_DOUBT])
-        counts: dict[int, Integers] = defaultdict(lambda: np.zeros((2, 2), np.int64))
-        seen, totals = set(), np.zeros((2, 2), np.int64)
-        for text, label, chance, side in zip(texts, labels, confidence, outside.astype(int), strict=True):
-            views = slice(MESSAGES if has_texts and same_text(text) in seen else TEXTS, None)
+        kinds = [LABEL, LABEL_IN_DOUBT, *((WORD, WORD_AND_LABEL, WORD_IN_DOUBT) if has_texts else ())]
+        # By mark and place in the counts. None is the mark that every message has.
+        tally, seen = Counter[tuple[Mark | None, int, int]](), set[str]()
+        for text, label, chance, side in zip(texts, labels, confidence, outside.astype(int).tolist(), strict=True):
+            views = (MESSAGES,) if has_texts and same_text(text) in seen else (TEXTS, MESSAGES)
             seen.add(same_text(text))
-            totals[views, side] += 1
-            for mark in marks_of(plain_words(text), label, chance < _IN_DOUBT_BELOW, kinds.tolist()):
-                counts[mark_hash(mark)][views, side] += 1
-        often = max(_COMMON_ROWS, _COMMON_SHARE * len(texts))
-        kept = sorted(mark for mark, each in counts.items() if (each.sum(1) >= (SHARED_TEXTS, often)).any())
-        found = np.array([counts[mark] for mark in kept], np.int64).reshape(-1, 2, 2)
-        return cls(np.array(kept, np.int64), found, totals, kinds, _IN_DOUBT_BELOW, is_traffic)
+            marks = marks_of(plain_words(text), label, chance < _IN_DOUBT_BELOW, kinds)
+            tally.update((mark, view, side) for mark in (None, *marks) for view in views)
+
+        def counts_of(mark: Mark | None) -> list[list[int]]:
+            return [[tally[mark, view, side] for side in (0, 1)] for view in (TEXTS, MESSAGES)]
+
+        often, counts = max(_COMMON_ROWS, _COMMON_SHARE * len(texts)), {}
+        for mark in filter(None, {mark for mark, _, _ in tally}):
+            in_texts, in_messages = own = counts_of(mark)
+            if sum(in_texts) >= _SHARED_TEXTS or sum(in_messages) >= often:
+                counts[mark_hash(mark)] = own
+        hashes = np.array(sorted(counts), np.int64)
+        found = np.array([counts[each] for each in hashes.tolist()], np.int64).reshape(-1, 2, 2)
+        return cls(hashes, found, np.array(counts_of(None)), np.array(kinds), _IN_DOUBT_BELOW, is_traffic)
 
     @classmethod
     def of_earlier_words(cls, saved: Mapping[str, Any], accept_at: float | None) -> Self:
@@ -96,24 +105,19 @@ class MarkCounts:
         return cls(hashes, counts, np.tile(np.bincount(outside, minlength=2), (2, 1)), kinds, threshold, False)
 
 
-class Mark(NamedTuple):
-    kind: int
-    word: str = ""
-    label: str = ""
-
-
 def marks_of(words: Sequence[str], label: str, is_in_doubt: bool, kinds: Collection[int]) -> list[Mark]:
     """A message's marks of these kinds."""
-    found = [Mark(LABEL, "", label), *(Mark(WORD, word) for word in words)]
-    found += [Mark(WORD_AND_LABEL, word, label) for word in words]
+    found = [(LABEL, "", label), *((WORD, word, "") for word in words)]
+    found += [(WORD_AND_LABEL, word, label) for word in words]
     if is_in_doubt:
-        found += [Mark(LABEL_IN_DOUBT, "", label), *(Mark(WORD_IN_DOUBT, word) for word in words)]
-    return [mark for mark in found if mark.kind in kinds]
+        found += [(LABEL_IN_DOUBT, "", label), *((WORD_IN_DOUBT, word, "") for word in words)]
+    return [mark for mark in found if mark[0] in kinds]
 
 
 def mark_hash(mark: Mark) -> int:
     """A word in doubt goes by the word's own hash, under which earlier exports have it."""
-    return word_hash(mark.word if mark.kind == WORD_IN_DOUBT else f"{mark.kind} {mark.word} {mark.label}")
+    kind, word, label = mark
+    return word_hash(word if kind == WORD_IN_DOUBT else f"{kind} {word} {label}")
 
 
 @dataclass(frozen=True)
