@@ -217,10 +217,20 @@ def test_messages_without_a_time_are_judged_and_measured_too(passing, tmp_path):
     pandas.concat([timed, timeless.assign(time="")]).to_csv(tmp_path / "log.csv", index=False)
     findings, news = passing(tmp_path / "log.csv", to_label=tmp_path / "round")
     assert news == ["no time"] and findings.now.status == "alarm"
-    assert "cruise" in pandas.read_csv(tmp_path / "round/worth-labelling.csv").picked_because[0]
+    offered = {text for path in (tmp_path / "round").iterdir() for text in pandas.read_csv(path).text}
+    assert {text for text in timeless.text if " cruise " in text} <= offered
     fill_in(tmp_path / "round/audit.csv", lambda rows: "unheard of")
     findings, _ = passing(tmp_path / "log.csv", labels=tmp_path / "round")
     assert sum(row["labelled"] for row in findings.windows) == 500 and "unheard" not in str(findings.notes)
+
+
+@pytest.mark.slow
+def test_a_topic_that_an_export_was_certified_with_is_no_longer_new(passing, platt_bots, tmp_path):
+    calibrant.certify(platt_bots[0], EXAMPLES / "logs/2026-03-16.csv", max_error=0.45, to_label=tmp_path / "round")
+    fill_in(tmp_path / "round/audit.csv", lambda rows: rows.predicted)
+    again = calibrant.certify(platt_bots[0], labels=tmp_path / "round", out=tmp_path / "again").folder
+    assert not passing(CRUISES, export=again)[0].groups and passing(CRUISES)[0].groups
+    assert calibrant.certify(again, labels=tmp_path / "round").certificate.certified
 
 
 @needs_shared

@@ -117,7 +117,7 @@ class Series:
                 raise RunError(" ".join([*self._notes, no_threshold(found), "Nothing was written."]))
         self._notes += _about_next_round(aim, self._labelled, found)
         if folder:
-            write_with_thresholds(self._export, predictor.manifest, found, folder)
+            write_with_thresholds(self._export, predictor.manifest, found, self._rounds[-1].topics, folder)
         return Certification(tuple(self._notes), folder, certificate=found)
 
 

@@ -4,11 +4,13 @@ import heapq
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from calibrant.calibration.aiming import Aim, Messages
 from calibrant.certificate import Certificate
+from calibrant.deploy.export.reference_rows import MarkCounts
 from calibrant.deploy.runtime.predictor import Predictor
 from calibrant.errors import InputError
 from calibrant.files.columns import matches
@@ -72,7 +74,16 @@ class Draw:
         keys = [key_of_text.setdefault(same_text(*each.answer.example), each.key) for each in messages]
         new = [each for each, key in zip(messages, keys, strict=True) if key == each.key]
         texts, ids = {each.key: each.answer.example for each in new}, [each.id for each in earlier]
-        return Round(folder, self._scorer, aim, self._group, ids, scored.take(taken), keys, texts), new
+        return Round(
+            folder, self._scorer, aim, self._group, ids, scored.take(taken), keys, texts, self._topics(scored)
+        ), new
+
+    def _topics(self, scored: Messages) -> dict[str, Any]:
+        """Of the first drawable messages, which are a random sample of the logs."""
+        rows = min(len(scored), _MOST_PLANNING)
+        texts = [" ".join(message.answer.example) for _, message in self._drawable[:rows]]
+        labels = [self._predictor.label_names[column] for column in scored.predicted[:rows].tolist()]
+        return MarkCounts.of(texts, labels, scored.confidence[:rows], np.zeros(rows, bool), is_traffic=True).to_json()
 
     def _shuffled(self, messages: Iterable[LoggedMessage]) -> Shuffled:
         units = ((seed_of(self._scorer, self._group_of(each) or [each.key]), each) for each in messages)

@@ -17,6 +17,7 @@ from calibrant.calibration.aiming import Aim, Messages, Stratum
 from calibrant.certificate import Certificate
 from calibrant.data.corpus import Example
 from calibrant.data.labels import match_label
+from calibrant.deploy.runtime.manifest import TOPICS
 from calibrant.deploy.runtime.predictor import Predictor
 from calibrant.errors import InputError
 from calibrant.files.table import tables_in
@@ -52,6 +53,8 @@ class Round:
     row_keys: Sequence[str]
     # The rows of this round's file, by their keys.
     texts: Mapping[str, Example]
+    # The `MarkCounts` of the logs, as JSON, against which the monitor will look for new topics.
+    topics: Mapping[str, Any]
 
     @cached_property
     def id(self) -> str:
@@ -79,7 +82,17 @@ class Round:
         strata = tuple(Stratum(*each) for each in entry["strata"])
         aim = Aim(Certificate.from_json(entry["asked"]), planning, entry["group"] is not None, strata)
         texts = {key: tuple(example) for key, example in entry["texts"].items()}
-        loaded = cls(path.parent, entry["scorer"], aim, entry["group"], entry["earlier"], drawn, entry["rows"], texts)
+        loaded = cls(
+            path.parent,
+            entry["scorer"],
+            aim,
+            entry["group"],
+            entry["earlier"],
+            drawn,
+            entry["rows"],
+            texts,
+            entry["topics"],
+        )
         # A later release may give a certificate more fields, which must not change the id.
         vars(loaded)["id"] = saved["id"]
         return loaded
@@ -89,7 +102,7 @@ class Round:
             return [column.tolist() for column in vars(messages).values()]
 
         aim = {"asked": self.aim.asked.to_json(), "planning": columns(self.aim.planning), "strata": self.aim.strata}
-        draw = {"drawn": columns(self.drawn), "rows": self.row_keys, "texts": self.texts}
+        draw = {"drawn": columns(self.drawn), "rows": self.row_keys, "texts": self.texts, "topics": self.topics}
         return {"scorer": self.scorer, "group": self.group, "earlier": self.earlier, **aim, **draw}
 
 
@@ -97,7 +110,8 @@ def scorer_of(predictor: Predictor) -> str:
     """Equal for exports that give every message the same label and confidence, whatever their thresholds."""
     manifest = predictor.manifest
     models = [each and each.fingerprint for each in (manifest.model, manifest.reference)]
-    return key_of(manifest.sha256, models, manifest.table and asdict(manifest.table), predictor.parts.checks_reading)
+    files = {name: digest for name, digest in manifest.sha256.items() if name != TOPICS}
+    return key_of(files, models, manifest.table and asdict(manifest.table), predictor.parts.checks_reading)
 
 
 def open_rounds(given: Sequence[Path], predictor: Predictor) -> list[Round]:

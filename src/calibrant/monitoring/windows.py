@@ -1,5 +1,6 @@
 """Windows of logs: what was served in each, and what an export makes of it."""
 
+import json
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ import numpy as np
 
 import calibrant.deploy.runtime.manifest as layout
 from calibrant.certificate import Certificate
-from calibrant.deploy.export.reference_rows import WORD_IN_DOUBT, Readings, ReferenceRows
+from calibrant.deploy.export.reference_rows import WORD_IN_DOUBT, MarkCounts, Readings, ReferenceRows
 from calibrant.deploy.runtime.predictor import Predictor
 from calibrant.errors import InputError
 from calibrant.monitoring.audit import AuditFigures
@@ -25,7 +26,8 @@ from calibrant.monitoring.verdicts import FEWEST_MESSAGES, Observed, Promise, Ve
 _MOST_ESTIMATED, _MOST_READ = 5000, 1000
 # The texts of so many windows are held at once.
 _WINDOWS_A_READ = 32
-_AUDITED, _PICKED, _PICKED_A_TOPIC = 500, 200, 40
+# Topics get most of the picked rows, since a new intent is learnt from them. They come from the latest few windows.
+_AUDITED, _PICKED, _PICKED_FROM_TOPICS, _WINDOWS_PICKED_FROM = 500, 200, 150, 3
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,9 @@ class MonitoredExport:
             )
         self.folder, self.identity, certificate = folder, self.predictor.id, self.predictor.manifest.thresholds
         self.reference = ReferenceRows.load(folder / layout.REFERENCE_ROWS, certificate and certificate.accept_at)
+        if layout.TOPICS in self.predictor.manifest.sha256:
+            topics = json.loads((folder / layout.TOPICS).read_text("utf-8"))
+            self.reference = replace(self.reference, marks=MarkCounts.from_json(topics))
         self.examiner = Examiner(self.reference, certificate)
 
     def limits(self) -> Iterator[str]:
@@ -185,16 +190,19 @@ class MonitoredExport:
             return np.asarray((entries["export"] == name_hash(self.identity)) & ~np.isin(entries["key"], taken))
 
         audited, picked, reasons = logs.sample(_AUDITED, is_open), [np.empty(0, ENTRY)], list[str]()
-        for latest in self.assess(logs, [window for window in windows if not self._why_unjudged(window)][-1:]):
+        for latest in self.assess(
+            logs, [window for window in windows if not self._why_unjudged(window)][: -_WINDOWS_PICKED_FROM - 1 : -1]
+        ):
             sample = _sample(logs, self.identity, latest.window.span)
             for topic in latest.topics:
-                picked.append(sample[topic.members[:_PICKED_A_TOPIC]])
+                picked.append(sample[topic.members])
                 reasons += [f"growing topic: {', '.join(topic.words)}"] * len(picked[-1])
         others = logs.sample(100 * _PICKED, is_open)
         doubt = np.abs(others["confidence"] - (self.examiner.accept_at or 0.5))
         entries = np.concatenate([*picked, others[np.argsort(doubt, kind="stable")]])
         firsts = np.sort(np.unique(entries["text"], return_index=True)[1])
-        rows = firsts[is_open(entries[firsts]) & ~np.isin(entries["text"][firsts], audited["text"])][:_PICKED].tolist()
+        rows = firsts[is_open(entries[firsts]) & ~np.isin(entries["text"][firsts], audited["text"])]
+        rows = np.r_[rows[rows < len(reasons)][:_PICKED_FROM_TOPICS], rows[rows >= len(reasons)]][:_PICKED]
         messages = logs.messages(np.concatenate([audited, entries[rows]]))
         if not all(message.answer.example for message in messages):
             raise InputError("these logs have messages without texts, which nobody can label; log the texts too")

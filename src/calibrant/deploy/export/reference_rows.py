@@ -93,6 +93,15 @@ class MarkCounts:
         found = np.array([counts[each] for each in hashes.tolist()], np.int64).reshape(-1, 2, 2)
         return cls(hashes, found, np.array(counts_of(None)), np.array(kinds), _IN_DOUBT_BELOW, is_traffic)
 
+    def to_json(self) -> dict[str, Any]:
+        return {name: np.asarray(values).tolist() for name, values in vars(self).items()}
+
+    @classmethod
+    def from_json(cls, entry: Mapping[str, Any]) -> Self:
+        arrays = (np.array(entry[name], np.int64) for name in ("hashes", "counts", "totals", "kinds"))
+        hashes, counts, totals, kinds = arrays
+        return cls(hashes, counts.reshape(-1, 2, 2), totals, kinds, entry["in_doubt_below"], entry["is_traffic"])
+
     @classmethod
     def of_earlier_words(cls, saved: Mapping[str, Any], accept_at: float | None) -> Self:
         """An earlier export has the words of the rows that were not accepted, each beside a row of its kind."""

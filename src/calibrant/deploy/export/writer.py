@@ -5,10 +5,11 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from calibrant._version import __version__
 from calibrant.calibration.calibrate import Calibration
@@ -102,8 +103,10 @@ def write_export(
     _publish(draft, folder)
 
 
-def write_with_thresholds(old: Path, manifest: Manifest, thresholds: Certificate, folder: Path) -> None:
-    """A copy of the export in `old`, whose `manifest` this is, that differs only in its thresholds."""
+def write_with_thresholds(
+    old: Path, manifest: Manifest, thresholds: Certificate, topics: Mapping[str, Any], folder: Path
+) -> None:
+    """A copy of the export in `old`, whose `manifest` this is, with new thresholds and their traffic's topics."""
     if folder.is_relative_to(old):
         raise InputError(f"{folder} is inside the export, which is never changed; give --out another place")
     with scratch_beside(folder) as scratch:
@@ -111,7 +114,10 @@ def write_with_thresholds(old: Path, manifest: Manifest, thresholds: Certificate
         for name in (*manifest.sha256, layout.MODEL, layout.REFERENCE_MODEL):
             if (old / name).exists():
                 (shutil.copytree if (old / name).is_dir() else shutil.copy)(old / name, draft / name)
-        replace(manifest, calibrant=__version__, thresholds=thresholds).write(draft)
+        (draft / layout.TOPICS).unlink(missing_ok=True)
+        (draft / layout.TOPICS).write_text(json.dumps(topics), "utf-8")
+        sha256 = {**manifest.sha256, layout.TOPICS: file_digest(draft / layout.TOPICS)}
+        replace(manifest, calibrant=__version__, thresholds=thresholds, sha256=sha256).write(draft)
         # It checks the copies against the manifest, since `old` may have been replaced meanwhile.
         Predictor(draft, load_models=False)
         _publish(draft, folder)

@@ -20,6 +20,8 @@ Runtime = Literal["torch", "onnx", "onnx-int8"]
 MANIFEST, CALIBRATOR, EXAMPLES = "calibrant.json", "calibrator.npz", "examples.json"
 TRAINED_ON, FITTED_ON = "trained-on.npz", "fitted-on.npz"
 REFERENCE_ROWS = "monitor.npz"
+# Only in an export that `certify` wrote: the topics of the traffic that it was certified on.
+TOPICS = "topics.json"
 MODEL, REFERENCE_MODEL = "model", "reference"
 _ID_LENGTH = 24
 
