@@ -1,116 +1,170 @@
-"""`python -m benchmarks.monitor`: the monitor on windows of test rows, beside two rivals, for docs/evidence/monitor.md.
+"""`python -m benchmarks.monitor`: the tables of docs/evidence/monitor.md. `alarms` or `scale` after it measures one.
 
-It needs CLINC_OUTPUTS, an .npz of saved outputs, and in the store a run `near` on TRAFFIC_DIR's banking77-near.
-Nothing is embedded: windows are drawn from rows that were scored once.
+The alarms are simulated on bots whose seeds, and whose new intents, played no part in the monitor's design.
 """
 
-import csv
-import os
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from pathlib import Path
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.monitor_windows import Bot, Rows, draw
-from benchmarks.study import EVIDENCE, write_tables
-from calibrant.dashboards.blocks import percent
+from benchmarks import monitor_scale
+from benchmarks.evidence import with_tables
+from benchmarks.kept import FOLDER
+from benchmarks.monitor_bots import Bot
+from calibrant.arrays import Floats, Integers
 from calibrant.dashboards.markup import markdown_table
-from calibrant.distances._texts import words_in
-from calibrant.monitoring.windows import ALARM
+from calibrant.monitoring.estimate import Estimate
+from calibrant.monitoring.log_files import ENTRY
+from calibrant.monitoring.topics import Said, Topic
+from calibrant.monitoring.verdicts import ALARM, OK, WARNING
+from calibrant.monitoring.windows import Examiner
 
-_SIZE, _RATES, _USUAL_RATE = 2000, (0.05, 0.22, 0.5), 0.22
-_WINDOWS, _UNCHANGED_WINDOWS = 20, 100
+# Each bot's data, its seed, and whether its labelled rows are a sample of its traffic.
+BOTS = (
+    ("Banking77", 1, True),
+    ("Banking77", 3, False),
+    ("CLINC150", 1, True),
+    ("CLINC150", 3, False),
+    ("curekart", 1, True),
+    ("sofmattress", 1, True),
+)
+_SIZE, _UNCHANGED, _ARRIVALS, _NEW_SHARE, _BROKEN = 350, 100, 24, 0.12, 1.5
+_OUT_OF_SCOPE_SHARES = (0.3, 0.45, 0.6, 0.75)
+_TABLES = {
+    "unchanged": ("Bound", "True error", "Warning", "Alarm", "Error of the estimate", "Interval held"),
+    "topics": ("Intents", "In one window", "Within two", "Not `ok` within two", "Interval held"),
+    "calm": ("From a new intent", "From more out of scope"),
+}
+
+
+class Judged(NamedTuple):
+    """A window, with the truth about its accepted error."""
+
+    rows: Integers
+    status: str
+    estimate: Estimate
+    topics: list[Topic]
+    error: float
+
+    @property
+    def held(self) -> bool:
+        interval = self.estimate.accepted_error
+        return interval is None or interval.low <= self.error <= interval.high
+
+
+@dataclass
+class Simulation:
+    """Windows of a bot's traffic, judged by the code that judges logs."""
+
+    bot: Bot
+    seed: int
+
+    @cached_property
+    def _examiner(self) -> Examiner:
+        return Examiner(self.bot.reference, self.bot.certificate)
+
+    @cached_property
+    def _generator(self) -> np.random.Generator:
+        return np.random.default_rng(self.seed)
+
+    @cached_property
+    def _said(self) -> list[Said]:
+        bot, identities = self.bot, np.unique(np.char.lower(self.bot.texts), return_inverse=True)[1]
+        columns = identities, bot.texts, bot.label, bot.label, bot.confidence, bot.accepted
+        return list(map(Said, *(each.tolist() for each in columns)))
+
+    def windows(self, shares: Floats, count: int) -> Iterator[Judged]:
+        """One after another, after an unchanged one."""
+        bot, before = self.bot, [self._said[row] for row in self._drawn(self.bot.usual)]
+        for _ in range(count):
+            rows, sample = self._drawn(shares), np.zeros(_SIZE, ENTRY)
+            said = [self._said[row] for row in rows]
+            for name in ("confidence", "in_scope", "accepted"):
+                sample[name] = getattr(bot, name)[rows]
+            sample["text"] = [each.identity for each in said]
+            sample["odd_words"] = [bot.reference.spelling.odd_words(each.text) for each in said]
+            seen, accepted = self._examiner.observe(sample, said, before), bot.accepted[rows]
+            verdict, estimate = self._examiner.conclude(seen, accepted.mean())
+            assert estimate
+            wrong = (accepted & ~bot.correct[rows]).sum() / max(accepted.sum(), 1)
+            yield Judged(rows, verdict.status, estimate, list(seen.topics), wrong)
+            before = said
+
+    def _drawn(self, shares: Floats) -> Integers:
+        return self._generator.choice(len(shares), _SIZE, p=shares)
+
+    def error_of(self, shares: Floats) -> float:
+        return float(shares @ (self.bot.accepted & ~self.bot.correct) / (shares @ self.bot.accepted))
+
+    def lines(self) -> dict[str, list[str]]:
+        """Its line of each table."""
+        bot, bound = self.bot, self.bot.certificate.max_error or 0
+        quiet = list(self.windows(bot.usual, _UNCHANGED))
+        statuses = Counter(window.status for window in quiet)
+        misses = [
+            abs(each.estimate.accepted_error.value - each.error) for each in quiet if each.estimate.accepted_error
+        ]
+        unchanged = [f"{bound:.0%}", f"{self.error_of(bot.usual):.1%}"]
+        unchanged += [f"{statuses[status]} of {_UNCHANGED}" for status in (WARNING, ALARM)]
+        unchanged += [f"{100 * np.mean(misses):.1f}", _count([window.held for window in quiet])]
+
+        arrivals = [bot.new_intents[number % len(bot.new_intents)] for number in range(_ARRIVALS)]
+        pairs = [list(self.windows((1 - _NEW_SHARE) * bot.usual + _NEW_SHARE * new, 2)) for new in arrivals]
+        named = np.array([[_names(window, new) for window in pair] for pair, new in zip(pairs, arrivals, strict=True)])
+        changed = [window for pair in pairs for window in pair]
+        topics = [str(len(bot.new_intents)), _count(named[:, 0].tolist()), _count(named.any(1).tolist())]
+        topics += [_count([any(window.status != OK for window in pair) for pair in pairs])]
+        topics += [_count([window.held for window in changed])]
+
+        inside, outside = (bot.usual * rows / (bot.usual @ rows) for rows in (~bot.outside, bot.outside))
+        mixes = [(1 - share) * inside + share * outside for share in _OUT_OF_SCOPE_SHARES]
+        flooded = [
+            window
+            for mix in mixes
+            if mix @ bot.outside > bot.usual @ bot.outside + 0.1
+            for window in self.windows(mix, 10)
+        ]
+        broken = ([each for each in windows if each.error >= _BROKEN * bound] for windows in (changed, flooded))
+        calm = [_count([window.status == OK for window in windows]) for windows in broken]
+        return {"unchanged": unchanged, "topics": topics, "calm": calm}
+
+
+def _names(window: Judged, new: Floats) -> bool:
+    """Whether a topic raises the alarm, and most of its texts are the new intent's."""
+    alarming = (topic for topic in window.topics if topic.is_certain and not topic.looks_known)
+    return window.status == ALARM and any((new[window.rows[topic.members]] > 0).mean() > 0.5 for topic in alarming)
+
+
+def _count(hits: list[bool]) -> str:
+    return f"{sum(hits)} of {len(hits)}"
+
+
+def alarm_tables(bots: Iterator[Bot]) -> dict[str, str]:
+    """`bots` are those that BOTS describes."""
+    tables = {name: [["Bot", "Labelled rows", *header]] for name, header in _TABLES.items()}
+    for (data, seed, on_traffic), bot in zip(BOTS, bots, strict=True):
+        for name, line in Simulation(bot, seed).lines().items():
+            tables[name].append([data, "Traffic" if on_traffic else "Curated", *line])
+            print(name, *tables[name][-1], sep=" | ", flush=True)
+    return {name: markdown_table(lines) for name, lines in tables.items()}
+
+
+def write(tables: dict[str, str]) -> None:
+    page = FOLDER.parent / "monitor.md"
+    page.write_text(with_tables(page.read_text("utf-8"), tables), "utf-8")
 
 
 def main() -> None:
-    outputs = {"CLINC150": (os.environ["CLINC_OUTPUTS"], 0.03), "Banking77": ("near", 0.1)}
-    errors = [["Dataset", "Out of scope", "Its share", "Accuracy", "Accepted error", "Mean confidence", "ATC", "Held"]]
-    alarms = [["Dataset", "Certified for", "Unchanged", "Twice the bound", "Out of scope then"]]
-    bots = {name: Bot.of(where, _USUAL_RATE, bound) for name, (where, bound) in outputs.items()}
-    for name, bot in bots.items():
-        errors += [[name, percent(rate), *mean_errors(bot, bot.test, rate)] for rate in _RATES]
-        for each in (bot, Bot.of(outputs[name][0], _RATES[0], outputs[name][1])):
-            alarms.append(
-                [name, f"{each.bound:.0%} errors at {each.rate:.0%} out of scope", *alarm_counts(each, each.test)]
-            )
-    with (Path(os.environ["TRAFFIC_DIR"]) / "banking77-near" / "test.csv").open(encoding="utf-8") as file:
-        topic_of = {_words(row["text"]): row["topic"] for row in csv.DictReader(file)}
-    with (Path(os.environ["TRAFFIC_DIR"]) / "banking77-near" / "validation.csv").open(encoding="utf-8") as file:
-        topic_of |= {_words(row["text"]): row["topic"] for row in csv.DictReader(file)}
-    near = bots["Banking77"]
-    tables = {
-        "errors": errors,
-        "alarms": alarms,
-        "typos": [["Noise", "Error of accuracy", "Alarms"], *typos(near)],
-        "topics": [["Window", "Among the first three", "Warning or alarm"], *new_topics(near, near.test, topic_of)],
-    }
-    write_tables(EVIDENCE / "monitor.md", {name: markdown_table(lines) for name, lines in tables.items()})
-
-
-def mean_errors(bot: Bot, rows: Rows, rate: float) -> list[str]:
-    """Mean absolute errors, ours and then the rivals' of accuracy, and how often our intervals held the truth."""
-    known, found, held = bot.reference, [], []
-    # Garg et al.'s threshold: as many reference rows lie above it as are right, at the certified share out of scope.
-    weights = np.where(known.outside, bot.rate / known.outside.sum(), (1 - bot.rate) / (~known.outside).sum())
-    threshold = np.quantile(
-        known.readings.confidence, 1 - weights @ known.correct, weights=weights, method="inverted_cdf"
-    )
-    for seed in range(_WINDOWS):
-        window = draw(rows, _SIZE, rate, seed)
-        estimate, confidence = bot.mixture.estimate(window.readings), window.readings.confidence
-        ours = estimate.oos_rate, estimate.accuracy, estimate.accepted_error
-        truths = window.outside.mean(), window.correct.mean(), bot.accepted_error(window)
-        pairs = [(figure, truth) for figure, truth in zip(ours, truths, strict=True) if figure]
-        rivals = confidence.mean(), (confidence > threshold).mean()
-        found.append([*(figure.value - truth for figure, truth in pairs), *(each - truths[1] for each in rivals)])
-        held += [figure.low <= truth <= figure.high for figure, truth in pairs]
-    return [*map(percent, np.abs(found).mean(0).tolist()), f"{np.mean(held):.0%}"]
-
-
-def alarm_counts(bot: Bot, rows: Rows) -> list[str]:
-    """At the certified share out of scope, and at the share that doubles the bound."""
-    unchanged = [bot.judge(draw(rows, _SIZE, bot.rate, seed))[0] for seed in range(_UNCHANGED_WINDOWS)]
-    rates = np.arange(bot.rate, 0.99, 0.01).tolist()
-    rate = next(each for each in rates if bot.accepted_error(draw(rows, 50_000, each, 0)) >= 2 * bot.bound)
-    doubled = [bot.judge(draw(rows, _SIZE, rate, seed))[0] for seed in range(_WINDOWS)]
-    counts = (f"{sum(each.status == ALARM for each in found)} of {len(found)}" for found in (unchanged, doubled))
-    return [*counts, f"{rate:.0%}"]
-
-
-def typos(bot: Bot) -> Iterator[list[str]]:
-    """Half of a window's messages are noisy copies of in-scope rows."""
-    for name, noisy in bot.noisy.items():
-        errors, alarms = [], 0
-        for seed in range(_WINDOWS):
-            window = draw(bot.test, _SIZE // 2, 2 * _USUAL_RATE, seed) + draw(noisy, _SIZE // 2, 0, seed)
-            verdict, estimate, _ = bot.judge(window)
-            errors.append(abs(estimate.accuracy.value - window.correct.mean()))
-            alarms += verdict.status == ALARM
-        yield [name, percent(float(np.mean(errors))), f"{alarms} of {_WINDOWS}"]
-
-
-def new_topics(bot: Bot, rows: Rows, topic_of: Mapping[str, str]) -> Iterator[list[str]]:
-    """Each unwanted intent in turn is taken out of the reference rows, and made 5% of a window.
-
-    It is found if it is most of one of the first three groups.
-    """
-    tested, known = (np.array([topic_of.get(_words(text), "") for text in each.texts]) for each in (rows, bot.held_out))
-    topics = sorted(set(tested) - {""})
-    for size in (_SIZE, 800):
-        found = flagged = 0
-        for seed, topic in enumerate(topics):
-            unaware = replace(bot, held_out=bot.held_out.take(np.flatnonzero(known != topic)))
-            own = draw(rows.take(np.flatnonzero(tested == topic)), size // 20, 1, seed)
-            window = own + draw(rows.take(np.flatnonzero(tested != topic)), size - size // 20, _USUAL_RATE, seed)
-            verdict, _, groups = unaware.judge(window)
-            found += any((members < size // 20).mean() > 0.5 for members in groups[:3])
-            flagged += "a topic" in verdict.reason
-        yield [f"{size:,}", f"{found} of {len(topics)}", f"{flagged} of {len(topics)}"]
-
-
-def _words(text: str) -> str:
-    return " ".join(words_in(text))
+    parts = sys.argv[1:] or ["alarms", "scale"]
+    if "alarms" in parts:
+        write(alarm_tables(Bot.of(*each) for each in BOTS))
+    if "scale" in parts:
+        write({"scale": markdown_table(monitor_scale.lines())})
 
 
 if __name__ == "__main__":

@@ -1,61 +1,66 @@
-"""`python -m benchmarks.monitor_scale EXPORT`: what a million messages cost, on an export of examples/answers.csv."""
+"""What a long decision log costs the monitor: the pass itself, and the whole command with Prefect and MLflow."""
 
-import csv
+import json
 import os
 import subprocess
 import sys
 import tempfile
+import time
+import uuid
 from datetime import datetime, timedelta
 from itertools import cycle, islice
 from pathlib import Path
 
-from benchmarks.study import EVIDENCE, write_tables
-from calibrant.dashboards.markup import markdown_table
+import calibrant
+from benchmarks.study import read_table
 
-_ANSWERS = Path(__file__).parents[1] / "examples" / "answers.csv"
-_DAYS = 30
-
-
-def main() -> None:
-    export, lines = sys.argv[1], [["Command", "Messages", "CPU seconds", "Peak memory, MB"]]
-    with tempfile.TemporaryDirectory() as scratch:
-        for command, messages in (("monitor", 100_000), ("monitor", 1_000_000), ("predict", 1_000_000)):
-            logs = _logs(Path(scratch) / f"{messages}.csv", messages)
-            watching = ["--time", "time", "--store", f"{scratch}/store-{messages}"]
-            options = watching if command == "monitor" else ["--out", f"{scratch}/decisions.csv"]
-            seconds, megabytes = _cost(command, export, str(logs), *options)
-            lines.append([f"`{command}`", f"{messages:,}", f"{seconds:.0f}", f"{megabytes:.0f}"])
-            print(lines[-1], flush=True)
-    write_tables(EVIDENCE / "monitor.md", {"scale": markdown_table(lines)})
+_EXAMPLES, _DAYS = Path(__file__).parents[1] / "examples", 30
+_PASS = """import sys; from pathlib import Path; from calibrant.flows import monitor_pass as flow
+flow.monitor_results.mirror_windows = lambda store: None
+export, logs, store = map(Path, sys.argv[1:])
+print(flow.run_pass(flow.MonitoredExport(export), flow.MonitorOptions(logs), flow.Store(store).create()).now)"""
 
 
-def _logs(path: Path, messages: int) -> Path:
-    with _ANSWERS.open(encoding="utf-8") as file:
-        answers = [(row["text"], row["predicted"], row["score"]) for row in csv.DictReader(file)]
-    first, step = datetime(2026, 3, 1), timedelta(_DAYS) / messages
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["time", "text", "predicted", "score"])
-        writer.writerows((first + row * step, *answer) for row, answer in enumerate(islice(cycle(answers), messages)))
+def lines() -> list[list[str]]:
+    """On an export of the examples' vendor. No model runs on a decision log, so any export costs the same."""
+    table = [["What", "Lines", "CPU seconds", "Seconds", "Peak memory, MB"]]
+    with tempfile.TemporaryDirectory() as name:
+        scratch, export = Path(name), os.environ.get("MONITORED_EXPORT")
+        if not export:
+            answers = {"predictions": _EXAMPLES / "answers.csv", "train": _EXAMPLES / "train.csv"}
+            calibrant.run(**answers, out_of_scope="other", store=scratch / "runs")
+            export = str(calibrant.export("latest", scratch / "bot", max_error=0.3, store=scratch / "runs").folder)
+        for size in (100_000, 1_000_000):
+            logs = _logs(export, scratch / f"{size}.jsonl", size)
+            table.append(["The pass", f"{size:,}", *_cost("-c", _PASS, export, logs, scratch / f"store-{size}")])
+            print(table[-1], flush=True)
+        command = "-m", "calibrant", "monitor", export, logs, "--store", scratch / "store"
+        table.append(["The command, on a new store", f"{size:,}", *_cost(*command)])
+    return table
+
+
+def _logs(export: str, path: Path, size: int) -> Path:
+    """The predictor's own lines, each with a new id and time."""
+    rows = read_table(_EXAMPLES / "answers.csv")
+    given = {"predicted": [row["predicted"] for row in rows], "scores": [float(row["score"]) for row in rows]}
+    calibrant.load(export, log=path).predict([row["text"] for row in rows], ids=["ID"] * len(rows), **given)
+    served = [json.dumps(json.loads(line) | {"time": "TIME"}, separators=(",", ":")) for line in path.open()]
+    first, step = datetime(2026, 3, 1), timedelta(_DAYS) / size
+    with path.open("w") as file:
+        for row, line in enumerate(islice(cycle(served), size)):
+            moment = (first + row * step).isoformat(timespec="microseconds")
+            file.write(line.replace("ID", uuid.uuid4().hex, 1).replace("TIME", f"{moment}Z", 1) + "\n")
     return path
 
 
-def _cost(*arguments: str) -> tuple[float, float]:
-    """CPU seconds of the command and the servers that it starts, and the peak memory of the largest of them."""
+def _cost(*arguments: str | Path) -> list[str]:
+    """Of Python and the servers that it starts. The memory is that of the largest of them."""
     with tempfile.TemporaryFile("w+") as said:
-        process = subprocess.Popen([sys.executable, "-m", "calibrant", *arguments], stdout=said, stderr=said)
-        _, status, usage = os.wait4(process.pid, 0)
+        start, process = time.monotonic(), subprocess.Popen([sys.executable, *arguments], stdout=said, stderr=said)
+        usage = os.wait4(process.pid, 0)[2]
         said.seek(0)
-        # An alarm exits 1 too, so a failure is told by its own line.
-        if (
-            os.waitstatus_to_exitcode(status) not in (0, 1)
-            or "calibrant: " in (text := said.read())
-            or "Traceback" in text
-        ):
-            said.seek(0)
-            raise RuntimeError(said.read())
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
-
-
-if __name__ == "__main__":
-    main()
+        # An alarm exits 1, as a failure may, so success is told by the status that it prints.
+        if " since " not in (text := said.read()):
+            raise RuntimeError(text)
+    figures = usage.ru_utime + usage.ru_stime, time.monotonic() - start, usage.ru_maxrss / 1024
+    return [f"{figure:.0f}" for figure in figures]
