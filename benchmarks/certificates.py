@@ -60,7 +60,8 @@ class Traffic:
         return Messages(self.confidence[rows], none, none * 0, np.arange(count), none, self.wrong[rows] * 1.0)
 
     def accepted(self, certificate: Certificate) -> Booleans:
-        return certificate.decide(Evidence(self.confidence, None, np.zeros(len(self.wrong), bool))) == "accept"
+        evidence = Evidence(self.confidence, None, np.zeros(len(self.wrong), bool))
+        return np.asarray(certificate.decide(evidence) == "accept")
 
     def by_hindsight(self, max_error: float) -> float:
         """The largest share that any threshold accepts within the error."""

@@ -18,7 +18,8 @@ def with_interval(figure: Row) -> str:
 def paired_gap(study: Study, ours: Cell, theirs: Cell, key: Key) -> str:
     """How much worse `ours` is on the same rows, with the interval and the verdict."""
     gap = study.gap(ours, theirs, key)
-    return "{:+.2f} ({:+.2f} to {:+.2f}), ".format(*(100 * gap[end] for end in ("gap", "low", "high"))) + gap["verdict"]
+    value, low, high = (100 * gap[end] for end in ("gap", "low", "high"))
+    return f"{value:+.2f} ({low:+.2f} to {high:+.2f}), {gap['verdict']}"
 
 
 def methods_table(study: Study, columns: Columns, cells: Sequence[Cell] = ()) -> str:

@@ -264,7 +264,7 @@ def _each_on_its_own(old: Contender, new: Contender) -> Meeting:
         f"{new.name} against {old.name}, each on its own test rows, since neither can answer the other's. "
         "A difference may come from the rows."
     )
-    return Meeting(*sides, paired=False, notes=[note])
+    return Meeting(sides[0], sides[1], paired=False, notes=[note])
 
 
 def _excused(answers: Answers, only_its: set[str], side: str) -> tuple[Answers, list[str]]:

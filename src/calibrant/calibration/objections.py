@@ -37,7 +37,7 @@ def objection(partition: Partition, spec: Spec) -> str | None:
 
 def contradiction(certificate: Certificate, test: LabelledEvidence) -> str | None:
     """Why thresholds that passed are refused all the same, if the test rows clearly break one of their bounds."""
-    accepted, rate = certificate.decide(test.evidence) == "accept", certificate.oos_rate
+    accepted, rate = certificate.decide(test.evidence) == "accept", certificate.oos_rate or 0.0
     bounds = [("the bound", accepted, certificate.max_error or 0.0)]
     bounds += [
         (f"the bound of {each.label}", accepted & test.evidence.answered_with(each), each.max_error)

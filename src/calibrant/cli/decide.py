@@ -4,6 +4,8 @@ import shlex
 from argparse import Namespace
 from itertools import groupby
 
+from rich.text import Text
+
 from calibrant import api
 from calibrant.calibration.figures import ALWAYS_SCORED
 from calibrant.calibration.regression import Change
@@ -101,7 +103,9 @@ def _print_side_by_side(rows: list[Row], which: dict[str, Row], arguments: Names
     elif shipped := sorted((row for row in rows if row["ship"]), key=lambda row: row["max_error"]):
         levels = sorted({row["max_error"] for row in rows} - {None})
         accepted = {(row["classifier"], row["max_error"]): row["test_accepted"] for row in rows if row["certified"]}
-        lines = ([plain(name), *(percent(accepted.get((name, level))) or "-" for level in levels)] for name in which)
+        lines: list[list[Text | str]] = [
+            [plain(name), *(percent(accepted.get((name, level))) or "-" for level in levels)] for name in which
+        ]
         print_figures("Percent accepted", (f"{100 * level:g}% errors" for level in levels), lines)
         say("\nThe certificates hold all at once, so pick any. For each error, this ships the one that accepts most:")
         given = {

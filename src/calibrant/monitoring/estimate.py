@@ -87,7 +87,8 @@ def _counted(values: np.ndarray, clusters: Integers) -> tuple[Floats, Floats, Fl
     """The distinct rows of `values`, how often each comes, and the `squares` of `_resampled`."""
     units, sizes = np.unique(np.column_stack([values, clusters]), axis=0, return_counts=True)
     distinct, places = np.unique(units[:, :-1], axis=0, return_inverse=True)
-    return distinct, np.bincount(places.ravel(), sizes), np.bincount(places.ravel(), sizes**2)
+    counts, squares = (np.asarray(np.bincount(places.ravel(), each), np.float64) for each in (sizes, sizes**2))
+    return distinct, counts, squares
 
 
 def _shifted_to(log_odds: Floats, shares: Floats, means: Floats) -> Floats:

@@ -163,7 +163,7 @@ class Logs:
         for earlier in self.scan(int(entries["time"].min()), int(entries["time"].max())):
             is_new &= ~np.isin(entries["key"], earlier["key"])
         self.left_out["repeat another"] += int((is_message & ~is_new).sum())
-        return entries[is_new | ~is_message]
+        return np.asarray(entries[is_new | ~is_message])
 
     def _read(self, number: int, chunks: Iterable[Entries]) -> Iterator[Message]:
         """The chunks must follow one another in the file."""

@@ -95,7 +95,7 @@ def growing_topics(
         surprise = np.where(with_both, both.surprise, alone.surprise)
         surprise[MESSAGES] *= reference.is_traffic
         by_messages = np.where(surprise[TEXTS, :, None] >= _TEXTS_AGREE, _BY_MESSAGES, _BY_REPEATS)
-        warning_at, alarm_at = np.moveaxis(np.broadcast_arrays(_BY_TEXTS, by_messages), -1, 0)
+        warning_at, alarm_at = np.moveaxis(np.stack(np.broadcast_arrays(_BY_TEXTS, by_messages)), -1, 0)
         view, lead = np.unravel_index(np.argmax(surprise / alarm_at), surprise.shape)
         if surprise[view, lead] < warning_at[view, lead]:
             break
@@ -191,7 +191,7 @@ def _usual(marks: Sequence[Mark], reference: MarkCounts, oos_rate: float | None)
 
 def _naming_words(words: Sequence[list[str]], group: Booleans, lead: str) -> tuple[str, ...]:
     """Those that most of the group's texts have, and few of the others."""
-    inside = Counter(word for row in np.flatnonzero(group) for word in words[row])
+    inside = Counter(word for row in np.flatnonzero(group).tolist() for word in words[row])
     everywhere = Counter(word for each in words for word in each if word in inside)
     telling = {word: count * (count / everywhere[word]) ** 2 for word, count in inside.items()}
     # A word of one message among several may be somebody's name.

@@ -130,7 +130,8 @@ class MonitoredExport:
                 "write it again with `calibrant export RUN --out NEW_FOLDER`"
             )
         self.folder, self.identity, certificate = folder, self.predictor.id, self.predictor.manifest.thresholds
-        self.reference = ReferenceRows.load(folder / layout.REFERENCE_ROWS, certificate and certificate.accept_at)
+        accept_at = certificate.accept_at if certificate else None
+        self.reference = ReferenceRows.load(folder / layout.REFERENCE_ROWS, accept_at)
         if layout.TOPICS in self.predictor.manifest.sha256:
             topics = json.loads((folder / layout.TOPICS).read_text("utf-8"))
             self.reference = replace(self.reference, marks=MarkCounts.from_json(topics))

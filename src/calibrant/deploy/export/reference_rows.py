@@ -109,7 +109,7 @@ class MarkCounts:
         in_doubt = saved["confidence"][saved["word_rows"]] < threshold
         hashes, places = np.unique(saved["words"][in_doubt], return_inverse=True)
         counts = np.zeros((len(hashes), 2, 2), np.int64)
-        np.add.at(counts, (places, slice(None), outside[saved["word_rows"][in_doubt]]), 1)
+        np.add.at(counts.swapaxes(1, 2), (places, outside[saved["word_rows"][in_doubt]]), 1)
         kinds = np.array([WORD_IN_DOUBT] if len(saved["words"]) else [], np.int64)
         return cls(hashes, counts, np.tile(np.bincount(outside, minlength=2), (2, 1)), kinds, threshold, False)
 

@@ -113,7 +113,7 @@ def run_as_contender(outputs: ModelOutputs, method: str, origin: Callable[[], Or
         made_by.model.folder()
         signals = list(map(source.fitted, calibration.signals))
         reading = source.training_texts if "unreadable" in source.columns else None
-        model, reference = (each and CachedModel(each) for each in (made_by.model, made_by.reference))
+        model, reference = (CachedModel(each) if each else None for each in (made_by.model, made_by.reference))
         return _Pipeline(calibration.calibrator, signals, reading, reference).with_model(model)
 
     return Contender.of(outputs.name, calibration, answering=answering, notes=outputs.warnings)
