@@ -100,10 +100,16 @@ class Logs:
         return (entries for chunk in self._chunks if len(entries := chunk.between(first, last)))
 
     def sample(self, count: int, where: Callable[[Entries], Booleans]) -> Entries:
-        """Messages at random, in random order."""
+        """Messages at random, in random order.
+
+        They have the highest keys. A window's topics are found among its lowest, and an audit must not use those up.
+        """
         found = np.empty(0, ENTRY)
         for entries in self.scan():
-            found = lowest_keys(found, entries[(entries["kind"] == MESSAGE) & where(entries)], count)
+            entries = entries[(entries["kind"] == MESSAGE) & where(entries)]
+            entries["key"] = ~entries["key"]
+            found = lowest_keys(found, entries, count)
+        found["key"] = ~found["key"]
         return found
 
     def messages(self, entries: Entries) -> list[Message]:

@@ -190,7 +190,7 @@ class MonitoredExport:
         def is_open(entries: Entries) -> np.ndarray:
             return np.asarray((entries["export"] == name_hash(self.identity)) & ~np.isin(entries["key"], taken))
 
-        audited, picked, reasons = logs.sample(_AUDITED, is_open), [np.empty(0, ENTRY)], list[str]()
+        picked, reasons = [np.empty(0, ENTRY)], list[str]()
         for latest in self.assess(
             logs, [window for window in windows if not self._why_unjudged(window)][: -_WINDOWS_PICKED_FROM - 1 : -1]
         ):
@@ -199,6 +199,8 @@ class MonitoredExport:
                 picked.append(sample[topic.members])
                 reasons += [f"growing topic: {', '.join(topic.words)}"] * len(picked[-1])
         others = logs.sample(100 * _PICKED, is_open)
+        # An audit of all the messages of a short log would leave none from which to learn a new topic.
+        audited = others[: min(_AUDITED, len(others) - len(others) // 3) if reasons else _AUDITED]
         doubt = np.abs(others["confidence"] - (self.examiner.accept_at or 0.5))
         entries = np.concatenate([*picked, others[np.argsort(doubt, kind="stable")]])
         firsts = np.sort(np.unique(entries["text"], return_index=True)[1])
