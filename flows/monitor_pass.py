@@ -219,6 +219,10 @@ def _write_rows_to_label(
 def _findings(
     export: MonitoredExport, options: MonitorOptions, recorded: Recorded, names: list[tuple[str, str]], notes: list[str]
 ) -> Findings:
+    if options.no_texts:
+        # Results of earlier passes may have some.
+        windows, groups = (list(map(monitor_results.wordless, rows)) for rows in (recorded.windows, recorded.groups))
+        recorded = replace(recorded, windows=windows, groups=groups)
     stored = {(row["export_id"], row["window"]): row for row in recorded.windows}
     windows = [stored[name] for name in names]
     groups = [row for row in recorded.groups if (row["export_id"], row["window"]) in set(names)]
@@ -228,7 +232,10 @@ def _findings(
     # An alarm may have begun before the oldest file that is left.
     start = own[0]["starts_at"]
     earlier = [row for row in recorded.windows if row["export_id"] == export.identity and row["starts_at"] and start]
-    now = Now.of([*(row for row in earlier if row["starts_at"] < start), *own])
+    later = _served_since(windows, own)
+    now = Now.of([*(row for row in earlier if row["starts_at"] < start), *own, *later])
+    if later:
+        notes.append(f"warning: this export has served nothing since {later[0]['window']}; give the one that has.")
     if (last := max(own, key=lambda row: row["pooled_labelled"] or 0))["pooled_accepted_error"] is not None:
         error, low, high = (last[f"pooled_accepted_error{end}"] for end in ("", "_low", "_high"))
         notes.append(
@@ -240,3 +247,11 @@ def _findings(
         began = now.since["starts_at"] and now.since["starts_at"].astimezone(zone_named(options.form.timezone))
         notes.append(f"To draw an audit, add {f'--since {began:%Y-%m-%d} ' if began else ''}--to-label FOLDER.")
     return Findings(windows, groups, notes, now)
+
+
+def _served_since(windows: list[Row], own: list[Row]) -> list[Row]:
+    """The windows after an export's last, as its own folder leaves them: a pass may go on after it was replaced."""
+    last = max((row["starts_at"] for row in own if row["starts_at"]), default=None)
+    later = {row["starts_at"]: row for row in windows if last and row["starts_at"] and row["starts_at"] > last}
+    unjudged = {"status": UNJUDGED, "accuracy": None, "reason": "another export served it"}
+    return [later[start] | unjudged for start in sorted(later)]

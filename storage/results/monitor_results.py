@@ -122,7 +122,7 @@ def forget_old_words(store: Store, dry_run: bool) -> list[Row]:
         for path in (path for name in ("groups", "windows") for path in check_table(store, f"monitor_{name}").sound):
             table = pq.ParquetFile(path).read()
             before = table.to_pylist()
-            after = [row if (row["run_id"], row["key"]) in kept else _wordless(row) for row in before]
+            after = [row if (row["run_id"], row["key"]) in kept else wordless(row) for row in before]
             if after != before:
                 removed[path] = _text_bytes(before) - _text_bytes(after)
                 if not dry_run:
@@ -134,7 +134,8 @@ def forget_old_words(store: Store, dry_run: bool) -> list[Row]:
     return [{"path": path.relative_to(store.root).as_posix(), "bytes": size} for path, size in removed.items()]
 
 
-def _wordless(row: Row) -> Row:
+def wordless(row: Row) -> Row:
+    """A window or a group without any word of a message."""
     return (
         {**row, "reason": without_words(row["reason"])} if "reason" in row else {**row, "topic": None, "examples": []}
     )

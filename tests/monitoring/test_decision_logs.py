@@ -85,6 +85,35 @@ def test_exports_are_kept_apart_and_each_is_reported_as_it_served(passing, platt
 
 
 @pytest.mark.slow
+def test_a_replaced_export_is_not_ok_for_ever_and_its_words_are_not_shown_without_texts(
+    passing, platt_bots, lines, tmp_path
+):
+    later = served(platt_bots[1], WEEKS[1:], tmp_path)[::20]
+    findings, _ = passing(folder := write(tmp_path / "logs/decisions.jsonl", lines[:600] + later), every="week")
+    assert findings.windows[0]["status"] == "ok" and str(findings.now) == "unjudged since 2026-W11"
+    assert "has served nothing since 2026-W11" in str(findings.notes)
+
+    write(folder / "decisions.jsonl", lines[1800:] + later)
+    assert "cruise" in str(passing(folder, every="week")[0])
+    findings, _ = passing(folder, export=platt_bots[1], every="week", no_texts=True)
+    assert findings.groups and "a topic near" in str(findings) and "cruise" not in str(findings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("messages", "audited", "fewest"), [(450, 300, 5), (2400, 500, 90)])
+def test_an_audit_leaves_a_new_topics_messages_to_learn_from(passing, lines, tmp_path, messages, audited, fewest):
+    one_day = []
+    for row, line in enumerate(map(json.loads, (2 * lines[1200:])[-messages:]), 1):
+        reworded = {"text": f"{line['text']} {row}", "text_hash": None} if "cruise" in line["text"] else {}
+        one_day.append(json.dumps(line | reworded | {"id": row, "time": "2026-03-23"}).encode() + b"\n")
+    folder = write(tmp_path / "logs/decisions.jsonl", one_day)
+    passing(folder, to_label=tmp_path / "round")
+    audit, picked = (pandas.read_csv(tmp_path / "round" / name) for name in ("audit.csv", "worth-labelling.csv"))
+    assert len(audit) == audited and not set(audit.text) & set(picked.text)
+    assert picked.picked_because.str.contains("cruise").sum() >= fewest
+
+
+@pytest.mark.slow
 def test_rotation_neither_shortens_an_alarm_nor_replaces_a_whole_window_with_its_rest(passing, lines, tmp_path):
     passing(folder := write(tmp_path / "logs/decisions.jsonl", lines))
     findings, news = passing(write(folder / "decisions.jsonl", lines[2300:]), every="week")
@@ -116,7 +145,7 @@ def test_an_audit_measures_what_was_served_and_keeps_the_callers_fields(passing,
     assert audit.time.min() >= "2026-03-23" and set(audit.channel) == {"web"} and set(audit.id) == {"m1"}
     audit.assign(label=audit.predicted).to_csv(tmp_path / "round/audit.csv", index=False)
     (window,) = passing(folder, since, labels=tmp_path / "round")[0].windows
-    assert (window["labelled"], window["measured_accepted_error"]) == (500, 0)
+    assert (window["labelled"], window["measured_accepted_error"]) == (400, 0)
     assert window["status"] == "warning" and "cruise" in window["reason"], "the audit shows that the bound holds"
     with pytest.raises(InputError, match="no messages that --where keeps"):
         passing(folder, LogFormat(where="channel == 'app'"))

@@ -132,12 +132,17 @@ def test_the_audits_interval_holds_however_often_one_looks():
         ("alarm unjudged alarm unjudged unjudged", "alarm since 0"),
         ("ok ok unjudged", "ok since 0"),
         ("ok unjudged unjudged", "unjudged since 1"),
+        ("warning unjudged", "warning since 0"),
+        ("warning unjudged unjudged", "unjudged since 1"),
+        ("ok unreadable", "warning since 1"),
+        ("alarm unreadable", "alarm since 0"),
         ("unjudged", "unjudged since 0"),
     ],
 )
 def test_the_status_is_about_now(statuses, now):
+    small = {"unjudged": {"accuracy": None}, "unreadable": {"accuracy": None, "status": "warning"}}
     windows = [
-        {"window": number, "starts_at": number + 1, "status": status, "accuracy": None if status == "unjudged" else 0.9}
+        {"window": number, "starts_at": number + 1, "status": status, "accuracy": 0.9} | small.get(status, {})
         for number, status in enumerate(statuses.split())
     ]
     assert str(Now.of(windows)) == now

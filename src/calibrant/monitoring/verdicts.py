@@ -100,7 +100,7 @@ def _unknown_labels(seen: Observed) -> Iterator[Verdict]:
     if count := sum(seen.unknown_labels.values()):
         labels = sorted(seen.unknown_labels, key=lambda label: (-seen.unknown_labels[label], label))
         named = ", ".join(map(repr, labels[:_MOST_NAMED])) + (" and others" if labels[_MOST_NAMED:] else "")
-        reason = f"{count:,} answer(s) have a label that the export lacks, {named}, and are all rejected"
+        reason = f"{count:,} answer(s) have a label that the export lacks, {named}, and none is accepted"
         yield from _past(Interval.counted(count, seen.size), _UNKNOWN_LABELS, reason)
 
 
@@ -167,8 +167,10 @@ class Now(NamedTuple):
         if timeless := [row for row in windows if not row["starts_at"] and row["status"] == ALARM]:
             return cls(timeless[0], timeless[0])
         examined = [row for row in timed if row["accuracy"] is not None or row["status"] == ALARM]
-        # A window that has just begun hides nothing, but neither does an old `ok` speak for windows that nobody judged.
-        if not examined or (examined[-1]["status"] == OK and examined[-1] not in timed[-2:]):
+        # A window that has just begun hides no alarm. Any other status does not speak for later windows that nobody
+        # judged, or for one that is small because its lines cannot be read.
+        is_outdated = not examined or examined[-1] not in timed[-2:] or timed[-1]["status"] == WARNING
+        if is_outdated and not (examined and examined[-1]["status"] == ALARM):
             examined = list(timed)
         run = list(takewhile(lambda row: row["status"] == examined[-1]["status"], reversed(examined)))
         return cls(run[0], run[-1])

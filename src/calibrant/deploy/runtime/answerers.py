@@ -257,7 +257,7 @@ def _class_numbers(predicted: Any, names: Sequence[str], out_of_scope: Sequence[
     labels = [said(str(label)) for label in predicted]
     number_of = {label: match_label(label, names) for label in dict.fromkeys(labels) if label is not None}
     for label in (label for label, number in number_of.items() if number is None):
-        warnings.warn(f"this export knows no label {label!r}, so it rejects every such answer", stacklevel=5)
+        warnings.warn(f"this export knows no label {label!r}, so it accepts no such answer", stacklevel=5)
     numbers = (None if label is None else number_of[label] for label in labels)
     return np.array([OUT_OF_SCOPE if number is None else number for number in numbers], np.int64)
 
