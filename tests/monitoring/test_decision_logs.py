@@ -100,7 +100,7 @@ def test_a_replaced_export_is_not_ok_for_ever_and_its_words_are_not_shown_withou
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("messages", "audited", "fewest"), [(450, 300, 5), (2400, 500, 90)])
+@pytest.mark.parametrize(("messages", "audited", "fewest"), [(450, 300, 5), (2400, 500, 150)])
 def test_an_audit_leaves_a_new_topics_messages_to_learn_from(passing, lines, tmp_path, messages, audited, fewest):
     one_day = []
     for row, line in enumerate(map(json.loads, (2 * lines[1200:])[-messages:]), 1):

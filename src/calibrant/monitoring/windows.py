@@ -13,6 +13,7 @@ import calibrant.deploy.runtime.manifest as layout
 from calibrant.certificate import Certificate
 from calibrant.deploy.export.reference_rows import WORD_IN_DOUBT, MarkCounts, Readings, ReferenceRows
 from calibrant.deploy.runtime.predictor import Predictor
+from calibrant.deploy.runtime.spelling import plain_words
 from calibrant.errors import InputError
 from calibrant.monitoring.audit import AuditFigures
 from calibrant.monitoring.estimate import Estimate, Interval, TrafficMixture
@@ -190,7 +191,7 @@ class MonitoredExport:
         def is_open(entries: Entries) -> np.ndarray:
             return np.asarray((entries["export"] == name_hash(self.identity)) & ~np.isin(entries["key"], taken))
 
-        picked, reasons = [np.empty(0, ENTRY)], list[str]()
+        picked, reasons, by_word = [np.empty(0, ENTRY)], list[str](), dict[str, str]()
         for latest in self.assess(
             logs, [window for window in windows if not self._why_unjudged(window)][: -_WINDOWS_PICKED_FROM - 1 : -1]
         ):
@@ -198,7 +199,13 @@ class MonitoredExport:
             for topic in latest.topics:
                 picked.append(sample[topic.members])
                 reasons += [f"growing topic: {', '.join(topic.words)}"] * len(picked[-1])
+                by_word = dict.fromkeys(topic.words[:1], reasons[-1]) | by_word
         others = logs.sample(100 * _PICKED, is_open)
+        # A topic was found in a few hundred messages. Its most telling word finds more of it among the rest.
+        for row, text in enumerate(logs.texts(others[:_MOST_ESTIMATED]) if by_word else ()):
+            if word := next((word for word in plain_words(text) if word in by_word), None):
+                picked.append(others[row : row + 1])
+                reasons.append(by_word[word])
         # An audit of all the messages of a short log would leave none from which to learn a new topic.
         audited = others[: min(_AUDITED, len(others) - len(others) // 3) if reasons else _AUDITED]
         doubt = np.abs(others["confidence"] - (self.examiner.accept_at or 0.5))
