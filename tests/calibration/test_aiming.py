@@ -97,6 +97,14 @@ def test_a_rare_intent_gets_rows_of_its_own_and_too_few_are_counted():
     assert not traffic.accepted(found)[traffic.texts.predicted == 0].any()
 
 
+def test_an_intent_that_is_out_of_reach_leaves_the_other_labels_their_rows():
+    hopeless = replace(ASKED, intents=(IntentBound("cancel", 0, 0.0001),))
+    needs, few, many = (
+        [stratum.size for stratum in Traffic(0, steepness=0.2).aim(hopeless, rows).strata] for rows in (None, 600, 2000)
+    )
+    assert needs[0] == 2000 and few == [300, 300] and many == [2000 - needs[1], needs[1]]
+
+
 def test_groups_are_drawn_whole():
     traffic = Traffic(0)
     aim, logs = traffic.aim(ASKED, 500, 6), traffic.logs(2000, 6)

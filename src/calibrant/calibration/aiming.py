@@ -111,7 +111,7 @@ class Aim:
         members = aim._members(planning)
         needs = np.array([aim._need(each, limit) for each, limit in zip(members, limits, strict=True)])
         if rows is not None and needs.any():
-            needs = np.diff(np.r_[0, needs.cumsum() * rows // needs.sum()])
+            needs = _divided(rows, needs)
         sizes = (math.ceil(need / _rows_a_unit(each)) for need, each in zip(needs.tolist(), members, strict=True))
         return replace(aim, strata=tuple(map(Stratum, floors, sizes)))
 
@@ -225,6 +225,13 @@ def _strata_of(asked: Certificate, evidence: Evidence) -> Integers:
     for at, intent in enumerate(asked.intents):
         strata[evidence.answered_with(intent)] = at
     return strata
+
+
+def _divided(rows: int, needs: Integers) -> Integers:
+    """By need. But nothing is certified unless the last stratum is, so no needy intent may take its half."""
+    others = max(math.ceil(rows * needs[-1] / needs.sum()), min(needs[-1], rows // 2))
+    intents = needs[:-1].cumsum() * (rows - others) // max(needs[:-1].sum(), 1)
+    return np.diff(np.r_[0, intents, rows])
 
 
 def _floor(scores: Floats, max_error: float) -> float:
