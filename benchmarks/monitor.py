@@ -117,7 +117,7 @@ class Simulation:
         pairs = [list(self.windows((1 - _NEW_SHARE) * bot.usual + _NEW_SHARE * new, 2)) for new in arrivals]
         named = np.array([[_names(window, new) for window in pair] for pair, new in zip(pairs, arrivals, strict=True)])
         changed = [window for pair in pairs for window in pair]
-        topics = [str(len(bot.new_intents)), _count(named[:, 0].tolist()), _count(named.any(1).tolist())]
+        topics = [str(len(bot.new_intents)), _count(named[:, 0].tolist()), _count([bool(pair.any()) for pair in named])]
         topics += [_count([any(window.status != OK for window in pair) for pair in pairs])]
         topics += [_count([window.held for window in changed])]
 

@@ -27,8 +27,8 @@ def lines() -> list[list[str]]:
     with tempfile.TemporaryDirectory() as name:
         scratch, export = Path(name), os.environ.get("MONITORED_EXPORT")
         if not export:
-            answers = {"predictions": _EXAMPLES / "answers.csv", "train": _EXAMPLES / "train.csv"}
-            calibrant.run(**answers, out_of_scope="other", store=scratch / "runs")
+            answers, train = _EXAMPLES / "answers.csv", _EXAMPLES / "train.csv"
+            calibrant.run(predictions=answers, train=train, out_of_scope="other", store=scratch / "runs")
             export = str(calibrant.export("latest", scratch / "bot", max_error=0.3, store=scratch / "runs").folder)
         for size in (100_000, 1_000_000):
             logs = _logs(export, scratch / f"{size}.jsonl", size)
@@ -42,8 +42,9 @@ def lines() -> list[list[str]]:
 def _logs(export: str, path: Path, size: int) -> Path:
     """The predictor's own lines, each with a new id and time."""
     rows = read_table(_EXAMPLES / "answers.csv")
-    given = {"predicted": [row["predicted"] for row in rows], "scores": [float(row["score"]) for row in rows]}
-    calibrant.load(export, log=path).predict([row["text"] for row in rows], ids=["ID"] * len(rows), **given)
+    texts, predicted, scores = ([row[column] for row in rows] for column in ("text", "predicted", "score"))
+    bot = calibrant.load(export, log=path)
+    bot.predict(texts, predicted=predicted, scores=list(map(float, scores)), ids=["ID"] * len(rows))
     served = [json.dumps(json.loads(line) | {"time": "TIME"}, separators=(",", ":")) for line in path.open()]
     first, step = datetime(2026, 3, 1), timedelta(_DAYS) / size
     with path.open("w") as file:

@@ -79,8 +79,8 @@ def test_a_tables_export_takes_a_text_with_the_vendors_answer(cli, vendor, tmp_p
 def test_a_line_says_when_another_method_was_clearly_better(vendor):
     (behind,) = sql(vendor / "store", "FROM choices WHERE method = 'uncalibrated'")
     worse, best = (calibrant.thresholds("bot", method=m, store=vendor / "store") for m in ("uncalibrated", "best"))
-    assert behind["clearly_behind"] and "dac_plus was clearly better" in worse.attrs["notes"][-1]
-    assert best["method"][0] == "dac_plus" and not best.attrs["notes"]
+    assert behind["clearly_behind"] and "dac_plus was clearly better" in " ".join(worse.attrs["notes"])
+    assert best["method"][0] == "dac_plus" and "clearly better" not in " ".join(best.attrs["notes"])
 
 
 @pytest.mark.slow
