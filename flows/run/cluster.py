@@ -1,5 +1,7 @@
 """Steps on a Dask cluster whose workers offer the resource GPU or CPU and share the store's folder."""
 
+import asyncio
+import logging
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -31,6 +33,7 @@ class ClusterRunner(StepRunner):
     def __init__(self, store: Store, address: str) -> None:
         super().__init__(store)
         self._address = address
+        logging.getLogger("distributed.client").addFilter(_is_no_cancellation)
         try:
             self._client = self._stack.enter_context(Client(address, timeout=_CONNECT_SECONDS, set_as_default=False))
         except (OSError, ValueError) as error:
@@ -111,6 +114,11 @@ class ClusterRunner(StepRunner):
     def _no_worker(self, role: WorkerRole) -> str:
         command = f"dask worker {self._address} --resources {role}=1"
         return f"no Dask worker offers the role {role}; start one with `{command}`"
+
+
+def _is_no_cancellation(record: logging.LogRecord) -> bool:
+    """A client that is closed while it looks for its lost scheduler logs a traceback of that."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
 
 
 def _fault_on_worker(store: str, settings: dict[str, Any], version: str) -> str | None:

@@ -165,6 +165,28 @@ def test_of_400_certificates_no_more_fail_on_messages_than_chance_explains(steps
     assert broken <= 30 and seed < 1200 and over_rejected <= stats.binom.ppf(0.99, seed, 0.05)
 
 
+def test_rare_labels_that_only_the_sample_makes_classes_do_not_flatter_the_bound():
+    """Of 500 equally common labels, 30% of the answers are wrong. Those that no row has as its truth are refusals."""
+    certified = {False: [], True: []}
+    for seed in range(6):
+        generator = np.random.default_rng(seed)
+        truth = generator.integers(500, size=400)
+        said = np.where(generator.random(400) < 0.3, generator.integers(500, size=400), truth)
+        names, labels = np.unique(truth, return_inverse=True)
+        predicted = np.where(np.isin(said, names), np.searchsorted(names, said), -1)
+        columns = answers_as_columns(predicted, generator.uniform(0.5, 1, 400), None, len(names))
+        sets = [
+            RowSet(name, role, labels, columns.__getitem__, has_texts=False)
+            for name, role in (("calibration", Role.FIT), ("test", Role.EVALUATE))
+        ]
+        classes = Classes((*map(str, names), "other"), tuple(range(len(names))), (len(names),))
+        for is_corrected, found in certified.items():
+            sampling = Sampling(is_traffic=True, came_with_answers=is_corrected)
+            source = OutputSource(classes, sets, frozenset({*columns, "chance"}), frozenset(), sampling)
+            found.append(calibrate(source, Spec("uncalibrated", max_error=0.28, picked=False)).certificate.certified)
+    assert any(certified[False]) and not any(certified[True])
+
+
 def test_the_order_of_a_samples_rows_changes_no_certificate():
     world = world_of(3, 10)
     drawn = np.random.default_rng(0).choice(TEXTS, 1000, p=world[0])

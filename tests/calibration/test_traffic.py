@@ -13,6 +13,7 @@ import calibrant
 from calibrant.arrays import unit_length
 from calibrant.calibration import calibrate as calibrating
 from calibrant.calibration.candidates import ModelOutputs
+from calibrant.calibration.contenders import Contender, meet
 from calibrant.calibration.partition import Partition
 from calibrant.calibration.spec import Spec
 from calibrant.calibrators._dac_plus_reference import Memory
@@ -180,6 +181,16 @@ def test_no_row_is_scored_by_a_calibrator_that_saw_it_or_its_repeat():
     inside, outside = (calibration.scored[name].score for name in ("test", "out_of_scope"))
     assert 0.35 < auroc(inside, outside) < 0.62
     assert np.ptp(expit(np.r_[inside, outside])) < 0.6
+
+
+def test_against_a_certified_export_a_run_learns_from_as_few_rows_as_the_export_did(monkeypatch):
+    source, shares, fit = traffic_source(*simulated_traffic(0, 200)), [], calibrating.fit
+    run = Contender.of("run", calibrating.calibrate(source, Spec("platt")))
+    answers = lambda rows, chosen: (rows.read("logits")[chosen].argmax(1), rows.read("score")[chosen])  # noqa: E731
+    export = Contender("export", run.columns, max_error=0.1, answering=lambda _: answers)
+    monkeypatch.setattr(calibrating, "fit", lambda *given: shares.append(given[-1].mean()) or fit(*given))
+    meet(export, run)
+    assert shares == pytest.approx([0.5, 0.5], abs=0.02)
 
 
 def test_leaving_an_entry_out_of_the_memory_is_never_having_had_it():

@@ -63,18 +63,23 @@ class Calibration:
         """Every evaluated set, by a fit that saw none of its rows. On traffic, that is a fit without the row's fold."""
         return self._scored(with_probabilities=False)
 
+    @cached_property
+    def scored_by_halves(self) -> dict[str, Scored]:
+        """As `scored`, but on traffic each fit has half of the rows, as that of a certified export has."""
+        return self._scored(with_probabilities=False, fold_count=2)
+
     def figures(self, scoring: Scoring) -> list[Figure]:
         noisy = [rows.name for rows in self.source.having(Role.EVALUATE) if rows.noise]
         takes_metrics = scoring.metrics and isinstance(self.method, Calibrator)
         return all_figures(self._scored(with_probabilities=True) if takes_metrics else self.scored, scoring, noisy)
 
-    def _scored(self, with_probabilities: bool) -> dict[str, Scored]:
+    def _scored(self, with_probabilities: bool, fold_count: int = _TRAFFIC_FOLDS) -> dict[str, Scored]:
         sets, partition = self.source.having(Role.EVALUATE), self.partition
         if not any(rows.name == TEST for rows in sets):
             raise InputError("there are no in-scope test rows to score on; save test_logits and test_labels too")
         folds = []
         if self.source.sampling.is_traffic:
-            folds = list(out_of_fold(partition, self.spec, ~partition.unlabelled, _TRAFFIC_FOLDS, partition.usable))
+            folds = list(out_of_fold(partition, self.spec, ~partition.unlabelled, fold_count, partition.usable))
         return {rows.name: self._score(rows, folds, with_probabilities) for rows in sets}
 
     def _score(self, rows: RowSet, folds: list[tuple["Calibration", Booleans]], with_probabilities: bool) -> Scored:

@@ -18,7 +18,7 @@ from calibrant.calibrators._base import Sample
 from calibrant.certificate import Certificate, Evidence, IntentBound
 from calibrant.data.labels import match_label
 from calibrant.errors import InputError, unknown_name
-from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, UNLABELLED_SET, RowSet
+from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, UNLABELLED_SET, Role, RowSet
 from calibrant.signals import REFERENCE, Signal
 
 # The thresholds whose decisions are counted for the report. Confident models crowd just below 1.
@@ -58,7 +58,7 @@ class Certifier:
                 f"the bound of {intent.label}, {intent.max_error:g}, is looser than the overall {spec.max_error:g}, "
                 "which covers it too; state the loosest bound overall, and the stricter ones by intent"
             )
-        rows, shares = (self._proposing, self.certifying), self.partition.source.sampling.validation_shares
+        rows, shares = (self._proposing, self._testing), self.partition.source.sampling.validation_shares
         found = with_accepting(asked, *rows, 1 - spec.confidence, oos_rate=spec.oos_rate, shares=shares)
         return self._completed(found)
 
@@ -71,7 +71,7 @@ class Certifier:
 
     def _lines(self, asked: Certificate, spec: Spec) -> Iterator[Certificate]:
         shares = self.partition.source.sampling.validation_shares
-        return table_of(asked, self._proposing, self.certifying, oos_rate=spec.oos_rate, shares=shares)
+        return table_of(asked, self._proposing, self._testing, oos_rate=spec.oos_rate, shares=shares)
 
     def _asked(self, spec: Spec) -> Certificate:
         """All that is known before any row is tested."""
@@ -139,6 +139,22 @@ class Certifier:
     @cached_property
     def _proposing(self) -> LabelledEvidence:
         return self._judged(self.method.forgetting_own_rows(), self.partition.by_set(self.partition.proposing))
+
+    @cached_property
+    def _testing(self) -> LabelledEvidence:
+        """The certifying rows as the thresholds are tested on them.
+
+        A table's answer is a refusal unless some row has it as its true label. So where only certifying rows make a
+        label a class, its right answers are bound to be there. They are left out, and its wrong ones count.
+        """
+        source, rows, sample = self.partition.source, self.certifying, self._certifying_sample
+        has_refusals = np.isin(sample.logits.argmax(1), source.classes.refusals).any()
+        if not (source.sampling.came_with_answers and has_refusals) or "probabilities" in source.columns:
+            return rows
+        known = [self.partition.labels[self.partition.fitting], *(each.labels for each in source.having(Role.TRAIN))]
+        is_own_witness = sample.correct & ~np.isin(sample.labels, np.concatenate(known))
+        confidence = np.where(is_own_witness, 0.0, rows.evidence.confidence)
+        return replace(rows, evidence=replace(rows.evidence, confidence=confidence))
 
     @cached_property
     def _certifying_sample(self) -> Sample:

@@ -77,6 +77,8 @@ class Contender:
     # Its way to answer another side's rows. It raises InputError, with the remedy, if it has none.
     answering: Callable[[OutputSource], Answering] | None = None
     notes: Sequence[str] = ()
+    # Whether its own sample of traffic is scored by fits on half of it.
+    by_halves: bool = False
 
     @classmethod
     def of(cls, name: str, calibration: Calibration, **more: Any) -> Self:
@@ -106,7 +108,9 @@ class Contender:
         """To its test rows. On a sample of traffic, each row's confidence is from a fit without its text."""
         if self.calibration is None:
             return Answers(self.named([]), self.named([]), np.empty(0))
-        scored, source, sets = self.calibration.scored, self.calibration.source, self.test_sets
+        source, sets = self.calibration.source, self.test_sets
+        is_halved = self.by_halves and source.sampling.is_traffic
+        scored = self.calibration.scored_by_halves if is_halved else self.calibration.scored
         labels, said, confidence = (
             np.concatenate([getattr(scored[rows.name], column) for rows in sets])
             for column in ("labels", "predicted", "traffic_confidence")
@@ -145,6 +149,10 @@ def meet(old: Contender, new: Contender) -> Meeting:
     old = replace(old, columns=tuple(_as_spelt_by(new.columns, name) for name in old.columns))
     if not (old.calibration and new.calibration) and old.intents.isdisjoint(new.intents):
         raise InputError(f"{old.name} and {new.name} have no label in common; check two models of the same task")
+    # A certified calibrator has learnt from half of its sample, so its rival must not learn from more.
+    exports = [side for side in (old, new) if side.calibration is None]
+    if all(side.max_error is not None for side in exports or (old, new)):
+        old, new = replace(old, by_halves=True), replace(new, by_halves=True)
     meeting = _on_same_rows(old, new) or _each_on_its_own(old, new)
     was, old_notes = _excused(meeting.old, old.intents - new.intents, "old")
     now, new_notes = _excused(meeting.new, new.intents - old.intents, "new")
