@@ -36,6 +36,10 @@ def contents(folder):
     return {path: path.is_file() and (file_digest(path), path.stat().st_mtime_ns) for path in folder.rglob("*")}
 
 
+def as_summed_in_any_order(rows):
+    return [pytest.approx(row, abs=1e-6) for row in rows]
+
+
 def spoil(path):
     content = bytearray(path.read_bytes())
     content[len(content) // 3] ^= 1
@@ -148,7 +152,7 @@ def test_a_grid_split_by_seed_is_the_whole_grid(cli, trained_parts, tmp_path):
     before = [sql(store, view) for view in views]
     assert not to_compute(whole, store)
     record_run(whole, store)
-    assert [sql(store, view) for view in views] == before
+    assert [sql(store, view) for view in views] == list(map(as_summed_in_any_order, before))
 
 
 @pytest.mark.slow
@@ -214,7 +218,7 @@ def test_overlapping_parts_give_the_figures_of_the_whole(cli, tmp_path):
     for name in "ab":
         calibrant.merge(tmp_path / name, store=tmp_path / "c")
     for view in (FIGURES, "SELECT * EXCLUDE (run_id) FROM leaderboard ORDER BY ALL"):
-        assert sql(tmp_path / "c", view) == [pytest.approx(row, abs=1e-6) for row in sql(tmp_path / "whole", view)]
+        assert sql(tmp_path / "c", view) == as_summed_in_any_order(sql(tmp_path / "whole", view))
     (tmp_path / "again.yaml").write_text(cli("suite", "own", "--store", tmp_path / "c")[0])
     assert "0 step(s) to run" in cli("plan", tmp_path / "again.yaml", "--store", tmp_path / "c")[1]
 
@@ -264,7 +268,7 @@ def test_results_without_artifacts_stand_beside_a_later_run(cli, trained_parts, 
         assert "only its results" in cli(*command, "--seed", 0, "--store", store, expect=2)
     board = "FROM leaderboard WHERE suite = 'own' ORDER BY ALL"
     record_run(content | {"name": "again"}, store)
-    assert sql(store, board) == sql(folder / "rival", board)
+    assert sql(store, board) == as_summed_in_any_order(sql(folder / "rival", board))
 
 
 @pytest.mark.slow
