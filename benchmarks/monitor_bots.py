@@ -90,7 +90,7 @@ class Bot:
         source = OutputSource(Classes.in_order(tuple(trained)), sets, known, known, Sampling(is_traffic=on_traffic))
         calibration = _certified(source, None if on_traffic else _OUT_OF_SCOPE)
         arrivals = [shares((messages.intents == each) & ~messages.is_phrase, _TEXTS_OF_NEW) for each in new]
-        sent = np.vstack([traffic, *arrivals]).any(0)
+        sent = np.asarray(np.vstack([traffic, *arrivals]).any(0))
         sample = source.sample(rows_of("sent", Role.EVALUATE, sent), calibration.signals)
         evidence = Evidence.of(calibration.calibrator, sample.logits, sample.distances, np.zeros(len(sample), bool))
         reference, certificate = reference_rows_of(calibration), calibration.certificate

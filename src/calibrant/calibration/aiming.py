@@ -231,7 +231,7 @@ def _divided(rows: int, needs: Integers) -> Integers:
     """By need. But nothing is certified unless the last stratum is, so no needy intent may take its half."""
     others = max(math.ceil(rows * needs[-1] / needs.sum()), min(needs[-1], rows // 2))
     intents = needs[:-1].cumsum() * (rows - others) // max(needs[:-1].sum(), 1)
-    return np.diff(np.r_[0, intents, rows])
+    return np.asarray(np.diff(np.r_[0, intents, rows]))
 
 
 def _floor(scores: Floats, max_error: float) -> float:
