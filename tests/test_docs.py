@@ -27,7 +27,11 @@ from calibrant.suites.loading import parse_suite
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # Commands that stay up, take hours, or need a suite or labels that their page only describes.
-NOT_RUN = re.compile(r"calibrant (ui|serve|host|baseline|run paper)|--model small|--labels")
+# Servers, long runs, and what needs a reader's own files, labels or run.
+NOT_RUN = re.compile(
+    r"calibrant (ui|serve|host|baseline|run paper|thresholds shop)|--model small|--labels"
+    r"|week-9/|agent\.zip|cloudwatch\.json|chats\.jsonl"
+)
 
 
 def blocks(page, language=r"\w+"):
@@ -86,7 +90,8 @@ def clone(prefect_env, tmp_path):
         program = [sys.executable, "-c"] if language == "python" else ["sh", "-ec"]
         done = subprocess.run([*program, code], cwd=tmp_path, env=env, capture_output=True, text=True)
         assert done.returncode == expect, f"{code}\n{done.stderr}"
-        return done.stdout
+        # A monitor gives its reasons as notes.
+        return done.stdout + done.stderr * code.startswith("calibrant monitor")
 
     return run
 

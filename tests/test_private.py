@@ -224,7 +224,7 @@ def test_a_marker_in_every_message_stays_in_the_store(cli, tiny_model, tmp_path,
         wait_until(lambda: answers(f"http://127.0.0.1:{port}/health"))
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
         printed = [*cli("run", suite, "--store", store)]
-        assert "warning: bot" in printed[1] and "train.csv" in printed[1] and "MLflow" not in printed[1]
+        assert "warning: bot" in printed[1] and "train.csv" in printed[1] and "not updated" not in printed[1]
         for model, flags in (("own", []), ("vendor", ["--max-error", 0.1, "--mlflow"])):
             printed += cli("export", "tiny", "--model", model, "--out", model, *flags, "--store", store)
             out, err = cli("predict", model, log, "--format", "jsonl")
