@@ -19,6 +19,10 @@ _PASS = """import sys; from pathlib import Path; from calibrant.flows import mon
 flow.monitor_results.mirror_windows = lambda store: None
 export, logs, store = map(Path, sys.argv[1:])
 print(flow.run_pass(flow.MonitoredExport(export), flow.MonitorOptions(logs), flow.Store(store).create()).now)"""
+# A process's peak memory starts at its parent's size, so the parent must be small.
+_MEASURE = """import os, subprocess, sys
+usage = os.wait4(subprocess.Popen(sys.argv[1:]).pid, 0)[2]
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss)"""
 
 
 def lines() -> list[list[str]]:
@@ -56,12 +60,10 @@ def _logs(export: str, path: Path, size: int) -> Path:
 
 def _cost(*arguments: str | Path) -> list[str]:
     """Of Python and the servers that it starts. The memory is that of the largest of them."""
-    with tempfile.TemporaryFile("w+") as said:
-        start, process = time.monotonic(), subprocess.Popen([sys.executable, *arguments], stdout=said, stderr=said)
-        usage = os.wait4(process.pid, 0)[2]
-        said.seek(0)
-        # An alarm exits 1, as a failure may, so success is told by the status that it prints.
-        if " since " not in (text := said.read()):
-            raise RuntimeError(text)
-    figures = usage.ru_utime + usage.ru_stime, time.monotonic() - start, usage.ru_maxrss / 1024
-    return [f"{figure:.0f}" for figure in figures]
+    start = time.monotonic()
+    done = subprocess.run([sys.executable, "-c", _MEASURE, sys.executable, *arguments], capture_output=True, text=True)
+    # An alarm exits 1, as a failure may, so success is told by the status that it prints.
+    if " since " not in (text := done.stdout + done.stderr):
+        raise RuntimeError(text)
+    cpu_seconds, kilobytes = map(float, done.stdout.split()[-2:])
+    return [f"{figure:.0f}" for figure in (cpu_seconds, time.monotonic() - start, kilobytes / 1024)]
