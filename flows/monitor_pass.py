@@ -225,7 +225,8 @@ def _findings(
         recorded = replace(recorded, windows=windows, groups=groups)
     stored = {(row["export_id"], row["window"]): row for row in recorded.windows}
     windows = [stored[name] for name in names]
-    groups = [row for row in recorded.groups if (row["export_id"], row["window"]) in set(names)]
+    shown = set(names)
+    groups = [row for row in recorded.groups if (row["export_id"], row["window"]) in shown]
     if not (own := [row for row in windows if row["export_id"] == export.identity]):
         notes.append(f"Now: {UNJUDGED}, since the export {export.identity} served none of these messages.")
         return Findings(windows, groups, notes, None)

@@ -10,6 +10,10 @@ if TYPE_CHECKING:
 Location = str | Path
 
 
+def resolved(given: Location) -> Path:
+    return Path(given).expanduser().resolve()
+
+
 def frame_of(rows: Sequence[Mapping[str, object]], notes: Iterable[str]) -> "DataFrame":
     import pyarrow
 

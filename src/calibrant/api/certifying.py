@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from calibrant._environment import require_full_package
-from calibrant.api._frames import Location
+from calibrant.api._frames import Location, resolved
 from calibrant.errors import InputError
 
 if TYPE_CHECKING:
@@ -53,17 +53,14 @@ def certify(
     from calibrant.monitoring.certifying import Request, Series
     from calibrant.monitoring.logs import LogFormat
 
-    def path(given: Location) -> Path:
-        return Path(given).expanduser().resolve()
-
     if logs and out:
         raise InputError("logs draw rows to label, and --out needs those labelled; drop either the logs or --out")
     if not logs and (to_label or not labels):
         raise InputError("give the logs, to draw rows to label; or only --labels, to certify from rows already drawn")
     folders = [labels] if isinstance(labels, str | Path) else labels or []
-    series = Series(path(export), model, list(map(path, folders)), Request(max_error, confidence, group, rows))
+    series = Series(resolved(export), model, list(map(resolved, folders)), Request(max_error, confidence, group, rows))
     if not logs:
-        return series.certify(path(out) if out else None)
+        return series.certify(resolved(out) if out else None)
     texts = [text] if isinstance(text, str) else text
     form = LogFormat(time, timezone, time_format, texts, predicted, score, encoding, since=since, where=where)
-    return series.draw(path(logs), form, path(to_label) if to_label else None)
+    return series.draw(resolved(logs), form, resolved(to_label) if to_label else None)

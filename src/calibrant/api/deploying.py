@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from calibrant._environment import require_full_package
-from calibrant.api._frames import Location, frame_of
+from calibrant.api._frames import Location, frame_of, resolved
 from calibrant.errors import InputError, RunError
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def export(
     from calibrant.storage.runs.resolve import open_for_export
     from calibrant.storage.store import Store
 
-    folder, conversion = Path(out).expanduser().resolve(), None
+    folder, conversion = resolved(out), None
     if (runtime := runtime_named(runtime)) != "torch" and no_model:
         raise InputError(f"--runtime {runtime} makes a model that exists only in the export; drop --no-model")
     asked: dict[str, Any] = {
@@ -200,14 +200,11 @@ def monitor(
     from calibrant.monitoring.windows import MonitoredExport
     from calibrant.storage.store import Store
 
-    def path(given: Location) -> Path:
-        return Path(given).expanduser().resolve()
-
     texts = [text] if isinstance(text, str) else text
     form = LogFormat(time, timezone, time_format, texts, predicted, score, encoding, where, since and str(since))
-    labels, to_label = (path(each) if each else None for each in (labels, to_label))
-    asked = MonitorOptions(path(logs), form, every, source, labels, to_label, no_texts)
-    findings = run_monitor(MonitoredExport(path(export), model), asked, Store(store))
+    labels, to_label = (resolved(each) if each else None for each in (labels, to_label))
+    asked = MonitorOptions(resolved(logs), form, every, source, labels, to_label, no_texts)
+    findings = run_monitor(MonitoredExport(resolved(export), model), asked, Store(store))
     caveat = "The share accepted is counted. Other figures are estimates unless they say measured; none is certified."
     frame, now = frame_of(findings.windows, [caveat, *findings.notes]), findings.now
     frame.attrs |= {"groups": findings.groups, "status": now.status if now else UNJUDGED}

@@ -89,12 +89,17 @@ def _print_levels(method: str, certificates: list[Certificate], arguments: Names
     note(*(no_threshold(each) for each in certificates if "contradict" in (each.advice or "")))
     if certified := [each for each in certificates if each.certified]:
         say(f"\nWhat {method} can certify. The lines hold all at once, so pick any. Each ships with its command:")
-    given = {name: value for name, value in options_of(arguments).items() if (name, value) != ("method", "dac_plus")}
-    outputs = given.pop("outputs")
-    by_intent = [f"{intent}={error}" for intent, error in split_errors(given["max_error"])[1].items()]
+    outputs, given, by_intent = _asked_of_export(arguments)
     for each in certified:
         options = given | {"max_error": [each.max_error, *by_intent], "picked": True}
         say("  " + command_line("export", outputs, "--out", "bot", **options))
+
+
+def _asked_of_export(arguments: Namespace) -> tuple[str, Row, list[str]]:
+    """What an `export` command repeats of these arguments: the outputs, the options, and the bounds by intent."""
+    given = {name: value for name, value in options_of(arguments).items() if (name, value) != ("method", "dac_plus")}
+    by_intent = [f"{intent}={error}" for intent, error in split_errors(given["max_error"])[1].items()]
+    return given.pop("outputs"), given, by_intent
 
 
 def _print_side_by_side(rows: list[Row], which: dict[str, Row], arguments: Namespace) -> None:
@@ -108,12 +113,8 @@ def _print_side_by_side(rows: list[Row], which: dict[str, Row], arguments: Names
         ]
         print_figures("Percent accepted", (f"{100 * level:g}% errors" for level in levels), lines)
         say("\nThe certificates hold all at once, so pick any. For each error, this ships the one that accepts most:")
-        given = {
-            name: value for name, value in options_of(arguments).items() if (name, value) != ("method", "dac_plus")
-        }
-        outputs = given.pop("outputs")
-        by_intent = [f"{intent}={error}" for intent, error in split_errors(given.pop("max_error"))[1].items()]
-        given.pop("picked")
+        outputs, given, by_intent = _asked_of_export(arguments)
+        del given["max_error"], given["picked"]
         for row in shipped:
             # Its confidence is higher than was asked, since the models share the risk.
             options = {"max_error": [row["max_error"], *by_intent], "confidence": row["confidence"]}
