@@ -18,6 +18,7 @@ from calibrant.signals import Signal
 if TYPE_CHECKING:
     from calibrant.calibrators import Detector
     from calibrant.classifiers.base import Classifier
+    from calibrant.deploy.runtime.answerers import Answerer
     from calibrant.distances import Distance
 
 T = TypeVar("T")
@@ -111,6 +112,17 @@ CLASSIFIERS: "Registry[type[Classifier]]" = Registry(
         "predictions": "calibrant.classifiers.predictions:Predictions",
         "outputs": "calibrant.classifiers.outputs:Outputs",
         "id": "calibrant.classifiers.network:Network",
+    },
+)
+
+# By the name that an export knows them by. They run in the light runtime, so they import nothing of a run.
+ANSWERERS: "Registry[type[Answerer]]" = Registry(
+    "answerer",
+    "calibrant.answerers",
+    checks.subclass_of("calibrant.deploy.runtime.answerers.Answerer"),
+    {
+        "model": "calibrant.deploy.runtime.answerers:OwnModel",
+        "table": "calibrant.deploy.runtime.answerers:GivenAnswers",
     },
 )
 

@@ -33,6 +33,8 @@ class Evidence:
     unreadable: Booleans
     # The column of the classifier's label. Only bounds by intent need it.
     predicted: Integers | None = None
+    # The classifier, or a part of it, could not be asked. No certificate covers what it says then.
+    down: Booleans | bool = False
 
     @classmethod
     def of(cls, method: "TopLabelCalibrator", logits: Floats, signals: Floats, unreadable: Booleans) -> Self:
@@ -43,7 +45,7 @@ class Evidence:
     @property
     def acceptance_score(self) -> Floats:
         """What `accept_at` is compared with. Every threshold is above 0, so nothing with a 0 here is ever accepted."""
-        return np.where(self.unreadable, 0.0, self.confidence)
+        return np.where(self.unreadable | self.down, 0.0, self.confidence)
 
     def answered_with(self, intent: "IntentBound") -> Booleans:
         if self.predicted is None:
@@ -136,11 +138,12 @@ class Certificate:
         if self.checks_scope and evidence.in_scope is not None:
             rejected |= evidence.in_scope < self.out_of_scope_below
         rejected &= evidence.confidence < np.minimum(accept_at, _reachable(self.accept_at))
+        rejected &= np.logical_not(evidence.down)
         return np.where(evidence.acceptance_score >= accept_at, "accept", np.where(rejected, "reject", "clarify"))
 
     def gets_options(self, evidence: Evidence) -> Booleans:
         """Which messages are offered a menu: those that are clarified, and are probably in scope."""
-        clarified = self.decide(evidence) == "clarify"
+        clarified = (self.decide(evidence) == "clarify") & np.logical_not(evidence.down)
         return np.asarray(
             clarified if evidence.in_scope is None else clarified & (evidence.in_scope >= PROBABLY_IN_SCOPE)
         )

@@ -14,7 +14,7 @@ from calibrant.arrays import Floats
 from calibrant.catalogue import DISTANCES
 from calibrant.classes import Classes
 from calibrant.data.corpus import stratified_order
-from calibrant.deploy.runtime.manifest import Origin
+from calibrant.deploy.runtime.manifest import Origin, SavedAnswerer, SavedModel
 from calibrant.errors import InputError
 from calibrant.hashing import key_of
 from calibrant.models.formats import FLAGS, Model, format_named
@@ -102,12 +102,10 @@ class RunOutputs:
         return [distances_between(index, rows.outputs) for rows in sets]
 
     def located_origin(self, artifacts: Artifacts) -> Origin:
-        """The origin with its model's present folder. The record has only the artifact, since a store may move."""
-        if (model := self.origin.model) is None or model.artifact is None:
-            return self.origin
-        folder = artifacts.require(Ref("checkpoint", model.artifact))
-        record = replace(model.record, fingerprint=format_named(model.record.kind).fingerprint(folder))
-        return replace(self.origin, model=replace(model, location=str(folder), record=record))
+        """The origin with its files' present folders. The record has only their artifacts, since a store may move."""
+        model, answerer = self.origin.model, self.origin.answerer
+        answerer = answerer and located(answerer, artifacts)
+        return replace(self.origin, model=model and _located_model(model, artifacts), answerer=answerer)
 
     def open(self, artifacts: Artifacts, device: str = "cpu") -> OutputSource:
         """A column or a signal that the store lacks is computed when it is asked for. Damage then raises RunError."""
@@ -129,6 +127,24 @@ class RunOutputs:
         read, examples = cache(partial(reader.read, rows)), lambda: rows.texts.read(artifacts).examples
         groups = rows.texts.groups(artifacts) if self.sampling.is_traffic else None
         return RowSet(rows.name, rows.role, labels, read, rows.noise, rows.level, order, has_texts, examples, groups)
+
+
+def located(answerer: SavedAnswerer, artifacts: Artifacts) -> SavedAnswerer:
+    """With the present folders of its files and models, and of its members'."""
+
+    def locate(each: SavedAnswerer) -> SavedAnswerer:
+        folder = each.artifact and str(artifacts.require(Ref(*each.artifact)))
+        return replace(each, folder=folder, model=each.model and _located_model(each.model, artifacts))
+
+    return answerer.changed(locate)
+
+
+def _located_model(model: SavedModel, artifacts: Artifacts) -> SavedModel:
+    if model.artifact is None:
+        return model
+    folder = artifacts.require(Ref("checkpoint", model.artifact))
+    record = replace(model.record, fingerprint=format_named(model.record.kind).fingerprint(folder))
+    return replace(model, location=str(folder), record=record)
 
 
 def distances_between(index: Ref, outputs: Ref) -> Ref:
@@ -206,6 +222,8 @@ class _ColumnReader:
 
     def _open(self, is_reference: bool) -> Model:
         saved = self._run.origin.reference if is_reference else self._run.located_origin(self._artifacts).model
+        if saved is None and self._run.origin.answerer:
+            raise InputError("this method needs rows that the run did not score; add it to the suite's methods")
         if saved is None:
             raise InputError("the store no longer has the run's outputs; run its suite again")
         return saved.open()

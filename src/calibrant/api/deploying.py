@@ -92,7 +92,9 @@ def export(
         candidates, origin = open_for_export(
             outputs, store, which, max_length, embeddings_only, vouch, accept_at=accept_at, **asked
         )
-        if mlflow and not origin.table and (no_model or not origin.model):
+        if no_model and origin.answerer:
+            raise InputError("only a single model can be left out of its export; drop --no-model")
+        if mlflow and not (origin.table or origin.answerer) and (no_model or not origin.model):
             raise InputError(
                 "an MLflow model answers texts, so it needs the model's files; add --model, or drop --no-model"
             )

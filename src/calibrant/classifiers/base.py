@@ -15,7 +15,7 @@ from pydantic import ValidationInfo
 
 from calibrant.arrays import Floats
 from calibrant.classes import Classes
-from calibrant.deploy.runtime.manifest import Origin
+from calibrant.deploy.runtime.manifest import Origin, SavedAnswerer
 from calibrant.hashing import key_of
 from calibrant.models.recipe import Precision
 from calibrant.outputs.source import Sampling
@@ -61,6 +61,8 @@ class Classifier(Sweepable, ABC):
 
     # Whether its own file has the rows to score, so that its dataset needs only a name.
     brings_rows: ClassVar[bool] = False
+    # If False, its dataset may have no training rows.
+    needs_training_rows: ClassVar[bool] = True
 
     name: Name | None = None
     """What the results call it. By default the last part of `id`, or the stem of its file."""
@@ -75,6 +77,11 @@ class Classifier(Sweepable, ABC):
     @abstractmethod
     def checkpoints(self, dataset: "DatasetSpec", planning: Planning) -> Iterator["Checkpoint"]:
         """One for each seed and way of training. Raises InputError for whatever can be refused before the run."""
+
+    @property
+    def intents_table(self) -> str | None:
+        """The path of its table of intents, if it has one. That gives a dataset without training rows its classes."""
+        return getattr(self, "intents", None)
 
     @property
     def label(self) -> str:
@@ -134,6 +141,11 @@ class Checkpoint(ABC):
     @abstractmethod
     def described(self, artifacts: Artifacts) -> dict[str, Any]:
         """Once it has run, its columns of the view `checkpoints`: at least `model_fingerprint` and `settings`."""
+
+    @property
+    def answerer(self) -> SavedAnswerer | None:
+        """How it answers as a member of another classifier. None if it cannot."""
+        return self.origin.as_answerer(self.classes.names)
 
     @property
     def sampling(self) -> Sampling:

@@ -18,6 +18,7 @@ from calibrant.deploy.runtime.manifest import Origin, TableColumns
 from calibrant.errors import InputError
 from calibrant.hashing import key_of
 from calibrant.metrics import auroc
+from calibrant.models.formats import DEFAULT_ENCODER
 from calibrant.outputs.columns import answers_as_columns
 from calibrant.outputs.source import Sampling
 from calibrant.suites.parts import Name, TablePath
@@ -29,7 +30,7 @@ from calibrant.suites.schema import DatasetSpec
 class _Table(SavedCheckpoint):
     default_methods = ("uncalibrated", "platt", "dac_plus")
     # It has no embeddings of its own.
-    default_reference_encoder = "sentence-transformers/all-MiniLM-L6-v2"
+    default_reference_encoder = DEFAULT_ENCODER
 
     @property
     def sampling(self) -> Sampling:

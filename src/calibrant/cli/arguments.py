@@ -151,6 +151,8 @@ def _add_suite(parser: argparse.ArgumentParser) -> None:
     short.add_argument("--train", metavar="FILE", action="append", help="training rows; repeat it to add newer tables")
     short.add_argument("--traffic", metavar="FILE", help="a labelled sample of real messages")
     short.add_argument("--model", help="a folder or a Hub id")
+    short.add_argument("--intents", metavar="FILE", help="labels and descriptions, to classify without training rows")
+    short.add_argument("--endpoint", metavar="URL", help="of an OpenAI-compatible server, which runs --model")
     short.add_argument("--head", action="store_true", help="keep the model frozen, and fit a linear head in seconds")
     short.add_argument("--prefix", metavar="TEXT", help="what the model wants before each text, such as 'query: '")
     short.add_argument("--trust-pickle", action="store_true", help="load a SetFit head, which can run any code")

@@ -24,7 +24,7 @@ from calibrant.storage.files import cache_file, replacing_privately
 
 _ANSWER = [field.name for field in fields(Prediction) if field.name != "nearest"]
 # In a CSV file, these follow the nearest example.
-_LAST = ["in_scope", "options", "certified", "unreadable", "export"]
+_LAST = ["in_scope", "options", "certified", "unreadable", "export", "down"]
 
 
 def predict(arguments: Namespace) -> None:
@@ -66,7 +66,9 @@ def _receipt(path: Path) -> Path:
 
 def _kept(arguments: Namespace) -> list[str]:
     """The columns of --keep, under another name if the answer has a column of that one."""
-    return [f"given_{name}" if name.startswith((*_ANSWER, "text", "nearest")) else name for name in arguments.keep]
+    # Of the names that begin with "down", such as "downloads", only that one is ours.
+    ours = (*(name for name in _ANSWER if name != "down"), "text", "nearest")
+    return [f"given_{name}" if name.startswith(ours) or name == "down" else name for name in arguments.keep]
 
 
 def _predictions(arguments: Namespace) -> Iterator[dict[str, Any]]:

@@ -25,6 +25,8 @@ Columns = dict[str, Floats]
 # A classifier's columns come with these two, which are not stored. They are 1 for a text that its tokenizer cannot
 # read, and for one that was cut at `max_length`.
 FLAGS = ("unreadable", "cut")
+# The sentence encoder for a user who names none.
+DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _ROWS_PER_CHUNK = 8192
 
 

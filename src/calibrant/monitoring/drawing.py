@@ -12,7 +12,7 @@ from calibrant.calibration.aiming import Aim, Messages
 from calibrant.certificate import Certificate
 from calibrant.deploy.export.reference_rows import MarkCounts
 from calibrant.deploy.runtime.predictor import Predictor
-from calibrant.errors import InputError
+from calibrant.errors import InputError, RunError
 from calibrant.files.columns import matches
 from calibrant.hashing import seed_of
 from calibrant.monitoring.rounds import Round, scorer_of
@@ -109,6 +109,8 @@ class Draw:
         said = predictor.predict(
             examples, predicted=given.predicted, scores=given.scores, probabilities=given.probabilities
         )
+        for cause in filter(None, (each.down for each in said)):
+            raise RunError(f"the export's classifier is down: {cause}")
         confidence, trained_on = np.array([each.confidence for each in said]), self._trained_on
         return Messages(
             confidence=confidence,

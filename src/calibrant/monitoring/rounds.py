@@ -111,7 +111,8 @@ def scorer_of(predictor: Predictor) -> str:
     manifest = predictor.manifest
     models = [each and each.fingerprint for each in (manifest.model, manifest.reference)]
     files = {name: digest for name, digest in manifest.sha256.items() if name != TOPICS}
-    return key_of(files, models, manifest.table and asdict(manifest.table), predictor.parts.checks_reading)
+    answerer = [manifest.answerer.to_json()] if manifest.answerer else []
+    return key_of(files, models, manifest.table and asdict(manifest.table), predictor.parts.checks_reading, *answerer)
 
 
 def open_rounds(given: Sequence[Path], predictor: Predictor) -> list[Round]:

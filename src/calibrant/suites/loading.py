@@ -10,6 +10,7 @@ from ruamel.yaml.constructor import SafeConstructor
 from calibrant.calibration.spec import Errors, split_errors
 from calibrant.errors import InputError, one_line, unknown_name
 from calibrant.files.yaml_text import parse_yaml
+from calibrant.models.formats import DEFAULT_ENCODER
 from calibrant.plugins.own_files import forget_modules
 from calibrant.suites.schema import Suite
 
@@ -25,6 +26,8 @@ def suite_from_options(
     train: str | Path | Sequence[str | Path] | None = None,
     traffic: str | Path | None = None,
     model: str | Path | None = None,
+    intents: str | Path | None = None,
+    endpoint: str | None = None,
     head: bool = False,
     prefix: str | None = None,
     trust_pickle: bool = False,
@@ -57,27 +60,43 @@ def suite_from_options(
     risk = _given(oos_rate=oos_rate, max_error=overall, max_error_by_intent=by_intent or None)
     risk |= _given(vouch=vouch or None, reference_encoder=reference_encoder)
     if suite:
-        if stray := [*tables, *_given(model=model), *usage, *reading, *answers, *risk]:
+        if stray := [
+            *tables,
+            *_given(model=model, intents=intents, endpoint=endpoint),
+            *usage,
+            *reading,
+            *answers,
+            *risk,
+        ]:
             raise InputError(f"{_flag(stray[0])} is for running without a suite; put it in the suite file")
         return load_suite(str(suite), name)
     if data and train:
         raise InputError("--data and --train both give the training rows; keep one")
     if answers and not predictions:
         raise InputError(f"{_flag(next(iter(answers)))} names a column of --predictions; give that table too")
+    if endpoint and not (intents and model):
+        raise InputError("--endpoint needs --intents, and --model with the name that the server knows its model by")
+    if intents and (stray := [key for key in usage if endpoint or key != "prefix"]):
+        raise InputError(f"{_flag(stray[0])} does not go with {'--endpoint' if endpoint else '--intents'}; drop it")
+    if intents and not (traffic or data or train or predictions):
+        raise InputError("--intents needs labelled messages to measure on; give them with --traffic")
+    model = model or (DEFAULT_ENCODER if intents else None)
     if usage and not model:
         raise InputError(f"{_flag(next(iter(usage)))} says how to use --model; give that too")
-    if not (model or predictions) or (model and not (data or train)):
+    if not (model or predictions) or (model and not (data or train or intents)):
         raise InputError(
             "name a suite, as in `calibrant run demo`, or give both --data and --model, "
-            "or --train, --traffic and --model, or --predictions"
+            "or --train, --traffic and --model, or --intents and --traffic, or --predictions"
         )
     table = Path(predictions or traffic or data or train[0]).expanduser().absolute()
     # A model beside a table of predictions is judged on the same messages.
     sample = traffic or (model and predictions)
     dataset = _given(name=name or table.stem, file=data, train=train, traffic=sample) | reading
     network = _given(id=model, finetune="head" if head else None, prefix=prefix, trust_pickle=trust_pickle or None)
+    network |= _given(intents=intents, endpoint=endpoint)
     models = [entry for entry in (answers, network) if entry]
-    noise = {} if predictions else {"noise": {"keyboard": [1, 3]}}
+    # Each noisy copy would cost an endpoint as many requests again.
+    noise = {} if predictions or endpoint else {"noise": {"keyboard": [1, 3]}}
     content = {"name": dataset["name"], "datasets": [dataset], "models": models} | noise | risk
     return parse_suite(content, Path.cwd(), "the command line").coming_from(table, states_name=bool(name))
 

@@ -109,7 +109,7 @@ class PlannedData:
                 if name not in corpus.optional_shifts:
                     raise
                 unavailable[name] = str(error)
-        if not len(corpus.traffic) and not len(corpus.train):
+        if not len(corpus.traffic) and not len(corpus.train) and spec.must_train:
             raise InputError(f"{spec.name} has no usable train rows; give it more, and distinct, texts")
         if spec.group and not len(corpus.traffic):
             raise InputError(f"group describes a sample of traffic, and {spec.name} has none; give one, or drop group")
@@ -163,7 +163,7 @@ class PlannedData:
     def source_rows(self, source: str) -> Rows:
         if source not in self._sources:
             rows = self.corpora.get(source).train
-            rows = rows if self.corpus.train.paired else rows.joined()
+            rows = rows if self.named[TEST].paired else rows.joined()
             self._sources[source] = _as_source(rows, self.corpora.split_seed, self.taken)
         return self._sources[source]
 

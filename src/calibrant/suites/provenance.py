@@ -34,7 +34,7 @@ def pinned_suite(store: Store, name: str) -> str:
     checkpoints = [(row, CheckpointRecord.from_json(row["record"])) for row in rows]
     records = [record for _, record in checkpoints]
     origins = [record.outputs.origin for record in records]
-    models = [each for origin in origins for each in (origin.model, origin.reference) if each]
+    models = [each for origin in origins for each in (*origin.models, origin.reference) if each]
     on_hub = {each.location: each.commit for each in models if not Path(each.location).is_absolute()}
 
     commits = settings.get("commits", {}) | {

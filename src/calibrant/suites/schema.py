@@ -123,6 +123,8 @@ class DatasetSpec(Section):
     """A JMESPath condition that picks the records to read, such as `event == 'user'`."""
     # A dataset whose classifiers all bring their own rows needs only a name.
     _needs_no_tables: bool = False
+    _must_train: bool = True
+    _intents: tuple[str, ...] = ()
 
     @classmethod
     def _keys(cls, given: dict[Any, Any]) -> dict[Any, Any]:
@@ -158,9 +160,14 @@ class DatasetSpec(Section):
             raise ValueError(f"{stray[0]} describes tables, and {self.name} is read by your code; remove one")
         return self
 
-    def check_models(self, tables: list[str], others: int) -> None:
-        """Refuses a dataset that lacks rows which its models need: `tables` bring their own, and `others` do not."""
-        self._needs_no_tables = not others
+    def check_models(self, models: list[Classifier]) -> None:
+        """Refuses a dataset that lacks rows which its models need."""
+        tables = [model.label for model in models if model.brings_rows]
+        learners = [model.label for model in models if model.needs_training_rows and not model.brings_rows]
+        has_rows = bool(self.traffic or self.validation or self.test)
+        self._needs_no_tables = len(tables) == len(models) or (has_rows and not learners)
+        self._must_train = bool(learners)
+        self._intents = tuple(dict.fromkeys(filter(None, (model.intents_table for model in variants_of(models)))))
         if self.own is not None:
             return
         how_to_read = {"text", "label", "encoding", "where"} if self.shifts else set()
@@ -174,30 +181,36 @@ class DatasetSpec(Section):
         DATASETS.get(self.code or self.name)
 
     @property
+    def must_train(self) -> bool:
+        """Whether one of its models needs training rows."""
+        return self._must_train
+
+    @property
     def own(self) -> OwnData | None:
         """The user's own data, or None for a built-in dataset."""
         if not (self.file or self.train or self.hub or self._needs_no_tables):
             return None
-        settings = {field.name: getattr(self, field.name) for field in fields(OwnData)}
+        settings = {field.name: getattr(self, field.name) for field in fields(OwnData) if field.name != "intents"}
         train = self.file or self.train or ("train" if self.hub else None)
-        return replace(OwnData(**settings), train=train, out_of_scope=self.out_of_scope or ())
+        return replace(OwnData(**settings), train=train, out_of_scope=self.out_of_scope or (), intents=self._intents)
 
 
 def _of_its_kind(entry: Any, info: ValidationInfo) -> Classifier:
-    """An entry of `models` is of the kind whose key it has."""
+    """An entry of `models` is of the kind whose key it has, and which knows any other kind's key that it has."""
     if not isinstance(entry, dict):
         return CLASSIFIERS.get("id").model_validate(entry, context=info.context)
     entry = {key: value for key, value in entry.items() if value is not None}
-    own, *more = [key for key in CLASSIFIERS.names() if key in entry] or ["id"]
-    if more:
-        raise ValueError(f"{own} and {more[0]} each name a classifier; give each an entry of its own")
+    named = [key for key in CLASSIFIERS.names() if key in entry] or ["id"]
+    # One kind's key may be a setting of another, as `id` is of zero-shot's.
+    if not (own := next((key for key in named if CLASSIFIERS.get(key).model_fields.keys() >= {*named}), None)):
+        raise ValueError(f"{named[0]} and {named[1]} each name a classifier; give each an entry of its own")
     kinds = {own: CLASSIFIERS.get(own)}
     for other in CLASSIFIERS.names():
         # A plugin that does not load matters only to a suite that names it.
         with suppress(InputError):
             kinds[other] = CLASSIFIERS.get(other)
     for key in entry.keys() - kinds[own].model_fields:
-        for other in (other for other, kind in kinds.items() if key in kind.model_fields):
+        for other in sorted((other for other, kind in kinds.items() if key in kind.model_fields), key="id".__ne__):
             raise ValueError(f"{key} goes with {other}, and this entry has {own}; remove one")
     return kinds[own].model_validate(entry, context=info.context)
 
@@ -351,8 +364,7 @@ class Suite(Section):
             refuse_repeats("models", [model.label for model in models], "give each its own name")
             if not models:
                 raise ValueError(f"no model is for the dataset {dataset.name!r}; add it to a model's datasets")
-            tables = [model.label for model in models if model.brings_rows]
-            dataset.check_models(tables, others=len(models) - len(tables))
+            dataset.check_models(models)
         for axis in ("training", "methods", "distances"):
             refuse_repeats(axis, [part.label for part in variants_of(getattr(self, axis))], "give each its own label")
         choosers: list[Classifier | Ablation] = [*self.models, *self.ablations]

@@ -10,7 +10,8 @@ import numpy as np
 
 from calibrant.data.corpus import LEAKED, NO_ROWS, Corpus, Example, Rows, concatenate, divide_by_scope
 from calibrant.data.hub import Reader
-from calibrant.data.labels import retrieval_intents
+from calibrant.data.labels import match_label, retrieval_intents
+from calibrant.data.tables.intents import spelt_otherwise
 from calibrant.data.tables.labelled import Labelled, Numbering, about_rows, about_sample, about_splits, cite
 from calibrant.errors import InputError
 from calibrant.hashing import seed_of
@@ -90,6 +91,29 @@ def divide(tables: Tables, reader: Reader, predicted: Iterable[str] = ()) -> Cor
         shifts=shifted,
         notes=tuple(dict.fromkeys([*reader.notes, *doubts])),
     )
+
+
+def divide_by_intents(tables: Tables, reader: Reader, intents: Sequence[str]) -> Corpus:
+    """For a dataset without training rows. Its classes are the `intents`, and any other label is out of scope."""
+    tables, _ = tables.with_retrieval_intents(reader, intents)
+    rows = [row for table in tables.given for row in table if row.label]
+    labels = sorted({row.label for row in rows if row.label})
+    intent_of = {label: intents[at] for label in labels if (at := match_label(label, intents)) is not None}
+    if labels and not intent_of:
+        raise spelt_otherwise(labels)
+    named = list(tables.out_of_scope_labels)
+    if others := [label for label in labels if label not in intent_of and match_label(label, named) is None]:
+        reader.notes.append(
+            f"{sum(row.label in others for row in rows)} row(s) count as out of scope, since the table of intents "
+            f"lacks {cite(others, rows)}; add any that is an intent, and name the others with `out_of_scope`"
+        )
+
+    def respelt(table: list[Labelled]) -> list[Labelled]:
+        return [row._replace(label=intent_of.get(row.label or "", row.label)) for row in table]
+
+    _, validation, test, traffic = map(respelt, tables.given)
+    tables = replace(tables, out_of_scope_labels=[*named, *others], validation=validation, test=test, traffic=traffic)
+    return divide(tables, reader, intents)
 
 
 def with_shifts(corpus: Corpus, tables: Tables, reader: Reader) -> Corpus:

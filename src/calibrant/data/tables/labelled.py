@@ -168,6 +168,8 @@ def about_splits(corpus: Corpus, rows: list[Labelled]) -> Iterator[str]:
     if len(corpus.traffic):
         # A sample of traffic is expected to miss the rarer classes.
         splits, remedy = {"train": corpus.train} if trained else {}, "name it with `out_of_scope`"
+    elif not trained:
+        del splits["train"]
     for name, split in splits.items():
         present = set(split.labels.tolist())
         if missing := [label for number, label in enumerate(corpus.label_names) if number not in present]:

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from calibrant.data.corpus import Corpus
 from calibrant.data.hub import HubDataset, Reader
-from calibrant.data.tables.dividing import Tables, divide
+from calibrant.data.tables.dividing import Tables, divide, divide_by_intents
+from calibrant.data.tables.intents import Intents
 from calibrant.data.tables.joining import joined
 from calibrant.data.tables.labelled import MOST_CLASSES, NO_CLASS, Labelled
 from calibrant.data.tables.several_labels import one_label_each
@@ -58,6 +59,8 @@ class OwnData:
     encoding: str | None = None
     where: str | None = None
     group: str | None = None
+    # The tables of intents of its classifiers. Without training rows, they say which labels are in scope.
+    intents: Sequence[str] = ()
 
     @property
     def blank_is_outside(self) -> bool:
@@ -66,7 +69,11 @@ class OwnData:
 
     def load(self, reader: Reader) -> Corpus:
         """Reads the tables and divides their rows."""
-        return divide(self.read(reader), reader)
+        tables = self.read(reader)
+        if tables.train or not self.intents:
+            return divide(tables, reader)
+        intents = [label for table in self.intents for label in Intents.read(table, self.encoding).labels]
+        return divide_by_intents(tables, reader, intents)
 
     def read(self, reader: Reader) -> Tables:
         """Reads every table that is given."""

@@ -10,7 +10,8 @@ import numpy as np
 from calibrant.arrays import Integers
 from calibrant.calibration.calibrate import Calibration, calibrate
 from calibrant.deploy.export.rerun import CachedModel, rerun
-from calibrant.deploy.runtime.manifest import MODEL, REFERENCE_MODEL, Origin, Runtime, SavedModel
+from calibrant.deploy.runtime.answerers import open_answerer
+from calibrant.deploy.runtime.manifest import Origin, Runtime, SavedModel
 from calibrant.errors import InputError, unknown_name
 from calibrant.models.formats import Example, format_named
 from calibrant.outputs.source import TEST, Role
@@ -62,8 +63,8 @@ def converted(
     # A method that only ranks is refused before the long work.
     _ = with_torch.calibrator
     uses_reference = any(signal.on == REFERENCE for signal in with_torch.signals)
-    named = {MODEL: origin.model, REFERENCE_MODEL: origin.reference if uses_reference else None}
-    if not (originals := {name: saved for name, saved in named.items() if saved}):
+    originals = list(dict.fromkeys(filter(None, [*origin.models, origin.reference if uses_reference else None])))
+    if not originals:
         raise InputError(
             f"--runtime {runtime} converts a model, and this export would hold none; drop --runtime, or for saved "
             "outputs name the model with --model"
@@ -72,15 +73,21 @@ def converted(
 
     typical, is_int8 = _typical_examples(with_torch), runtime == "onnx-int8"
     new = {
-        name: SavedModel(str(scratch / name), convert(saved.folder(), saved.record, scratch / name, typical, is_int8))
-        for name, saved in originals.items()
+        saved: SavedModel(str(folder), convert(saved.folder(), saved.record, folder, typical, is_int8))
+        for saved, folder in ((saved, scratch / f"model-{at}") for at, saved in enumerate(originals))
     }
-    model, reference = (CachedModel(new[name]) if name in new else None for name in named)
-    calibration = calibrate(rerun(with_torch.source, model, reference), with_torch.spec)
+
+    def of(saved: SavedModel | None) -> SavedModel | None:
+        return new.get(saved) if saved else None
+
+    answerer = origin.answerer and origin.answerer.changed(lambda each: replace(each, model=of(each.model)))
+    origin = replace(origin, model=of(origin.model), reference=of(origin.reference), answerer=answerer, runtime=runtime)
+    model, reference = (CachedModel(each) if each else None for each in (origin.model, origin.reference))
+    maker = open_answerer(answerer) if answerer and answerer.models else model
+    calibration = calibrate(rerun(with_torch.source, maker, reference), with_torch.spec)
     was, now = _test_answers(with_torch), _test_answers(calibration)
     changed = None if was is None or now is None else float((was != now).mean())
-    before, after = _figures(with_torch, originals.values()), _figures(calibration, new.values())
-    origin = replace(origin, model=new.get(MODEL), reference=new.get(REFERENCE_MODEL), runtime=runtime)
+    before, after = _figures(with_torch, originals), _figures(calibration, new.values())
     return calibration, origin, Conversion(runtime, before, after, changed)
 
 

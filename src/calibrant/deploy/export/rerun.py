@@ -12,18 +12,16 @@ import numpy as np
 from calibrant.arrays import OUT_OF_SCOPE, Booleans, Floats, Integers
 from calibrant.calibration.candidates import ModelOutputs
 from calibrant.calibration.contenders import Answering, Contender, TextTest, intents_of
-from calibrant.calibrators import TopLabelCalibrator
 from calibrant.calibrators._maths import log_softmax
-from calibrant.certificate import Evidence
 from calibrant.classes import Classes
 from calibrant.data.labels import match_label
 from calibrant.deploy.runtime import manifest as layout
-from calibrant.deploy.runtime.fitted import FittedParts
+from calibrant.deploy.runtime.answerers import DOWN, Answerer, Given, open_answerer
+from calibrant.deploy.runtime.fitted import FittedParts, Scorer
 from calibrant.deploy.runtime.manifest import Manifest, Origin, SavedModel
-from calibrant.errors import InputError
+from calibrant.errors import InputError, RunError
 from calibrant.models.formats import Columns, Example, Model
 from calibrant.outputs.columns import answers_as_columns
-from calibrant.outputs.fitted_signal import FittedSignal
 from calibrant.outputs.source import OutputSource, Role, RowSet
 from calibrant.outputs.training_texts import TrainingTexts
 from calibrant.signals import REFERENCE
@@ -53,22 +51,36 @@ class CachedModel:
 
 
 def rerun(
-    source: OutputSource, model: CachedModel | None, reference: CachedModel | None, only: str | None = None
+    source: OutputSource, model: CachedModel | Answerer | None, reference: CachedModel | None, only: str | None = None
 ) -> OutputSource:
     """The source with its columns, or `only` one, from these models. Where a model is None, its columns stay.
 
     A set is run when it is first read, and no index or distance is reused.
     """
 
+    @cache
+    def answered(rows: RowSet) -> Columns:
+        assert isinstance(model, Answerer)
+        return _while_up(model.outputs_again(rows.examples(), rows.read))
+
     def read(rows: RowSet, column: str) -> Any:
         maker = reference if column == REFERENCE else model
         if maker is None or column == "texts" or only not in (None, column):
             return rows.read(column)
+        if isinstance(maker, Answerer):
+            return answered(rows)[column]
         return maker.outputs(rows.examples())["embeddings" if column == REFERENCE else column]
 
     sets = [replace(rows, read=cache(partial(read, rows))) for rows in source.sets]
     about = source.classes, sets, source.columns, source.train_columns, source.sampling
     return OutputSource(*about, vocabulary=source.vocabulary)
+
+
+def _while_up(columns: Columns) -> Columns:
+    """Figures from a classifier that was down would not be its own."""
+    for cause in filter(None, columns.get(DOWN, ())):
+        raise RunError(f"the classifier is down: {cause}")
+    return columns
 
 
 def as_made_by(source: OutputSource, saved: SavedModel, are_probabilities: bool) -> OutputSource:
@@ -107,14 +119,18 @@ def run_as_contender(outputs: ModelOutputs, method: str, origin: Callable[[], Or
 
     def answering(_: OutputSource) -> Answering:
         made_by, source = origin(), calibration.source
-        if made_by.model is None:
+        if made_by.model is None and (made_by.answerer is None or made_by.answerer.table):
             raise InputError(f"{outputs.name} has no model to answer with")
-        # Raises now if the model is gone, while the comparison can still do without it.
-        made_by.model.folder()
+        # Raises now if a model is gone, while the comparison can still do without it.
+        for saved in made_by.models:
+            saved.folder()
         signals = list(map(source.fitted, calibration.signals))
         reading = source.training_texts if "unreadable" in source.columns else None
         model, reference = (CachedModel(each) if each else None for each in (made_by.model, made_by.reference))
-        return _Pipeline(calibration.calibrator, signals, reading, reference).with_model(model)
+        pipeline = _Pipeline(Scorer(calibration.calibrator, signals, reading), reference)
+        return (
+            pipeline.with_answerer(open_answerer(made_by.answerer)) if made_by.answerer else pipeline.with_model(model)
+        )
 
     return Contender.of(outputs.name, calibration, answering=answering, notes=outputs.warnings)
 
@@ -123,7 +139,7 @@ def export_as_contender(folder: Path) -> Contender:
     """It has no test rows, so it answers the other side's, as it was shipped."""
     manifest, name = Manifest.read(folder), f"the export {folder}"
     parts, instead = FittedParts.load(folder, manifest), f"check {manifest.run or 'the run that it came from'} instead"
-    if not manifest.table and not (folder / layout.MODEL).exists():
+    if not (manifest.table or manifest.answerer or (folder / layout.MODEL).exists()):
         raise InputError(f"{folder} holds no model to answer with; {instead}")
     model, reference = (
         CachedModel(SavedModel(str(folder / part), record)) if record else None
@@ -133,16 +149,19 @@ def export_as_contender(folder: Path) -> Contender:
     if parts.fitted_on is None:
         calibrator = calibrator.forgetting_own_rows()
         notes.append(f"warning: {folder} does not record the rows that fitted it; any among these flatter it a little")
-    if manifest.table:
+    if manifest.table and not manifest.answerer:
         notes.append(f"{folder} holds no classifier, so it was given the run's answers. To compare those, {instead}.")
     reading = parts.trained_on if parts.checks_reading else None
-    pipeline = _Pipeline(calibrator, parts.signals[: manifest.calibrator_signals], reading, reference)
+    pipeline = _Pipeline(Scorer(calibrator, parts.signals[: manifest.calibrator_signals], reading), reference)
 
     def answering(source: OutputSource) -> Answering:
         if manifest.table is None:
-            return pipeline.with_model(model)
+            saved = manifest.answerer
+            return pipeline.with_answerer(open_answerer(saved)) if saved else pipeline.with_model(model)
         if not source.columns >= {"score", *(["probabilities"] if manifest.table.probabilities else [])}:
             raise InputError(f"{folder} calibrates a vendor's answers, which the other side lacks; {instead}")
+        if manifest.answerer:
+            return pipeline.with_answerer(open_answerer(manifest.answerer), source.classes)
         return pipeline.with_answers_of(source.classes, manifest.label_names[:-1], bool(manifest.table.probabilities))
 
     def among(known: TrainingTexts | None, form: Callable[[str], str]) -> TextTest:
@@ -158,15 +177,23 @@ def export_as_contender(folder: Path) -> Contender:
 class _Pipeline:
     """From a classifier's outputs for another side's rows to its labels and confidences."""
 
-    calibrator: TopLabelCalibrator
-    signals: Sequence[FittedSignal]
-    # None if texts that the tokenizer cannot read are accepted like any other.
-    training_texts: TrainingTexts | None
+    scorer: Scorer
     reference: CachedModel | None
 
     def with_model(self, model: CachedModel | None) -> Answering:
         assert model is not None
         return lambda rows, chosen: self._answer(rows, chosen, model.outputs(list(compress(rows.examples(), chosen))))
+
+    def with_answerer(self, answerer: Answerer, table: Classes | None = None) -> Answering:
+        """With `table`, the rows are a vendor's that has those classes, and the answerer is given its answers."""
+
+        def answer(rows: RowSet, chosen: Booleans) -> tuple[Integers, Floats]:
+            if not (examples := list(compress(rows.examples(), chosen))):
+                return np.empty(0, np.int64), np.empty(0)
+            given = answerer.given_in(_as_messages(rows, chosen, table)) if table else Given()
+            return self._answer(rows, chosen, _while_up(answerer.outputs(examples, given)))
+
+        return answer
 
     def with_answers_of(self, given: Classes, classes: Sequence[str], takes_probabilities: bool) -> Answering:
         """For a table with the `given` classes. As in the predictor, an answer that is not among `classes` refuses."""
@@ -186,12 +213,21 @@ class _Pipeline:
     def _answer(self, rows: RowSet, chosen: Booleans, outputs: Columns) -> tuple[Integers, Floats]:
         examples = list(compress(rows.examples(), chosen))
         columns: dict[str, Any] = {**outputs, "texts": [" ".join(each) for each in examples]}
-        if self.reference and any(each.signal.on == REFERENCE for each in self.signals):
+        if self.reference and any(each.signal.on == REFERENCE for each in self.scorer.signals):
             columns[REFERENCE] = self.reference.outputs(examples)["embeddings"]
-        logits = np.asarray(columns["logits"], np.float64)
-        measured = [each.measure(columns.__getitem__).values for each in self.signals]
-        unreadable = np.zeros(len(logits), bool)
-        if self.training_texts and "unreadable" in columns:
-            unreadable = self.training_texts.unreadable(columns["unreadable"], columns["texts"])
-        signals = np.column_stack([np.empty((len(logits), 0)), *measured])
-        return logits.argmax(1), Evidence.of(self.calibrator, logits, signals, unreadable).acceptance_score
+        evidence, logits, *_ = self.scorer.score(columns)
+        return logits.argmax(1), evidence.acceptance_score
+
+
+def _as_messages(rows: RowSet, chosen: Booleans, classes: Classes) -> list[dict[str, Any]]:
+    """A vendor's answers, as `host` is sent them."""
+    names = intents_of(classes.names, classes.refusals)
+    logits, scores = (np.asarray(rows.read(column))[chosen] for column in ("logits", "score"))
+    return [
+        {
+            "predicted": names[row.argmax()] or None,
+            "score": score,
+            "probabilities": {name: chance for name, chance in zip(names, np.exp(row), strict=True) if name},
+        }
+        for row, score in zip(logits, scores.tolist(), strict=True)
+    ]

@@ -17,7 +17,7 @@ from calibrant.catalogue import DISTANCES, METHODS
 from calibrant.certificate import Certificate
 from calibrant.deploy.export.reference_rows import reference_rows_of
 from calibrant.deploy.runtime import manifest as layout
-from calibrant.deploy.runtime.manifest import Manifest, Origin
+from calibrant.deploy.runtime.manifest import Manifest, Origin, SavedAnswerer
 from calibrant.deploy.runtime.predictor import Predictor
 from calibrant.errors import InputError
 from calibrant.hashing import file_digest
@@ -27,6 +27,7 @@ from calibrant.outputs.training_texts import TrainingTexts
 from calibrant.plugins.names import PartName, short_name
 from calibrant.signals import REFERENCE, Signal
 
+_FOLDERS = {layout.MODEL, layout.REFERENCE_MODEL, layout.ANSWERER}
 _SCRATCH = ".calibrant-unfinished-export-"
 
 
@@ -68,17 +69,23 @@ def write_export(
     """Drafts it in `scratch`. Without the model's files, the export still has its fingerprint."""
     source, signals, draft = calibration.source, _with_neighbours(calibration), scratch / "export"
     encoder = origin.reference if any(signal.on == REFERENCE for signal in signals) else None
+    if origin.answerer and origin.answerer.model == encoder:
+        # The answerer runs that encoder itself, and gives its embeddings as a column.
+        encoder = None
     draft.mkdir(0o700 if with_texts else 0o777)
     calibration.calibrator.save(draft / layout.CALIBRATOR)
     for position, signal in enumerate(signals):
         source.fitted(signal).save(draft / layout.signal_file(position))
     _write_examples(source, draft / layout.EXAMPLES, with_texts)
-    if origin.model or origin.table or "unreadable" in source.columns:
+    if origin.model or origin.table or origin.answerer or "unreadable" in source.columns:
         source.training_texts.save(draft / layout.TRAINED_ON)
     if fitted_on := calibration.fitted_texts:
         TrainingTexts.of(fitted_on, with_repeats=True).save(draft / layout.FITTED_ON)
     if for_monitor := reference_rows_of(calibration):
         for_monitor.save(draft / layout.REFERENCE_ROWS)
+    if origin.answerer:
+        _copy_files(origin.answerer, draft)
+    files = sorted(path for path in draft.rglob("*") if path.is_file())
     Manifest(
         calibrant=__version__,
         method=calibration.spec.name,
@@ -87,20 +94,37 @@ def write_export(
         calibrator_signals=len(calibration.signals),
         thresholds=calibration.certificate,
         model=origin.model.record if origin.model else None,
-        sha256={path.name: file_digest(path) for path in sorted(draft.iterdir())},
+        sha256={path.relative_to(draft).as_posix(): file_digest(path) for path in files},
         takes_pairs=origin.takes_pairs,
         reference=encoder.record if encoder else None,
-        table=origin.table,
+        table=origin.answerer.table if origin.answerer else origin.table,
         runtime=origin.runtime,
         text_columns=origin.text_columns,
         probability_floor=origin.probability_floor,
         embeddings_only=source.columns <= {"logits", "embeddings"},
         run=origin.run,
+        answerer=origin.answerer,
     ).write(draft)
     for name, saved in ((layout.MODEL, origin.model if with_model else None), (layout.REFERENCE_MODEL, encoder)):
         if saved:
             format_named(saved.record.kind).copy(saved.folder(), draft / name)
+    for part, placed in _places(origin.answerer, draft) if origin.answerer else ():
+        if part.model and placed.model:
+            format_named(part.model.record.kind).copy(part.model.folder(), Path(placed.model.location))
     _publish(draft, folder)
+
+
+def _places(answerer: SavedAnswerer, draft: Path) -> Iterator[tuple[SavedAnswerer, SavedAnswerer]]:
+    """It and each of its members, as it is now and as the export lays it out."""
+    return zip(answerer.walk(), answerer.placed_in(draft / layout.ANSWERER).walk(), strict=True)
+
+
+def _copy_files(answerer: SavedAnswerer, draft: Path) -> None:
+    # The store's own list of an artifact's files stays there.
+    ignore = shutil.ignore_patterns("artifact.json")
+    for part, placed in _places(answerer, draft):
+        if part.folder:
+            shutil.copytree(part.folder, str(placed.folder), ignore=ignore, copy_function=shutil.copyfile)
 
 
 def write_with_thresholds(
@@ -111,7 +135,7 @@ def write_with_thresholds(
         raise InputError(f"{folder} is inside the export, which is never changed; give --out another place")
     with scratch_beside(folder) as scratch:
         (draft := scratch / "export").mkdir(old.stat().st_mode & 0o777 | 0o700)
-        for name in (*manifest.sha256, layout.MODEL, layout.REFERENCE_MODEL):
+        for name in {Path(name).parts[0] for name in manifest.sha256} | _FOLDERS:
             if (old / name).exists():
                 (shutil.copytree if (old / name).is_dir() else shutil.copy)(old / name, draft / name)
         (draft / layout.TOPICS).unlink(missing_ok=True)

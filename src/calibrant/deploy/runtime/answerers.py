@@ -1,4 +1,4 @@
-"""How an export gets its classifier's outputs for new messages: it runs its model, or is given a vendor's answers."""
+"""How an export gets its classifier's outputs for new messages: an `Answerer`, which is rebuilt by its name."""
 
 import threading
 import warnings
@@ -6,20 +6,25 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from calibrant._environment import survive_forks
 from calibrant.arrays import OUT_OF_SCOPE, Booleans, Floats, Integers, finite
+from calibrant.catalogue import ANSWERERS
 from calibrant.data.labels import match_label
 from calibrant.data.predictions.table import Answer, AnswerColumns, AnswerParser, AnswerTable, read_answers
-from calibrant.deploy.runtime.manifest import TableColumns
+from calibrant.deploy.runtime.manifest import SavedAnswerer, TableColumns
 from calibrant.errors import InputError
 from calibrant.files.columns import Column, kept_columns, matches, text_columns
 from calibrant.files.table import read_table
 from calibrant.models.formats import Columns, Example, Model, ModelRecord, format_named, open_model
-from calibrant.outputs.columns import answers_as_columns
+from calibrant.outputs.columns import ReadColumn, answers_as_columns
+from calibrant.plugins.names import short_name
+
+# A column of texts that an answerer may add: why it could not answer a message, or "" if it could.
+DOWN = "down"
 
 
 @dataclass(frozen=True)
@@ -47,10 +52,15 @@ class Given(NamedTuple):
 
 
 class Answerer(ABC):
-    """An exported classifier."""
+    """An exported classifier. Threads may share it."""
 
     # The labels that it can answer with.
     classes: Sequence[str]
+
+    @classmethod
+    @abstractmethod
+    def open(cls, saved: SavedAnswerer) -> Self:
+        """From its settings, its files in `saved.folder`, and its members. It asks no server anything yet."""
 
     @property
     def takes(self) -> tuple[str, ...]:
@@ -59,11 +69,22 @@ class Answerer(ABC):
 
     @abstractmethod
     def outputs(self, examples: Sequence[Example], given: Given) -> Columns:
-        """Its columns for these messages. Raises InputError if `given` lacks something, or has too much."""
+        """Its columns for one or more messages. Raises InputError if `given` lacks something, or has too much.
 
-    @abstractmethod
+        For a message that it could not answer, the column `down` has the cause, and the others any finite values.
+        """
+
+    def outputs_again(self, examples: Sequence[Example], stored: ReadColumn) -> Columns:
+        """Its columns for rows of its own run, once its models are converted. `stored` reads what the run had."""
+        return self.outputs(examples, Given())
+
     def read(self, path: Path, options: TableOptions) -> Iterator[Answer]:
         """Streams a table's messages, each with what must come with it."""
+        if options.predicted or options.score:
+            raise InputError("this export runs its own model; leave out --predicted and --score")
+        texts, kept = text_columns(options.text), kept_columns(options.keep)
+        records = read_table(path, [*texts, *kept], options.encoding, options.say, options.where, options.damaged)
+        return (Answer(each.cells[: len(texts)], None, None, {}, each.cells[len(texts) :], each) for each in records)
 
     def given_with(self, rows: Sequence[Answer]) -> Given:
         """What came with rows that `read` gave."""
@@ -88,6 +109,16 @@ class Answerer(ABC):
         """Raises InputError if it could answer no text."""
 
 
+def open_answerer(saved: SavedAnswerer) -> Answerer:
+    """Raises InputError for a kind that is not installed here."""
+    if saved.name == short_name(saved.name) and saved.name not in ANSWERERS.names():
+        raise InputError(
+            f"this export answers with {saved.name!r}, which this calibrant does not have; upgrade calibrant, or "
+            "install the package that has it"
+        )
+    return ANSWERERS.get(saved.name).open(saved)
+
+
 class OwnModel(Answerer):
     """The model in `folder`, which must be the one of `record`. Threads may share it."""
 
@@ -98,6 +129,11 @@ class OwnModel(Answerer):
         self._in_use = threading.Lock()
         if folder.exists():
             self.require(self._fingerprint())
+
+    @classmethod
+    def open(cls, saved: SavedAnswerer) -> Self:
+        assert saved.model is not None
+        return cls(saved.model.folder(), saved.model.record, saved.classes)
 
     def require(self, fingerprint: str) -> None:
         """Raises InputError unless that is the calibrated model's fingerprint."""
@@ -133,13 +169,6 @@ class OwnModel(Answerer):
         with self._in_use:
             return self._model.outputs(examples)
 
-    def read(self, path: Path, options: TableOptions) -> Iterator[Answer]:
-        if options.predicted or options.score:
-            raise InputError("this export runs its own model; leave out --predicted and --score")
-        texts, kept = text_columns(options.text), kept_columns(options.keep)
-        records = read_table(path, [*texts, *kept], options.encoding, options.say, options.where, options.damaged)
-        return (Answer(each.cells[: len(texts)], None, None, {}, each.cells[len(texts) :], each) for each in records)
-
     def _fingerprint(self) -> str:
         return format_named(self._record.kind).fingerprint(self._folder) if self._record else ""
 
@@ -150,6 +179,11 @@ class GivenAnswers(Answerer):
 
     columns: TableColumns
     classes: Sequence[str]
+
+    @classmethod
+    def open(cls, saved: SavedAnswerer) -> Self:
+        # The last of a table's columns stands for a refusal.
+        return cls(TableColumns.from_json(saved.settings), saved.classes[:-1])
 
     @property
     def takes(self) -> tuple[str, ...]:
@@ -240,6 +274,51 @@ class GivenAnswers(Answerer):
                     chances[:, number] += np.nan_to_num(table[column])
         filling: dict[str, Any] = found | {"probabilities": chances}
         return given._replace(**{name: values for name, values in filling.items() if getattr(given, name) is None})
+
+
+class WithMembers(Answerer):
+    """An answerer that is made of others. It takes with each text what the member that is a vendor's table takes."""
+
+    def __init__(self, saved: SavedAnswerer) -> None:
+        self.classes = saved.classes
+        self.members = {name: open_answerer(each) for name, each in saved.members.items()}
+        self._taker = max(self.members.values(), key=lambda member: len(member.takes))
+
+    @classmethod
+    def open(cls, saved: SavedAnswerer) -> Self:
+        return cls(saved)
+
+    def outputs_of(self, name: str, examples: Sequence[Example], given: Given) -> Columns:
+        """One member's columns. It gets `given` only if that is meant for it."""
+        member = self.members[name]
+        return member.outputs(examples, given if member is self._taker else Given())
+
+    @property
+    def takes(self) -> tuple[str, ...]:
+        return self._taker.takes
+
+    def read(self, path: Path, options: TableOptions) -> Iterator[Answer]:
+        return self._taker.read(path, options)
+
+    def given_with(self, rows: Sequence[Answer]) -> Given:
+        return self._taker.given_with(rows)
+
+    def cells(self, row: Answer) -> dict[str, object]:
+        return self._taker.cells(row)
+
+    def given_in(self, messages: Sequence[Mapping[str, Any]]) -> Given:
+        return self._taker.given_in(messages)
+
+    def logged(self, given: Given) -> list[dict[str, object]]:
+        return self._taker.logged(given)
+
+    def load(self) -> None:
+        for member in self.members.values():
+            member.load()
+
+    def require_ready(self) -> None:
+        for member in self.members.values():
+            member.require_ready()
 
 
 def column_of(table: Any, names: Sequence[str | None]) -> list[Any] | None:

@@ -33,7 +33,7 @@ _TEXTS = ("text", "text_pair")
 # Every other field of a line is the caller's.
 FIELDS = frozenset(
     ("log_format", "id", "time", *_OF_PREDICTION, "distance", "nearest_label", "odd_words", "text_hash", *_TEXTS)
-) | {"predicted", "score", "probabilities"}
+) | {"predicted", "score", "probabilities", "down"}
 _DEEPEST = 8
 _logger = logging.getLogger("calibrant")
 
@@ -83,6 +83,7 @@ class DecisionLog:
 
     def _fields(self, prediction: "Prediction", example: Example) -> dict[str, object]:
         fields = {name: getattr(prediction, name) for name in _OF_PREDICTION}
+        fields |= {"down": prediction.down} if prediction.down else {}
         fields["distance"] = _plain(prediction.distance)
         fields["nearest_label"] = prediction.nearest[0].label if prediction.nearest else None
         fields["odd_words"] = self._spelling.odd_words(" ".join(example)) if self._spelling and example else None

@@ -1,15 +1,53 @@
-"""What an export has learnt beside its model. The predictor and `check` both read it from here."""
+"""What an export has learnt beside its model, and the one way from a classifier's columns to evidence."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, NamedTuple, Self
 
+import numpy as np
+
+from calibrant.arrays import Floats
 from calibrant.calibrators import TopLabelCalibrator
 from calibrant.catalogue import load_method
+from calibrant.certificate import Evidence
 from calibrant.deploy.runtime import manifest as layout
+from calibrant.deploy.runtime.answerers import DOWN
 from calibrant.deploy.runtime.manifest import Manifest
-from calibrant.outputs.fitted_signal import FittedSignal
+from calibrant.outputs.fitted_signal import FittedSignal, SignalValues
 from calibrant.outputs.training_texts import TrainingTexts
+
+
+class Scored(NamedTuple):
+    """Some messages' evidence, with what the calibrator was given for them."""
+
+    evidence: Evidence
+    logits: Floats
+    signals: Floats
+    measured: list[SignalValues]
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """A calibrator with the signals that it takes."""
+
+    calibrator: TopLabelCalibrator
+    signals: Sequence[FittedSignal]
+    # None if texts that the tokenizer cannot read are accepted like any other.
+    training_texts: TrainingTexts | None
+
+    def score(self, columns: Mapping[str, Any]) -> Scored:
+        """A message for which the classifier was down has a confidence of 0."""
+        logits = np.asarray(columns["logits"], np.float64)
+        measured = [each.measure(columns.__getitem__) for each in self.signals]
+        signals = np.column_stack([np.empty((len(logits), 0)), *(each.values for each in measured)])
+        unreadable = np.zeros(len(logits), bool)
+        if self.training_texts and "unreadable" in columns:
+            unreadable = self.training_texts.unreadable(columns["unreadable"], columns["texts"])
+        evidence = Evidence.of(self.calibrator, logits, signals, unreadable)
+        down = np.array([bool(cause) for cause in columns.get(DOWN, [""] * len(logits))], bool)
+        evidence = replace(evidence, confidence=np.where(down, 0.0, evidence.confidence), down=down)
+        return Scored(evidence, logits, signals, measured)
 
 
 @dataclass(frozen=True)

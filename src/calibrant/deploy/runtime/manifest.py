@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -22,7 +22,9 @@ TRAINED_ON, FITTED_ON = "trained-on.npz", "fitted-on.npz"
 REFERENCE_ROWS = "monitor.npz"
 # Only in an export that `certify` wrote: the topics of the traffic that it was certified on.
 TOPICS = "topics.json"
-MODEL, REFERENCE_MODEL = "model", "reference"
+MODEL, REFERENCE_MODEL, ANSWERER = "model", "reference", "answerer"
+# The answerers of a model that calibrant runs, and of a vendor's answers.
+OWN_MODEL, GIVEN_ANSWERS = "model", "table"
 _ID_LENGTH = 24
 
 
@@ -71,8 +73,82 @@ class SavedModel:
 
 
 @dataclass(frozen=True)
+class SavedAnswerer:
+    """All that it takes to rebuild an `Answerer`, in a run's record and in an export alike.
+
+    `name` is the answerer's in the catalogue, and `classes` names the columns of its logits. `settings` are JSON
+    values, and never a secret. An export gets a copy of `model`, of the files of `artifact`, and of each of `members`.
+    """
+
+    name: str
+    classes: tuple[str, ...]
+    settings: dict[str, Any] = field(default_factory=dict)
+    model: SavedModel | None = None
+    members: "dict[str, SavedAnswerer]" = field(default_factory=dict)
+    # The kind and the key of the store's artifact that has its files.
+    artifact: tuple[str, str] | None = None
+    # Where those files are now. calibrant sets it.
+    folder: str | None = None
+
+    def walk(self) -> "Iterator[SavedAnswerer]":
+        """Itself, and then its members and theirs."""
+        yield self
+        for member in self.members.values():
+            yield from member.walk()
+
+    def changed(self, change: "Callable[[SavedAnswerer], SavedAnswerer]") -> "SavedAnswerer":
+        """With `change` applied to its members and theirs, and then to itself."""
+        return change(replace(self, members={name: each.changed(change) for name, each in self.members.items()}))
+
+    @property
+    def models(self) -> list[SavedModel]:
+        """Its own and its members'."""
+        return [each.model for each in self.walk() if each.model]
+
+    @property
+    def table(self) -> TableColumns | None:
+        """The vendor's answers that it, or one of its members, must be given."""
+        return next((TableColumns.from_json(each.settings) for each in self.walk() if each.name == GIVEN_ANSWERS), None)
+
+    def placed_in(self, folder: Path) -> "SavedAnswerer":
+        """As an export lays it out. A member's folder is numbered, since its name is the user's."""
+        members = enumerate(self.members.items())
+        return replace(
+            self,
+            model=self.model and SavedModel(str(folder / MODEL), self.model.record),
+            members={name: each.placed_in(folder / f"member-{at}") for at, (name, each) in members},
+            artifact=None,
+            folder=str(folder / "files"),
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        """An export's entry, which has no path."""
+        members = {name: each.to_json() for name, each in self.members.items()}
+        model = self.model and self.model.record.to_json()
+        return {
+            "name": self.name,
+            "classes": self.classes,
+            "settings": self.settings,
+            "model": model,
+            "members": members,
+        }
+
+    @classmethod
+    def from_json(cls, entry: Mapping[str, Any]) -> "SavedAnswerer":
+        """From what `to_json` gave. It must then be `placed_in` its folder."""
+        _refuse_unknown(cls, entry, "this export")
+        model = entry["model"] and SavedModel("", ModelRecord.from_json(entry["model"]))
+        members = {name: cls.from_json(each) for name, each in entry["members"].items()}
+        return cls(entry["name"], tuple(entry["classes"]), entry["settings"], model, members)
+
+
+@dataclass(frozen=True)
 class Origin:
-    """What made some outputs, and so what their export takes: texts for a `model`, a `table`'s answers, or logits."""
+    """What made some outputs, and so what their export holds.
+
+    That is a `model` that calibrant runs, the columns of a vendor's `table`, or any other `answerer`. With none of
+    them, the export takes logits.
+    """
 
     model: SavedModel | None = None
     reference: SavedModel | None = None
@@ -85,6 +161,20 @@ class Origin:
     runtime: Runtime = "torch"
     # The id of the run, once it is opened for an export.
     run: str | None = None
+    answerer: SavedAnswerer | None = None
+
+    @property
+    def models(self) -> list[SavedModel]:
+        """Those that its classifier runs."""
+        return self.answerer.models if self.answerer else [self.model] if self.model else []
+
+    def as_answerer(self, classes: tuple[str, ...]) -> SavedAnswerer | None:
+        """How it answers new messages, whatever its kind. None for saved outputs, which cannot."""
+        if self.answerer or not (self.model or self.table):
+            return self.answerer
+        if self.table:
+            return SavedAnswerer(GIVEN_ANSWERS, classes, json.loads(json.dumps(asdict(self.table))))
+        return SavedAnswerer(OWN_MODEL, classes, model=self.model)
 
 
 @dataclass(frozen=True)
@@ -112,6 +202,8 @@ class Manifest:
     # The run that it came from, if any, and when it was written. Formats 1 and 2 have neither.
     run: str | None = None
     created: str | None = None
+    # Of a classifier that is not just a `model` or a `table`. `table` is then that of its member, if it has one.
+    answerer: SavedAnswerer | None = None
     # The start of the SHA-256 of the manifest's file, which covers every other. Only `read` sets it.
     id: str = ""
 
@@ -125,11 +217,8 @@ class Manifest:
                 raise InputError(
                     f"{folder} has format {found}, and this calibrant reads up to {FORMAT}; upgrade calibrant"
                 )
-            for kind, given in ((cls, entry), (Certificate, entry["thresholds"] or {})):
-                for name in sorted(given.keys() - {field.name for field in fields(kind)}):
-                    raise InputError(
-                        f"{folder} has a rule that this calibrant cannot apply, {name!r}; upgrade calibrant"
-                    )
+            _refuse_unknown(cls, entry, folder)
+            _refuse_unknown(Certificate, entry["thresholds"] or {}, folder)
             manifest = cls._from_json(entry if found == FORMAT else _from_earlier_format(entry))
         except InputError:
             raise
@@ -140,7 +229,7 @@ class Manifest:
         for name, digest in manifest.sha256.items():
             if not (folder / name).is_file() or file_digest(folder / name) != digest:
                 raise InputError(f"{folder / name} is missing or damaged; copy or export the folder again")
-        return manifest
+        return replace(manifest, answerer=manifest.answerer and manifest.answerer.placed_in(folder / ANSWERER))
 
     def write(self, folder: Path) -> None:
         """It is dated now, and so gets an id of its own."""
@@ -148,12 +237,15 @@ class Manifest:
             name: each and each.to_json() for name, each in (("model", self.model), ("reference", self.reference))
         }
         entry = {"format": FORMAT, **asdict(self), **models, "created": datetime.now(UTC).isoformat("T", "seconds")}
-        del entry["id"]
+        del entry["id"], entry["answerer"]
+        # Only where there is one, since a reader that does not know the field refuses the export.
+        entry |= {"answerer": self.answerer.to_json()} if self.answerer else {}
         (folder / MANIFEST).write_text(json.dumps(entry, indent=1), "utf-8")
 
     def needs_torch(self, folder: Path) -> bool:
         """Whether the export in `folder` holds weights that only the full package can run."""
-        return self.runtime == "torch" and any((folder / name).exists() for name in (MODEL, REFERENCE_MODEL))
+        holds_some = any((folder / name).exists() for name in (MODEL, REFERENCE_MODEL))
+        return self.runtime == "torch" and bool(holds_some or (self.answerer and self.answerer.models))
 
     @classmethod
     def _from_json(cls, entry: Mapping[str, Any]) -> Self:
@@ -165,10 +257,16 @@ class Manifest:
             "model": ModelRecord.from_json,
             "reference": ModelRecord.from_json,
             "table": TableColumns.from_json,
+            "answerer": SavedAnswerer.from_json,
         }
         return cls(
             **{**entry, **{name: read(entry[name]) for name, read in readers.items() if entry.get(name) is not None}}
         )
+
+
+def _refuse_unknown(kind: Any, entry: Mapping[str, Any], export: object) -> None:
+    for name in sorted(entry.keys() - {each.name for each in fields(kind)}):
+        raise InputError(f"{export} has a rule that this calibrant cannot apply, {name!r}; upgrade calibrant")
 
 
 def _from_earlier_format(entry: dict[str, Any]) -> dict[str, Any]:

@@ -17,9 +17,18 @@ from calibrant.arrays import Floats, untensored
 from calibrant.certificate import Evidence
 from calibrant.data.predictions.table import Answer
 from calibrant.deploy.runtime import manifest as layout
-from calibrant.deploy.runtime.answerers import Answerer, Given, GivenAnswers, OwnModel, TableOptions, column_of
+from calibrant.deploy.runtime.answerers import (
+    DOWN,
+    Answerer,
+    Given,
+    GivenAnswers,
+    OwnModel,
+    TableOptions,
+    column_of,
+    open_answerer,
+)
 from calibrant.deploy.runtime.decision_log import DecisionLog
-from calibrant.deploy.runtime.fitted import FittedParts
+from calibrant.deploy.runtime.fitted import FittedParts, Scorer
 from calibrant.deploy.runtime.manifest import Manifest
 from calibrant.deploy.runtime.spelling import Spelling
 from calibrant.errors import InputError
@@ -67,6 +76,8 @@ class Prediction:
     unreadable: bool = False
     # The id of the export that answered.
     export: str = ""
+    # Why the classifier could not be asked, if it could not. The message is then clarified, with a confidence of 0.
+    down: str | None = None
 
 
 class Predictor:
@@ -93,19 +104,26 @@ class Predictor:
         self._folder, self.id = folder, manifest.id
         self.parts = parts = FittedParts.load(folder, manifest)
         self._calibrator, self._fitted = parts.calibrator, parts.signals
-        self._training_texts = parts.trained_on if parts.checks_reading else None
+        reading = parts.trained_on if parts.checks_reading else None
+        self._scorer = Scorer(parts.calibrator, parts.signals[: manifest.calibrator_signals], reading)
         has_examples = layout.EXAMPLES in manifest.sha256
         self._examples = json.loads((folder / layout.EXAMPLES).read_text("utf-8")) if has_examples else {}
+        if model and manifest.answerer:
+            raise InputError(f"{folder} holds all that it answers with; leave out the model")
         self._given_model = locate(str(model), Path.cwd()) if model else None
         model_folder = folder / layout.MODEL
         if self._given_model:
             model_folder = format_named(manifest.model.kind if manifest.model else "ready").fetch(self._given_model)
         self._model = OwnModel(model_folder, manifest.model, self.label_names)
         self._reference = OwnModel(folder / layout.REFERENCE_MODEL, manifest.reference)
-        # The last of a table's labels stands for a refusal.
-        self.answerer: Answerer = GivenAnswers(manifest.table, self.label_names[:-1]) if manifest.table else self._model
+        self.answerer: Answerer = self._model
+        if manifest.answerer:
+            self.answerer = open_answerer(manifest.answerer)
+        elif manifest.table:
+            # The last of a table's labels stands for a refusal.
+            self.answerer = GivenAnswers(manifest.table, self.label_names[:-1])
         # Everything is read now, so that nothing which happens to the folder can change an answer.
-        if load_models and (model or not manifest.embeddings_only):
+        if load_models and (model or manifest.answerer or not manifest.embeddings_only):
             self.answerer.load()
             self._reference.load()
         spelling = None
@@ -159,6 +177,8 @@ class Predictor:
         Pass what the export was fitted on: InputError names anything that is missing, and refuses probabilities
         in the place of logits.
         """
+        if self.manifest.answerer and not self.manifest.table:
+            raise InputError("this export asks its own classifier; use predict(texts)")
         if self.answerer is not self._model:
             raise InputError("this export calibrates a table of predictions; use predict(texts, predicted=, scores=)")
         if self.manifest.thresholds and self.manifest.thresholds.n_unreadable:
@@ -251,20 +271,16 @@ class Predictor:
         return self._fitted if "embeddings" in columns else self._fitted[: self.manifest.calibrator_signals]
 
     def _decide(self, columns: dict[str, Any], examples: list[Example]) -> list[Prediction]:
-        manifest, logits = self.manifest, np.asarray(columns["logits"], np.float64)
-        if logits.shape[1] != len(self.label_names):
+        manifest, rule = self.manifest, self.manifest.thresholds
+        if np.shape(columns["logits"])[1] != len(self.label_names):
             raise InputError(
                 f"these logits are from a different model: the export's has {len(self.label_names)} classes"
             )
         if manifest.reference:
             columns[REFERENCE] = self._reference.outputs(examples, Given())["embeddings"]
-        measured = [fitted.measure(columns.__getitem__) for fitted in self._signals_for(columns)]
-        taken = (each.values for each in measured[: manifest.calibrator_signals])
-        signals = np.column_stack([np.empty((len(logits), 0)), *taken])
-        unreadable = np.zeros(len(logits), bool)
-        if self._training_texts and "unreadable" in columns:
-            unreadable = self._training_texts.unreadable(columns["unreadable"], columns["texts"])
-        evidence, rule = Evidence.of(self._calibrator, logits, signals, unreadable), manifest.thresholds
+        evidence, logits, signals, measured = self._scorer.score(columns)
+        measured += [each.measure(columns.__getitem__) for each in self._signals_for(columns)[len(measured) :]]
+        causes = [str(cause) if cause else None for cause in columns.get(DOWN, [""] * len(logits))]
         decisions = rule.decide(evidence).tolist() if rule else [None] * len(logits)
         options = self._options(evidence, logits, signals)
         near = next((each for each in measured if each.nearest is not None), None)
@@ -276,11 +292,12 @@ class Predictor:
                 distance=float(near.values[row]) if near and near.values.ndim == 1 else None,
                 decision=decisions[row],
                 nearest=tuple(map(self._neighbour, nearest[row])),
-                in_scope=None if evidence.in_scope is None else float(evidence.in_scope[row]),
+                in_scope=None if evidence.in_scope is None or causes[row] else float(evidence.in_scope[row]),
                 options=options.get(row, ()),
-                certified=rule.certified if rule else None,
-                unreadable=bool(unreadable[row]),
+                certified=rule.certified and not causes[row] if rule else None,
+                unreadable=bool(evidence.unreadable[row]),
                 export=self.id,
+                down=causes[row],
             )
             for row, label in enumerate(logits.argmax(1))
         ]
