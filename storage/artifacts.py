@@ -33,6 +33,10 @@ class Artifacts:
         self._root = root
         self._scratch = scratch
 
+    @property
+    def store_root(self) -> Path:
+        return self._root.parent
+
     def path(self, ref: Ref) -> Path:
         """The artifact's folder, whether or not it exists."""
         return self._root / ref.kind / ref.key

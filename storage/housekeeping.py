@@ -9,6 +9,7 @@ from typing import Any
 from filelock import FileLock
 
 from calibrant.storage.artifacts import Ref
+from calibrant.storage.replies import Replies
 from calibrant.storage.results import database_file
 from calibrant.storage.results.database import connect_to_runs
 from calibrant.storage.results.monitor_results import forget_old_words
@@ -27,6 +28,7 @@ SELECT DISTINCT kind, key FROM stored.artifacts WHERE run_id IN (
     UNION SELECT unnest(arg_max(run_id, started_at, 2)) FROM runs SEMI JOIN stored.cells USING (run_id) GROUP BY suite
     UNION SELECT unnest(arg_max(run_id, started_at, 2)) FROM runs WHERE status = 'completed' GROUP BY suite)
 """
+_LOST_REPLIES = "its whole lines still count, and a run asks again for the others if it needs them; or restore it"
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,11 @@ class Damage:
 
 
 def verify(store: Store) -> list[Damage]:
-    """Reads every artifact and result. It removes nothing."""
+    """Reads every artifact, result and reply. It removes nothing."""
     damaged = [path for ref in store.artifacts if (path := store.artifacts.damage(ref))]
     damaged += [path for name in TABLES for path in check_table(store, name).damaged]
     found = [(path, "run its suite again, or restore it from a backup") for path in damaged]
+    found += [(path, _LOST_REPLIES) for path in Replies(store.root).damaged()]
     if database_file.is_damaged(store):
         found.append((store.database, "remove it, and any `calibrant sql` writes its views again"))
     if found:
@@ -69,7 +72,7 @@ def sizes(store: Store) -> list[dict[str, Any]]:
     """The bytes in each part of the store."""
     folders = [
         *sorted(store.root.glob("artifacts/*")),
-        *(store.root / n for n in ("results", "reports", "set-aside", "mlflow", "prefect", "work")),
+        *(store.root / n for n in ("results", "replies", "reports", "set-aside", "mlflow", "prefect", "work")),
     ]
     return [
         {"part": path.relative_to(store.root).as_posix(), "bytes": _bytes(path)} for path in folders if path.exists()

@@ -10,9 +10,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from calibrant.deploy.runtime.llm import LLM
 from calibrant.deploy.runtime.manifest import Manifest
 from calibrant.deploy.runtime.predictor import Predictor
-from calibrant.deploy.runtime.wheel import write_wheel
+from calibrant.deploy.runtime.wheel import LLM_REQUIREMENTS, write_wheel
 from calibrant.errors import RunError, one_line, without_secrets
 
 if TYPE_CHECKING:
@@ -49,9 +50,11 @@ def _log(store: "Store", folder: Path) -> tuple[str, str]:
 
 def _environment(folder: Path, scratch: Path) -> dict[str, Any]:
     """calibrant is never listed by name, under which a package index could serve a stranger's package."""
-    if Manifest.read(folder).needs_torch(folder):
+    if (manifest := Manifest.read(folder)).needs_torch(folder):
         return {"pip_requirements": ["mlflow"]}
     wheel, pins = write_wheel(scratch), [f"{name}=={version(name)}" for name in _PINNED]
+    if manifest.answerer and any(each.name == LLM for each in manifest.answerer.walk()):
+        pins += LLM_REQUIREMENTS
     # MLflow copies these to code/, and installs from within the model's folder.
     return {"code_paths": [str(wheel)], "pip_requirements": ["mlflow", f"code/{wheel.name}", *pins]}
 

@@ -111,7 +111,8 @@ class Store:
 
     def _claim_folder(self) -> None:
         # The store's own housekeeping deletes files, so it must never share folders with the user's.
-        own = ("artifacts", "results", "work", "reports", "mlflow", "prefect", "set-aside", self.database.name)
+        own: tuple[str, ...] = ("artifacts", "results", "work", "reports", "replies", "mlflow", "prefect", "set-aside")
+        own += (self.database.name,)
         found = {path.name for path in self.root.iterdir()}
         if (taken := sorted(found.intersection(own))) and not self.exists:
             raise InputError(f"{self.root} is not a store but already has a {taken[0]}; pass --store with a new folder")

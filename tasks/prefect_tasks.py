@@ -22,7 +22,7 @@ from calibrant.storage.store import Store
 from calibrant.tasks.side_process import run_aside
 from calibrant.tasks.step import Step, StepContext
 
-STAGES = ("prepare", "corrupt", "finetune", "embed", "index", "calibrate")
+STAGES = ("prepare", "corrupt", "finetune", "embed", "ask", "index", "calibrate")
 _FINDING_DEVICES = threading.Lock()
 
 
@@ -56,15 +56,17 @@ def _run(step: Step, store: str, run_id: str, aside: bool) -> dict[str, Any]:
     with _claimed_device() if step.role == "GPU" else nullcontext("cpu") as device:
         started = time.monotonic()
         report(0.0)
+        context = StepContext(opened, device, report)
         if aside:
             process = run_aside(step, opened)
         else:
             try:
-                step.run(StepContext(opened, device, report))
+                step.run(context)
             finally:
                 end_openmp_team()
             process = os.getpid()
-    return {"worker": f"{socket.gethostname()}:{process}", "device": device, "seconds": time.monotonic() - started}
+    where = {"worker": f"{socket.gethostname()}:{process}", "device": device}
+    return {**where, "seconds": time.monotonic() - started, **context.paid}
 
 
 @contextmanager

@@ -1,8 +1,9 @@
 """What every stage has in common."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -12,8 +13,8 @@ from calibrant.plugins import own_files
 from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.storage.store import Store
 
-# What a step asks of a worker. Where there is no GPU, a "GPU" step runs on the CPU.
-WorkerRole = Literal["GPU", "CPU"]
+# What a step asks of a worker. Where there is no GPU, a "GPU" step runs on the CPU. An "LLM" step waits for a server.
+WorkerRole = Literal["GPU", "CPU", "LLM"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class StepContext:
     store: Store
     device: str = "cpu"
     report: Callable[[float], None] = lambda fraction: None
+    # What the step has paid an endpoint for, by the columns of the view `steps`.
+    paid: Counter[str] = field(default_factory=Counter)
 
     @property
     def artifacts(self) -> Artifacts:

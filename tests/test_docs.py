@@ -65,7 +65,7 @@ def test_every_command_of_the_manual_has_real_flags(page):
         assert build_parser().parse_args(arguments).handler
 
 
-@pytest.mark.parametrize("page", ["data.md", "models.md", "suites.md"])
+@pytest.mark.parametrize("page", ["data.md", "llm.md", "models.md", "suites.md"])
 def test_every_suite_of_the_manual_is_valid(page, tmp_path):
     for folder in ("my-classifier", "my-setfit"):
         (tmp_path / folder).mkdir()

@@ -109,7 +109,8 @@ class PlannedCheckpoint:
     def _noisy_sets(self) -> Iterator[StoredRows]:
         asked, seed = self._suite.noise if self.data.spec.noise is None else self.data.spec.noise, self.checkpoint.seed
         copies = [(TEST, noise, level) for noise, levels in asked.items() for level in levels]
-        for clean, noise, level in [*copies, *((CALIBRATION, *each) for each in DacPlus.fit_noise)]:
+        copies += [] if self.checkpoint.is_costly else [(CALIBRATION, *each) for each in DacPlus.fit_noise]
+        for clean, noise, level in copies:
             label = short_name(noise)
             name = f"{self.data.name}/{clean}/{label}-{level}/seed-{seed}"
             step = Corrupt(name, self.data.sets[clean], noise, level, seed, self._suite.noise_max_words)

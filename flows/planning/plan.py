@@ -25,6 +25,7 @@ from calibrant.suites.parts import variants_of
 from calibrant.suites.planned_data import Corpora, PlannedData
 from calibrant.suites.provenance import differences
 from calibrant.suites.schema import Suite
+from calibrant.tasks.ask import Requests, count_requests
 from calibrant.tasks.prepare import Prepare
 from calibrant.tasks.step import Step
 
@@ -45,14 +46,28 @@ class Plan:
     def missing(self, artifacts: Artifacts) -> list[Step]:
         return [step for step in self.steps if not all(map(artifacts.has, step.outputs))]
 
+    def requests(self, artifacts: Artifacts) -> list[Requests]:
+        """What running it would ask of each LLM."""
+        planned = {texts: rows for each in self.steps if isinstance(each, Prepare) for texts, rows in each.rows.items()}
+        return count_requests(self.steps, planned, artifacts)
+
 
 def make_plan(
-    suite: Suite, mirror: Path | None, device: str, precision: Precision, artifacts: Artifacts | None = None
+    suite: Suite,
+    mirror: Path | None,
+    device: str,
+    precision: Precision,
+    artifacts: Artifacts | None = None,
+    may_pay: bool = True,
 ) -> Plan:
-    """`precision` is the fastest that `device` has. What is in `artifacts` is reused, and not tried again."""
+    """`precision` is the fastest that `device` has. What is in `artifacts` is reused, and not tried again.
+
+    Unless it `may_pay`, no endpoint is sent a prompt, and the plan is only fit to be shown.
+    """
     checkpoints, steps, problems = list[PlannedCheckpoint](), list[Step](), list[Problem]()
     plannings = [
-        Planning(suite, Corpora(suite, mirror, seed), device, precision, artifacts) for seed in suite.split_seed
+        Planning(suite, Corpora(suite, mirror, seed), device, precision, artifacts, may_pay)
+        for seed in suite.split_seed
     ]
     sweeps = SweptSettings(suite)
     for dataset, planning in product(suite.datasets, plannings):

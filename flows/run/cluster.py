@@ -1,12 +1,12 @@
-"""Steps on a Dask cluster whose workers offer the resource GPU or CPU and share the store's folder."""
+"""Steps on a Dask cluster whose workers offer the resource GPU, CPU or LLM and share the store's folder."""
 
 import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, get_args
 
 from dask.base import annotate
 from distributed import Client
@@ -22,7 +22,7 @@ from calibrant.models.recipe import Precision
 from calibrant.storage.store import Store
 from calibrant.tasks.step import Step, WorkerRole
 
-_ROLES: tuple[WorkerRole, ...] = ("GPU", "CPU")
+_ROLES: tuple[WorkerRole, ...] = get_args(WorkerRole)
 _CONNECT_SECONDS = 10
 _SECONDS_BETWEEN_COUNTS = 2
 # Long enough for a worker's nanny to start it again.
@@ -42,7 +42,10 @@ class ClusterRunner(StepRunner):
             ) from error
         self._counted_at = -float("inf")
         self._seen_at = dict.fromkeys(_ROLES, time.monotonic())
-        for role in _ROLES:
+        self.require(("GPU", "CPU"))
+
+    def require(self, roles: Iterable[WorkerRole]) -> None:
+        for role in roles:
             if not self._offers()[role]:
                 raise InputError(self._no_worker(role))
 

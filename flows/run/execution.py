@@ -56,6 +56,7 @@ def execute(plan: Plan, runner: StepRunner, listener: ProgressListener) -> Summa
         plan = replace(plan, problems=[*plan.problems, *clear_damage(store, plan)])
     recover(store)
     refresh_database(store)
+    runner.require({step.role for step in plan.missing(store.artifacts)})
     runner.start()
     recorder = Recorder(store, plan, live.run_id)
     with live.held():

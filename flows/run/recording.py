@@ -22,6 +22,7 @@ from calibrant.storage.results import tables
 from calibrant.storage.results.result_files import check_table, remembering_checks, set_aside
 from calibrant.storage.store import Store
 from calibrant.storage.texts import TEXTS_FILE, TextSet
+from calibrant.tasks.ask import COSTS
 
 # Queries slow down with the number of files, so a quick run writes each table once.
 _SECONDS_BETWEEN_WRITES = 60
@@ -165,9 +166,11 @@ class Recorder:
             if rates and not rates["texts_changed"]:
                 advice = "the noise changed no text; it may not suit this script or such short words, so try another"
                 self._note(Problem("warning", f"{planned.data.spec.name}/{each.name}", advice))
+            facts = self._artifacts.facts(each.outputs) if self._artifacts.has(each.outputs) else {}
+            costs = {name: facts[name] for name in COSTS if name in facts}
             named = {"row_set": each.name, "fingerprint": each.texts.key, "n": each.texts.size}
             named |= {"outputs": each.outputs.key, "reference_outputs": each.reference and each.reference.key}
-            yield named | {"noise": each.noise, "noise_level": each.level} | rates
+            yield named | {"noise": each.noise, "noise_level": each.level} | rates | costs
 
     def _publish_texts(self, texts: TextSet) -> None:
         path = tables.shared_path(self._store, "texts", texts.key)

@@ -3,6 +3,7 @@
 import os
 import socket
 import threading
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, Self
 
@@ -22,12 +23,14 @@ from calibrant.tasks.step import Step, WorkerRole
 
 # Threads share one interpreter lock, so more of them only hold more memory.
 _MOST_CPU_THREADS = 4
+# Each has an endpoint to itself, and threads of its own for the requests.
+_MOST_LLM_STEPS = 4
 # A process takes seconds to start.
 _ROWS_WORTH_A_PROCESS = 2000
 
 
 class StepRunner:
-    """This machine: one GPU-role step on each device, and CPU steps beside them."""
+    """This machine: one GPU-role step on each device, and the other steps beside them."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -57,11 +60,16 @@ class StepRunner:
         """Called inside the flow."""
         end_openmp_team()
         self._stack.callback(stop_side_processes)
-        threads = len(local_devices()) + _MOST_CPU_THREADS
+        threads = len(local_devices()) + _MOST_CPU_THREADS + _MOST_LLM_STEPS
         self._threads: Any = self._stack.enter_context(ThreadPoolTaskRunner(max_workers=threads))
+
+    def require(self, roles: Iterable[WorkerRole]) -> None:
+        """Raises InputError if nothing here runs the steps of one of these roles."""
 
     def slots(self, role: WorkerRole) -> int:
         """How many steps of a role may run at once."""
+        if role == "LLM":
+            return _MOST_LLM_STEPS
         return len(local_devices()) if role == "GPU" else min(max((os.cpu_count() or 1) // 2, 1), _MOST_CPU_THREADS)
 
     def lost(self, role: WorkerRole) -> str | None:

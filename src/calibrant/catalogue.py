@@ -112,6 +112,7 @@ CLASSIFIERS: "Registry[type[Classifier]]" = Registry(
         "predictions": "calibrant.classifiers.predictions:Predictions",
         "outputs": "calibrant.classifiers.outputs:Outputs",
         "id": "calibrant.classifiers.network:Network",
+        "endpoint": "calibrant.classifiers.llm:PromptedLlm",
     },
 )
 
@@ -123,6 +124,7 @@ ANSWERERS: "Registry[type[Answerer]]" = Registry(
     {
         "model": "calibrant.deploy.runtime.answerers:OwnModel",
         "table": "calibrant.deploy.runtime.answerers:GivenAnswers",
+        "llm": "calibrant.deploy.runtime.llm:AskedLlm",
     },
 )
 

@@ -16,6 +16,7 @@ from calibrant.storage.merge.pooling import difference, last_event, pool
 from calibrant.storage.merge.rows import Row, Rows, RunTables
 from calibrant.storage.merge.weights import key_changes
 from calibrant.storage.mlflow_mirror import mark_pending
+from calibrant.storage.replies import Replies
 from calibrant.storage.results.compaction import compact_if_due
 from calibrant.storage.results.database_file import refresh_database
 from calibrant.storage.results.monitor_results import mark_windows_pending
@@ -96,6 +97,7 @@ class _Merger:
     def merge(self) -> Merge:
         my_runs, their_runs = self._mine.values("runs", "run_id"), self._whole_runs()
         self._done.runs = sorted(their_runs - my_runs)
+        self._take_replies()
         self._take_artifacts()
         self._take_shared_files(their_runs)
         self._take_rows()
@@ -131,6 +133,11 @@ class _Merger:
             else:
                 whole.add(run["run_id"])
         return whole
+
+    def _take_replies(self) -> None:
+        """Also those of runs that never ended, since they were paid for."""
+        Replies(self._store.root).take(theirs := Replies(self._other.root))
+        self._done.damaged += theirs.damaged()
 
     def _take_artifacts(self) -> None:
         mine, theirs = self._store.artifacts, self._other.artifacts

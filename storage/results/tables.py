@@ -78,10 +78,13 @@ RUN_TABLES = {
     ),
     "row_sets": _schema(
         "run_id dataset model training seed:int row_set fingerprint outputs n:int noise noise_level:int "
-        "texts_changed:real word_edit_rate:real character_edit_rate:real reference_outputs split_seed:int"
+        "texts_changed:real word_edit_rate:real character_edit_rate:real reference_outputs split_seed:int "
+        "input_tokens:int output_tokens:int request_seconds:real"
     ),
     "records": _schema("run_id suite dataset model training seed:int record split_seed:int"),
-    "steps": _schema("run_id step stage role status worker device seconds:real"),
+    "steps": _schema(
+        "run_id step stage role status worker device seconds:real requests:int input_tokens:int output_tokens:int"
+    ),
     "monitor_windows": _schema(
         f"window n:int status reason {_with_intervals(*ESTIMATED)} max_error:real labelled:int "
         f"{_with_intervals(*(f'measured_{name}' for name in MEASURED))} starts_at:time every timezone export export_id "

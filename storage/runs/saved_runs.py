@@ -114,6 +114,7 @@ class SavedRun(ModelOutputs):
             for _, result in cells
             if result["validation_brier"] is not None
         }
+        answerer = record.outputs.origin.answerer
         return cls(
             name=f"{row['run_id']} ({', '.join(str(row[key]) for key in SELECTORS if key != 'split_seed')})",
             source=record.outputs.open(store.artifacts),
@@ -127,6 +128,11 @@ class SavedRun(ModelOutputs):
             ],
             dimensions={key: row[key] for key in ("run_id", "suite", *SELECTORS)},
             stored_choice=Choice(standings),
+            warnings=[
+                f"Its figures and its certificate hold for {each.settings['holds_for']}."
+                for each in (answerer.walk() if answerer else ())
+                if "holds_for" in each.settings
+            ],
             store=store,
             record=record,
             recorded={result["series"]: cell for cell, result in cells},

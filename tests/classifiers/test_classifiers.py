@@ -2,11 +2,14 @@
 
 import shutil
 from random import Random
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
 from checkpoints import as_setfit
+from filelock import FileLock
 from helpers import INTENTS, built_once, easy_rows, plan_of, record_run, saved_arrays, sql, with_answers, write_csv
+from llm_server import llm_entry, stand_in
 from sklearn.linear_model import LogisticRegression
 
 import calibrant
@@ -21,6 +24,7 @@ from calibrant.storage.runs.resolve import open_outputs
 from calibrant.storage.store import Store
 
 KINDS = ("fine_tuned", "ready", "head", "setfit", "predictions", "outputs")
+ALL_KINDS = (*KINDS, "llm")
 THAI = ("ยกเลิก", "โรงแรม", "คืนเงิน")
 
 
@@ -64,17 +68,30 @@ def kinds(tmp_path_factory, tiny_model):
         )
         np.savez(folder / "outputs.npz", **saved_arrays())
         run("outputs", {"outputs": str(folder / "outputs.npz")}, {}, oos_rate=0.2)
+        with stand_in() as server:
+            run("llm", llm_entry(folder, server.url), reference_encoder=str(tiny_model))
         return suites
 
     folder, suites = built_once(tmp_path_factory, "kinds", build)
     return folder / "store", suites
 
 
+@pytest.fixture
+def served(kind, kinds):
+    """An LLM's server, where its run found it."""
+    if kind != "llm":
+        yield
+        return
+    with FileLock(kinds[0].with_name("llm.lock")), stand_in(urlsplit(kinds[1][kind]["models"][0]["endpoint"]).port):
+        yield
+
+
 def test_every_registered_kind_is_under_test(kinds):
     assert {key for suite in kinds[1].values() for key in suite["models"][0]} >= set(CLASSIFIERS.names())
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ALL_KINDS)
+@pytest.mark.usefixtures("served")
 def test_a_run_stores_what_its_checkpoint_declares_and_records_its_plan(kind, kinds):
     store, content = Store(kinds[0]), kinds[1][kind]
     plan, run = plan_of(content, artifacts=store.artifacts), open_outputs(kind, store.root, {})
@@ -93,8 +110,10 @@ def test_a_run_stores_what_its_checkpoint_declares_and_records_its_plan(kind, ki
         *((kind, "torch") for kind in KINDS),
         *(pytest.param(k, "onnx", marks=pytest.mark.slow) for k in KINDS[:-1]),
         *(pytest.param(k, "onnx-int8", marks=pytest.mark.slow) for k in KINDS[:-1]),
+        pytest.param("llm", "torch", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.usefixtures("served")
 def test_predict_on_the_certifying_rows_gives_the_certificates_counts(kind, runtime, kinds, tmp_path):
     written = calibrant.export(kind, tmp_path / "bot", store=kinds[0], runtime=runtime)
     certificate, bot, source = (

@@ -17,7 +17,7 @@ from helpers import ROOT, built_once, record_run, sql, tiny_suite
 from travel import table_suite, vendor_rows
 
 import calibrant
-from calibrant.deploy.runtime.wheel import HOST_REQUIREMENTS, REQUIREMENTS, write_wheel
+from calibrant.deploy.runtime.wheel import HOST_REQUIREMENTS, LLM_REQUIREMENTS, REQUIREMENTS, write_wheel
 from calibrant.errors import InputError, RunError
 from calibrant.models.checkpoints.folders import PROBES
 from calibrant.models.formats import ModelRecord, open_model
@@ -143,7 +143,7 @@ def test_a_head_and_a_vendors_reference_encoder_convert(tiny_model, tmp_path):
 
 def test_the_runtime_asks_for_what_the_project_does():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert {*REQUIREMENTS, *HOST_REQUIREMENTS} <= set(project["dependencies"])
+    assert {*REQUIREMENTS, *HOST_REQUIREMENTS, *LLM_REQUIREMENTS} <= set(project["dependencies"])
 
 
 @pytest.mark.slow

@@ -46,6 +46,8 @@ class Planning:
     precision: Precision
     # What the store already has, if there is one.
     artifacts: Artifacts | None
+    # False if the plan is only to be shown.
+    may_pay: bool = True
     _known: dict[object, Any] = field(default_factory=dict)
 
     def once(self, read: Callable[..., T], *arguments: object) -> T:
@@ -114,6 +116,8 @@ class Checkpoint(ABC):
 
     # If False, a run skips the noisy copies, and other datasets as sources of out-of-scope rows.
     answers_new_texts: ClassVar[bool] = True
+    # Each answer is paid for, so no method gets noisy copies of the rows that it fits on.
+    is_costly: ClassVar[bool] = False
     # Used when the suite names none.
     default_methods: ClassVar[tuple[str, ...] | None] = None
     default_reference_encoder: ClassVar[str | None] = None

@@ -74,7 +74,7 @@ def plan(arguments: Namespace) -> None:
         device = ClusterRunner(store, arguments.dask).describe()
     else:
         device = describe_device()
-    planned = make_plan(suite, data_mirror(arguments.data_dir), *device, store.artifacts)
+    planned = make_plan(suite, data_mirror(arguments.data_dir), *device, store.artifacts, may_pay=False)
     missing = {id(step) for step in planned.missing(store.artifacts)}
     lines: list[tuple[object, ...]] = []
     for step in planned.steps:
@@ -93,6 +93,7 @@ def plan(arguments: Namespace) -> None:
     if not is_large:
         note(str(size))
     note(f"{len(missing)} step(s) to run on {planned.device}, {len(planned.steps) - len(missing)} already stored")
+    note(*map(str, planned.requests(store.artifacts)))
 
 
 def suite_of(arguments: Namespace) -> Suite:

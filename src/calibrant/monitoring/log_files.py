@@ -27,7 +27,7 @@ from calibrant.deploy.runtime import decision_log
 from calibrant.deploy.runtime.answerers import TableOptions
 from calibrant.deploy.runtime.predictor import Predictor
 from calibrant.deploy.runtime.spelling import Spelling
-from calibrant.errors import InputError
+from calibrant.errors import InputError, RunError
 from calibrant.files.columns import Column, id_column, time_column
 from calibrant.files.expressions import check_condition, holds, search
 from calibrant.files.folders import BROKEN_STREAM, open_bytes
@@ -308,6 +308,8 @@ class MessageTable(LogFile):
         # The monitor reports a label that is new as an alarm.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             predictions = self._predictor.predict_rows(answers)
+        for cause in filter(None, (each.down for each in predictions)):
+            raise RunError(f"the export's classifier is down: {cause}")
         for text, answer, found in zip(texts, answers, predictions, strict=True):
             labels = self._names[found.label], self._names[found.nearest[0].label if found.nearest else None]
             figures = _figures(found.confidence, found.in_scope, found.decision)

@@ -27,6 +27,8 @@ REQUIREMENTS = (
 )
 # Those of its extra `host`.
 HOST_REQUIREMENTS = ("fastapi>=0.165", "prometheus-client>=0.20", "pydantic>=2.11.5", "uvicorn>=0.30")
+# Those of its extra `llm`, for an export that calls an endpoint.
+LLM_REQUIREMENTS = ("openai>=3.76",)
 _METADATA = (
     "Metadata-Version: 2.4",
     "Name: calibrant-runtime",
@@ -37,6 +39,8 @@ _METADATA = (
     *(f"Requires-Dist: {line}" for line in REQUIREMENTS),
     "Provides-Extra: host",
     *(f'Requires-Dist: {line}; extra == "host"' for line in HOST_REQUIREMENTS),
+    "Provides-Extra: llm",
+    *(f'Requires-Dist: {line}; extra == "llm"' for line in LLM_REQUIREMENTS),
 )
 _WHEEL = ("Wheel-Version: 1.0", "Generator: calibrant", "Root-Is-Purelib: true", "Tag: py3-none-any")
 
