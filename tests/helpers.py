@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import re
 import shutil
 import signal
 import sqlite3
@@ -285,3 +286,10 @@ def write_csv(path, rows, header=("text", "label", "predicted", "score")):
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([header[: len(rows[0])], *rows])
     return str(path)
+
+
+def save_bayes(folder):
+    """The manual's kind of classifier, as a file."""
+    (code,) = re.findall(r"```python\n(import json\n.*?)```", (ROOT / "docs/plugins.md").read_text(), re.DOTALL)
+    (folder / "bayes.py").write_text(code)
+    return folder / "bayes.py"

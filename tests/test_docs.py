@@ -16,7 +16,18 @@ from pathlib import Path
 import httpx
 import numpy as np
 import pytest
-from helpers import ROOT, answers, command, easy_rows, record_run, running, saved_arrays, sql, wait_until, write_csv
+from helpers import (
+    ROOT,
+    answers,
+    command,
+    easy_rows,
+    record_run,
+    running,
+    saved_arrays,
+    sql,
+    wait_until,
+    write_csv,
+)
 from ruamel.yaml import YAML
 
 import calibrant
@@ -231,7 +242,8 @@ def test_the_plugins_of_the_manual_run_and_are_served(prefect_env, tmp_path):
     (about / "METADATA").write_text("Metadata-Version: 2.1\nName: my_package\nVersion: 1.0\n")
     declared = "".join(code for _, code in blocks("plugins.md", "toml"))
     (about / "entry_points.txt").write_text(declared.replace("project.entry-points.", "").replace('"', ""))
-    (tmp_path / "mine.yaml").write_text(blocks("plugins.md", "yaml")[-1][1] + "methods: [base_rate, dac_plus]")
+    suite = blocks("plugins.md", "yaml")[-1][1].replace("bayes.py:", "")
+    (tmp_path / "mine.yaml").write_text(suite + "methods: [base_rate, dac_plus]")
     env = prefect_env | {"PYTHONPATH": os.pathsep.join(map(str, (tmp_path, ROOT / "src")))}
     command("run", "mine.yaml", env=env, cwd=tmp_path)
     found = {row["method"]: row for row in sql(tmp_path / "calibrant-store", "FROM summary")}
@@ -239,6 +251,5 @@ def test_the_plugins_of_the_manual_run_and_are_served(prefect_env, tmp_path):
         found["base_rate"]["auroc"] == 0.5 and found["dac_plus"]["auroc"] > 0.7 and found["dac_plus"]["accuracy"] > 0.4
     )
     command("export", "mine", "--out", "bot", "--max-error", 0.4, env=env, cwd=tmp_path)
-    bot = calibrant.load(tmp_path / "bot")
-    sure = 20 * (np.array([bot.label_names]) == "baggage_allowance")
-    assert bot.predict_outputs(sure, texts=["what is my baggage allowance"])[0].decision == "accept"
+    write_csv(tmp_path / "new.csv", [("what is my baggage allowance",)])
+    assert ",baggage_allowance," in command("predict", "bot", "new.csv", env=env, cwd=tmp_path)[0]

@@ -73,12 +73,15 @@ _PUBLIC = {
     "calibrant.data": ["Corpus", "Rows divide", "Reader rows label_names", "HubDataset"],
     "calibrant.noise": ["Noise apply"],
     "calibrant.classifiers": [
+        "CustomClassifier fit load",
         "Classifier location checkpoints",
         "Planning once",
         "Checkpoint outputs_of steps described sampling warnings_before warnings_after",
         "SavedCheckpoint",
         "Classes in_order",
         "Origin",
+        "SavedAnswerer",
+        "Answerer open outputs outputs_again",
     ],
 }
 # What the functions of `calibrant` return. Nobody imports or builds these, so the page leaves out where they live.

@@ -111,18 +111,20 @@ CLASSIFIERS: "Registry[type[Classifier]]" = Registry(
     {
         "predictions": "calibrant.classifiers.predictions:Predictions",
         "outputs": "calibrant.classifiers.outputs:Outputs",
+        "intents": "calibrant.classifiers.zero_shot:ZeroShot",
         "id": "calibrant.classifiers.network:Network",
         "endpoint": "calibrant.classifiers.llm:PromptedLlm",
     },
 )
 
-# By the name that an export knows them by. They run in the light runtime, so they import nothing of a run.
+# By the name that an export knows them by. All but `custom` run in the light runtime.
 ANSWERERS: "Registry[type[Answerer]]" = Registry(
     "answerer",
     "calibrant.answerers",
     checks.subclass_of("calibrant.deploy.runtime.answerers.Answerer"),
     {
         "model": "calibrant.deploy.runtime.answerers:OwnModel",
+        "custom": "calibrant.classifiers.custom:CustomAnswerer",
         "table": "calibrant.deploy.runtime.answerers:GivenAnswers",
         "llm": "calibrant.deploy.runtime.llm:AskedLlm",
     },

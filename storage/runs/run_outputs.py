@@ -229,6 +229,7 @@ class _ColumnReader:
         return saved.open()
 
     def _embed(self, rows: StoredRows, column: str, folder: Path) -> dict[str, Any]:
-        model, examples = self._model(is_reference=column == REFERENCE), rows.texts.read(self._artifacts).examples
+        is_reference = column == REFERENCE and rows.reference is not None
+        model, examples = self._model(is_reference=is_reference), rows.texts.read(self._artifacts).examples
         _log.warning("Embedding %d rows (%s) that the run's own methods did not need", len(examples), rows.name)
         return write_outputs(model.chunks(examples, lambda _: None), len(examples), "cpu", folder)

@@ -1,5 +1,6 @@
 """The contract that every kind of classifier keeps, from a suite's entry to a served decision."""
 
+import pickle
 import shutil
 from random import Random
 from urllib.parse import urlsplit
@@ -8,7 +9,18 @@ import numpy as np
 import pytest
 from checkpoints import as_setfit
 from filelock import FileLock
-from helpers import INTENTS, built_once, easy_rows, plan_of, record_run, saved_arrays, sql, with_answers, write_csv
+from helpers import (
+    INTENTS,
+    built_once,
+    easy_rows,
+    plan_of,
+    record_run,
+    save_bayes,
+    saved_arrays,
+    sql,
+    with_answers,
+    write_csv,
+)
 from llm_server import llm_entry, stand_in
 from sklearn.linear_model import LogisticRegression
 
@@ -19,12 +31,14 @@ from calibrant.dashboards.figures import write_figures
 from calibrant.dashboards.report import build_report
 from calibrant.errors import InputError
 from calibrant.models.formats import ENCODER, ModelRecord, open_model
+from calibrant.monitoring.logs import LogFormat, read_logs
 from calibrant.outputs.source import Role
 from calibrant.storage.runs.resolve import open_outputs
 from calibrant.storage.store import Store
 
-KINDS = ("fine_tuned", "ready", "head", "setfit", "predictions", "outputs")
+KINDS = ("fine_tuned", "ready", "head", "setfit", "zero_shot", "custom", "predictions", "outputs")
 ALL_KINDS = (*KINDS, "llm")
+WITH_A_MODEL = [kind for kind in KINDS if kind not in ("custom", "outputs")]
 THAI = ("ยกเลิก", "โรงแรม", "คืนเงิน")
 
 
@@ -62,6 +76,11 @@ def kinds(tmp_path_factory, tiny_model):
         run(
             "setfit", {"id": str(as_setfit(shutil.copytree(tiny_model, folder / "setfit"), head)), "trust_pickle": True}
         )
+        # A random encoder knows a text only by its words, so a few messages describe each intent.
+        described = write_csv(folder / "intents.csv", [row[::-1] for row in rows[30:150]], ("label", "description"))
+        sample = {"traffic": tables["traffic"], "out_of_scope": "other"}
+        run("zero_shot", {"id": str(tiny_model), "intents": described}, sample, max_error=0.4)
+        run("custom", {"kind": f"{save_bayes(folder)}:NaiveBayes", "alpha": 0.5})
         table = {"predictions": write_csv(folder / "answers.csv", with_answers(traffic()))}
         run(
             "predictions", table, {"train": tables["train"], "out_of_scope": "other"}, reference_encoder=str(tiny_model)
@@ -108,9 +127,9 @@ def test_a_run_stores_what_its_checkpoint_declares_and_records_its_plan(kind, ki
     ("kind", "runtime"),
     [
         *((kind, "torch") for kind in KINDS),
-        *(pytest.param(k, "onnx", marks=pytest.mark.slow) for k in KINDS[:-1]),
-        *(pytest.param(k, "onnx-int8", marks=pytest.mark.slow) for k in KINDS[:-1]),
         pytest.param("llm", "torch", marks=pytest.mark.slow),
+        *(pytest.param(k, "onnx", marks=pytest.mark.slow) for k in WITH_A_MODEL),
+        *(pytest.param(k, "onnx-int8", marks=pytest.mark.slow) for k in WITH_A_MODEL),
     ],
 )
 @pytest.mark.usefixtures("served")
@@ -145,13 +164,33 @@ def test_predict_on_the_certifying_rows_gives_the_certificates_counts(kind, runt
             each.label == label for each, label in zip(answers, labels[order], strict=True) if each.decision == "accept"
         ]
         assert (len(right), right.count(False)) == (certificate.n_accepted, certificate.n_wrong)
-    if kind in ("fine_tuned", "ready", "head", "setfit"):
+    if kind in ("fine_tuned", "ready", "head", "setfit", "zero_shot"):
         assert certificate.n_unreadable > 15 and "accept" not in {each.decision for each in bot.predict(THAI)}
         with pytest.raises(InputError, match="cannot read"):
             bot.predict_outputs(np.zeros((1, len(INTENTS))))
     if runtime == "torch":
         (viewed,) = sql(kinds[0], "FROM thresholds WHERE suite = ?", kind)
         assert {name: viewed[name] for name in certificate.to_json()} == pytest.approx(certificate.to_json())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [kind for kind in ALL_KINDS if kind != "outputs"])
+@pytest.mark.usefixtures("served")
+def test_an_export_needs_no_store_and_is_checked_and_monitored(kind, kinds, tmp_path):
+    written = calibrant.export(kind, tmp_path / "written", store=kinds[0]).folder
+    folder = written.rename(tmp_path / "moved")
+    assert str(kinds[0].parent) not in (folder / "calibrant.json").read_text()
+    bot = pickle.loads(pickle.dumps(calibrant.load(folder, log=tmp_path / "logs")))
+    rows = with_answers(traffic()[300:700])
+    texts, _, predicted, scores = map(list, zip(*rows, strict=True))
+    answers = bot.predict(texts, **({"predicted": predicted, "scores": scores} if bot.answerer.takes else {}))
+    accepted = np.mean([each.decision == "accept" for each in answers])
+    assert accepted > 0.1 and not any(each.down for each in answers)
+
+    with read_logs(tmp_path / "logs", bot, LogFormat(), print) as logs:
+        assert sum(int(each["accepted"].sum()) for each in logs.scan()) == round(accepted * len(rows))
+    checked = calibrant.check(folder, kind, store=kinds[0])
+    assert checked.paired.all() and checked.old.tolist() == pytest.approx(checked.new.tolist())
 
 
 @pytest.mark.slow

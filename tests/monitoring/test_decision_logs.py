@@ -175,3 +175,14 @@ def test_memory_does_not_grow_with_the_lines(platt_bots, lines, tmp_path, monkey
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] - peaks[1] < 9000 * log_files.ENTRY.itemsize / 2
+
+
+@pytest.mark.parametrize(("down", "status"), [(30, "warning"), (200, "alarm"), (600, "alarm")])
+def test_an_outage_is_named_and_is_in_no_estimate(down, status, passing, lines, tmp_path):
+    outage = {"down": "no connection", "confidence": 0, "decision": "clarify", "in_scope": None}
+    failed = [json.dumps(json.loads(line) | outage).encode() + b"\n" for line in lines[:down]]
+    (window,) = passing(write(tmp_path / "a/log.jsonl", [*failed, *lines[down:600]]), every="week")[0].windows
+    assert (window["n"], window["status"]) == (600, status) and f"was down for {down} messages" in window["reason"]
+    if down < 600:
+        (others,) = passing(write(tmp_path / "b/log.jsonl", lines[down:600]), every="week")[0].windows
+        assert window["accuracy"] == pytest.approx(others["accuracy"])

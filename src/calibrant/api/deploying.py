@@ -73,7 +73,7 @@ def export(
     require_full_package("calibrant.export")
     from calibrant.calibration.summaries import method_notes, next_error_notes, no_threshold
     from calibrant.deploy.export.conversion import converted, runtime_named
-    from calibrant.deploy.export.writer import check_code, scratch_beside, write_export
+    from calibrant.deploy.export.writer import check_code, check_kinds, scratch_beside, write_export
     from calibrant.storage.housekeeping import keep_checkpoint
     from calibrant.storage.runs.resolve import open_for_export
     from calibrant.storage.store import Store
@@ -101,13 +101,14 @@ def export(
         candidate = candidates.find(method)
         calibration = candidates.calibrate(candidate)
         check_code(calibration)
+        notes = check_kinds(origin)
         if runtime != "torch":
             calibration, origin, conversion = converted(runtime, calibration, origin, scratch)
         if (certificate := calibration.certificate) and certificate.accept_at is None:
             torch_would = conversion is not None and conversion.torch.accepted is not None
             remedy = "The torch model has one, so try another --runtime. " if torch_would else ""
             raise RunError(f"{no_threshold(certificate)} {remedy}Nothing was written.")
-        notes = list(method_notes(candidates, candidate, calibration))
+        notes += method_notes(candidates, candidate, calibration)
         notes += next_error_notes(calibration, certificate) if certificate else ()
         if no_model and origin.model and origin.model.artifact:
             keep_checkpoint(Store(store), origin.model.artifact, folder)

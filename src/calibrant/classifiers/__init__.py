@@ -2,6 +2,18 @@
 
 from calibrant.classes import Classes
 from calibrant.classifiers.base import Checkpoint, Classifier, Planning, SavedCheckpoint
-from calibrant.deploy.runtime.manifest import Origin
+from calibrant.classifiers.custom import CustomClassifier
+from calibrant.deploy.runtime.answerers import Answerer
+from calibrant.deploy.runtime.manifest import Origin, SavedAnswerer
 
-__all__ = ["Checkpoint", "Classes", "Classifier", "Origin", "Planning", "SavedCheckpoint"]
+__all__ = [
+    "Answerer",
+    "Checkpoint",
+    "Classes",
+    "Classifier",
+    "CustomClassifier",
+    "Origin",
+    "Planning",
+    "SavedAnswerer",
+    "SavedCheckpoint",
+]

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-from pydantic import ValidationInfo
+from pydantic import ValidationInfo, model_serializer
 
 from calibrant.arrays import Floats
 from calibrant.classes import Classes
@@ -21,7 +21,7 @@ from calibrant.models.recipe import Precision
 from calibrant.outputs.source import Sampling
 from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.storage.texts import TextSet
-from calibrant.suites.parts import Name, Several, Sweepable
+from calibrant.suites.parts import Location, Name, Several, Sweepable
 from calibrant.suites.sweeps import with_settings
 from calibrant.tasks.prepare import StoreOutputs
 from calibrant.tasks.step import Step
@@ -66,6 +66,8 @@ class Classifier(Sweepable, ABC):
     # If False, its dataset may have no training rows.
     needs_training_rows: ClassVar[bool] = True
 
+    kind: Location | None = None
+    """A kind of your own: `mine.py:Kind` for one in a file beside the suite, or a package's entry point."""
     name: Name | None = None
     """What the results call it. By default the last part of `id`, or the stem of its file."""
     datasets: Several[Name] | None = None
@@ -99,6 +101,12 @@ class Classifier(Sweepable, ABC):
     def training_label(self, training: str) -> str:
         """A swept model stays one `model` in the results, and its settings join its way of training."""
         return with_settings("" if self.swept and training in ("standard", AS_IS) else training, self.swept)
+
+    @model_serializer(mode="wrap")
+    def _dump(self, dump: Any) -> Any:
+        """A run's settings are compared with earlier runs', which had no `kind`."""
+        dumped = self._with_lists(dump(self)) if self._variants else dump(self)
+        return {key: value for key, value in dumped.items() if key != "kind" or value}
 
     @classmethod
     def _keys(cls, given: dict[Any, Any]) -> dict[Any, Any]:

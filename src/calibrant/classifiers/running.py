@@ -92,23 +92,29 @@ class RunningCheckpoint(Checkpoint):
 
     def warnings_after(self, artifacts: Artifacts) -> Iterator[str]:
         accuracy, confidence, _ = self._health(artifacts).values()
-        labels = self.data.calibration.labels(artifacts)
-        chance, recipe = np.bincount(labels).max() / len(labels), self.finetune.recipe if self.finetune else None
+        recipe = self.finetune.recipe if self.finetune else None
         # Label smoothing and SNGP's mean-field logits give up confidence on purpose.
         allowed_gap = (
             _CONFIDENCE_GAP * (2 if recipe.sngp else 1) + recipe.label_smoothing if recipe else _CONFIDENCE_GAP
         )
-        if accuracy < chance + _LEAST_SKILL * (1 - chance):
-            yield (
-                f"the model is near chance ({accuracy:.0%} right on validation rows; always answering the "
-                f"commonest class gets {chance:.0%}); give it more rows or epochs, or another learning_rate"
-            )
+        if near_chance := self.if_near_chance(artifacts, "give it more rows or epochs, or another learning_rate"):
+            yield from near_chance
         elif accuracy - confidence > allowed_gap:
             yield (
                 f"the model is under-trained ({accuracy:.0%} right on validation rows but only "
                 f"{confidence:.0%} confident); raise epochs or learning_rate, or set schedule: constant"
             )
         yield from self.model.warnings(artifacts, self.data.rows)
+
+    def if_near_chance(self, artifacts: Artifacts, remedy: str) -> list[str]:
+        """A warning, or none."""
+        accuracy, labels = self._health(artifacts)["accuracy"], self.data.calibration.labels(artifacts)
+        if accuracy >= (chance := np.bincount(labels).max() / len(labels)) + _LEAST_SKILL * (1 - chance):
+            return []
+        return [
+            f"the model is near chance ({accuracy:.0%} right on validation rows; always answering the "
+            f"commonest class gets {chance:.0%}); {remedy}"
+        ]
 
     def _health(self, artifacts: Artifacts) -> dict[str, float]:
         texts = self.data.calibration

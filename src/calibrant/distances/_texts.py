@@ -1,6 +1,7 @@
 """Signals that compare a text with the training texts of its predicted class: by words, letters and embeddings."""
 
 import unicodedata
+import warnings
 from collections.abc import Sequence
 from functools import lru_cache
 from hashlib import blake2b
@@ -126,6 +127,8 @@ class SecondOpinion(Estimator):
         self.head_, self.bias_ = np.zeros((classes, self.vectors_.shape[1])), np.full(classes, _NEVER_SEEN)
         self.bias_[self.classes_] = 0.0
         if len(self.classes_) > 1:
+            # With about one phrase for each class, scikit-learn suspects a regression.
+            warnings.filterwarnings("ignore", "The number of unique classes is greater", UserWarning)
             fitted = LogisticRegression(C=_HEAD_STRENGTH, max_iter=1000, tol=1e-3).fit(self.vectors_, labels)
             # With two classes it gives only the second one's logit.
             rows = self.classes_[-len(fitted.coef_) :]

@@ -48,13 +48,15 @@ ENTRY = np.dtype(
         *(("label", "u4"), ("nearest", "u4"), ("unknown", "u4")),
         # An export without thresholds decides nothing, and is taken to accept what is more likely right than wrong.
         *(("confidence", "f4"), ("in_scope", "f4"), ("decided", "?"), ("accepted", "?")),
+        # The classifier could not be asked, so its figures say nothing of the message.
+        ("down", "?"),
         *(("odd_words", "u1"), ("file", "u4")),
     ]
 )
 Entries = NDArray[np.void]
 NO_NAME = 0
 ENTRIES_AT_ONCE = 2**16
-_NOTHING = (0, 0, NO_NAME, NO_NAME, NO_NAME, 0.0, 0.0, False, False, 0, 0)
+_NOTHING = (0, 0, NO_NAME, NO_NAME, NO_NAME, 0.0, 0.0, False, False, False, 0, 0)
 _SCORED_AT_ONCE, _LONGEST_NAME, _MOST_NAMES = 1024, 80, 20_000
 _NO_COLUMNS = AnswerColumns(None, None, None, {})
 _TEXTS = ("text", "text_pair")
@@ -194,7 +196,7 @@ class DecisionLog(LogFile):
             except (KeyError, TypeError, ValueError, AttributeError):
                 yield DAMAGED, row, *times, export, *_NOTHING
             else:
-                yield MESSAGE, row, *times, export, key, text, *labels, *figures, odd_words, 0
+                yield MESSAGE, row, *times, export, key, text, *labels, *figures, bool(line.get("down")), odd_words, 0
 
     def messages(self, rows: Container[int]) -> Iterator[tuple[int, int, Answer, Mapping[str, Any]]]:
         for row, line in self._lines(rows):
@@ -309,9 +311,9 @@ class MessageTable(LogFile):
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             predictions = self._predictor.predict_rows(answers)
         for cause in filter(None, (each.down for each in predictions)):
-            raise RunError(f"the export's classifier is down: {cause}")
+            raise RunError(f"{self.path} cannot be scored, since the export's classifier is down: {cause}")
         for text, answer, found in zip(texts, answers, predictions, strict=True):
             labels = self._names[found.label], self._names[found.nearest[0].label if found.nearest else None]
             figures = _figures(found.confidence, found.in_scope, found.decision)
             odd_words = self._spelling.odd_words(" ".join(answer.example))
-            yield text, *labels, self._if_unknown(answer.predicted), *figures, odd_words, 0
+            yield text, *labels, self._if_unknown(answer.predicted), *figures, False, odd_words, 0

@@ -42,7 +42,7 @@ __all__ = ["LogFormat", "Logs", "Message", "read_logs"]
 
 # Given a key, an empty folder and what would fill it, it fills the folder, from an earlier pass if it can.
 Cache = Callable[[str, Path, Callable[[Path], None]], None]
-_VERSION = 2
+_VERSION = 3
 _ENTRIES, _ABOUT = "entries.bin", "about.json"
 _EVER, _LONGEST_TEXT = 2**32 - 1, 2000
 

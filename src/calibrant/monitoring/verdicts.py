@@ -21,6 +21,8 @@ _PAST_THE_BOUND = 1.1
 # For a warning and for an alarm, as shares of the window.
 _BORDERLINE, _MISSPELT, _UNKNOWN_LABELS = (0.05, 0.1), (0.03, 0.06), (0.0, 0.01)
 _MOST_UNREADABLE = 0.02
+# The share of messages for which the classifier was down, from which that is a warning, and an alarm.
+_DOWN = 0.02, 0.2
 _MOST_NAMED = 5
 
 
@@ -53,6 +55,7 @@ class Observed:
     # The accepted error of its labelled rows, and of those together with the earlier windows'.
     measured: Interval | None = None
     pooled: Interval | None = None
+    down: int = 0
 
     @property
     def unlike_reference(self) -> float:
@@ -81,6 +84,9 @@ def judge(seen: Observed, promise: Promise | None) -> Verdict:
     findings += _changes(seen.estimate) if seen.estimate else [Verdict(UNJUDGED, seen.why_unjudged)]
     if seen.unreadable > _MOST_UNREADABLE * (seen.size + seen.unreadable) and seen.unreadable > 1:
         findings.append(Verdict(WARNING, f"{seen.unreadable:,} of its lines cannot be read"))
+    if seen.down > max(_DOWN[0] * seen.size, 1):
+        status = ALARM if seen.down > _DOWN[1] * seen.size else WARNING
+        findings.append(Verdict(status, f"its classifier was down for {seen.down:,} messages, and the log says why"))
     findings.sort(key=lambda finding: _WORST_FIRST.index(finding.status))
     reasons = [finding.reason for finding in findings]
     reasons += [ASKS_FOR_AUDIT] if seen.unlike_reference and not seen.measured else []

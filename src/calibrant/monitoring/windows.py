@@ -47,22 +47,25 @@ class Window:
     before: Span | None = None
     measured: AuditFigures | None = None
     pooled: AuditFigures | None = None
+    # Messages for which the classifier could not be asked. No estimate counts them.
+    down: int = 0
 
     @classmethod
     def of(cls, logs: Logs, export_id: str, span: Span, before: Span | None) -> "Window":
-        accepted = decided = unreadable = digest = 0
+        accepted = decided = unreadable = digest = down = 0
         unknown = Counter[int]()
         for entries in _served(logs, export_id, span):
             messages = entries[entries["kind"] == MESSAGE]
             accepted, decided = accepted + int(messages["accepted"].sum()), decided + int(messages["decided"].sum())
             unreadable += int((entries["kind"] == DAMAGED).sum())
+            down += int(messages["down"].sum())
             digest += int(((messages["text"] ^ messages["label"]).astype(np.int64) + messages["time"]).sum())
             unknown.update(messages["unknown"][messages["unknown"] != NO_NAME].tolist())
         share = Interval.counted(accepted, span.size) if decided else None
         labels = Counter[str]()
         for name, count in unknown.items():
             labels[logs.names.get(name, "?")] += count
-        return cls(export_id, span, share, unreadable, labels, (digest, accepted), before)
+        return cls(export_id, span, share, unreadable, labels, (digest, accepted), before, down=down)
 
 
 def _served(logs: Logs, export_id: str, span: Span) -> Iterator[Entries]:
@@ -72,7 +75,7 @@ def _served(logs: Logs, export_id: str, span: Span) -> Iterator[Entries]:
 def _sample(logs: Logs, export_id: str, span: Span) -> Entries:
     found = np.empty(0, ENTRY)
     for entries in _served(logs, export_id, span):
-        found = lowest_keys(found, entries[entries["kind"] == MESSAGE], _MOST_ESTIMATED)
+        found = lowest_keys(found, entries[(entries["kind"] == MESSAGE) & ~entries["down"]], _MOST_ESTIMATED)
     return found
 
 
@@ -169,7 +172,7 @@ class MonitoredExport:
     def _assessment(self, window: Window, seen: Observed, with_texts: bool) -> Assessment:
         topics = tuple(topic if with_texts else replace(topic, words=(), examples=()) for topic in seen.topics)
         measured, pooled = (each.accepted_error if each else None for each in (window.measured, window.pooled))
-        seen = replace(seen, size=window.span.size, topics=topics, unreadable=window.unreadable)
+        seen = replace(seen, size=window.span.size, topics=topics, unreadable=window.unreadable, down=window.down)
         if window.export_id != self.identity:
             return Assessment(window, judge(seen, None))
         seen = replace(seen, unknown_labels=window.unknown_labels, measured=measured, pooled=pooled)
@@ -180,7 +183,8 @@ class MonitoredExport:
     def _why_unjudged(self, window: Window) -> str:
         if window.export_id != self.identity:
             return f"the export {window.export_id} served it, and only that export's folder can judge it"
-        return f"too few messages to judge, where {FEWEST_MESSAGES} are needed" * (window.span.size < FEWEST_MESSAGES)
+        is_small = window.span.size - window.down < FEWEST_MESSAGES
+        return f"too few messages to judge, where {FEWEST_MESSAGES} are needed" * is_small
 
     def rows_to_label(
         self, logs: Logs, windows: Sequence[Window], labelled: Collection[str]

@@ -171,6 +171,8 @@ class DatasetSpec(Section):
         if self.own is not None:
             return
         how_to_read = {"text", "label", "encoding", "where"} if self.shifts else set()
+        if has_rows and self._intents:
+            raise ValueError(f"{learners[0]} needs training rows; add file, train or hub to {self.name}")
         if stray := sorted(self.model_fields_set - _KEYS_OF_ANY_DATASET - how_to_read):
             raise ValueError(f"{stray[0]} describes your own data; add file, train or hub to {self.name}")
         if tables:
@@ -197,9 +199,13 @@ class DatasetSpec(Section):
 
 def _of_its_kind(entry: Any, info: ValidationInfo) -> Classifier:
     """An entry of `models` is of the kind whose key it has, and which knows any other kind's key that it has."""
+    if isinstance(entry, str) and PartName.parse(entry).file:
+        entry = {"kind": entry}
     if not isinstance(entry, dict):
         return CLASSIFIERS.get("id").model_validate(entry, context=info.context)
     entry = {key: value for key, value in entry.items() if value is not None}
+    if "kind" in entry:
+        return _of_named_kind(str(entry["kind"]), entry, info)
     named = [key for key in CLASSIFIERS.names() if key in entry] or ["id"]
     # One kind's key may be a setting of another, as `id` is of zero-shot's.
     if not (own := next((key for key in named if CLASSIFIERS.get(key).model_fields.keys() >= {*named}), None)):
@@ -212,7 +218,14 @@ def _of_its_kind(entry: Any, info: ValidationInfo) -> Classifier:
     for key in entry.keys() - kinds[own].model_fields:
         for other in sorted((other for other, kind in kinds.items() if key in kind.model_fields), key="id".__ne__):
             raise ValueError(f"{key} goes with {other}, and this entry has {own}; remove one")
-    return kinds[own].model_validate(entry, context=info.context)
+    return _of_named_kind(own, entry, info)
+
+
+def _of_named_kind(name: str, entry: dict[str, Any], info: ValidationInfo) -> Classifier:
+    """A kind that is not ours is bound to its code as it is now."""
+    name = pinned(CLASSIFIERS, name, info)
+    code = name if PartName.parse(name).fingerprint else None
+    return CLASSIFIERS.get(name).model_validate(entry | {"kind": code}, context=info.context)
 
 
 class Ablation(Section):
@@ -344,7 +357,7 @@ class Suite(Section):
     @field_validator("models", mode="before")
     @classmethod
     def _one_entry_for_each_model(cls, given: Any) -> Any:
-        return one_for_each(given, CLASSIFIERS.names())
+        return one_for_each(given, [*CLASSIFIERS.names(), "kind"])
 
     @field_validator("reference_encoder")
     @classmethod

@@ -17,6 +17,7 @@ from calibrant.text import clean_text
 
 _LABEL = Column("label", (*USUAL_LABEL, "name", "intent_name"))
 _DESCRIPTION = Column("description", ("description", "definition", "meaning", "desc"), required=False)
+_REMEDY = "call its columns `label` and `description`"
 _BETWEEN_WORDS = re.compile(r"[\s_./:-]+|(?<=[a-z])(?=[A-Z])")
 
 
@@ -31,7 +32,13 @@ class Intents:
     def read(cls, path: str, encoding: str | None = None) -> Self:
         """A label with several descriptions has a row for each."""
         notes: list[str] = []
-        records = list(read_table(Path(path), [_LABEL, _DESCRIPTION], encoding, notes.append))
+        try:
+            records = list(read_table(Path(path), [_LABEL, _DESCRIPTION], encoding, notes.append))
+        except InputError as error:
+            # A table of intents has no setting by which to name a column.
+            raise InputError(
+                re.sub(r"name yours with `label`.*|rename one, or name it.*", _REMEDY, str(error))
+            ) from error
         rows = []
         for record in records:
             label, description = record.cells[0].strip(), " ".join(clean_text(record.cells[1]).split())
@@ -47,6 +54,8 @@ class Intents:
         for label, description in rows:
             found[name_of[label]] |= {description: None} if description else {}
         if not any(found.values()):
+            if records[0].taken[1] is None and any(" " in cell.strip() for cell in records[0].others.values()):
+                raise InputError(f"{path} has a column of text, and none of descriptions; {_REMEDY}")
             notes.append(f"{Path(path).name} has no `description` of any intent, so they go by their labels' words")
         return cls({name: tuple(texts) for name, texts in found.items()}, tuple(notes))
 

@@ -64,7 +64,7 @@ def rerun(
         return _while_up(model.outputs_again(rows.examples(), rows.read))
 
     def read(rows: RowSet, column: str) -> Any:
-        maker = reference if column == REFERENCE else model
+        maker = reference if column == REFERENCE and reference else model
         if maker is None or column == "texts" or only not in (None, column):
             return rows.read(column)
         if isinstance(maker, Answerer):

@@ -13,12 +13,13 @@ from typing import Any
 
 from calibrant._version import __version__
 from calibrant.calibration.calibrate import Calibration
-from calibrant.catalogue import DISTANCES, METHODS
+from calibrant.catalogue import CLASSIFIERS, DISTANCES, METHODS, distance_signal
 from calibrant.certificate import Certificate
 from calibrant.deploy.export.reference_rows import reference_rows_of
 from calibrant.deploy.runtime import manifest as layout
 from calibrant.deploy.runtime.manifest import Manifest, Origin, SavedAnswerer
 from calibrant.deploy.runtime.predictor import Predictor
+from calibrant.distances import NearestNeighbours
 from calibrant.errors import InputError
 from calibrant.hashing import file_digest
 from calibrant.models.formats import format_named
@@ -63,6 +64,28 @@ def check_code(calibration: Calibration) -> None:
             raise InputError(f"the plugin {parsed.short} has changed since the run; run the suite again")
 
 
+def check_kinds(origin: Origin) -> list[str]:
+    """The same for a kind of classifier, which may also be in a file. Returns a note for each that is."""
+    notes = []
+    for name in dict.fromkeys(each.code for each in (origin.answerer.walk() if origin.answerer else ()) if each.code):
+        if (parsed := PartName.parse(name)).file:
+            notes.append(
+                f"An export holds no code, so {parsed.short} answers only where a suite of yours has named it. "
+                f"Elsewhere, install a package that has it as the entry point {parsed.short}."
+            )
+        elif CLASSIFIERS.identity(parsed.short) != name:
+            raise InputError(f"the plugin {parsed.short} has changed since the run; run the suite again")
+    return notes
+
+
+def _as_exported(answerer: SavedAnswerer) -> SavedAnswerer:
+    """It names an installed kind as it does a method, and one in a file without that file's folder."""
+    if not answerer.code:
+        return answerer
+    name = PartName.parse(answerer.code)
+    return replace(answerer, code=str(name._replace(file=Path(name.file).name)) if name.file else name.short)
+
+
 def write_export(
     folder: Path, scratch: Path, calibration: Calibration, origin: Origin, *, with_texts: bool, with_model: bool
 ) -> None:
@@ -103,7 +126,7 @@ def write_export(
         probability_floor=origin.probability_floor,
         embeddings_only=source.columns <= {"logits", "embeddings"},
         run=origin.run,
-        answerer=origin.answerer,
+        answerer=origin.answerer and origin.answerer.changed(_as_exported),
     ).write(draft)
     for name, saved in ((layout.MODEL, origin.model if with_model else None), (layout.REFERENCE_MODEL, encoder)):
         if saved:
@@ -174,7 +197,11 @@ def _with_neighbours(calibration: Calibration) -> tuple[Signal, ...]:
     source, signals = calibration.source, calibration.signals
     has_some = any(str(signal.distance).startswith("knn") for signal in signals)
     can_search = "embeddings" in source.columns & source.train_columns
-    return (*signals, Signal("knn")) if can_search and not has_some else signals
+    if has_some or not can_search:
+        return signals
+    # A few descriptions may be all the training rows that there are.
+    rows = sum(int((each.labels >= 0).sum()) for each in source.having(Role.TRAIN))
+    return (*signals, distance_signal("knn", {"k": min(rows, NearestNeighbours().k)}))
 
 
 def _write_examples(source: OutputSource, path: Path, with_texts: bool) -> None:

@@ -16,6 +16,7 @@ from calibrant.deploy.runtime.answerers import DOWN
 from calibrant.deploy.runtime.manifest import Manifest
 from calibrant.outputs.fitted_signal import FittedSignal, SignalValues
 from calibrant.outputs.training_texts import TrainingTexts
+from calibrant.signals import REFERENCE
 
 
 class Scored(NamedTuple):
@@ -38,6 +39,8 @@ class Scorer:
 
     def score(self, columns: Mapping[str, Any]) -> Scored:
         """A message for which the classifier was down has a confidence of 0."""
+        # Without a reference encoder, a method that wants one was fitted on the classifier's own embeddings.
+        columns = {REFERENCE: columns.get("embeddings"), **columns}
         logits = np.asarray(columns["logits"], np.float64)
         measured = [each.measure(columns.__getitem__) for each in self.signals]
         signals = np.column_stack([np.empty((len(logits), 0)), *(each.values for each in measured)])

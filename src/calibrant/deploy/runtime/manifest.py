@@ -87,6 +87,8 @@ class SavedAnswerer:
     members: "dict[str, SavedAnswerer]" = field(default_factory=dict)
     # The kind and the key of the store's artifact that has its files.
     artifact: tuple[str, str] | None = None
+    # For a kind that is not ours, its name among the classifiers.
+    code: str | None = None
     # Where those files are now. calibrant sets it.
     folder: str | None = None
 
@@ -131,6 +133,7 @@ class SavedAnswerer:
             "settings": self.settings,
             "model": model,
             "members": members,
+            "code": self.code,
         }
 
     @classmethod
@@ -139,7 +142,7 @@ class SavedAnswerer:
         _refuse_unknown(cls, entry, "this export")
         model = entry["model"] and SavedModel("", ModelRecord.from_json(entry["model"]))
         members = {name: cls.from_json(each) for name, each in entry["members"].items()}
-        return cls(entry["name"], tuple(entry["classes"]), entry["settings"], model, members)
+        return cls(entry["name"], tuple(entry["classes"]), entry["settings"], model, members, code=entry["code"])
 
 
 @dataclass(frozen=True)
@@ -243,8 +246,10 @@ class Manifest:
         (folder / MANIFEST).write_text(json.dumps(entry, indent=1), "utf-8")
 
     def needs_torch(self, folder: Path) -> bool:
-        """Whether the export in `folder` holds weights that only the full package can run."""
+        """Whether the export in `folder` holds weights, or names a kind, that only the full package can run."""
         holds_some = any((folder / name).exists() for name in (MODEL, REFERENCE_MODEL))
+        if self.answerer and any(each.code for each in self.answerer.walk()):
+            return True
         return self.runtime == "torch" and bool(holds_some or (self.answerer and self.answerer.models))
 
     @classmethod

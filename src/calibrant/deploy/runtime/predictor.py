@@ -40,6 +40,7 @@ from calibrant.models.checkpoints.folders import locate
 from calibrant.models.formats import Example, format_named
 from calibrant.outputs.columns import as_logits
 from calibrant.outputs.fitted_signal import FittedSignal
+from calibrant.plugins.names import short_name
 from calibrant.signals import REFERENCE
 from calibrant.text import clean_text
 
@@ -98,6 +99,8 @@ class Predictor:
     ) -> None:
         folder = Path(folder).expanduser().resolve()
         self.manifest = manifest = Manifest.read(folder)
+        for name in filter(None, (each.code for each in (manifest.answerer.walk() if manifest.answerer else ()))):
+            require_full_package(f"the classifier {short_name(name)} of {folder}")
         if manifest.needs_torch(folder) or (model and manifest.runtime == "torch"):
             require_full_package(f"the torch model of {folder}", ", or export again with --runtime onnx or onnx-int8")
         self.label_names: tuple[str, ...] = manifest.label_names
@@ -196,7 +199,10 @@ class Predictor:
         columns = {name: untensored(values) for name, values in given.items() if values is not None}
         examples = [] if texts is None else self._examples_of(texts)
         columns |= {} if texts is None else {"texts": [" ".join(each) for each in examples]}
-        for name in ("texts" if each.signal.on == REFERENCE else each.signal.on for each in self._signals_for(columns)):
+        for_reference = "texts" if self.manifest.reference else "embeddings"
+        for name in (
+            for_reference if each.signal.on == REFERENCE else each.signal.on for each in self._signals_for(columns)
+        ):
             if name not in columns:
                 other_way = "" if name == "embeddings" else ", or export it with --embeddings-only"
                 raise InputError(f"this export also needs {name}; pass them{other_way}")

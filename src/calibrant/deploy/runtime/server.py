@@ -191,6 +191,7 @@ class _Metrics(Collector):
         self._seconds = prometheus.Histogram("request_seconds", "How long they took", **ours)
         self._answers = prometheus.Counter("answers", "Messages that were answered", ["decision"], **ours)
         self._errors = prometheus.Counter("errors", "Messages that got an error", ["fault"], **ours)
+        self._down = prometheus.Counter("down", "Answers for which the classifier could not be asked", **ours)
         tenths = [step / 10 for step in range(1, 11)]
         self._confidence = prometheus.Histogram("confidence", "Of the answers", buckets=tenths, **ours)
         # A series that first appears at 1 has no rate to alert on.
@@ -211,6 +212,7 @@ class _Metrics(Collector):
                 self._errors.labels("server" if isinstance(each, Failure) else "message").inc()
             else:
                 self._answers.labels(each.decision or "none").inc()
+                self._down.inc(bool(each.down))
                 self._confidence.observe(each.confidence)
 
     def timing(self, app: ASGIApp) -> ASGIApp:
