@@ -1,7 +1,7 @@
 """`make paper`: rewrites the marked tables of docs/evidence from the figures that are kept there. It trains nothing.
 
 Arguments name studies to run first, whose figures then replace the kept ones: a suite of benchmarks/suites, such as
-paper-sst2, or one of `traffic.STUDIES`. A table whose study has no kept figures is left as it is.
+paper-sst2, or one of `_STUDIES`. A table whose study has no kept figures is left as it is.
 """
 
 import re
@@ -9,19 +9,20 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from benchmarks import dac_plus, paper, traffic
+from benchmarks import combining, dac_plus, paper, traffic
 from benchmarks.kept import FOLDER, kept_studies
 from benchmarks.study import SUITES, of_suite
 
-_PAGES = {"paper.md": paper, "dac-plus.md": dac_plus, "traffic.md": traffic}
+_PAGES = {"paper.md": paper, "dac-plus.md": dac_plus, "traffic.md": traffic, "combining.md": combining}
+_STUDIES = traffic.STUDIES | combining.STUDIES
 
 
 def main(names: list[str]) -> None:
-    known = [*sorted(path.stem for path in SUITES.glob("*.yaml")), *traffic.STUDIES]
+    known = [*sorted(path.stem for path in SUITES.glob("*.yaml")), *_STUDIES]
     if unknown := [name for name in names if name not in known]:
         sys.exit(f"there is no study {unknown[0]}; choose among {', '.join(known)}")
     for name in names:
-        traffic.STUDIES.get(name, of_suite)(name).save()
+        _STUDIES.get(name, of_suite)(name).save()
     for page, text in rewritten_pages().items():
         page.write_text(text, "utf-8")
     if lacking := sorted(set(known) - {study.name for study in kept_studies()}):

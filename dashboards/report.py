@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from calibrant.dashboards import answers, evidence, leaderboard, mistakes, monitoring, records, study
+from calibrant.dashboards import answers, cascades, evidence, leaderboard, mistakes, monitoring, records, study
 from calibrant.dashboards.blocks import KEYS, Block, BlockMaker, Page, Report, Section
 from calibrant.errors import InputError, unknown_name
 from calibrant.storage.results.database import connect, query
@@ -13,6 +13,7 @@ from calibrant.storage.store import Store
 _RUNS_PAGE = {
     "Answers": answers.answers,
     "Thresholds": answers.thresholds,
+    "Asking a costly member": cascades.cascades,
     "Leaderboard": leaderboard.leaderboard,
     "Across datasets": study.across_datasets,
     "Sweeps and ablations": study.sweeps,

@@ -22,7 +22,7 @@ from calibrant.storage.store import Store
 from calibrant.tasks.side_process import run_aside
 from calibrant.tasks.step import Step, StepContext
 
-STAGES = ("prepare", "corrupt", "finetune", "embed", "ask", "index", "calibrate")
+STAGES = ("prepare", "corrupt", "finetune", "embed", "ask", "combine", "index", "calibrate")
 _FINDING_DEVICES = threading.Lock()
 
 

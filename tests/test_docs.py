@@ -41,7 +41,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*
 # Servers, long runs, and what needs a reader's own files, labels or run.
 NOT_RUN = re.compile(
     r"calibrant (ui|serve|host|baseline|run paper|thresholds shop)|--model small|--labels"
-    r"|week-9/|agent\.zip|cloudwatch\.json|chats\.jsonl|from-gpu-2|--split-seed"
+    r"|week-9/|agent\.zip|cloudwatch\.json|chats\.jsonl|from-gpu-2|--split-seed|--model (combined|team)"
 )
 
 
@@ -127,6 +127,14 @@ def test_the_study_runs_as_written_and_its_tables_compile(clone, compile_latex, 
         assert (tmp_path / name).is_file()
     assert "| top2_ece ↓ | Shrink |" in (tmp_path / "paper/main-table_study_minilm_test.md").read_text()
     compile_latex(sorted(tmp_path.glob("paper/*.tex")))
+
+
+@pytest.mark.slow
+def test_the_cascade_runs_as_written(clone):
+    found = blocks("llm.md")
+    start = found.index(("yaml", (ROOT / "examples/cascade.yaml").read_text()))
+    _, printed = (clone(*block) for block in found[start + 1 : start + 3])
+    assert printed.startswith("accept ") and [line.split()[-1] for line in printed.splitlines()] == ["None", "None"]
 
 
 def traffic_with_a_new_topic():
@@ -220,7 +228,8 @@ def run_the_other_pages(clone, folder):
             if not NOT_RUN.search(line):
                 # `plan` reads and checks all that `run` does, and trains nothing.
                 clone("sh", line.replace("calibrant run", "calibrant plan"), line.startswith("calibrant monitor"))
-        if examples := [code for _, code in blocks(page, "python")]:
+        # The cascade has a test of its own.
+        if examples := [code for _, code in blocks(page, "python") if 'load("team")' not in code]:
             clone("python", "\n".join(["import numpy; globals().update(numpy.load('outputs.npz'))", *examples]))
 
 

@@ -104,7 +104,7 @@ class PlannedCheckpoint:
 
     def _stored(self, name: str, texts: TextSet, noise: str | None = None, level: int | None = None) -> StoredRows:
         reference = self.reference.outputs_of(texts) if self.reference else None
-        return StoredRows(name, texts, self.checkpoint.outputs_of(texts), reference, noise, level)
+        return StoredRows(name, texts, self.checkpoint.outputs_for(name, texts), reference, noise, level)
 
     def _noisy_sets(self) -> Iterator[StoredRows]:
         asked, seed = self._suite.noise if self.data.spec.noise is None else self.data.spec.noise, self.checkpoint.seed
@@ -139,7 +139,7 @@ class PlannedCheckpoint:
         texts = tuple(dict.fromkeys(rows.texts for rows in needed))
         return [
             *self._noise_steps,
-            *self.checkpoint.steps(self.name, texts),
+            *self.checkpoint.steps_for(self.name, needed),
             *([Embed(f"{self.name}/reference", self.reference, texts)] if self.reference else []),
             *(self._index(signal, list(sets)) for signal, sets in measured.items()),
             *(cell.step for cell in self.cells),

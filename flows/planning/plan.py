@@ -71,10 +71,15 @@ def make_plan(
     ]
     sweeps = SweptSettings(suite)
     for dataset, planning in product(suite.datasets, plannings):
+        models = [model for model in variants_of(suite.models) if model.is_for(dataset.name)]
+        costly = {name for model in models for name in model.asks_sparingly}
+        spared = {model.label for model in models if model.label in costly and not model.brings_rows}
+        remedy = "it sees only the messages that `ask` picks; to score it by itself, list it again under another name"
+        problems += [Problem("skipped", f"{dataset.name}/{name}", remedy) for name in sorted(spared)]
         planned = [
             PlannedCheckpoint(classifier, checkpoint, planning, sweeps)
-            for classifier in variants_of(suite.models)
-            if classifier.is_for(dataset.name)
+            for classifier in models
+            if classifier.label not in spared
             for checkpoint in classifier.checkpoints(dataset, planning)
         ]
         for data in dict.fromkeys(each.data for each in planned):

@@ -112,6 +112,7 @@ CLASSIFIERS: "Registry[type[Classifier]]" = Registry(
         "predictions": "calibrant.classifiers.predictions:Predictions",
         "outputs": "calibrant.classifiers.outputs:Outputs",
         "intents": "calibrant.classifiers.zero_shot:ZeroShot",
+        "combine": "calibrant.classifiers.combined:Combined",
         "id": "calibrant.classifiers.network:Network",
         "endpoint": "calibrant.classifiers.llm:PromptedLlm",
     },
@@ -123,6 +124,7 @@ ANSWERERS: "Registry[type[Answerer]]" = Registry(
     "calibrant.answerers",
     checks.subclass_of("calibrant.deploy.runtime.answerers.Answerer"),
     {
+        "combined": "calibrant.deploy.runtime.combined:CombinedAnswers",
         "model": "calibrant.deploy.runtime.answerers:OwnModel",
         "custom": "calibrant.classifiers.custom:CustomAnswerer",
         "table": "calibrant.deploy.runtime.answerers:GivenAnswers",

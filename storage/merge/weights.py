@@ -79,11 +79,15 @@ def key_changes(mine: RunTables, my_artifacts: Artifacts, theirs: RunTables, the
 
     unaffected = set[Ref]()
     for row in theirs.query(_RECORDED):
-        sets = CheckpointRecord.from_json(row["record"]).outputs.sets
+        outputs = CheckpointRecord.from_json(row["record"]).outputs
+        sets, answerer = outputs.sets, outputs.origin.answerer
         unaffected |= {rows.reference for rows in sets if rows.reference}
         made = {rows.outputs for rows in sets} | {Ref("cell", cell) for cell in row["cells"]}
-        if (key := row["checkpoint"]) in apart:
-            changes.renamed |= {old: key_of(old, their_trainings.get(key)) for old in [key, *(r.key for r in made)]}
+        # A combination's fit goes with its members' weights.
+        made |= {Ref(*answerer.artifact)} if answerer and answerer.members and answerer.artifact else set()
+        if keys := sorted(apart & {row["checkpoint"], *(model.artifact for model in outputs.origin.models)}):
+            changes.renamed |= {key: key_of(key, their_trainings.get(key)) for key in keys}
+            changes.renamed |= {ref.key: key_of(ref.key, *map(their_trainings.get, keys)) for ref in made}
         else:
             unaffected |= made
     for refs in listed.values():

@@ -16,6 +16,7 @@ from calibrant.files.table import TABLE_SUFFIXES
 from calibrant.models.checkpoints.folders import locate
 from calibrant.models.checkpoints.source import inspect_model
 from calibrant.models.formats import ModelRecord
+from calibrant.outputs.columns import FOLD
 from calibrant.outputs.npz import NpzFile
 from calibrant.outputs.source import Role
 from calibrant.signals import REFERENCE
@@ -113,6 +114,8 @@ def open_for_export(
                 f"{name} has no texts on which to check that {model} made it; save validation_texts too, or if you "
                 "are sure of the model, its classes' order and --max-length, add --vouch"
             )
+    if embeddings_only and FOLD in outputs.source.columns:
+        raise InputError("a combination answers from texts, with all of its members; drop --embeddings-only")
     if embeddings_only:
         outputs.source = outputs.source.without(_BEYOND_EMBEDDINGS)
     return outputs, origin

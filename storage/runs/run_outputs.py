@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from calibrant.arrays import Floats
+from calibrant.arrays import Floats, Integers
 from calibrant.catalogue import DISTANCES
 from calibrant.classes import Classes
 from calibrant.data.corpus import stratified_order
@@ -40,6 +40,7 @@ _ROLES = {
     f"{CALIBRATION}/": Role.COPY,
     "source/": Role.OOD_SOURCE,
 }
+VALIDATION_ROLES = {name: role for name, role in _ROLES.items() if role in (Role.FIT, Role.CERTIFY)}
 _INDEX_VERSION = 1
 # A run embeds these sets only if one of its methods reads them.
 ON_DEMAND = (Role.TRAIN, Role.COPY, Role.OOD_SOURCE)
@@ -121,12 +122,16 @@ class RunOutputs:
     def _row_set(self, artifacts: Artifacts, rows: StoredRows, reader: "_ColumnReader") -> RowSet:
         artifacts.require(rows.texts.ref)
         labels = self.classes.columns(rows.texts.labels(artifacts))
-        # The order in which planning draws the rows that fit, so stating a bound later gives the same partition.
-        order = stratified_order(labels, self.split_seed, "limit") if rows.name == CALIBRATION else None
+        order = draw_order(rows.name, labels, self.split_seed)
         has_texts = "texts" in (self.train_columns if rows.role is Role.TRAIN else self.columns)
         read, examples = cache(partial(reader.read, rows)), lambda: rows.texts.read(artifacts).examples
         groups = rows.texts.groups(artifacts) if self.sampling.is_traffic else None
         return RowSet(rows.name, rows.role, labels, read, rows.noise, rows.level, order, has_texts, examples, groups)
+
+
+def draw_order(name: str, labels: Integers, split_seed: int) -> Integers | None:
+    """The order in which planning draws the rows that fit, so stating a bound later gives the same partition."""
+    return stratified_order(labels, split_seed, "limit") if name == CALIBRATION else None
 
 
 def located(answerer: SavedAnswerer, artifacts: Artifacts) -> SavedAnswerer:

@@ -37,6 +37,9 @@ FROM stored.records r JOIN (
     FROM cell_history WHERE run_id = ? GROUP BY ALL) c USING (run_id, dataset, model, training, seed)
 WHERE coalesce(r.split_seed = c.split_seed, true) ORDER BY ALL"""
 
+# Each model's chosen method for its lowest seed, and a combination's for each share that it asks about.
+_ADVISED = "SELECT cell FROM stored.advised WHERE run_id = ? UNION SELECT cell FROM stored.asking WHERE run_id = ?"
+
 
 @dataclass(frozen=True)
 class RecordedCell:
@@ -196,8 +199,7 @@ def certify_run(store: Store, run_id: str) -> list[Problem]:
     """
     problems = []
     with connect_to_runs(store, as_of=run_id) as connection:
-        # Each model's chosen method, for its lowest seed.
-        advised = {row["cell"] for row in query(connection, "SELECT cell FROM stored.advised WHERE run_id = ?", run_id)}
+        advised = {row["cell"] for row in query(connection, _ADVISED, run_id, run_id)}
         for row in checkpoints_of(connection, run_id):
             subject = "/".join([row["dataset"], row["model"], f"seed-{row['seed']}"])
             try:

@@ -36,7 +36,7 @@ from calibrant.outputs.source import Role
 from calibrant.storage.runs.resolve import open_outputs
 from calibrant.storage.store import Store
 
-KINDS = ("fine_tuned", "ready", "head", "setfit", "zero_shot", "custom", "predictions", "outputs")
+KINDS = ("fine_tuned", "ready", "head", "setfit", "zero_shot", "custom", "predictions", "combined", "outputs")
 ALL_KINDS = (*KINDS, "llm")
 WITH_A_MODEL = [kind for kind in KINDS if kind not in ("custom", "outputs")]
 THAI = ("ยกเลิก", "โรงแรม", "คืนเงิน")
@@ -85,6 +85,8 @@ def kinds(tmp_path_factory, tiny_model):
         run(
             "predictions", table, {"train": tables["train"], "out_of_scope": "other"}, reference_encoder=str(tiny_model)
         )
+        team = [{"combine": ["small"], "ask": {"small": 0.5}}, {"name": "small", "id": str(folder / "ready")}]
+        run("combined", None, models=team, reference_encoder=str(tiny_model))
         np.savez(folder / "outputs.npz", **saved_arrays())
         run("outputs", {"outputs": str(folder / "outputs.npz")}, {}, oos_rate=0.2)
         with stand_in() as server:
@@ -116,7 +118,9 @@ def test_a_run_stores_what_its_checkpoint_declares_and_records_its_plan(kind, ki
     plan, run = plan_of(content, artifacts=store.artifacts), open_outputs(kind, store.root, {})
     assert plan.missing(store.artifacts) == [] and run.record == plan.checkpoints[0].record
     for rows in run.source.sets:
-        columns = run.source.train_columns if rows.role is Role.TRAIN else run.source.columns - {"chance"}
+        columns = (
+            run.source.train_columns if rows.role is Role.TRAIN else run.source.columns - {"chance", "probabilities"}
+        )
         assert {len(rows.read(column)) for column in columns} == {len(rows.labels)}
     assert run.source.named("test").read("logits").shape[1] == len(run.source.classes.names)
     (row,) = sql(store.root, "FROM checkpoints WHERE suite = ?", kind)

@@ -16,6 +16,7 @@ from calibrant.calibrators import Calibrator, Detector, TopLabelCalibrator
 from calibrant.calibrators._base import Sample
 from calibrant.certificate import Certificate
 from calibrant.errors import InputError, RunError, UnavailableError, place_in_plugin
+from calibrant.outputs.columns import FOLD
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, OutputSource, Role, RowSet
 from calibrant.signals import Signal
 from calibrant.text import same_text
@@ -45,8 +46,10 @@ class Calibration:
     @property
     def fitted_texts(self) -> list[str]:
         """The `same_text` of each validation row that fitted the method. Empty if their texts were not saved."""
-        sets = [each for each in self.partition.by_set(self.partition.to_fit(self.spec.decides)) if each[0].has_texts]
-        return [same_text(text) for rows, fitted in sets for text in compress(rows.read("texts"), fitted)]
+        # A combination has learnt from the fitting rows, whatever fitted the method.
+        rows = self.partition.to_fit(self.spec.decides) | (self.partition.fitting & (FOLD in self.source.columns))
+        sets = [each for each in self.partition.by_set(rows) if each[0].has_texts]
+        return [same_text(text) for each, fitted in sets for text in compress(each.read("texts"), fitted)]
 
     @cached_property
     def certifier(self) -> Certifier:

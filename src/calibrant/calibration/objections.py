@@ -1,5 +1,7 @@
 """Whether rows can carry a certificate. A run, `thresholds` and `export` all come through here."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from calibrant.calibration.bound import Risk, p_value_of_excess
@@ -7,6 +9,7 @@ from calibrant.calibration.partition import Partition, group_numbers
 from calibrant.calibration.rules import LabelledEvidence
 from calibrant.calibration.spec import Spec
 from calibrant.certificate import ANY_ANSWER, Certificate
+from calibrant.outputs.columns import FOLD, NO_FOLD
 
 _CLEAR_CONTRADICTION = 0.01
 # Real messages that match a training phrase repeat. If most texts that were sent once match, the sample trained it.
@@ -26,6 +29,11 @@ def objection(partition: Partition, spec: Spec) -> str | None:
         )
     if partition.source.sampling.lost_its_blanks:
         return "the sample's rows with a blank label were dropped, and may be its errors; run the suite again"
+    if FOLD in partition.source.columns:
+        everything = partition.by_set(np.ones_like(partition.usable))
+        learnt = np.concatenate([rows.read(FOLD) for rows, _ in everything]) != NO_FOLD
+        if (learnt & partition.certifying).any():
+            return "the combination learnt from some of the rows that would now certify; run the suite again"
     groups = group_numbers(partition.by_set(np.ones_like(partition.usable)))
     if groups is not None and (count := groups.max() + 1) < _FEWEST_TO_TELL:
         return (
@@ -64,8 +72,9 @@ def _doubt(partition: Partition) -> str | None:
     if not sampling.is_traffic:
         return None
     if sampling.came_with_answers:
-        rows = partition.sample(np.ones_like(partition.usable), ())
-        right = rows.correct[~np.isin(rows.logits.argmax(1), source.classes.refusals)]
+        table = source.as_given()
+        rows = replace(partition, source=table).sample(np.ones_like(partition.usable), ())
+        right = rows.correct[~np.isin(rows.logits.argmax(1), table.classes.refusals)]
         if min(right.sum(), (~right).sum()) <= _STRAY_SHARE * len(right):
             lacking = "wrong" if right.sum() > len(right) / 2 else "right"
             return (

@@ -20,6 +20,7 @@ from calibrant.hashing import key_of
 from calibrant.models.recipe import Precision
 from calibrant.outputs.source import Sampling
 from calibrant.storage.artifacts import Artifacts, Ref
+from calibrant.storage.runs.run_outputs import StoredRows
 from calibrant.storage.texts import TextSet
 from calibrant.suites.parts import Location, Name, Several, Sweepable
 from calibrant.suites.sweeps import with_settings
@@ -91,6 +92,11 @@ class Classifier(Sweepable, ABC):
     def label(self) -> str:
         return self.name or Path(self.location).stem
 
+    @property
+    def asks_sparingly(self) -> tuple[str, ...]:
+        """The names of the models that it asks about only some messages. A run spares them the others."""
+        return ()
+
     def is_for(self, dataset: str) -> bool:
         return self.datasets is None or dataset in self.datasets
 
@@ -149,6 +155,14 @@ class Checkpoint(ABC):
     @abstractmethod
     def steps(self, name: str, sets: Sequence[TextSet]) -> list[Step]:
         """The steps that make its outputs for `sets`, each after those that it needs. Their subject is `name`."""
+
+    def outputs_for(self, name: str, texts: TextSet) -> Ref:
+        """For the set of this name. Only a kind that learns from validation rows tells one set from another."""
+        return self.outputs_of(texts)
+
+    def steps_for(self, name: str, needed: Sequence[StoredRows]) -> list[Step]:
+        """As `steps`, for named sets."""
+        return self.steps(name, tuple(dict.fromkeys(rows.texts for rows in needed)))
 
     @abstractmethod
     def described(self, artifacts: Artifacts) -> dict[str, Any]:

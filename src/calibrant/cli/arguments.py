@@ -157,6 +157,9 @@ def _add_suite(parser: argparse.ArgumentParser) -> None:
     short.add_argument("--prefix", metavar="TEXT", help="what the model wants before each text, such as 'query: '")
     short.add_argument("--trust-pickle", action="store_true", help="load a SetFit head, which can run any code")
     short.add_argument("--predictions", metavar="FILE", help="any classifier's answers to real messages")
+    short.add_argument("--combine", action="store_true", help="add the model `combined`, which picks labels too")
+    purpose = "of messages that it puts to the table or endpoint; repeat it to compare"
+    short.add_argument("--ask", metavar="SHARE", type=float, action="append", help=purpose)
     short.add_argument("--label", metavar="COLUMN", help="of the true label (default: found by its name)")
     short.add_argument("--group", metavar="COLUMN", help="of the user or conversation by which the sample was drawn")
     short.add_argument("--out-of-scope", metavar="LABEL", action="append", help="the label of out-of-scope rows")

@@ -100,7 +100,7 @@ class SecondOpinion(Estimator):
         self.classes_, self.starts_ = np.unique(numbers[kept], return_index=True)
         self.vectors_ = unit_length(np.asarray(embeddings, np.float64)[kept]).astype(np.float32)
         self._fit_letters([texts[row] for row in kept])
-        self._fit_head(numbers[kept], classes)
+        self.head_, self.bias_ = linear_head(self.vectors_, numbers[kept], classes)
         return self
 
     def measure(
@@ -120,19 +120,6 @@ class SecondOpinion(Estimator):
         order = np.argsort(ngrams, kind="stable")
         self.weights_, self.phrases_ = self._weighted(phrases, ngrams, counts)[order], phrases[order].astype(np.int32)
         self.ngram_starts_ = np.r_[0, np.cumsum(having)]
-
-    def _fit_head(self, labels: Integers, classes: int) -> None:
-        from sklearn.linear_model import LogisticRegression
-
-        self.head_, self.bias_ = np.zeros((classes, self.vectors_.shape[1])), np.full(classes, _NEVER_SEEN)
-        self.bias_[self.classes_] = 0.0
-        if len(self.classes_) > 1:
-            # With about one phrase for each class, scikit-learn suspects a regression.
-            warnings.filterwarnings("ignore", "The number of unique classes is greater", UserWarning)
-            fitted = LogisticRegression(C=_HEAD_STRENGTH, max_iter=1000, tol=1e-3).fit(self.vectors_, labels)
-            # With two classes it gives only the second one's logit.
-            rows = self.classes_[-len(fitted.coef_) :]
-            self.head_[rows], self.bias_[rows] = fitted.coef_, fitted.intercept_
 
     def _measure(
         self, vectors: Floats, texts: Sequence[str], predicted: Integers, nearest: int
@@ -167,6 +154,22 @@ class SecondOpinion(Estimator):
         """TF-IDF, of unit length for each owner."""
         weights = (1 + np.log(counts)) * self.idf_[ngrams]
         return np.asarray(weights / np.sqrt(np.bincount(owners, weights**2))[owners], np.float32)
+
+
+def linear_head(vectors: Floats, labels: Integers, classes: int) -> tuple[Floats, Floats]:
+    """A logistic regression's weights and biases, for embeddings of unit length."""
+    from sklearn.linear_model import LogisticRegression
+
+    head, bias, seen = np.zeros((classes, vectors.shape[1])), np.full(classes, _NEVER_SEEN), np.unique(labels)
+    bias[seen] = 0.0
+    if len(seen) > 1:
+        # With about one phrase for each class, scikit-learn suspects a regression.
+        warnings.filterwarnings("ignore", "The number of unique classes is greater", UserWarning)
+        fitted = LogisticRegression(C=_HEAD_STRENGTH, max_iter=1000, tol=1e-3).fit(vectors, labels)
+        # With two classes it gives only the second one's logit.
+        rows = seen[-len(fitted.coef_) :]
+        head[rows], bias[rows] = fitted.coef_, fitted.intercept_
+    return head, bias
 
 
 def ngram_counts(texts: Sequence[str]) -> tuple[Integers, Integers, Integers]:

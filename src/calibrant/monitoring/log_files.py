@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from pydantic_core import from_json
 
 from calibrant.data.labels import match_label
-from calibrant.data.predictions.table import Answer, AnswerColumns, AnswerParser
+from calibrant.data.predictions.table import Answer, AnswerColumns, AnswerParser, is_blank
 from calibrant.deploy.runtime import decision_log
 from calibrant.deploy.runtime.answerers import TableOptions
 from calibrant.deploy.runtime.predictor import Predictor
@@ -206,7 +206,7 @@ class DecisionLog(LogFile):
                 chances = json.loads(chances) if isinstance(chances, str) else chances
                 predicted = self._label_of(str(line.get("predicted") or ""))
                 score = None if "score" not in line else float(score or 0) if predicted else 0.0
-                answer = Answer(example, predicted, score, chances, ())
+                answer = Answer(example, predicted, score, chances, (), None, is_blank(line.get("predicted")))
                 other = {name: value for name, value in line.items() if name not in decision_log.FIELDS or name == "id"}
                 yield row, self._identity(line, row)[2], answer, other
 

@@ -13,11 +13,27 @@ DIMENSIONS = {"logits": 2, "embeddings": 2, "mean_embeddings": 2, "tokens_per_wo
 # From a column's name to its values for some rows.
 ReadColumn = Callable[[str], Any]
 
+# A combination's further columns: the fold whose fit answered, and whether its costly member was heard.
+FOLD, ASKED = "fold", "asked"
+# The fit on every fold, which is the one that is exported.
+NO_FOLD = -1
+# Traits of a combination whose member is a vendor's table. That table's own columns go by `given_column`.
+GIVEN, GIVEN_PROBABILITIES = "given", "given_probabilities"
+
 # Attention masks use -1e9 or the least float. No model's own logits come near it.
 _MASKED = -1e8
 _MASKED_GAP = 50.0
 _ROUNDED_SUM = 0.2
 _LEAST_PROBABILITY = 1e-6
+
+
+def member_column(place: int, name: str) -> str:
+    """What a combination calls a column of its member."""
+    return f"member_{place}_{name}"
+
+
+def given_column(name: str) -> str:
+    return f"{GIVEN}_{name}"
 
 
 def floor_if_probabilities(values: Any) -> float | None:

@@ -12,7 +12,7 @@ from calibrant.arrays import Booleans, Integers
 from calibrant.calibrators._base import Sample
 from calibrant.classes import Classes
 from calibrant.errors import InputError
-from calibrant.outputs.columns import ReadColumn
+from calibrant.outputs.columns import FOLD, GIVEN, GIVEN_PROBABILITIES, ReadColumn, given_column
 from calibrant.outputs.fitted_signal import FittedSignal, SignalValues
 from calibrant.outputs.training_texts import TrainingTexts
 from calibrant.signals import Signal
@@ -105,6 +105,22 @@ class OutputSource:
     def without(self, columns: Collection[str]) -> Self:
         """The same source, as if it lacked these columns."""
         return replace(self, columns=self.columns - set(columns))
+
+    def as_given(self) -> "OutputSource":
+        """For a combination, its vendor's answers, or no `score` if it has no vendor. Otherwise itself."""
+        if FOLD not in self.columns:
+            return self
+        if GIVEN not in self.columns:
+            return self.without({"score"})
+
+        def of_vendor(rows: RowSet) -> RowSet:
+            return replace(
+                rows, read=lambda name: rows.read(given_column(name) if name in ("logits", "score") else name)
+            )
+
+        classes = Classes((*self.classes.names, ""), self.classes.column_of, refusals=(len(self.classes.names),))
+        columns = frozenset({"texts", "logits", "score", *["probabilities"] * (GIVEN_PROBABILITIES in self.columns)})
+        return OutputSource(classes, list(map(of_vendor, self.sets)), columns, self.train_columns, self.sampling)
 
     def fitted(self, signal: Signal) -> FittedSignal:
         """The signal, fitted on the training rows."""

@@ -34,6 +34,8 @@ def suite_from_options(
     predictions: str | Path | None = None,
     predicted: str | None = None,
     score: str | None = None,
+    combine: bool = False,
+    ask: float | Sequence[float] | None = None,
     text: str | Sequence[str] | None = None,
     label: str | None = None,
     out_of_scope: str | Sequence[str] | None = None,
@@ -66,6 +68,7 @@ def suite_from_options(
             *usage,
             *reading,
             *answers,
+            *_given(combine=combine or None, ask=ask),
             *risk,
         ]:
             raise InputError(f"{_flag(stray[0])} is for running without a suite; put it in the suite file")
@@ -74,6 +77,10 @@ def suite_from_options(
         raise InputError("--data and --train both give the training rows; keep one")
     if answers and not predictions:
         raise InputError(f"{_flag(next(iter(answers)))} names a column of --predictions; give that table too")
+    if _given(ask=ask) and not combine:
+        raise InputError("--ask says how many messages a combination asks about; add --combine")
+    if combine and not ((predictions and (data or train)) or intents):
+        raise InputError("--combine needs --predictions and --train, or --intents; for other members, write a suite")
     if endpoint and not (intents and model):
         raise InputError("--endpoint needs --intents, and --model with the name that the server knows its model by")
     if intents and (stray := [key for key in usage if endpoint or key != "prefix"]):
@@ -95,6 +102,13 @@ def suite_from_options(
     network = _given(id=model, finetune="head" if head else None, prefix=prefix, trust_pickle=trust_pickle or None)
     network |= _given(intents=intents, endpoint=endpoint)
     models = [entry for entry in (answers, network) if entry]
+    if combine:
+        names = [Path(str(predictions)).expanduser().resolve().stem] if predictions else []
+        names += [Path(str(model)).name] if model else []
+        models = [entry | {"name": member} for entry, member in zip(models, names, strict=True)]
+        shares = list(ask) if isinstance(ask, Sequence) else [ask]
+        costly = {names[-1 if endpoint else 0]: shares if shares[1:] else shares[0]} if _given(ask=ask) else None
+        models.append(_given(combine=names, ask=costly))
     # Each noisy copy would cost an endpoint as many requests again.
     noise = {} if predictions or endpoint else {"noise": {"keyboard": [1, 3]}}
     content = {"name": dataset["name"], "datasets": [dataset], "models": models} | noise | risk

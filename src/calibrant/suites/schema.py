@@ -357,7 +357,7 @@ class Suite(Section):
     @field_validator("models", mode="before")
     @classmethod
     def _one_entry_for_each_model(cls, given: Any) -> Any:
-        return one_for_each(given, [*CLASSIFIERS.names(), "kind"])
+        return one_for_each(given, {*CLASSIFIERS.names(), "kind"} - {"combine"})
 
     @field_validator("reference_encoder")
     @classmethod

@@ -4,6 +4,12 @@ CREATE OR REPLACE VIEW certificates AS
 SELECT run_id, suite, dataset, model, training, seed, method, series, c.* EXCLUDE (cell, is_stated), split_seed
 FROM stored.advised JOIN stored.certificates c USING (cell);
 
+CREATE OR REPLACE VIEW cascades AS
+SELECT a.run_id, suite, dataset, model, training, seed, split_seed, method, member, ask, asked, f.value AS accuracy,
+       max_error, certified, if(certified, test_accepted, NULL) AS accepted, if(certified, test_error, NULL) AS error
+FROM stored.asking a LEFT JOIN stored.certificates USING (cell)
+LEFT JOIN stored.figures f ON (f.run_id, f.cell, f.eval_set, f.metric) = (a.run_id, a.cell, 'test', 'accuracy');
+
 CREATE OR REPLACE VIEW decision_counts AS
 SELECT run_id, suite, dataset, model, training, seed, method, series, d.* EXCLUDE (cell)
 FROM stored.advised JOIN stored.decisions d USING (cell);

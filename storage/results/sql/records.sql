@@ -152,3 +152,9 @@ QUALIFY rank() OVER (PARTITION BY run_id, dataset, model, training ORDER BY spli
 CREATE OR REPLACE VIEW stored.advised AS
 SELECT * FROM featured_cells WHERE chosen
 QUALIFY row_number() OVER (PARTITION BY suite, dataset, model ORDER BY choice_loss, series) = 1;
+
+-- The chosen method of each combination that has a costly member, for each share of `ask`.
+CREATE OR REPLACE VIEW stored.asking AS
+SELECT f.*, c.settings ->> 'costly' AS member, (c.settings ->> 'ask')::DOUBLE AS ask, (c.settings ->> 'asked')::DOUBLE AS asked
+FROM featured_cells f JOIN stored.checkpoints c USING (run_id, dataset, model, training, seed, split_seed)
+WHERE chosen AND (c.settings ->> 'costly') IS NOT NULL;

@@ -34,12 +34,14 @@ from calibrant.files.table_file import Say, silent
 _PROBABILITY_PREFIX = re.compile(r"(p|probs?|probas?|probability|probabilities|scores?|confidence)[_.: ]", re.I)
 LABEL_LIKE = (*TRUE_LABEL, *USUAL_LABEL)
 
+# Any export reads it as a refusal.
+REFUSAL = "NO_MATCH"
 # What Rasa, Dialogflow and Lex answer when they give up.
 _FALLBACKS = (
     "nlu_fallback",
     "Default Fallback Intent",
     "Default Negative Intent",
-    "NO_MATCH",
+    REFUSAL,
     "AMAZON.FallbackIntent",
     "FallbackIntent",
 )
@@ -168,6 +170,13 @@ class Answer(NamedTuple):
     kept: tuple[str, ...]
     # Where it came from, with its other columns.
     record: Record | None = None
+    # Whether the answer was left empty, and so may be missing and no refusal.
+    is_blank: bool = False
+
+
+def is_blank(label: object) -> bool:
+    """Whether an answer is None, NaN or empty, as a value or as it was written to a table."""
+    return str(label).strip() in ("", "nan", "NaN", "null", "<NA>") or label is None
 
 
 def is_fallback(label: str) -> bool:
@@ -204,7 +213,8 @@ class AnswerParser:
             score = self._number(scored, columns.score, record)
         elif cells:
             score = probabilities.get(predicted, 0.0)
-        return Answer(record.cells[:texts], predicted, score, probabilities, record.cells[texts:-own], record)
+        blank = is_blank(said) if columns.predicted else not any(chances.values())
+        return Answer(record.cells[:texts], predicted, score, probabilities, record.cells[texts:-own], record, blank)
 
     def _label_of(self, cell: str) -> str | None:
         if (found := match_label(cell, self._known)) is None and "/" in cell[1:]:

@@ -15,6 +15,7 @@ from calibrant.calibration.contenders import Answering, Contender, TextTest, int
 from calibrant.calibrators._maths import log_softmax
 from calibrant.classes import Classes
 from calibrant.data.labels import match_label
+from calibrant.data.predictions.table import REFUSAL
 from calibrant.deploy.runtime import manifest as layout
 from calibrant.deploy.runtime.answerers import DOWN, Answerer, Given, open_answerer
 from calibrant.deploy.runtime.fitted import FittedParts, Scorer
@@ -158,11 +159,15 @@ def export_as_contender(folder: Path) -> Contender:
         if manifest.table is None:
             saved = manifest.answerer
             return pipeline.with_answerer(open_answerer(saved)) if saved else pipeline.with_model(model)
+        source = source.as_given()
         if not source.columns >= {"score", *(["probabilities"] if manifest.table.probabilities else [])}:
             raise InputError(f"{folder} calibrates a vendor's answers, which the other side lacks; {instead}")
         if manifest.answerer:
-            return pipeline.with_answerer(open_answerer(manifest.answerer), source.classes)
-        return pipeline.with_answers_of(source.classes, manifest.label_names[:-1], bool(manifest.table.probabilities))
+            answer = pipeline.with_answerer(open_answerer(manifest.answerer), source.classes)
+        else:
+            classes = manifest.label_names[:-1]
+            answer = pipeline.with_answers_of(source.classes, classes, bool(manifest.table.probabilities))
+        return lambda rows, chosen: answer(source.named(rows.name) or rows, chosen)
 
     def among(known: TrainingTexts | None, form: Callable[[str], str]) -> TextTest:
         return lambda texts: known.include(map(form, texts)) if known else np.zeros(len(texts), bool)
@@ -225,7 +230,7 @@ def _as_messages(rows: RowSet, chosen: Booleans, classes: Classes) -> list[dict[
     logits, scores = (np.asarray(rows.read(column))[chosen] for column in ("logits", "score"))
     return [
         {
-            "predicted": names[row.argmax()] or None,
+            "predicted": names[row.argmax()] or REFUSAL,
             "score": score,
             "probabilities": {name: chance for name, chance in zip(names, np.exp(row), strict=True) if name},
         }

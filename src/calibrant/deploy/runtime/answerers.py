@@ -74,6 +74,10 @@ class Answerer(ABC):
         For a message that it could not answer, the column `down` has the cause, and the others any finite values.
         """
 
+    def wanted(self, examples: Sequence[Example]) -> list[bool]:
+        """For each of one or more messages, whether what it `takes` must come with it."""
+        return [bool(self.takes)] * len(examples)
+
     def outputs_again(self, examples: Sequence[Example], stored: ReadColumn) -> Columns:
         """Its columns for rows of its own run, once its models are converted. `stored` reads what the run had."""
         return self.outputs(examples, Given())
@@ -191,7 +195,7 @@ class GivenAnswers(Answerer):
 
     def outputs(self, examples: Sequence[Example], given: Given) -> Columns:
         columns, rows = self.columns, len(examples)
-        _, predicted, scores, probabilities = given if given.table is None else self._filled_from_table(given)
+        _, predicted, scores, probabilities = self.filled(given)
         chances = _chances(probabilities, rows, len(self.classes)) if columns.probabilities else None
         if predicted is not None:
             labels = [predicted] if isinstance(predicted, str) else predicted
@@ -245,7 +249,7 @@ class GivenAnswers(Answerer):
         return Given(None, predicted, [each.get("score") for each in messages], chances)
 
     def logged(self, given: Given) -> list[dict[str, object]]:
-        _, predicted, scores, probabilities = given if given.table is None else self._filled_from_table(given)
+        _, predicted, scores, probabilities = self.filled(given)
         columns: dict[str, list[Any]] = {}
         if predicted is not None:
             labels = [predicted] if isinstance(predicted, str) else predicted
@@ -258,7 +262,10 @@ class GivenAnswers(Answerer):
             columns["probabilities"] = [dict(zip(self.classes, row, strict=False)) for row in rows]
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
-    def _filled_from_table(self, given: Given) -> Given:
+    def filled(self, given: Given) -> Given:
+        """With whatever its table has of the rest."""
+        if given.table is None:
+            return given
         table, names = given.table, list(self.columns.probabilities)
         found = {
             "predicted": column_of(table, [self.columns.predicted, "predicted"]),

@@ -88,12 +88,16 @@ def answer(predictor: Predictor, messages: Sequence[Message]) -> list[Answer | R
         return [Failure(messages[0].id, f"the server failed with {type(error).__name__}; see its standard error")]
 
 
+def _texts_of(messages: Sequence[Message]) -> list[str | tuple[str, str]]:
+    return [each.text if each.text_pair is None else (each.text, each.text_pair) for each in messages]
+
+
 def _together(predictor: Predictor, messages: Sequence[Message]) -> list[Answer]:
     fields = [{name: value for name, value in each if name in each.model_fields_set} for each in messages]
     ids, taken = [each["id"] for each in fields], {"id", "text", "text_pair", *predictor.answerer.takes}
     _, predicted, scores, probabilities = predictor.answerer.given_in(fields)
     predictions = predictor.predict(
-        [each.text if each.text_pair is None else (each.text, each.text_pair) for each in messages],
+        _texts_of(messages),
         predicted=predicted,
         scores=scores,
         probabilities=probabilities,
@@ -127,6 +131,11 @@ class Batcher:
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._work())
         return await future
+
+    async def wanted(self, messages: Sequence[Message]) -> list[bool]:
+        """As `Predictor.wanted`, in its turn."""
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._thread, self._predictor.wanted, _texts_of(messages))
 
     async def _work(self) -> None:
         while self._queue:

@@ -163,6 +163,14 @@ class Predictor:
         given = Given(texts if _is_table(texts) else None, predicted, scores, probabilities)
         return self._answer(self._examples_of(texts), given, ids, keep)
 
+    def wanted(self, texts: Sequence[str | Sequence[str]]) -> list[bool]:
+        """For each text, whether `predict` needs the vendor's answer to it. Nothing is logged.
+
+        A combination with `ask` wants only some. For the others, pass None as `predicted` and `scores`.
+        """
+        examples = self._examples_of(texts)
+        return self.answerer.wanted(examples) if examples else []
+
     def predict_outputs(
         self,
         logits: ArrayLike,

@@ -48,6 +48,14 @@ class Answers:
 
 
 @dataclass(frozen=True)
+class Wanted:
+    """For each message, in their order, whether the vendor's answer to it is needed."""
+
+    export: str
+    wanted: list[bool]
+
+
+@dataclass(frozen=True)
 class Health:
     """It is `degraded` while the decision log cannot be written. `unlogged` is null without a log."""
 
@@ -109,6 +117,18 @@ def create_app(predictor: Predictor, key: str | None = None) -> ASGIApp:
         all_failed = bool(answers) and all(isinstance(each, Failure) for each in answers)
         content = json.dumps(Answers(predictor.id, answers), default=vars, separators=(",", ":"))
         return Response(content, 500 if all_failed else 200, media_type="application/json")
+
+    @app.post("/v1/wanted", response_model=Wanted, responses=_REFUSED, openapi_extra=_request_schema())
+    async def wanted(request: Request) -> Response:
+        """Says for which messages the vendor's answer must be sent. Nothing is decided or logged."""
+        messages = list(map(checked, _messages_in(await _body_of(request))))
+        for refusal in (each for each in messages if isinstance(each, Refusal)):
+            raise HTTPException(400, refusal.error)
+        try:
+            found = await batcher.wanted([each for each in messages if isinstance(each, Message)])
+        except InputError as error:
+            raise HTTPException(400, str(error)) from None
+        return Response(json.dumps(vars(Wanted(predictor.id, found))), media_type="application/json")
 
     @app.get(_HEALTH)
     async def health() -> Health:

@@ -1,0 +1,166 @@
+"""An exported combination. It asks a costly member only where that is wanted, and is down wherever a member is."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from calibrant.arrays import Booleans, Floats, Integers
+from calibrant.data.predictions.table import REFUSAL, Answer, AnswerTable, is_blank
+from calibrant.deploy.runtime.answerers import DOWN, Answerer, Given, GivenAnswers, OwnModel, TableOptions, WithMembers
+from calibrant.deploy.runtime.manifest import SavedAnswerer
+from calibrant.errors import InputError
+from calibrant.models.formats import Columns, Example
+from calibrant.outputs.columns import ASKED, FOLD, NO_FOLD, ReadColumn, given_column, member_column
+from calibrant.outputs.combination import COMBINATION_FILE, Combination, spread_out
+from calibrant.signals import REFERENCE
+
+# From a member's place and the rows that it is asked about, to its columns for all rows.
+_Hear = Callable[[int, Booleans], dict[str, Any]]
+
+
+class CombinedAnswers(WithMembers):
+    """A vendor's blank answer counts as missing, since a call that failed looks the same. A refusal must be named."""
+
+    def __init__(self, saved: SavedAnswerer) -> None:
+        super().__init__(saved)
+        assert saved.model and saved.folder
+        self._saved, self._names, self._share = saved, list(saved.members), saved.settings["ask"]
+        self._encoder = OwnModel(saved.model.folder(), saved.model.record)
+        self._combination = Combination.load(Path(saved.folder) / COMBINATION_FILE)
+        self._table = next((each for each in self.members.values() if isinstance(each, GivenAnswers)), None)
+
+    def load(self) -> None:
+        super().load()
+        self._encoder.load()
+
+    def outputs(self, examples: Sequence[Example], given: Given) -> Columns:
+        if self._table is None and given.predicted is not None:
+            raise InputError("this export asks its own classifiers; leave out the predicted labels")
+        folds = np.full(len(examples), NO_FOLD)
+        return self._combined(examples, folds, lambda at, rows: self._hear(at, examples, rows, given))
+
+    def outputs_again(self, examples: Sequence[Example], stored: ReadColumn) -> Columns:
+        """A member without a model is asked only about the rows that the converted models newly want it for."""
+
+        def hear(at: int, rows: Booleans) -> dict[str, Any]:
+            if self._saved.members[self._names[at]].models:
+                return self._hear(at, examples, rows, Given())
+            names = ("logits", "score") if self._saved.settings["scored"][at] else ("logits",)
+            known = {name: np.array(stored(member_column(at, name))) for name in names}
+            if self.members[self._names[at]] is self._table or at < len(self._names) - 1:
+                return known
+            new = rows & ~np.asarray(stored(ASKED))
+            said = self._hear(at, examples, new, Given())
+            for name in names:
+                known[name][new] = said[name][new]
+            return said | known
+
+        kept = ("logits", "score") if self._table else ()
+        found = self._combined(examples, np.asarray(stored(FOLD)), hear)
+        return found | {given_column(name): stored(given_column(name)) for name in kept}
+
+    def wanted(self, examples: Sequence[Example]) -> list[bool]:
+        if self._share is None or self.members[self._names[-1]] is not self._table:
+            return [self._table is not None] * len(examples)
+        folds = np.full(len(examples), NO_FOLD)
+        *_, asked = self._before_costly(examples, folds, lambda at, rows: self._hear(at, examples, rows, Given()))
+        return list(map(bool, asked))
+
+    def _before_costly(
+        self, examples: Sequence[Example], folds: Integers, hear: _Hear
+    ) -> tuple[Floats, list[dict[str, Any]], Booleans]:
+        """The embeddings, the columns of all members but the last, and the rows for which that one is wanted."""
+        embeddings = self._encoder.outputs(examples, Given())["embeddings"]
+        members = [hear(at, np.ones(len(examples), bool)) for at in range(len(self._names) - 1)]
+        wanted = self._combination.wanted(embeddings, members, folds, 1 if self._share is None else self._share)
+        return embeddings, members, wanted & (_first_cause(members, len(examples)) == "")
+
+    def _combined(self, examples: Sequence[Example], folds: Integers, hear: _Hear) -> Columns:
+        embeddings, members, wanted = self._before_costly(examples, folds, hear)
+        members.append(last := hear(len(members), wanted))
+        if self._share is not None:
+            last.pop("unreadable", None)
+        down = _first_cause(members, len(examples))
+        found: dict[str, Any] = self._combination.columns(embeddings, members, folds, wanted & (down == ""))
+        return found | {REFERENCE: embeddings, DOWN: down}
+
+    def _hear(self, at: int, examples: Sequence[Example], rows: Booleans, given: Given) -> dict[str, Any]:
+        name, down = self._names[at], np.full(len(rows), "", object)
+        if self._table and self.members[name] is self._table:
+            given, has_answer = _answers_in(self._table, given, len(rows))
+            down[rows & ~has_answer] = f"the answer of {name} is wanted for this message, and none was given"
+            rows = rows & has_answer
+            given = Given(None, *(None if each is None else list(compress(each, rows)) for each in given[1:]))
+        said: dict[str, Any] = self.outputs_of(name, list(compress(examples, rows)), given) if rows.any() else {}
+        if DOWN in said:
+            down[rows] = [cause and f"{name}: {cause}" for cause in said[DOWN]]
+        width, has_score = len(self._saved.members[name].classes), self._saved.settings["scored"][at]
+        columns: dict[str, Any] = spread_out(said, rows, width, has_score) | {DOWN: down}
+        if "unreadable" in said:
+            columns["unreadable"] = np.zeros(len(rows))
+            columns["unreadable"][rows] = said["unreadable"]
+        return columns
+
+    def read(self, path: Path, options: TableOptions) -> Iterator[Answer]:
+        """A table without answers is read too, which shows for which messages they are wanted."""
+        if self._table and not (options.predicted or options.score) and _has_no_answers(path, options, self._table):
+            return (row._replace(is_blank=True) for row in Answerer.read(self, path, options))
+        return super().read(path, options)
+
+    def given_with(self, rows: Sequence[Answer]) -> Given:
+        return super().given_with(list(map(_with_named_refusal, rows)))
+
+    def cells(self, row: Answer) -> dict[str, object]:
+        return super().cells(_with_named_refusal(row))
+
+    def given_in(self, messages: Sequence[Mapping[str, Any]]) -> Given:
+        return super().given_in([dict.fromkeys(self.takes) | dict(each) for each in messages])
+
+    def logged(self, given: Given) -> list[dict[str, object]]:
+        if self._table is None:
+            return []
+        given = self._table.filled(given)
+        if (present := next((each for each in given[1:] if each is not None), None)) is None:
+            return []
+        return super().logged(_answers_in(self._table, given, 1 if isinstance(present, str) else len(present))[0])
+
+
+def _first_cause(members: Sequence[Mapping[str, Any]], rows: int) -> Any:
+    causes = np.full(rows, "", object)
+    for columns in members:
+        causes = np.where(causes == "", columns.get(DOWN, ""), causes)
+    return causes
+
+
+def _answers_in(table: GivenAnswers, given: Given, rows: int) -> tuple[Given, Booleans]:
+    """What was given, with a blank for whatever was left out, and the rows that have an answer."""
+    _, predicted, scores, chances = table.filled(given)
+    predicted = [predicted] if isinstance(predicted, str) else predicted
+    scores = [None] * rows if scores is None else np.ravel(np.array(scores, object)).tolist()
+    if any(each is not None and len(each) != rows for each in (predicted, scores, chances)):
+        raise InputError(f"there are {rows} texts; give one answer for each, and None where there is none")
+    if predicted is None and not table.columns.predicted:
+        chances = np.zeros((rows, len(table.classes))) if chances is None else np.nan_to_num(np.array(chances, float))
+        return Given(None, None, scores, chances), np.asarray(chances.any(1))
+    if predicted is None:
+        predicted, chances = [None] * rows, np.zeros((rows, len(table.classes)))
+    return Given(None, list(predicted), scores, chances), np.array([not is_blank(each) for each in predicted], bool)
+
+
+def _has_no_answers(path: Path, options: TableOptions, table: GivenAnswers) -> bool:
+    reader = AnswerTable(str(path), probabilities=table.columns.probabilities or None)
+    header = reader.header_of(reader.first_records(options.text, options.encoding, bool(options.damaged)), options.text)
+    named = replace(reader, predicted=table.columns.predicted if table.columns.predicted in header else None)
+    try:
+        found = named.columns(header, table.classes, None, False)
+    except InputError as error:
+        return "could be" not in str(error)
+    return not (found.predicted or found.probabilities)
+
+
+def _with_named_refusal(row: Answer) -> Answer:
+    return row if row.predicted or row.is_blank else row._replace(predicted=REFUSAL)
