@@ -90,6 +90,15 @@ def test_spent_credit_and_a_cut_line_lose_no_whole_reply(server, suite, store):
     assert Counter(server.answered) == Counter(["Hello", *TEXTS]) and not housekeeping.verify(store)
 
 
+def test_a_reply_is_on_the_disk_before_the_next_request_is_answered(server, suite, store):
+    stored = []
+    server.fault = lambda body: stored.append(
+        sum(path.read_text().count("\n") for path in store.root.glob("replies/*.jsonl"))
+    )
+    ask(suite(keys={"concurrency": 1}), store)
+    assert stored == list(range(len(TEXTS) + 1))
+
+
 def test_stored_replies_need_no_server_and_no_key_and_follow_their_model(suite, store, monkeypatch):
     with stand_in() as first:
         ask(suite(url=first.url), store)

@@ -103,8 +103,8 @@ def test_any_log_probabilities_give_finite_logits_that_keep_the_answer(logprobs,
     ).map("".join)
 )
 def test_a_message_is_only_ever_one_json_string_in_the_users_turn(text):
-    system, user = PROMPT.turns([text])
-    assert system == PROMPT.turns(["x"])[0] and json.loads(user["content"]) == {"message": text}
+    *before, user = PROMPT.turns([text])
+    assert before == PROMPT.turns(["x"])[:-1] and json.loads(user["content"]) == {"message": text}
     assert not any(mark in user["content"] for mark in ("<|", "[/INST]", "\n"))
 
 
@@ -216,7 +216,7 @@ def test_requests_run_side_by_side_up_to_the_limit(server):
 def test_a_message_that_is_too_long_is_a_refusal_and_any_other_failure_stops_the_requests(server):
     llm = meet(server, concurrency=1)
     faults = {"long": (400, "the request exceeds the available context size"), "bad": (400, "cannot parse 'bad'")}
-    server.fault = lambda body: faults.get(json.loads(body["messages"][1]["content"])["message"])
+    server.fault = lambda body: faults.get(json.loads(body["messages"][-1]["content"])["message"])
     replies = ask(llm, ["long", "hotel", "bad", "refund"])
     assert PROMPT.answer_in(replies["long"]) is None and server.answered == ["Hello", "hotel"]
     assert replies["bad"] is replies["refund"] and "'bad'" not in str(replies["bad"])

@@ -110,7 +110,7 @@ class Llm:
         if reply.model != self.server.model:
             return f"the server reports the model {reply.model!r}, not {self.server.model!r}"
         if self.server.gives_logprobs and not self.prompt.has_chances(reply):
-            return "the server has stopped giving log-probabilities"
+            return "the server has stopped giving log-probabilities (if they come and go, set logprobs: false)"
         return None
 
 

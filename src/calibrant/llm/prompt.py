@@ -29,7 +29,7 @@ _ANSWER = re.compile(r"(?s:.*</think>)?[\s`*]*(?:(?i:intent|label|answer)\**:[\s
 _DECORATION = "\"'`*. \t\r"
 _NO_PART_OF_NAME = re.compile(r"[\s_\-\"'`*.]")
 _END = re.compile(rb"<.*>|[\"'`*.\n\r]*")
-_SPARE_TOKENS = 16
+_SPARE_TOKENS, _MOST_SHOWN = 16, 3
 # Far below what a model's own doubts come to, so that it hides none of them.
 _LEAST_CHANCE = 1e-10
 
@@ -61,11 +61,13 @@ class Reply:
 
 @dataclass(frozen=True)
 class Prompt:
-    """The system's turn, which holds no message. The last of the `answers` that it allows is the refusal."""
+    """All that comes before a message. The last of the `answers` that it allows is the refusal."""
 
     instructions: str
     answers: tuple[str, ...]
     max_tokens: int
+    # A few descriptions with their labels, as earlier turns. Without them a small model repeats the message.
+    shown: tuple[tuple[str, str], ...]
 
     @classmethod
     def of(cls, intents: Iterable[tuple[str, str]], max_tokens: int | None = None) -> Self:
@@ -80,7 +82,10 @@ class Prompt:
         answers = (*described, refusal)
         # No token is shorter than a byte.
         enough = max(len(answer.encode()) for answer in answers) + _SPARE_TOKENS
-        return cls(_INSTRUCTIONS.format(intents=lines, refusal=refusal), answers, max_tokens or enough)
+        shown = tuple(
+            (described[label] or label, label) for label in [*described][:: math.ceil(len(described) / _MOST_SHOWN)]
+        )
+        return cls(_INSTRUCTIONS.format(intents=lines, refusal=refusal), answers, max_tokens or enough, shown)
 
     @property
     def fingerprint(self) -> str:
@@ -89,9 +94,10 @@ class Prompt:
 
     def turns(self, example: Sequence[str]) -> list[dict[str, str]]:
         """The chat for one text, or one pair."""
-        data = json.dumps(dict(zip(("message", "second_text"), example, strict=False)), ensure_ascii=False)
-        data = _CONTROL_TOKEN.sub(lambda found: f"\\u{ord(found[0]):04x}", data)
-        return [{"role": "system", "content": self.instructions}, {"role": "user", "content": data}]
+        turns = [("system", self.instructions)]
+        for text, label in self.shown:
+            turns += [("user", _as_data([text])), ("assistant", label)]
+        return [{"role": role, "content": content} for role, content in [*turns, ("user", _as_data(example))]]
 
     def answer_in(self, reply: Reply) -> int | None:
         """The position of the answer that the reply's first line is, if it is one."""
@@ -162,6 +168,11 @@ class Prompt:
     @cached_property
     def _names(self) -> list[str]:
         return list(map(_letters, self.answers))
+
+
+def _as_data(example: Sequence[str]) -> str:
+    data = json.dumps(dict(zip(("message", "second_text"), example, strict=False)), ensure_ascii=False)
+    return _CONTROL_TOKEN.sub(lambda found: f"\\u{ord(found[0]):04x}", data)
 
 
 def _letters(text: str) -> str:

@@ -1,5 +1,6 @@
 """The answerer of an export that calls an LLM's endpoint."""
 
+import json
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -34,13 +35,16 @@ class AskedLlm(Answerer):
             f"the model {llm.server.model!r} at {llm.endpoint.url}, {how} log-probabilities, "
             f"and the prompt {llm.prompt.fingerprint}"
         )
-        prompt = asdict(llm.prompt) | {"answers": list(llm.prompt.answers), "fingerprint": llm.prompt.fingerprint}
-        return SavedAnswerer(LLM, classes, asdict(llm) | {"prompt": prompt, "holds_for": holds_for})
+        settings = json.loads(json.dumps(asdict(llm)))
+        settings["prompt"]["fingerprint"] = llm.prompt.fingerprint
+        return SavedAnswerer(LLM, classes, settings | {"holds_for": holds_for})
 
     @classmethod
     def open(cls, saved: SavedAnswerer) -> Self:
         endpoint, told, server = (saved.settings[name] for name in ("endpoint", "prompt", "server"))
-        prompt = Prompt(told["instructions"], tuple(told["answers"]), told["max_tokens"])
+        prompt = Prompt(
+            told["instructions"], tuple(told["answers"]), told["max_tokens"], tuple(map(tuple, told["shown"]))
+        )
         if prompt.fingerprint != told["fingerprint"]:
             raise InputError("this calibrant would not send the prompt that was certified; use the export's release")
         return cls(Llm(Endpoint(**endpoint), prompt, Server(**server)), saved.classes)
