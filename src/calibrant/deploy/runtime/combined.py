@@ -1,7 +1,6 @@
 """An exported combination. It asks a costly member only where that is wanted, and is down wherever a member is."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from calibrant.arrays import Booleans, Floats, Integers
-from calibrant.data.predictions.table import REFUSAL, Answer, AnswerTable, is_blank
+from calibrant.data.predictions.table import LABEL_LIKE, REFUSAL, Answer, AnswerTable, is_blank
 from calibrant.deploy.runtime.answerers import DOWN, Answerer, Given, GivenAnswers, OwnModel, TableOptions, WithMembers
 from calibrant.deploy.runtime.manifest import SavedAnswerer
 from calibrant.errors import InputError
+from calibrant.files.columns import USUAL_PREDICTED, Column
+from calibrant.files.table import has_column
 from calibrant.models.formats import Columns, Example
 from calibrant.outputs.columns import ASKED, FOLD, NO_FOLD, ReadColumn, given_column, member_column
 from calibrant.outputs.combination import COMBINATION_FILE, Combination, spread_out
@@ -152,14 +153,10 @@ def _answers_in(table: GivenAnswers, given: Given, rows: int) -> tuple[Given, Bo
 
 
 def _has_no_answers(path: Path, options: TableOptions, table: GivenAnswers) -> bool:
-    reader = AnswerTable(str(path), probabilities=table.columns.probabilities or None)
-    header = reader.header_of(reader.first_records(options.text, options.encoding, bool(options.damaged)), options.text)
-    named = replace(reader, predicted=table.columns.predicted if table.columns.predicted in header else None)
-    try:
-        found = named.columns(header, table.classes, None, False)
-    except InputError as error:
-        return "could be" not in str(error)
-    return not (found.predicted or found.probabilities)
+    first = AnswerTable(str(path)).first_records(options.text, options.encoding, bool(options.damaged))
+    names = filter(None, (table.columns.predicted, *table.columns.probabilities, *USUAL_PREDICTED, *LABEL_LIKE))
+    columns = [Column("", (name,)) for name in names]
+    return not any(has_column(record.row, column) for record in first for column in columns)
 
 
 def _with_named_refusal(row: Answer) -> Answer:
