@@ -1,0 +1,8 @@
+# RoBERTa-base under noise, on a fifth of the rows of paper-sst2.yaml. It is the rival of paper-sst2-sngp.yaml.
+datasets: [{name: sst2, limit: {train: 3000, test: 500}}]
+models:
+  - {id: FacebookAI/roberta-base, learning_rate: 1e-5, batch_size: 16, weight_decay: 0.1,
+     epochs: 3, schedule: constant, warmup: 0}
+noise: {keyboard: [1, 2, 3, 4, 5], random: [1, 2, 3]}
+noise_max_words: 10
+methods: [uncalibrated, ts, dac, {name: dac, max_ece_increase: null, label: dac_unconstrained}, dac_plus]
