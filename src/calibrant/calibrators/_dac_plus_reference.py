@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from calibrant.arrays import Booleans, Floats, Integers, unit_length
 from calibrant.calibrators._base import FitRows, Sample, TopLabelCalibrator
 from calibrant.calibrators._dac_plus import IDLE_RATE, DacPlus, allowing_for_damage, odds_of_both, slope_on_damage
-from calibrant.calibrators._maths import expit, log_odds, log_softmax, traffic_weights
+from calibrant.calibrators._maths import cosine_kernel, expit, log_odds, log_softmax, ridge_inverse, traffic_weights
 from calibrant.calibrators._solvers import minimise, rising_logistic, with_intercept
 from calibrant.calibrators._top_label import look_like_chances, score_features, softened
 from calibrant.signals import DAMAGE, REFERENCE, SCORE, Signal
@@ -23,8 +23,6 @@ _OPINIONS, _RECALLED = 5, 5
 _RIDGE = 3.0
 # The share of out-of-scope messages that are taken to be on topics which the memory has never met.
 _NEW_TOPICS = 0.1
-# Of the kernel exp(sharpness × (cosine - 1)), and of the ridge regression on it.
-_SHARPNESS, _KERNEL_RIDGE = 2.0, 0.3
 _SAME_TEXT = 0.9999
 _ROWS_AT_ONCE = 1024
 NOBODY = -1
@@ -69,7 +67,7 @@ class Memory:
 
     def _recall(self, vectors: Floats, predicted: Integers, without: Integers | None) -> tuple[Floats, Floats]:
         similarities = vectors @ self._exact.T
-        kernel = np.exp(_SHARPNESS * (similarities - 1))
+        kernel = cosine_kernel(similarities)
         votes = kernel @ self.weights
         if without is not None:
             rows, entries = np.flatnonzero(without != NOBODY), without[without != NOBODY]
@@ -88,8 +86,7 @@ class Memory:
 
     @cached_property
     def _inverse(self) -> Floats:
-        kernel = np.exp(_SHARPNESS * (self._exact @ self._exact.T - 1))
-        return np.linalg.inv(kernel + _KERNEL_RIDGE * np.eye(len(kernel)))
+        return ridge_inverse(self._exact)
 
 
 class DacPlusWithReference(TopLabelCalibrator):

@@ -4,6 +4,9 @@ import numpy as np
 
 from calibrant.arrays import Floats, Integers
 
+# Of the kernel exp(sharpness × (cosine - 1)), and of the ridge regression on it. Exports rely on both.
+_SHARPNESS, _KERNEL_RIDGE = 2.0, 0.3
+
 
 def log_softmax(logits: Floats) -> Floats:
     shifted = logits - logits.max(1, keepdims=True)
@@ -40,6 +43,15 @@ def mix_with_uniform(log_proba: Floats, log_weight: Floats) -> Floats:
     with np.errstate(divide="ignore"):
         log_uniform = np.log(-np.expm1(log_weight)) - np.log(log_proba.shape[1])
     return np.asarray(np.logaddexp(log_weight + log_proba, log_uniform))
+
+
+def cosine_kernel(cosines: Floats) -> Floats:
+    return np.asarray(np.exp(_SHARPNESS * (cosines - 1)))
+
+
+def ridge_inverse(vectors: Floats) -> Floats:
+    """For vectors of unit length. Times the targets, it gives a kernel ridge regression's weights."""
+    return np.linalg.inv(cosine_kernel(vectors @ vectors.T) + _KERNEL_RIDGE * np.eye(len(vectors)))
 
 
 def traffic_weights(usual: int, others: int, share: float) -> Floats:

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from calibrant.arrays import OUT_OF_SCOPE, Booleans, Floats, Integers, unit_length
-from calibrant.calibrators._maths import expit, log_odds, log_softmax
+from calibrant.calibrators._maths import cosine_kernel, expit, log_odds, log_softmax, ridge_inverse
 from calibrant.outputs.columns import ASKED, FOLD, NO_FOLD, member_column
 
 COMBINATION_FILE = "combination.npz"
@@ -27,8 +27,6 @@ OWN_FEATURES, MEMBER_FEATURES = 4, 5
 # A remembered training row has no member's answer.
 UNASKED = -2
 NO_ENTRY = -1
-# Of the kernel exp(sharpness × (cosine - 1)), and of the ridge regression on it.
-_SHARPNESS, _KERNEL_RIDGE = 2.0, 0.3
 _LEAST_VOTE, _LEAST_LOG_CHANCE, _MOST_DEVIATIONS = 0.03, -12.0, 4.0
 _ROWS_AT_ONCE = 512
 
@@ -89,7 +87,7 @@ class Memory:
         """Rows × classes × features. Each row is judged without the entry `own`, unless that is NO_ENTRY."""
         classes, rows = self.weights.shape[1], np.flatnonzero(own != NO_ENTRY)
         entries, similarities = own[rows], vectors @ self._exact.T
-        votes, itself = np.exp(_SHARPNESS * (similarities - 1)) @ self.weights, np.zeros((len(vectors), classes))
+        votes, itself = cosine_kernel(similarities) @ self.weights, np.zeros((len(vectors), classes))
         itself[rows, self.labels[entries]] = 1
         votes[rows] = itself[rows] - self.weights[entries] / self.diagonal[entries, None]
         similarities[rows, entries] = 0
@@ -117,8 +115,7 @@ class Memory:
 
     @cached_property
     def _inverse(self) -> Floats:
-        kernel = np.exp(_SHARPNESS * (self._exact @ self._exact.T - 1))
-        return np.linalg.inv(kernel + _KERNEL_RIDGE * np.eye(len(kernel)))
+        return ridge_inverse(self._exact)
 
 
 class Verdict(NamedTuple):
