@@ -41,7 +41,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*
 # Servers, long runs, and what needs a reader's own files, labels or run.
 NOT_RUN = re.compile(
     r"calibrant (ui|serve|host|baseline|run paper|thresholds shop)|--model small|--labels"
-    r"|week-9/|agent\.zip|cloudwatch\.json|chats\.jsonl|from-gpu-2|--split-seed|--model (combined|team)"
+    r"|week-9/|agent\.zip|cloudwatch\.json|chats\.jsonl|from-gpu-2|--split-seed| described |--model (combined|team)"
 )
 
 

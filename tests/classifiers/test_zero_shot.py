@@ -1,13 +1,16 @@
 """Tables of intents, datasets without training rows, and the classifier that needs neither rows nor a server."""
 
+import re
+
 import numpy as np
 import pytest
-from helpers import INTENTS, easy_rows, plan_of, record_run, sql, write_csv
+from helpers import INTENTS, ROOT, easy_rows, plan_of, record_run, sql, write_csv
 
 import calibrant
 from calibrant.data.tables.intents import Intents
 from calibrant.errors import InputError
 from calibrant.models.formats import DEFAULT_ENCODER, ENCODER, ModelRecord, open_model
+from calibrant.signals import REFERENCE
 from calibrant.suites.loading import suite_from_options
 
 DESCRIBED = [("cancel", "cancel my flight"), ("hotel", "a hotel"), ("refund", "i need a refund")]
@@ -84,6 +87,22 @@ def test_the_flags_default_to_zero_shot():
     ):
         with pytest.raises(InputError, match=message):
             suite_from_options(**options)
+
+
+def test_the_example_of_the_manual_is_planned(tiny_model, tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(ROOT)
+    (flags,) = re.findall(r"calibrant run (--name described .*)", (ROOT / "docs/models.md").read_text())
+    assert "zero_shot" in cli("plan", *flags.split(), "--model", tiny_model, "--store", tmp_path / "store")[0]
+
+
+@pytest.mark.parametrize("settings", [{}, {"reference_encoder": None}])
+def test_a_null_reference_encoder_turns_off_the_second_opinion(settings, tiny_model, tmp_path):
+    content = suite(tmp_path, tiny_model) | {"methods": ["dac_plus"]} | settings
+    (cell,) = plan_of(content).checkpoints[0].cells
+    assert any(signal.on == REFERENCE for signal in cell.step.signals) == (not settings)
+    # The suite that repeats the run must mean the same.
+    record_run(content | {"methods": ["uncalibrated"]}, tmp_path / "store")
+    assert ("reference_encoder:" in calibrant.suite("s", store=tmp_path / "store")) == bool(settings)
 
 
 @pytest.mark.slow

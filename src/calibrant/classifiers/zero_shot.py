@@ -69,10 +69,12 @@ class ZeroShot(Classifier):
             data = PlannedData.of(dataset, data.corpora, replace(data.corpus, train=described))
         encoder = planning.once(PlannedModel.encoder, planning.suite.at_commit(self.id), "float32", self.prefix)
         step = Describe(f"{data.name}/{self.label}/{self.training_label(ZERO_SHOT)}", encoder, described)
+        # Its own embeddings serve as the reference encoder's, so `dac_plus` has a memory at no further cost.
+        is_stated = "reference_encoder" in planning.suite.model_fields_set
+        as_reference = set() if is_stated else {REFERENCE}
         for seed in planning.suite.seeds:
             checkpoint = _Described.of(step.model, step, data.drawn_by(seed), classes, seed, ZERO_SHOT)
-            # Its own embeddings serve as the reference encoder's, so `dac_plus` has a memory at no further cost.
-            columns = checkpoint.columns | {REFERENCE}
+            columns = checkpoint.columns | as_reference
             yield replace(checkpoint, columns=columns, train_columns=columns, notes=intents.notes)
 
 

@@ -14,6 +14,7 @@ from calibrant.catalogue import CLASSIFIERS
 from calibrant.errors import Problem
 from calibrant.hashing import key_of
 from calibrant.plugins.names import PartName, short_name
+from calibrant.signals import REFERENCE
 from calibrant.storage.runs.history import connect_to_whole_runs, run_named
 from calibrant.storage.runs.saved_runs import CheckpointRecord, Row, checkpoints_of
 from calibrant.storage.store import Store
@@ -104,7 +105,7 @@ def _as_written(settings: Row, records: Sequence[CheckpointRecord]) -> dict[str,
     has_default = all(set(default) <= {cell.method for cell in record.cells} for record in records)
     if content["methods"] == default and not has_default:
         del content["methods"]
-    if not any(record.outputs.origin.reference for record in records):
+    if not any(REFERENCE in record.outputs.columns for record in records):
         content.setdefault("reference_encoder", None)
     return {key: value for key, value in content.items() if key not in ("commits", "fingerprints")}
 

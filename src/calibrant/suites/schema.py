@@ -322,7 +322,7 @@ class Suite(Section):
     """Your word that the rows are a whole sample and new to the model, where calibrant cannot tell."""
     reference_encoder: Location | None = None
     """A frozen sentence encoder, which gives `dac_plus` a second opinion and a memory. By default MiniLM for a table of
-    predictions, which null turns off, and otherwise none."""
+    predictions or an LLM, its own encoder for zero-shot, and otherwise none. null turns it off."""
     regression_tolerance: Annotated[float, Field(ge=0, lt=1)] = 0.02
     """The loss against the baseline run that is let pass."""
     fail_on_regression: bool = False
