@@ -18,6 +18,7 @@ from calibrant.monitoring.times import NO_TIME, PERIODS, Span, period_for, spans
 from calibrant.monitoring.verdicts import ALARM, ASKS_FOR_AUDIT, FEWEST_MESSAGES, UNJUDGED, Now
 from calibrant.monitoring.windows import MonitoredExport, Window
 from calibrant.storage.artifacts import Ref
+from calibrant.storage.replies import Replies
 from calibrant.storage.results import monitor_results
 from calibrant.storage.results.compaction import compact_if_due
 from calibrant.storage.results.database_file import refresh_database
@@ -75,6 +76,8 @@ def run_pass(
     """`on_alarm` is given each window whose alarm is news, and never one that is as it was last time."""
     notes, form, cache = [*export.limits()], options.form, _ScoredFiles(store)
     refresh_database(store)
+    # A reply may quote its message.
+    export.predictor.answerer.work_as_job(None if options.no_texts else Replies(store.root))
     with read_logs(options.logs, export.predictor, form, notes.append, export.reference.spelling, cache) as logs:
         notes += [f"Scored {cache.scored} new or changed file(s) of {cache.asked}."] if cache.asked else []
         every = _period(logs, options, notes.append)

@@ -6,15 +6,15 @@
 import json
 import os
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock
 
 from calibrant.hashing import key_of
-from calibrant.llm.endpoint import Endpoint, Server
+from calibrant.llm.endpoint import Endpoint, Llm, Server
 from calibrant.llm.prompt import Prompt, Reply, Token
 from calibrant.models.formats import Example
 from calibrant.storage.files import replacing, write_whole
@@ -32,12 +32,31 @@ class Replies:
 
     root: Path
 
-    def read(self, key: str, texts: Collection[str]) -> Iterator[tuple[str, Reply]]:
-        """The replies to the texts with these keys, oldest first."""
-        for line in _lines(self._path(key)):
-            if (found := _checked(line)) and found[0] in texts:
+    def answers(self, llm: Llm, examples: Iterable[Example]) -> Iterator[tuple[Example, Reply]]:
+        """For each example that has one, the oldest reply that `llm` gave as it was measured."""
+        unanswered = {text_key(example): example for example in examples}
+        for line in _lines(self._path(llm.key)):
+            if (found := _checked(line)) and found[0] in unanswered:
                 fields = json.loads(found[1])
-                yield found[0], Reply(**fields | {"tokens": [Token(*token) for token in fields["tokens"]]})
+                reply = Reply(**fields | {"tokens": [Token(*token) for token in fields["tokens"]]})
+                if not llm.change_in(reply):
+                    yield unanswered.pop(found[0]), reply
+
+    @contextmanager
+    def keeping(self, llm: Llm) -> Iterator[Callable[[Example, Reply], None]]:
+        """As `adding`. The last replies before the asking stops may be another model's, and are kept as that one's."""
+        strays = list[tuple[Example, Reply]]()
+        try:
+            with self.adding(llm.key) as add:
+                yield (
+                    lambda example, reply: (
+                        add(example, reply) if reply.model == llm.server.model else strays.append((example, reply))
+                    )
+                )
+        finally:
+            for example, reply in strays:
+                with self.adding(replace(llm, server=replace(llm.server, model=reply.model)).key) as add:
+                    add(example, reply)
 
     @contextmanager
     def adding(self, key: str) -> Iterator[Callable[[Example, Reply], None]]:

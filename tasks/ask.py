@@ -1,11 +1,12 @@
 """Stage: an LLM's outputs for sets of texts. It is asked only about those to which the store has no reply."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from calibrant.llm.endpoint import Client, EndpointError, Llm, ServerChangedErro
 from calibrant.llm.prompt import Reply
 from calibrant.models.formats import Example
 from calibrant.storage.artifacts import Artifacts, Ref
-from calibrant.storage.replies import NoteOfServer, Replies, text_key
+from calibrant.storage.replies import NoteOfServer, Replies
 from calibrant.storage.texts import TextSet
 from calibrant.tasks.step import Step, StepContext
 
@@ -84,45 +85,35 @@ class Ask(Step):
         distinct = list(dict.fromkeys(example for each in examples.values() for example in each))
         # One step at a time has a server, so that its limit holds for the whole store.
         turn = FileLock(context.store.work / f"endpoint-{key_of(self.llm.endpoint.url)}.lock")
-        with turn, self._keeping(replies) as keep:
+        with turn, replies.keeping(self.llm) as keep:
             if unanswered := _unanswered(self.llm, replies, distinct):
                 self._ask(unanswered, keep, context)
-            readings = self._readings(replies, distinct)
+            readings = {example: self._reading(reply) for example, reply in replies.answers(self.llm, distinct)}
         for texts, rows in examples.items():
-            found = [readings[text_key(example)] for example in rows]
+            found = [readings[example] for example in rows]
             artifacts.ensure(outputs_of(self.llm, texts), partial(self._write, found))
-
-    @contextmanager
-    def _keeping(self, replies: Replies) -> Iterator[Callable[[Example, Reply], None]]:
-        """The last replies before a step stops may be another model's, and are kept as that one's."""
-        llm, strays = self.llm, list[tuple[Example, Reply]]()
-        try:
-            with replies.adding(llm.key) as add:
-                yield (
-                    lambda example, reply: (
-                        add(example, reply) if reply.model == llm.server.model else strays.append((example, reply))
-                    )
-                )
-        finally:
-            for example, reply in strays:
-                with replies.adding(replace(llm, server=replace(llm.server, model=reply.model)).key) as add:
-                    add(example, reply)
 
     def _ask(self, examples: Sequence[Example], keep: Callable[[Example, Reply], None], context: StepContext) -> None:
         on_rows, failure, left = context.row_counter(len(examples)), None, len(examples)
+        counting = Lock()
+
+        def keep_and_count(example: Example, reply: Reply) -> None:
+            with counting:
+                context.paid.update(
+                    requests=1, input_tokens=reply.input_tokens or 0, output_tokens=reply.output_tokens or 0
+                )
+            keep(example, reply)
+
         with (
             closing(Client(self.llm.endpoint)) as client,
             # Closed first, so that the requests under way are answered and kept.
-            closing(client.ask(self.llm, examples, waits=True, keep=keep)) as replies,
+            closing(client.ask(self.llm, examples, waits=True, keep=keep_and_count)) as replies,
         ):
             for _, reply in replies:
                 if isinstance(reply, EndpointError):
                     failure = failure or reply
                     continue
                 left -= 1
-                context.paid.update(
-                    requests=1, input_tokens=reply.input_tokens or 0, output_tokens=reply.output_tokens or 0
-                )
                 on_rows(1)
         if isinstance(failure, ServerChangedError):
             if self.note:
@@ -131,14 +122,11 @@ class Ask(Step):
         if failure:
             raise RunError(f"{failure}. Its replies so far are kept, and the next run asks only the other {left:,}")
 
-    def _readings(self, replies: Replies, examples: Iterable[Example]) -> dict[str, _Reading]:
-        llm, found = self.llm, dict[str, _Reading]()
-        for text, reply in replies.read(llm.key, set(map(text_key, examples))):
-            if text not in found and not llm.change_in(reply):
-                logits = llm.prompt.logits(reply, llm.server.gives_logprobs)
-                costs = reply.input_tokens, reply.output_tokens, reply.seconds
-                found[text] = _Reading(logits, llm.prompt.answer_in(reply) is not None, costs)
-        return found
+    def _reading(self, reply: Reply) -> _Reading:
+        prompt, costs = self.llm.prompt, (reply.input_tokens, reply.output_tokens, reply.seconds)
+        return _Reading(
+            prompt.logits(reply, self.llm.server.gives_logprobs), prompt.answer_in(reply) is not None, costs
+        )
 
     def _write(self, rows: Sequence[_Reading], folder: Path) -> dict[str, Any]:
         logits = np.array([row.logits for row in rows]).reshape(len(rows), len(self.llm.prompt.answers))
@@ -169,6 +157,5 @@ def count_requests(steps: Iterable[Step], planned: Mapping[TextSet, Rows], artif
 
 
 def _unanswered(llm: Llm, replies: Replies, examples: Sequence[Example]) -> list[Example]:
-    by_key = {text_key(example): example for example in examples}
-    answered = {text for text, reply in replies.read(llm.key, by_key) if not llm.change_in(reply)}
-    return [example for text, example in by_key.items() if text not in answered]
+    answered = {example for example, _ in replies.answers(llm, examples)}
+    return [example for example in examples if example not in answered]

@@ -5,6 +5,7 @@ import socket
 import threading
 import time
 import traceback
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, partial
@@ -16,21 +17,14 @@ from prefect.cache_policies import NO_CACHE
 from prefect.states import Failed
 
 from calibrant._environment import end_openmp_team, keep_libraries_quiet
-from calibrant.errors import RunError, describe_failure
+from calibrant.errors import describe_failure
 from calibrant.storage.runs.live import LiveRun
 from calibrant.storage.store import Store
 from calibrant.tasks.side_process import run_aside
-from calibrant.tasks.step import Step, StepContext
+from calibrant.tasks.step import Step, StepContext, StepError
 
 STAGES = ("prepare", "corrupt", "finetune", "embed", "ask", "combine", "index", "calibrate")
 _FINDING_DEVICES = threading.Lock()
-
-
-class _StepError(RunError):
-    """Prefect logs the repr of a failed state's data."""
-
-    def __repr__(self) -> str:
-        return "RunError(...)"
 
 
 def failed_state(error: Exception, store: Store, data: object = None) -> State[Any]:
@@ -42,21 +36,22 @@ def failed_state(error: Exception, store: Store, data: object = None) -> State[A
 
 def run_step(step: Step, store: str, run_id: str, aside: bool = False) -> Any:
     """Returns where it ran and for how long, or a failed state. With `aside`, it runs in another process."""
+    paid = Counter[str]()
     try:
-        return _run(step, store, run_id, aside)
+        return _run(step, store, run_id, aside, paid)
     except Exception as error:  # Prefect would log whatever is raised
         # The task's future raises the state's data, so the run still learns the cause.
-        return failed_state(error, Store(store), _StepError(describe_failure(error)))
+        return failed_state(error, Store(store), StepError(describe_failure(error), paid))
 
 
-def _run(step: Step, store: str, run_id: str, aside: bool) -> dict[str, Any]:
+def _run(step: Step, store: str, run_id: str, aside: bool, paid: Counter[str]) -> dict[str, Any]:
     keep_libraries_quiet()
     opened = Store(store).open()
     report = partial(LiveRun(opened, run_id).report, step.id)
     with _claimed_device() if step.role == "GPU" else nullcontext("cpu") as device:
         started = time.monotonic()
         report(0.0)
-        context = StepContext(opened, device, report)
+        context = StepContext(opened, device, report, paid)
         if aside:
             process = run_aside(step, opened)
         else:
@@ -66,7 +61,7 @@ def _run(step: Step, store: str, run_id: str, aside: bool) -> dict[str, Any]:
                 end_openmp_team()
             process = os.getpid()
     where = {"worker": f"{socket.gethostname()}:{process}", "device": device}
-    return {**where, "seconds": time.monotonic() - started, **context.paid}
+    return {**where, "seconds": time.monotonic() - started, **paid}
 
 
 @contextmanager

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from calibrant.errors import RunError
 from calibrant.hashing import key_of
 from calibrant.plugins import own_files
 from calibrant.storage.artifacts import Artifacts, Ref
@@ -15,6 +16,18 @@ from calibrant.storage.store import Store
 
 # What a step asks of a worker. Where there is no GPU, a "GPU" step runs on the CPU. An "LLM" step waits for a server.
 WorkerRole = Literal["GPU", "CPU", "LLM"]
+
+
+class StepError(RunError):
+    """Why a step failed, and what it had `paid` by then."""
+
+    def __init__(self, message: str, paid: Mapping[str, int] | None = None) -> None:
+        super().__init__(message)
+        self.paid = dict(paid or {})
+
+    def __repr__(self) -> str:
+        """Prefect logs the repr of a failed state's data."""
+        return "RunError(...)"
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from calibrant.calibrators import TopLabelCalibrator
 from calibrant.catalogue import METHODS
 from calibrant.deploy.export.rerun import run_as_contender
 from calibrant.errors import InputError, Problem, RunError, describe_failure
+from calibrant.storage.replies import Replies
 from calibrant.storage.results.database import connect_to_runs
 from calibrant.storage.results.tables import append
 from calibrant.storage.runs.history import baseline_for
@@ -107,7 +108,7 @@ def _compare(
         return [], ()
     before, after = open_run(old), open_run(new)
     method = _shared_method(before, after)
-    was, now = (run_as_contender(run, method, run.origin) for run in (before, after))
+    was, now = (run_as_contender(run, method, run.origin, Replies(run.store.root)) for run in (before, after))
     found, meeting = changes(was, now, after.scoring, tolerance)
     return found, meeting.about_intents
 

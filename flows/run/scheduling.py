@@ -9,7 +9,7 @@ from heapq import heappop, heappush
 from typing import TYPE_CHECKING, Any, Literal
 
 from calibrant.errors import describe_failure
-from calibrant.tasks.step import Step, WorkerRole
+from calibrant.tasks.step import Step, StepError, WorkerRole
 
 if TYPE_CHECKING:
     from calibrant.flows.run.runners import StepRunner
@@ -23,7 +23,7 @@ class Outcome:
     step: Step
     status: Literal["done", "reused", "failed", "blocked"]
     error: str | None = None
-    # The worker, the device and the seconds taken.
+    # The worker, the device, the seconds taken, and what was paid.
     where: dict[str, Any] = field(default_factory=dict)
 
 
@@ -92,7 +92,8 @@ def _outcome(step: Step, future: Any, runner: "StepRunner") -> Outcome | None:
         try:
             return Outcome(step, "done", where=future.result())
         except Exception as error:  # whatever one step raises, the others go on
-            return Outcome(step, "failed", runner.lost(step.role) or describe_failure(error))
+            paid = error.paid if isinstance(error, StepError) else {}
+            return Outcome(step, "failed", runner.lost(step.role) or describe_failure(error), paid)
     if reason := runner.lost(step.role):
         future.wrapped_future.cancel()
         return Outcome(step, "failed", reason)

@@ -20,6 +20,7 @@ from calibrant.outputs.columns import FOLD
 from calibrant.outputs.npz import NpzFile
 from calibrant.outputs.source import Role
 from calibrant.signals import REFERENCE
+from calibrant.storage.replies import Replies
 from calibrant.storage.runs.saved_runs import SavedRun, models_of
 from calibrant.storage.store import Store
 
@@ -177,8 +178,11 @@ def open_pair(
         unshared = runs[0].source.columns ^ runs[-1].source.columns
         for each in runs:
             each.source = each.source.without(unshared)
+    replies = next((Replies(each.store.root) for each in runs if isinstance(each, SavedRun)), None)
     before, after = (
-        export_as_contender(each) if isinstance(each, Path) else run_as_contender(each, method, each.origin)
+        export_as_contender(each, replies)
+        if isinstance(each, Path)
+        else run_as_contender(each, method, each.origin, replies)
         for each in sides
     )
     return before, after, runs[-1].scoring

@@ -1,18 +1,29 @@
 """An LLM in a suite: what is paid for, what is kept, and what its export does when the server changes."""
 
+import asyncio
 import json
+import pickle
 import shutil
 from collections import Counter
+from concurrent.futures import Future
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from helpers import easy_rows, plan_of, record_run, run_steps, sql, write_csv, write_suite
 from llm_server import llm_entry, stand_in
 
 import calibrant
+from calibrant.deploy.runtime.messages import Batcher, checked
 from calibrant.errors import InputError, RunError
+from calibrant.flows.monitor_pass import MonitorOptions, run_pass
+from calibrant.flows.run.scheduling import _outcome
+from calibrant.monitoring.windows import MonitoredExport
 from calibrant.storage import housekeeping
 from calibrant.storage.merge.merging import merge_stores
+from calibrant.storage.runs.live import LiveRun
 from calibrant.storage.store import Store
+from calibrant.tasks.prefect_tasks import run_step
 from calibrant.tasks.step import StepContext
 
 KEY = "sk-secret0123456789wxyz"
@@ -88,6 +99,20 @@ def test_spent_credit_and_a_cut_line_lose_no_whole_reply(server, suite, store):
     server.fault = lambda body: None
     ask(suite(), store)
     assert Counter(server.answered) == Counter(["Hello", *TEXTS]) and not housekeeping.verify(store)
+
+
+def test_a_step_that_fails_still_says_what_it_paid(server, suite, store):
+    prepare, step, *_ = plan_of(suite(keys={"concurrency": 1}), artifacts=store.artifacts).missing(store.artifacts)
+    prepare.run(StepContext(store))
+    server.fault = lambda body: len(server.answered) > 15 and (402, "")
+    with LiveRun(store, "run").held():
+        state = run_step(step, str(store.root), "run")
+    # As it comes back from a worker.
+    (done := Future()).set_exception(pickle.loads(pickle.dumps(state.data)))
+    future, runner = SimpleNamespace(wrapped_future=done, result=done.result), SimpleNamespace(lost=lambda role: None)
+    outcome = _outcome(step, future, runner)
+    assert outcome.status == "failed" and "credit is spent" in outcome.error
+    assert outcome.where == {"requests": 15, "input_tokens": 1500, "output_tokens": 30}
 
 
 def test_a_reply_is_on_the_disk_before_the_next_request_is_answered(server, suite, store):
@@ -193,3 +218,60 @@ def test_an_export_answers_only_with_the_certified_model(gives_logprobs, server,
     assert "refuses the key in LLM_KEY" in causes()
     assert "stand-in-1" in json.dumps(json.loads((export.folder / "calibrant.json").read_text())["answerer"])
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+
+
+@pytest.fixture
+def bot(suite, store, tmp_path):
+    record_run(suite(easy_rows(260), methods=["platt"], max_error=0.2), store.root)
+    return calibrant.export("bot", tmp_path / "bot", method="platt", store=store.root).folder
+
+
+def test_certify_pays_only_for_what_the_export_has_not_answered(server, bot, tmp_path):
+    texts, logs = [text for text, _ in easy_rows(200, seed=1)], tmp_path / "logs"
+    served = calibrant.load(bot, log=logs)
+    served.predict(texts)
+    server.answered.clear()
+    assert calibrant.certify(bot, logs, rows=100).messages == 100 and not server.answered
+    # Another export's answers are not this one's, and a message that found the server down has none.
+    lines = served.log.path.read_text()
+    served.log.path.write_text(lines.replace(served.id, "another", 1))
+    server.fault = lambda body: (401, "")
+    served.predict(["a new refund"] * 3)
+    # It is a job, so it outlasts a rate limit.
+    limited = [(429, "")] * 8
+    server.fault = lambda body: limited and limited.pop()
+    calibrant.certify(bot, logs, rows=1000)
+    assert sorted(server.answered) == sorted([texts[0], "a new refund"])
+
+
+def test_check_pays_for_no_reply_that_the_store_has(server, suite, bot, store, monkeypatch):
+    record_run(suite(easy_rows(260, seed=2), methods=["platt"]), store.root)
+    server.requests.clear()
+    monkeypatch.delenv("LLM_KEY")
+    for old in (bot, "bot~1"):
+        found = calibrant.check(old, "bot", method="platt", store=store.root)
+        assert found["paired"].all() and found["verdict"][0] == "tie" and not server.requests
+
+
+@pytest.mark.parametrize("no_texts", [False, True])
+def test_the_monitor_pays_only_for_the_new_rows_of_a_table(no_texts, server, bot, store, tmp_path, monkeypatch):
+    monkeypatch.setattr("calibrant.storage.results.monitor_results.mirror_windows", lambda _: None)
+    monkeypatch.setattr("calibrant.flows.monitor_pass.refresh_database", lambda _: True)
+    server.answered.clear()
+    for count in (5, 8):
+        table = write_csv(tmp_path / "messages.csv", [(f"refund number {at}",) for at in range(count)], ("text",))
+        run_pass(MonitoredExport(bot), MonitorOptions(Path(table), no_texts=no_texts), store)
+    # Without texts, it keeps no replies either.
+    assert len(server.answered) == (13 if no_texts else 8)
+
+
+def test_served_requests_never_add_up_to_a_job_that_waits_out_a_rate_limit(server, bot):
+    batcher = Batcher(calibrant.load(bot))
+    server.fault, messages = lambda body: (429, ""), [checked({"text": "a hotel"})] * 200
+    server.requests.clear()
+
+    async def both():
+        return await asyncio.gather(batcher.answer(messages), batcher.answer(messages))
+
+    assert all("limiting requests" in answers[0].down for answers in asyncio.run(both()))
+    assert len(server.requests) == 2 * 3

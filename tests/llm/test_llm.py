@@ -213,10 +213,17 @@ def test_requests_run_side_by_side_up_to_the_limit(server):
     assert len(ask(llm, map(str, range(12)))) == 12 and server.most_at_once == 3
 
 
-def test_a_message_that_is_too_long_is_a_refusal_and_any_other_failure_stops_the_requests(server):
+def test_a_message_that_is_never_taken_is_a_refusal_and_any_other_failure_stops_the_requests(server):
     llm = meet(server, concurrency=1)
-    faults = {"long": (400, "the request exceeds the available context size"), "bad": (400, "cannot parse 'bad'")}
+    faults = {"long": (400, "the request exceeds the available context size"), "bad": (500, "cannot parse 'bad'")}
+    faults["rude"] = (403, "your input was flagged")
     server.fault = lambda body: faults.get(json.loads(body["messages"][-1]["content"])["message"])
-    replies = ask(llm, ["long", "hotel", "bad", "refund"])
-    assert PROMPT.answer_in(replies["long"]) is None and server.answered == ["Hello", "hotel"]
+    replies = ask(llm, ["long", "rude", "hotel", "bad", "refund"])
+    assert replies["long"].content == replies["rude"].content == "" and server.answered == ["Hello", "Hello", "hotel"]
     assert replies["bad"] is replies["refund"] and "'bad'" not in str(replies["bad"])
+    # Neither a server that takes nothing nor one that fails once says anything of the message.
+    server.fault = lambda body: (400, "no model is loaded")
+    assert isinstance(ask(llm, ["hotel"])["hotel"], EndpointError)
+    once = [(400, "no model is loaded")]
+    server.fault = lambda body: once and once.pop()
+    assert ask(llm, ["hotel"])["hotel"].content == "hotel"

@@ -3,12 +3,13 @@
 import os
 import re
 import time
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from threading import Event
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 from calibrant.errors import InputError, RunError, one_line
@@ -21,7 +22,7 @@ from calibrant.text import mend_text
 GREETING: Example = ("Hello",)
 # The client's waits double up to 8 s, so twelve outlast a limit by the minute. A dead server gets only the first two.
 _RETRIES, _RETRIES_WHILE_BUSY = 2, 12
-_BUSY = (429, 503, 529)
+_BUSY, _BAD_REQUEST = (429, 503, 529), (400, 403, 422)
 _SECONDS_TO_CONNECT = 5
 # From the most that a server may give to nothing.
 _LOGPROBS: tuple[dict[str, Any], ...] = (
@@ -112,6 +113,14 @@ class Llm:
         if self.server.gives_logprobs and not self.prompt.has_chances(reply):
             return "the server has stopped giving log-probabilities (if they come and go, set logprobs: false)"
         return None
+
+
+class KeptReplies(Protocol):
+    """A store's replies, so that none is paid for again."""
+
+    def answers(self, llm: Llm, examples: Iterable[Example]) -> Iterator[tuple[Example, Reply]]: ...
+
+    def keeping(self, llm: Llm) -> AbstractContextManager[Callable[[Example, Reply], None]]: ...
 
 
 class Client:
@@ -217,7 +226,16 @@ class Client:
             # A message that the server will never take, as too long or filtered, must not hold up the others.
             if error.status == 413 or (error.status in (400, 422) and _OF_THE_MESSAGE.search(error.said)):
                 return Reply(llm.server.model, "", input_tokens=0, output_tokens=0)
-            raise
+            if error.status not in _BAD_REQUEST:
+                raise
+        # Servers have many words for that. It is the message's fault if it fails again just after a greeting did not.
+        greeted = self._request(llm.prompt, GREETING, llm.server.options, waits)
+        try:
+            return self._request(llm.prompt, example, llm.server.options, waits)
+        except EndpointError as error:
+            if error.status not in _BAD_REQUEST:
+                raise
+            return replace(greeted, content="", tokens=())
 
     def _request(self, prompt: Prompt, example: Example, options: Mapping[str, Any], waits: bool) -> Reply:
         import openai

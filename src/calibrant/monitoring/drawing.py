@@ -15,8 +15,11 @@ from calibrant.deploy.runtime.predictor import Predictor
 from calibrant.errors import InputError, RunError
 from calibrant.files.columns import matches
 from calibrant.hashing import seed_of
+from calibrant.models.formats import Example
+from calibrant.monitoring.log_files import Served
+from calibrant.monitoring.logs import Message
 from calibrant.monitoring.rounds import Round, scorer_of
-from calibrant.monitoring.sheets import AUDIT, LoggedMessage, write_sheet
+from calibrant.monitoring.sheets import AUDIT, write_sheet
 from calibrant.outputs.training_texts import TrainingTexts
 from calibrant.text import same_text
 
@@ -26,21 +29,26 @@ _UNITS_PER_PLANNING_UNIT, _MOST_PLANNING, _FEWEST_PLANNING = 5, 2000, 20
 _MOST_MESSAGES = 200_000
 _AT_ONCE = 1024
 
-Shuffled = list[tuple[int, LoggedMessage]]
+Shuffled = list[tuple[int, Message]]
 
 
 class Draw:
     """An export's logs in a random order, which their content alone decides. So no draw can be tried again."""
 
     def __init__(
-        self, messages: Iterable[LoggedMessage], predictor: Predictor, group: str | None, say: Callable[[str], None]
+        self, messages: Iterable[Message], predictor: Predictor, group: str | None, say: Callable[[str], None]
     ) -> None:
         self._predictor, self._group, self._say, self._scorer = predictor, group, say, scorer_of(predictor)
         self._trained_on, fitted_on = predictor.parts.trained_on, predictor.parts.fitted_on
+        predictor.answerer.work_as_job(None)
+        self._said: dict[tuple[Example, str], Served] = {}
         messages = map(_with_text, messages)
         if not (self._trained_on and fitted_on):
             say("This export does not record all the texts that it learnt from, so its logs must be later than those.")
         shuffled = self._shuffled(_without_fitted(messages, fitted_on, say) if fitted_on else messages)
+        # An LLM or a service would be paid again, and might answer otherwise than it did.
+        if predictor.manifest.answerer:
+            self._said = {_question(message): message.served for _, message in shuffled if message.served}
         self._planning = [each for each in shuffled if each[0] % _UNITS_PER_PLANNING_UNIT == 0]
         self._drawable = [each for each in shuffled if each[0] % _UNITS_PER_PLANNING_UNIT]
 
@@ -57,7 +65,7 @@ class Draw:
             )
         return Aim.of(asked, planning, self._group is not None, rows)
 
-    def round(self, aim: Aim, earlier: Sequence[Round], folder: Path) -> tuple[Round, list[LoggedMessage]]:
+    def round(self, aim: Aim, earlier: Sequence[Round], folder: Path) -> tuple[Round, list[Message]]:
         """The round after the `earlier` ones, with a message for each text that they lack."""
         before, scored = [each.drawn for each in earlier], aim.planning.take(np.empty(0, np.int64))
         taken, is_full = aim.draw(scored, before)
@@ -85,7 +93,7 @@ class Draw:
         labels = [self._predictor.label_names[column] for column in scored.predicted[:rows].tolist()]
         return MarkCounts.of(texts, labels, scored.confidence[:rows], np.zeros(rows, bool), is_traffic=True).to_json()
 
-    def _shuffled(self, messages: Iterable[LoggedMessage]) -> Shuffled:
+    def _shuffled(self, messages: Iterable[Message]) -> Shuffled:
         units = ((seed_of(self._scorer, self._group_of(each) or [each.key]), each) for each in messages)
         shuffled = heapq.nsmallest(_MOST_MESSAGES + 1, units, key=lambda each: (each[0], each[1].key))
         if self._group and shuffled and not any(self._group_of(message) for _, message in shuffled):
@@ -94,7 +102,7 @@ class Draw:
         # The last group may have been cut.
         return [each for each in shuffled if len(shuffled) <= _MOST_MESSAGES or each[0] != shuffled[-1][0]]
 
-    def _group_of(self, message: LoggedMessage) -> str:
+    def _group_of(self, message: Message) -> str:
         """Empty for a message that is in none, and so is drawn by itself."""
         if self._group is None:
             return ""
@@ -103,14 +111,8 @@ class Draw:
         return next((str(value).strip() for value in found if value is not None), "")
 
     def _scored(self, batch: Shuffled) -> Messages:
-        """By the export itself, whichever export wrote the logs."""
-        predictor, answers = self._predictor, [message.answer for _, message in batch]
-        examples, given = [answer.example for answer in answers], predictor.answerer.given_with(answers)
-        said = predictor.predict(
-            examples, predicted=given.predicted, scores=given.scores, probabilities=given.probabilities
-        )
-        for cause in filter(None, (each.down for each in said)):
-            raise RunError(f"the export's classifier is down: {cause}")
+        predictor, examples = self._predictor, [message.answer.example for _, message in batch]
+        said = self._answers([message for _, message in batch])
         confidence, trained_on = np.array([each.confidence for each in said]), self._trained_on
         return Messages(
             confidence=confidence,
@@ -121,13 +123,31 @@ class Draw:
             wrong=1 - confidence,
         )
 
+    def _answers(self, messages: Sequence[Message]) -> list[Served]:
+        """The export's own, whichever export wrote the logs. It is asked about no message twice."""
+        predictor, questions = self._predictor, list(map(_question, messages))
+        new = {key: each.answer for key, each in zip(questions, messages, strict=True) if key not in self._said}
+        for key, found in zip(new, predictor.predict_rows([*new.values()]) if new else (), strict=True):
+            if found.down:
+                raise RunError(f"the export's classifier is down: {found.down}")
+            self._said[key] = Served(found.label, found.confidence, found.unreadable)
+        # An LLM may have given one text several answers, and each counts as often as it was served.
+        as_served = (each.served if predictor.manifest.answerer else None for each in messages)
+        return [served or self._said[key] for served, key in zip(as_served, questions, strict=True)]
 
-def write_round(drawn: Round, new: Sequence[LoggedMessage], predictor: Predictor) -> str:
+
+def write_round(drawn: Round, new: Sequence[Message], predictor: Predictor) -> str:
     """The record comes first, so that no file is labelled in vain."""
     drawn.save()
     if not new:
         return f"Wrote {drawn.folder}. Earlier rounds have all of its texts, so there is nothing more to label."
     return write_sheet(drawn.folder / AUDIT, [(message, "could be accepted") for message in new], predictor)
+
+
+def _question(message: Message) -> tuple[Example, str]:
+    """All that an export is given of a message."""
+    answer = message.answer
+    return answer.example, repr((answer.predicted, answer.score, answer.probabilities, answer.is_blank))
 
 
 def _batches(shuffled: Shuffled) -> Iterator[Shuffled]:
@@ -142,15 +162,15 @@ def _batches(shuffled: Shuffled) -> Iterator[Shuffled]:
         yield batch
 
 
-def _with_text(message: LoggedMessage) -> LoggedMessage:
+def _with_text(message: Message) -> Message:
     if not message.answer.example:
         raise InputError("some of the logs were written without texts, which nobody can label; leave those files out")
     return message
 
 
 def _without_fitted(
-    messages: Iterable[LoggedMessage], fitted_on: TrainingTexts, say: Callable[[str], None]
-) -> Iterator[LoggedMessage]:
+    messages: Iterable[Message], fitted_on: TrainingTexts, say: Callable[[str], None]
+) -> Iterator[Message]:
     """The logs may hold the very messages that fitted the calibrator, so each of their texts loses one message."""
     messages, met = iter(messages), set[str]()
     while batch := list(islice(messages, _AT_ONCE)):

@@ -14,7 +14,7 @@ from datetime import datetime
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import mmh3
 import numpy as np
@@ -78,6 +78,18 @@ class LogFormat:
     since: str | None = None
 
 
+class Served(NamedTuple):
+    """What an export answered."""
+
+    label: str
+    confidence: float
+    unreadable: bool
+
+
+# A row's number, its key, its message, its other columns, and the answer that the reading export gave it.
+Line = tuple[int, int, Answer, Mapping[str, Any], Served | None]
+
+
 def name_hash(name: str) -> int:
     return mmh3.hash(name.encode(errors="replace"), signed=False) or 1
 
@@ -123,8 +135,8 @@ class LogFile(ABC):
         """A tuple of ENTRY's fields for each line."""
 
     @abstractmethod
-    def messages(self, rows: Container[int]) -> Iterator[tuple[int, int, Answer, Mapping[str, Any]]]:
-        """For each of these rows: its number, its key, its message and its other columns."""
+    def messages(self, rows: Container[int]) -> Iterator[Line]:
+        """Reads these rows again."""
 
     def _times(self, cell: str, row: int) -> tuple[int, int] | None:
         """None if the cell is neither blank nor a time."""
@@ -198,7 +210,7 @@ class DecisionLog(LogFile):
             else:
                 yield MESSAGE, row, *times, export, key, text, *labels, *figures, bool(line.get("down")), odd_words, 0
 
-    def messages(self, rows: Container[int]) -> Iterator[tuple[int, int, Answer, Mapping[str, Any]]]:
+    def messages(self, rows: Container[int]) -> Iterator[Line]:
         for row, line in self._lines(rows):
             with suppress(KeyError, TypeError, ValueError):
                 example = tuple(clean_text(str(line[name])) for name in _TEXTS if line.get(name) is not None)
@@ -208,7 +220,14 @@ class DecisionLog(LogFile):
                 score = None if "score" not in line else float(score or 0) if predicted else 0.0
                 answer = Answer(example, predicted, score, chances, (), None, is_blank(line.get("predicted")))
                 other = {name: value for name, value in line.items() if name not in decision_log.FIELDS or name == "id"}
-                yield row, self._identity(line, row)[2], answer, other
+                yield row, self._identity(line, row)[2], answer, other, self._served(line)
+
+    def _served(self, line: dict[str, Any]) -> Served | None:
+        if line["export"] != self._predictor.id or line.get("down") or line["label"] not in self._predictor.label_names:
+            return None
+        # In a table it is a text.
+        is_unreadable = str(line.get("unreadable")).lower() not in ("false", "f", "0", "none")
+        return Served(line["label"], float(line["confidence"]), is_unreadable)
 
     def _identity(self, line: dict[str, Any], row: int) -> tuple[str, int, int]:
         """Its time as it is written, and the hashes of its text and of itself. Callers may use one id many times."""
@@ -281,11 +300,11 @@ class MessageTable(LogFile):
             scored = self._scored([answer for _, answer in messages])
             yield from ((*start, *rest) for (start, _), rest in zip(messages, scored, strict=True))
 
-    def messages(self, rows: Container[int]) -> Iterator[tuple[int, int, Answer, Mapping[str, Any]]]:
+    def messages(self, rows: Container[int]) -> Iterator[Line]:
         for row, (key, answer) in enumerate(self._lines(silent)):
             if answer and answer.record and row in rows:
                 other = ({"id": answer.kept[1]} if answer.kept[1] else {}) | answer.record.others
-                yield row, key, answer._replace(record=None), other
+                yield row, key, answer._replace(record=None), other, None
 
     def _lines(self, say: Say) -> Iterator[tuple[int, Answer | None]]:
         """Each line's key and its message, or None if it cannot be read."""

@@ -33,6 +33,7 @@ from calibrant.monitoring.log_files import (
     LogFile,
     LogFormat,
     MessageTable,
+    Served,
     name_hash,
     open_log,
 )
@@ -54,6 +55,8 @@ class Message(NamedTuple):
     time: int
     answer: Answer
     other: Mapping[str, Any]
+    # From a decision log, if the export that reads it is the one that answered.
+    served: Served | None = None
 
 
 def key_name(key: int) -> str:
@@ -180,13 +183,13 @@ class Logs:
             wanted |= {row: (key, time) for row, key, time in entries[["row", "key", "time"]].tolist()}
             while wanted:
                 try:
-                    row, key, answer, other = next(lines)
+                    row, key, answer, other, served = next(lines)
                 except (StopIteration, FileNotFoundError):
                     raise _changed(file) from None
                 expected, time = wanted.pop(row, (None, NO_TIME))
                 if key != expected:
                     raise _changed(file)
-                yield Message(key_name(key), time, answer, other)
+                yield Message(key_name(key), time, answer, other, served)
 
 
 def _changed(file: LogFile) -> InputError:

@@ -19,8 +19,9 @@ from calibrant.data.predictions.table import REFUSAL
 from calibrant.deploy.runtime import manifest as layout
 from calibrant.deploy.runtime.answerers import DOWN, Answerer, Given, open_answerer
 from calibrant.deploy.runtime.fitted import FittedParts, Scorer
-from calibrant.deploy.runtime.manifest import Manifest, Origin, SavedModel
+from calibrant.deploy.runtime.manifest import Manifest, Origin, SavedAnswerer, SavedModel
 from calibrant.errors import InputError, RunError
+from calibrant.llm.endpoint import KeptReplies
 from calibrant.models.formats import Columns, Example, Model
 from calibrant.outputs.columns import answers_as_columns
 from calibrant.outputs.source import OutputSource, Role, RowSet
@@ -114,7 +115,9 @@ def _are_alike(found: Floats, saved: Floats, column: str, are_probabilities: boo
     return bool(gaps.max() <= _REPRODUCED_WITHIN * lengths.mean())
 
 
-def run_as_contender(outputs: ModelOutputs, method: str, origin: Callable[[], Origin]) -> Contender:
+def run_as_contender(
+    outputs: ModelOutputs, method: str, origin: Callable[[], Origin], replies: KeptReplies | None
+) -> Contender:
     """A run's checkpoint or a file of outputs, under `method`. If its `origin` has a model, it can answer any rows."""
     calibration = outputs.calibrate(outputs.find(method))
 
@@ -130,13 +133,15 @@ def run_as_contender(outputs: ModelOutputs, method: str, origin: Callable[[], Or
         model, reference = (CachedModel(each) if each else None for each in (made_by.model, made_by.reference))
         pipeline = _Pipeline(Scorer(calibration.calibrator, signals, reading), reference)
         return (
-            pipeline.with_answerer(open_answerer(made_by.answerer)) if made_by.answerer else pipeline.with_model(model)
+            pipeline.with_answerer(_opened(made_by.answerer, replies))
+            if made_by.answerer
+            else pipeline.with_model(model)
         )
 
     return Contender.of(outputs.name, calibration, answering=answering, notes=outputs.warnings)
 
 
-def export_as_contender(folder: Path) -> Contender:
+def export_as_contender(folder: Path, replies: KeptReplies | None) -> Contender:
     """It has no test rows, so it answers the other side's, as it was shipped."""
     manifest, name = Manifest.read(folder), f"the export {folder}"
     parts, instead = FittedParts.load(folder, manifest), f"check {manifest.run or 'the run that it came from'} instead"
@@ -158,12 +163,12 @@ def export_as_contender(folder: Path) -> Contender:
     def answering(source: OutputSource) -> Answering:
         if manifest.table is None:
             saved = manifest.answerer
-            return pipeline.with_answerer(open_answerer(saved)) if saved else pipeline.with_model(model)
+            return pipeline.with_answerer(_opened(saved, replies)) if saved else pipeline.with_model(model)
         source = source.as_given()
         if not source.columns >= {"score", *(["probabilities"] if manifest.table.probabilities else [])}:
             raise InputError(f"{folder} calibrates a vendor's answers, which the other side lacks; {instead}")
         if manifest.answerer:
-            answer = pipeline.with_answerer(open_answerer(manifest.answerer), source.classes)
+            answer = pipeline.with_answerer(_opened(manifest.answerer, replies), source.classes)
         else:
             classes = manifest.label_names[:-1]
             answer = pipeline.with_answers_of(source.classes, classes, bool(manifest.table.probabilities))
@@ -176,6 +181,12 @@ def export_as_contender(folder: Path) -> Contender:
     max_error = manifest.thresholds.max_error if manifest.thresholds else None
     seen = among(parts.trained_on, str), among(parts.fitted_on, same_text)
     return Contender(name, columns, max_error, None, *seen, answering, notes)
+
+
+def _opened(saved: SavedAnswerer, replies: KeptReplies | None) -> Answerer:
+    answerer = open_answerer(saved)
+    answerer.work_as_job(replies)
+    return answerer
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from calibrant.files.table import read_table
 from calibrant.models.formats import Columns, Example, Model, ModelRecord, format_named, open_model
 from calibrant.outputs.columns import ReadColumn, answers_as_columns
 from calibrant.plugins.names import short_name
+
+if TYPE_CHECKING:
+    from calibrant.llm.endpoint import KeptReplies
 
 # A column of texts that an answerer may add: why it could not answer a message, or "" if it could.
 DOWN = "down"
@@ -105,6 +108,9 @@ class Answerer(ABC):
     def logged(self, given: Given) -> list[dict[str, object]]:
         """What the decision log keeps of `given`, for each message, once `outputs` has taken it. Empty for nothing."""
         return []
+
+    def work_as_job(self, replies: "KeptReplies | None") -> None:  # noqa: B027
+        """Nobody awaits its answers, so an LLM outlasts a rate limit. It is asked only for what `replies` lack."""
 
     def load(self) -> None:  # noqa: B027
         """Reads whatever it has not yet read of the export's folder."""
@@ -318,6 +324,10 @@ class WithMembers(Answerer):
 
     def logged(self, given: Given) -> list[dict[str, object]]:
         return self._taker.logged(given)
+
+    def work_as_job(self, replies: "KeptReplies | None") -> None:
+        for member in self.members.values():
+            member.work_as_job(replies)
 
     def load(self) -> None:
         for member in self.members.values():

@@ -140,7 +140,8 @@ class Batcher:
     async def _work(self) -> None:
         while self._queue:
             requests, batch = [], list[Message]()
-            while self._queue and len(batch) < MOST_MESSAGES:
+            # No larger, since an LLM would take it for a job that may wait out a rate limit.
+            while self._queue and (not batch or len(batch) + len(self._queue[0][0]) <= MOST_MESSAGES):
                 requests.append(self._queue.popleft())
                 batch += requests[-1][0]
             answers = iter(
