@@ -119,6 +119,82 @@ def test_the_server_says_which_answers_it_wants_and_its_log_can_be_certified_on(
 
 
 @pytest.mark.slow
+def test_a_few_missing_answers_stop_neither_the_monitor_nor_certify(cascade, cli, tmp_path):
+    rows = with_answers(easy_rows(1000, seed=6))
+    wanted = np.flatnonzero(calibrant.load(cascade / "bot").wanted([text for text, *_ in rows]))
+
+    def without(count):
+        lines = [(text, *(("", "") if at in wanted[:count] else said)) for at, (text, _, *said) in enumerate(rows)]
+        return write_csv(tmp_path / f"{count}.csv", lines, ("text", "predicted", "score"))
+
+    calibrant.certify(cascade / "bot", without(3), max_error=0.2, to_label=tmp_path / "round", rows=900)
+    drawn = {
+        line["text"] for line in csv.DictReader((tmp_path / "round/audit.csv").read_text("utf-8-sig").splitlines())
+    }
+    assert len(drawn) > 300 and drawn.isdisjoint(rows[at][0] for at in wanted[:3])
+    with pytest.raises(InputError, match="lack an answer that the export wants"):
+        calibrant.certify(cascade / "bot", without(100), max_error=0.2)
+    out = "".join(cli("monitor", cascade / "bot", without(100), "--store", tmp_path / "store"))
+    assert "was down for 100 messages" in out
+
+
+@pytest.mark.slow
+def test_a_vendor_that_gives_only_probabilities_is_asked_logged_and_certified(tiny_model, tmp_path):
+    def chances(said, score):
+        return [score if intent == said else 0.01 for intent in INTENTS]
+
+    rows = [(text, label, *chances(*said)) for text, label, *said in with_answers(easy_rows(400, seed=2))]
+    header = ("text", "label", *(f"prob_{intent}" for intent in INTENTS))
+    record_run(vendor_suite(tmp_path, tiny_model, rows, header) | {"methods": ["platt"]}, tmp_path / "store")
+    calibrant.export("bot", tmp_path / "bot", store=tmp_path / "store", max_error=0.2, model="team")
+    bot, new = calibrant.load(tmp_path / "bot", log=tmp_path / "logs"), with_answers(easy_rows(400, seed=6))
+    texts, order = [text for text, *_ in new], [INTENTS.index(name) for name in bot.label_names]
+    given = [
+        np.array(chances(*said))[order] if is_wanted else None
+        for (_, _, *said), is_wanted in zip(new, bot.wanted(texts), strict=True)
+    ]
+    assert not any(each.down for each in bot.predict(texts, probabilities=given))
+    calibrant.certify(tmp_path / "bot", tmp_path / "logs", max_error=0.2, to_label=tmp_path / "round", rows=50)
+    assert [bool(each.down) for each in bot.predict(texts)] == [each is not None for each in given]
+    with pytest.raises(InputError, match="numbers for each text"):
+        bot.predict(texts[:2], probabilities=[[0.5], [0.5, 0.5]])
+
+
+@pytest.mark.slow
+def test_invented_labels_are_an_alarm_only_past_the_samples_share(cli, tiny_model, tmp_path):
+    def inventing(rows, every):
+        return [(*row[:2], "I cannot tell", 0.5) if at % every == 0 else row for at, row in enumerate(rows)]
+
+    content = vendor_suite(tmp_path, tiny_model, inventing(with_answers(easy_rows(400, seed=2)), 12), ask=1)
+    record_run(content | {"methods": ["platt"]}, store := tmp_path / "store")
+    calibrant.export("bot", tmp_path / "bot", store=store, max_error=0.2, model="team")
+    for every, code in ((12, 0), (4, 1)):
+        log = write_csv(tmp_path / f"{every}.csv", inventing(with_answers(easy_rows(400, seed=6)), every))
+        out = "".join(cli("monitor", tmp_path / "bot", log, "--store", store, expect=code))
+        assert ("a label that the export lacks" in out) == bool(code)
+
+
+def test_empty_answers_in_the_table_are_warned_of(tiny_model, tmp_path):
+    rows = with_answers(easy_rows(100, seed=1))
+    for blanks in (0, 7):
+        given = [(*row[:2], "", "") if at < blanks else row for at, row in enumerate(rows)]
+        problems = plan_of(vendor_suite(tmp_path, tiny_model, given)).problems
+        assert [each.message[:7] for each in problems if "NO_MATCH" in each.message] == ["7 empty"] * bool(blanks)
+
+
+@pytest.mark.slow
+def test_a_costly_llm_that_names_no_intent_is_warned_of(tiny_model, tmp_path):
+    tables = {"traffic": write_csv(tmp_path / "traffic.csv", easy_rows(80, seed=1)), "out_of_scope": "other"}
+    with stand_in() as server:
+        server.fault = lambda body: (200, json.dumps(server.completion(body)).replace("out_of_scope", "Let me think"))
+        models = [llm_entry(tmp_path, server.url), {"name": "team", "combine": ["llm"], "ask": {"llm": 0.25}}]
+        content = {"name": "s", "datasets": [{"name": "bot", **tables}], "models": models, "methods": ["platt"]}
+        record_run(content | {"reference_encoder": str(tiny_model), "resamples": 20}, tmp_path / "store")
+    (warning,) = sql(tmp_path / "store", "FROM problems WHERE message LIKE '%name no intent%'")
+    assert warning["message"].startswith("llm: ")
+
+
+@pytest.mark.slow
 def test_the_report_has_a_certificate_for_each_share_asked(cascade):
     rows = sql(cascade / "store", "FROM cascades WHERE max_error = 0.2 ORDER BY ask")
     assert [row["ask"] for row in rows] == [0, 0.25, 1] and all(row["accepted"] > 0.5 for row in rows)

@@ -6,7 +6,7 @@ what an export holds of it.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -189,6 +189,10 @@ class Checkpoint(ABC):
 
     def warnings_after(self, artifacts: Artifacts) -> Iterator[str]:
         """What the user should know of its outputs."""
+        yield from ()
+
+    def warnings_about(self, artifacts: Artifacts, sets: Iterable[TextSet]) -> Iterator[str]:
+        """The same for a costly member, which has answered only these sets."""
         yield from ()
 
 

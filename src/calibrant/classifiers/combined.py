@@ -18,8 +18,10 @@ from calibrant.calibration.combining import Lesson
 from calibrant.calibration.partition import Partition
 from calibrant.classes import Classes
 from calibrant.classifiers.base import Checkpoint, Classifier, Planning, checkpoint_name
+from calibrant.classifiers.predictions import Table
 from calibrant.data.corpus import Rows, concatenate
 from calibrant.data.labels import match_label
+from calibrant.data.predictions.table import REFUSAL
 from calibrant.deploy.runtime.manifest import Origin, SavedAnswerer
 from calibrant.errors import InputError, unknown_name
 from calibrant.hashing import key_of
@@ -235,6 +237,17 @@ class _Combination(Checkpoint):
         """The other members are models of the run, and speak for themselves."""
         for warning in self.members[self._spared].warnings_before(planning) if self._spared else ():
             yield f"{self._spared}: {warning}"
+        for name, member in self.members.items():
+            if isinstance(member, Table) and member.blanks and self.share != 0:
+                yield (
+                    f"{member.blanks:,} empty answer(s) of {name} are measured as refusals, but an export clarifies a "
+                    f"message whose wanted answer is empty; send it each refusal as {REFUSAL}, or it will accept less"
+                )
+
+    def warnings_after(self, artifacts: Artifacts) -> Iterator[str]:
+        if self._spared:
+            for warning in self.members[self._spared].warnings_about(artifacts, [TextSet.of(self._fitting)]):
+                yield f"{self._spared}: {warning}"
 
     def _share_asked(self, artifacts: Artifacts) -> float:
         """Of the test traffic, at the stated share out of scope or else at its own."""

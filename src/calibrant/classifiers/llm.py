@@ -1,7 +1,7 @@
 """An LLM behind an OpenAI-compatible endpoint, which is prompted with a table of intents."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -62,7 +62,10 @@ class _Asked(Checkpoint):
         yield from self.warnings
 
     def warnings_after(self, artifacts: Artifacts) -> Iterator[str]:
-        facts = [artifacts.facts(ref) for ref in set(map(self.outputs_of, self.data.rows)) if artifacts.has(ref)]
+        return self.warnings_about(artifacts, self.data.rows)
+
+    def warnings_about(self, artifacts: Artifacts, sets: Iterable[TextSet]) -> Iterator[str]:
+        facts = [artifacts.facts(ref) for ref in set(map(self.outputs_of, sets)) if artifacts.has(ref)]
         rows, no_label = (sum(each[name] for each in facts) for name in ("rows", "no_label"))
         if no_label > _SHARE_WORTH_A_WARNING * rows:
             yield (

@@ -27,10 +27,13 @@ from calibrant.suites.schema import DatasetSpec
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _Table(SavedCheckpoint):
+class Table(SavedCheckpoint):
     default_methods = ("uncalibrated", "platt", "dac_plus")
     # It has no embeddings of its own.
     default_reference_encoder = DEFAULT_ENCODER
+
+    # How many of its answers are empty.
+    blanks: int
 
     @property
     def sampling(self) -> Sampling:
@@ -71,17 +74,23 @@ class Predictions(Classifier):
         found, scores = answers.columns, columns["score"][answers.predicted >= 0]
         score_range = (0.0, 1.0) if traits["chance"] else (float(scores.min()), float(scores.max()))
         header = TableColumns(
-            found.predicted, found.score, tuple(found.probabilities), corpus.out_of_scope_labels, score_range
+            found.predicted,
+            found.score,
+            tuple(found.probabilities),
+            corpus.out_of_scope_labels,
+            score_range,
+            answers.invented,
         )
         refusal = (*corpus.out_of_scope_labels, "out_of_scope")[0]
         for seed in planning.suite.seeds:
-            yield _Table(
+            yield Table(
                 data=data,
                 classes=Classes((*names, refusal), tuple(range(len(names))), refusals=(len(names),)),
                 seed=seed,
                 columns=frozenset({"texts", *columns, *(name for name, holds in traits.items() if holds)}),
                 train_columns=frozenset({"texts"}),
                 origin=Origin(table=header),
+                blanks=answers.blanks,
                 fingerprint=key_of(names, answers.predicted.tolist(), given),
                 saved={
                     data.sets[name]: {column: values[rows] for column, values in columns.items()}

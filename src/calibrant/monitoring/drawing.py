@@ -11,6 +11,7 @@ import numpy as np
 from calibrant.calibration.aiming import Aim, Messages
 from calibrant.certificate import Certificate
 from calibrant.deploy.export.reference_rows import MarkCounts
+from calibrant.deploy.runtime.answerers import is_outage
 from calibrant.deploy.runtime.predictor import Predictor
 from calibrant.errors import InputError, RunError
 from calibrant.files.columns import matches
@@ -28,6 +29,9 @@ _UNITS_PER_PLANNING_UNIT, _MOST_PLANNING, _FEWEST_PLANNING = 5, 2000, 20
 # Of longer logs, a random part of this size is held in memory.
 _MOST_MESSAGES = 200_000
 _AT_ONCE = 1024
+# Of the messages, so many and this share more may lack a wanted answer. They are the hard ones, so with more of them
+# gone, the bound would be that of easier traffic than the export will meet.
+_STRAY_UNANSWERED, _UNANSWERED_SHARE = 3, 0.01
 
 Shuffled = list[tuple[int, Message]]
 
@@ -42,6 +46,8 @@ class Draw:
         self._trained_on, fitted_on = predictor.parts.trained_on, predictor.parts.fitted_on
         predictor.answerer.work_as_job(None)
         self._said: dict[tuple[Example, str], Served] = {}
+        # The questions that lack a wanted answer, and the keys of the messages that were met and that asked one.
+        self._lacking, self._met, self._unanswered = set[tuple[Example, str]](), set[str](), set[str]()
         messages = map(_with_text, messages)
         if not (self._trained_on and fitted_on):
             say("This export does not record all the texts that it learnt from, so its logs must be later than those.")
@@ -128,12 +134,24 @@ class Draw:
         predictor, questions = self._predictor, list(map(_question, messages))
         new = {key: each.answer for key, each in zip(questions, messages, strict=True) if key not in self._said}
         for key, found in zip(new, predictor.predict_rows([*new.values()]) if new else (), strict=True):
-            if found.down:
+            if is_outage(found.down):
                 raise RunError(f"the export's classifier is down: {found.down}")
+            if found.down:
+                self._lacking.add(key)
             self._said[key] = Served(found.label, found.confidence, found.unreadable)
+        self._refuse_many_unanswered(messages)
         # An LLM may have given one text several answers, and each counts as often as it was served.
         as_served = (each.served if predictor.manifest.answerer else None for each in messages)
         return [served or self._said[key] for served, key in zip(as_served, questions, strict=True)]
+
+    def _refuse_many_unanswered(self, messages: Sequence[Message]) -> None:
+        self._met |= {each.key for each in messages}
+        self._unanswered |= {each.key for each in messages if _question(each) in self._lacking}
+        if len(self._unanswered) > _STRAY_UNANSWERED + _UNANSWERED_SHARE * len(self._met):
+            raise InputError(
+                f"{len(self._unanswered):,} of the first {len(self._met):,} messages lack an answer that the export "
+                "wants from the vendor; add those answers, with each refusal named, or give logs of days when it was up"
+            )
 
 
 def write_round(drawn: Round, new: Sequence[Message], predictor: Predictor) -> str:

@@ -24,7 +24,7 @@ from pydantic_core import from_json
 from calibrant.data.labels import match_label
 from calibrant.data.predictions.table import Answer, AnswerColumns, AnswerParser, is_blank
 from calibrant.deploy.runtime import decision_log
-from calibrant.deploy.runtime.answerers import TableOptions
+from calibrant.deploy.runtime.answerers import TableOptions, is_outage
 from calibrant.deploy.runtime.predictor import Predictor
 from calibrant.deploy.runtime.spelling import Spelling
 from calibrant.errors import InputError, RunError
@@ -212,13 +212,16 @@ class DecisionLog(LogFile):
 
     def messages(self, rows: Container[int]) -> Iterator[Line]:
         for row, line in self._lines(rows):
-            with suppress(KeyError, TypeError, ValueError):
+            with suppress(KeyError, TypeError, ValueError, AttributeError):
                 example = tuple(clean_text(str(line[name])) for name in _TEXTS if line.get(name) is not None)
                 chances, score = line.get("probabilities") or {}, line.get("score")
                 chances = json.loads(chances) if isinstance(chances, str) else chances
-                predicted = self._label_of(str(line.get("predicted") or ""))
+                # A vendor that gives only probabilities answers with the likeliest label.
+                likeliest = max(chances, key=chances.get) if any(chances.values()) else None
+                said = line.get("predicted", likeliest)
+                predicted = self._label_of(str(said or ""))
                 score = None if "score" not in line else float(score or 0) if predicted else 0.0
-                answer = Answer(example, predicted, score, chances, (), None, is_blank(line.get("predicted")))
+                answer = Answer(example, predicted, score, chances, (), None, is_blank(said))
                 other = {name: value for name, value in line.items() if name not in decision_log.FIELDS or name == "id"}
                 yield row, self._identity(line, row)[2], answer, other, self._served(line)
 
@@ -329,10 +332,10 @@ class MessageTable(LogFile):
         # The monitor reports a label that is new as an alarm.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             predictions = self._predictor.predict_rows(answers)
-        for cause in filter(None, (each.down for each in predictions)):
+        for cause in filter(is_outage, (each.down for each in predictions)):
             raise RunError(f"{self.path} cannot be scored, since the export's classifier is down: {cause}")
         for text, answer, found in zip(texts, answers, predictions, strict=True):
             labels = self._names[found.label], self._names[found.nearest[0].label if found.nearest else None]
             figures = _figures(found.confidence, found.in_scope, found.decision)
             odd_words = self._spelling.odd_words(" ".join(answer.example))
-            yield text, *labels, self._if_unknown(answer.predicted), *figures, False, odd_words, 0
+            yield text, *labels, self._if_unknown(answer.predicted), *figures, bool(found.down), odd_words, 0

@@ -20,6 +20,8 @@ _MOST_OUT_OF_SCOPE, _MORE_OUT_OF_SCOPE = 0.8, 0.1
 _PAST_THE_BOUND = 1.1
 # For a warning and for an alarm, as shares of the window.
 _BORDERLINE, _MISSPELT, _UNKNOWN_LABELS = (0.05, 0.1), (0.03, 0.06), (0.0, 0.01)
+# An LLM always invents some labels. Their share may grow so much past its sample's, which is itself an estimate.
+_USUAL_GROWTH = 1.5
 _MOST_UNREADABLE = 0.02
 # The share of messages for which the classifier was down, from which that is a warning, and an alarm.
 _DOWN = 0.02, 0.2
@@ -56,6 +58,8 @@ class Observed:
     measured: Interval | None = None
     pooled: Interval | None = None
     down: int = 0
+    # The share of such answers in the export's own sample.
+    usually_unknown: float = 0.0
 
     @property
     def unlike_reference(self) -> float:
@@ -86,7 +90,9 @@ def judge(seen: Observed, promise: Promise | None) -> Verdict:
         findings.append(Verdict(WARNING, f"{seen.unreadable:,} of its lines cannot be read"))
     if seen.down > max(_DOWN[0] * seen.size, 1):
         status = ALARM if seen.down > _DOWN[1] * seen.size else WARNING
-        findings.append(Verdict(status, f"its classifier was down for {seen.down:,} messages, and the log says why"))
+        findings.append(
+            Verdict(status, f"its classifier was down for {seen.down:,} messages, and their answers say why")
+        )
     findings.sort(key=lambda finding: _WORST_FIRST.index(finding.status))
     reasons = [finding.reason for finding in findings]
     reasons += [ASKS_FOR_AUDIT] if seen.unlike_reference and not seen.measured else []
@@ -106,8 +112,9 @@ def _unknown_labels(seen: Observed) -> Iterator[Verdict]:
     if count := sum(seen.unknown_labels.values()):
         labels = sorted(seen.unknown_labels, key=lambda label: (-seen.unknown_labels[label], label))
         named = ", ".join(map(repr, labels[:_MOST_NAMED])) + (" and others" if labels[_MOST_NAMED:] else "")
-        reason = f"{count:,} answer(s) have a label that the export lacks, {named}, and none is accepted"
-        yield from _past(Interval.counted(count, seen.size), _UNKNOWN_LABELS, reason)
+        reason = f"{count:,} answer(s) have a label that the export lacks, {named}, and they count as refusals"
+        usual, (warning, alarm) = _USUAL_GROWTH * seen.usually_unknown, _UNKNOWN_LABELS
+        yield from _past(Interval.counted(count, seen.size), (usual + warning, usual + alarm), reason)
 
 
 def _measured_errors(seen: Observed, promise: Promise) -> Iterator[Verdict]:

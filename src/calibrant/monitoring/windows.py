@@ -176,6 +176,8 @@ class MonitoredExport:
         if window.export_id != self.identity:
             return Assessment(window, judge(seen, None))
         seen = replace(seen, unknown_labels=window.unknown_labels, measured=measured, pooled=pooled)
+        if table := self.predictor.manifest.table:
+            seen = replace(seen, usually_unknown=table.invented)
         return Assessment(
             window, *self.examiner.conclude(seen, window.accepted.value if window.accepted else 1), topics
         )

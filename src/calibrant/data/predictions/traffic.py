@@ -35,6 +35,9 @@ class Answers:
     # Rows × classes, as given: 0 for a class with no column, and not renormalised.
     probabilities: Floats | None
     columns: AnswerColumns
+    # How many of the refusals were left empty, and the share of the table's answers that were no class.
+    blanks: int
+    invented: float
 
 
 def load_answers(own: OwnData, table: AnswerTable, reader: Reader) -> tuple[Corpus, Answers]:
@@ -65,7 +68,7 @@ def load_answers(own: OwnData, table: AnswerTable, reader: Reader) -> tuple[Corp
             f"no predicted label in {table.path} is one of the true labels, such as {first}; "
             "spell them alike, or name the right column with `predicted`"
         )
-    answers = _without_invented(answers, {*labels, *with_chances}, Path(table.path).name, reader)
+    answers, invented = _without_invented(answers, {*labels, *with_chances}, Path(table.path).name, reader)
     if not has_truth:
         traffic, answers = _joined(traffic, answers, table.path)
     # A label may be out of scope although only the classifier uses it.
@@ -75,7 +78,7 @@ def load_answers(own: OwnData, table: AnswerTable, reader: Reader) -> tuple[Corp
     outside = [*tables.out_of_scope_labels, *filter(is_fallback, labels)]
     tables = replace(tables, out_of_scope_labels=outside, validation=[], test=[], traffic=traffic)
     corpus = divide(tables, reader, {*with_chances, *labels, *only_said})
-    arrays = _as_arrays(answers, corpus.label_names, columns)
+    arrays = _as_arrays(answers, corpus.label_names, columns, invented)
     notes = (*corpus.notes, *_doubts(arrays, corpus, traffic, Path(table.path).name, bool(outside)))
     return replace(corpus, notes=notes).without_leaks(reader.dropped), arrays
 
@@ -114,8 +117,10 @@ def _read(
     return columns_in, records
 
 
-def _without_invented(answers: list[Answer], classes: set[str], table: str, reader: Reader) -> list[Answer]:
-    """An answer that is no class, such as an LLM's own invention, is a refusal."""
+def _without_invented(
+    answers: list[Answer], classes: set[str], table: str, reader: Reader
+) -> tuple[list[Answer], float]:
+    """An answer that is no class, such as an LLM's own invention, is a refusal. Also gives the share of those."""
     invented = Counter(each.predicted for each in answers if each.predicted and each.predicted not in classes)
     if invented:
         example = next((f", such as {name!r}," for name, _ in invented.most_common() if is_name(name)), "")
@@ -126,7 +131,7 @@ def _without_invented(answers: list[Answer], classes: set[str], table: str, read
     return [
         each._replace(predicted=None, score=None if each.score is None else 0.0) if each.predicted in invented else each
         for each in answers
-    ]
+    ], invented.total() / len(answers)
 
 
 def _joined(traffic: list[Labelled], answers: list[Answer], path: str) -> tuple[list[Labelled], list[Answer]]:
@@ -145,7 +150,7 @@ def _joined(traffic: list[Labelled], answers: list[Answer], path: str) -> tuple[
     return rows, [queue.popleft() if len(queue) > 1 else queue[0] for queue in queues]
 
 
-def _as_arrays(answers: list[Answer], names: tuple[str, ...], columns: AnswerColumns) -> Answers:
+def _as_arrays(answers: list[Answer], names: tuple[str, ...], columns: AnswerColumns, invented: float) -> Answers:
     number = cache(lambda label: OUT_OF_SCOPE if label is None else match_label(label, names))
     probabilities = None
     if columns.probabilities:
@@ -157,6 +162,8 @@ def _as_arrays(answers: list[Answer], names: tuple[str, ...], columns: AnswerCol
         scores=None if answers[0].score is None else np.array([answer.score for answer in answers]),
         probabilities=probabilities,
         columns=columns,
+        blanks=sum(answer.is_blank for answer in answers),
+        invented=invented,
     )
 
 

@@ -14,7 +14,7 @@ from calibrant._environment import survive_forks
 from calibrant.arrays import OUT_OF_SCOPE, Booleans, Floats, Integers, finite
 from calibrant.catalogue import ANSWERERS
 from calibrant.data.labels import match_label
-from calibrant.data.predictions.table import Answer, AnswerColumns, AnswerParser, AnswerTable, read_answers
+from calibrant.data.predictions.table import REFUSAL, Answer, AnswerColumns, AnswerParser, AnswerTable, read_answers
 from calibrant.deploy.runtime.manifest import SavedAnswerer, TableColumns
 from calibrant.errors import InputError
 from calibrant.files.columns import Column, kept_columns, matches, text_columns
@@ -28,6 +28,13 @@ if TYPE_CHECKING:
 
 # A column of texts that an answerer may add: why it could not answer a message, or "" if it could.
 DOWN = "down"
+# The end of the cause where nothing has failed here, and a message only came without an answer that it needs.
+NOT_GIVEN = f"its answer is wanted for this message, and none was given; send a refusal as {REFUSAL}"
+
+
+def is_outage(cause: str | None) -> bool:
+    """Whether asking again may give another answer, so that no figure should rest on this one."""
+    return bool(cause and not cause.endswith(NOT_GIVEN))
 
 
 @dataclass(frozen=True)
@@ -353,7 +360,7 @@ def _class_numbers(predicted: Any, names: Sequence[str], out_of_scope: Sequence[
     labels = [said(str(label)) for label in predicted]
     number_of = {label: match_label(label, names) for label in dict.fromkeys(labels) if label is not None}
     for label in (label for label, number in number_of.items() if number is None):
-        warnings.warn(f"this export knows no label {label!r}, so it accepts no such answer", stacklevel=5)
+        warnings.warn(f"this export knows no label {label!r}, so it takes that for a refusal", stacklevel=5)
     numbers = (None if label is None else number_of[label] for label in labels)
     return np.array([OUT_OF_SCOPE if number is None else number for number in numbers], np.int64)
 

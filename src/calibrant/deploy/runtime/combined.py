@@ -9,7 +9,16 @@ import numpy as np
 
 from calibrant.arrays import Booleans, Floats, Integers
 from calibrant.data.predictions.table import LABEL_LIKE, REFUSAL, Answer, AnswerTable, is_blank
-from calibrant.deploy.runtime.answerers import DOWN, Answerer, Given, GivenAnswers, OwnModel, TableOptions, WithMembers
+from calibrant.deploy.runtime.answerers import (
+    DOWN,
+    NOT_GIVEN,
+    Answerer,
+    Given,
+    GivenAnswers,
+    OwnModel,
+    TableOptions,
+    WithMembers,
+)
 from calibrant.deploy.runtime.manifest import SavedAnswerer
 from calibrant.errors import InputError
 from calibrant.files.columns import USUAL_PREDICTED, Column
@@ -93,7 +102,7 @@ class CombinedAnswers(WithMembers):
         name, down = self._names[at], np.full(len(rows), "", object)
         if self._table and self.members[name] is self._table:
             given, has_answer = _answers_in(self._table, given, len(rows))
-            down[rows & ~has_answer] = f"the answer of {name} is wanted for this message, and none was given"
+            down[rows & ~has_answer] = f"{name}: {NOT_GIVEN}"
             rows = rows & has_answer
             given = Given(None, *(None if each is None else list(compress(each, rows)) for each in given[1:]))
         said: dict[str, Any] = self.outputs_of(name, list(compress(examples, rows)), given) if rows.any() else {}
@@ -144,12 +153,24 @@ def _answers_in(table: GivenAnswers, given: Given, rows: int) -> tuple[Given, Bo
     scores = [None] * rows if scores is None else np.ravel(np.array(scores, object)).tolist()
     if any(each is not None and len(each) != rows for each in (predicted, scores, chances)):
         raise InputError(f"there are {rows} texts; give one answer for each, and None where there is none")
+    has_answer = np.array([not is_blank(each) for each in ([None] * rows if predicted is None else predicted)], bool)
+    # Beside a label, probabilities that were left out are the table's to refuse.
+    if table.columns.probabilities and (chances is not None or not has_answer.any()):
+        chances = _as_rows([None] * rows if chances is None else chances, len(table.classes))
     if predicted is None and not table.columns.predicted:
-        chances = np.zeros((rows, len(table.classes))) if chances is None else np.nan_to_num(np.array(chances, float))
         return Given(None, None, scores, chances), np.asarray(chances.any(1))
-    if predicted is None:
-        predicted, chances = [None] * rows, np.zeros((rows, len(table.classes)))
-    return Given(None, list(predicted), scores, chances), np.array([not is_blank(each) for each in predicted], bool)
+    return Given(None, [None] * rows if predicted is None else list(predicted), scores, chances), has_answer
+
+
+def _as_rows(chances: Any, classes: int) -> Floats:
+    """With zeros for None and NaN."""
+    rows = chances.to_numpy() if hasattr(chances, "to_numpy") else chances
+    blank = np.zeros(next((np.size(row) for row in rows if row is not None), classes))
+    try:
+        found = np.array([blank if row is None else row for row in rows], float).reshape(len(rows), -1)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"give probabilities as {classes} numbers for each text, or None for one without") from error
+    return np.where(np.isnan(found), 0, found)
 
 
 def _has_no_answers(path: Path, options: TableOptions, table: GivenAnswers) -> bool:

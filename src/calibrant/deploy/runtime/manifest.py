@@ -42,11 +42,13 @@ class TableColumns:
     out_of_scope: tuple[str, ...]
     # The lowest and the highest score of an answer.
     score_range: tuple[float, ...]
+    # The share of the sample's answers that were no label, such as an LLM's own words.
+    invented: float = 0.0
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> Self:
         lists = (tuple(entry[name]) for name in ("probabilities", "out_of_scope", "score_range"))
-        return cls(entry["predicted"], entry["score"], *lists)
+        return cls(entry["predicted"], entry["score"], *lists, invented=entry.get("invented", 0.0))
 
 
 @dataclass(frozen=True)
