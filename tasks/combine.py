@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from calibrant.calibration.combining import Lesson, fit_combination
 from calibrant.data.corpus import Rows
 from calibrant.hashing import key_of
 from calibrant.outputs.columns import given_column
-from calibrant.outputs.combination import COMBINATION_FILE, Combination, spread_out
+from calibrant.outputs.combination import COMBINATION_FILE, Combination, Messages, spread_out
 from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.storage.texts import TextSet, write_rows
 from calibrant.tasks.step import Step, StepContext
@@ -44,8 +45,9 @@ class Heard:
     def refs(self) -> list[Ref]:
         return [self.texts.ref, self.reference, *(each.ref for each in self.members)]
 
-    def embeddings(self, artifacts: Artifacts) -> Floats:
-        return np.asarray(np.load(artifacts.path(self.reference) / "embeddings.npy"))
+    def messages(self, artifacts: Artifacts) -> Messages:
+        texts = [" ".join(example) for example in self.texts.read(artifacts).examples]
+        return Messages(texts, np.load(artifacts.path(self.reference) / "embeddings.npy"))
 
     def columns(self, artifacts: Artifacts) -> list[dict[str, Floats]]:
         return [each.read(artifacts) for each in self.members]
@@ -64,6 +66,10 @@ class FitCombination(Step):
     class_of: tuple[tuple[int, ...], ...]
     classes: int
 
+    @property
+    def version(self) -> int:
+        return 2
+
     def key_parts(self) -> tuple[object, ...]:
         masks = [np.flatnonzero(mask).tolist() for _, mask in self.validation]
         return self.inputs, masks, self.lesson.folds.tolist(), self.class_of, self.classes
@@ -79,16 +85,17 @@ class FitCombination(Step):
 
     def build(self, context: StepContext, folder: Path) -> None:
         artifacts, fitting = context.artifacts, np.concatenate([mask for _, mask in self.validation])
-        embeddings = np.concatenate([heard.embeddings(artifacts) for heard, _ in self.validation])[fitting]
+        texts, embeddings = zip(*(heard.messages(artifacts) for heard, _ in self.validation), strict=True)
+        messages = Messages(list(compress(chain(*texts), fitting)), np.concatenate(embeddings)[fitting])
         members = [
             {name: np.concatenate([each[name] for each in sets])[fitting] for name in sets[0]}
             for sets in zip(*(heard.columns(artifacts) for heard, _ in self.validation), strict=True)
         ]
         members += [self.costly.read(artifacts)] if self.costly else []
-        train = embeddings[:0], self.lesson.labels[:0]
+        train = Messages([], messages.embeddings[:0]), self.lesson.labels[:0]
         if self.train:
-            train = self.train.embeddings(artifacts), self.train.texts.labels(artifacts)
-        combination = fit_combination(self.lesson, embeddings, members, self.class_of, train, self.classes)
+            train = self.train.messages(artifacts), self.train.texts.labels(artifacts)
+        combination = fit_combination(self.lesson, messages, members, self.class_of, train, self.classes)
         combination.save(folder / COMBINATION_FILE)
 
 
@@ -137,7 +144,7 @@ class PickTexts(_WithCombination):
         artifacts, combination = context.artifacts, self.fitted(context.artifacts)
         known, new = self.fitting.read(artifacts).examples, dict[tuple[str, ...], None]()
         for ref, (heard, folds) in self.sets.items():
-            wanted = combination.wanted(heard.embeddings(artifacts), heard.columns(artifacts), folds, self.share)
+            wanted = combination.wanted(heard.messages(artifacts), heard.columns(artifacts), folds, self.share)
             np.save(folder / f"{ref.key}.npy", wanted)
             new |= dict.fromkeys(heard.texts.read(artifacts).where(wanted).examples)
         # No model takes an empty set.
@@ -169,14 +176,14 @@ class ApplyCombination(_WithCombination):
 
     def _write(self, combination: Combination, artifacts: Artifacts, ref: Ref, folder: Path) -> dict[str, Any]:
         heard, folds = self.sets[ref]
-        embeddings, members = heard.embeddings(artifacts), heard.columns(artifacts)
+        messages, members = heard.messages(artifacts), heard.columns(artifacts)
         if self.costly:
             asked = np.load(artifacts.path(self.costly[-1][0].ref) / f"{ref.key}.npy")
             members.append(self._answers(artifacts, heard.texts.read(artifacts), asked))
         else:
-            asked = combination.wanted(embeddings, members[:-1], folds, self.share)
+            asked = combination.wanted(messages, members[:-1], folds, self.share)
         given = {} if self.table is None else {given_column(name): each for name, each in members[self.table].items()}
-        for name, values in (combination.columns(embeddings, members, folds, asked) | given).items():
+        for name, values in (combination.columns(messages, members, folds, asked) | given).items():
             np.save(folder / f"{name}.npy", values)
         return {"asked": int(asked.sum())}
 

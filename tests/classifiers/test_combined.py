@@ -13,11 +13,13 @@ from helpers import INTENTS, built_once, easy_rows, plan_of, record_run, sql, wi
 from llm_server import llm_entry, stand_in
 
 import calibrant
+from calibrant.calibration.combining import Lesson, fit_combination
 from calibrant.calibration.partition import Partition
 from calibrant.dashboards.report import build_report
 from calibrant.deploy.runtime.server import create_app
 from calibrant.errors import InputError
 from calibrant.outputs.columns import ASKED, FOLD, NO_FOLD
+from calibrant.outputs.combination import Messages
 from calibrant.storage.runs.resolve import open_outputs
 from calibrant.storage.store import Store
 from calibrant.suites.loading import suite_from_options
@@ -320,6 +322,18 @@ def test_a_wrong_entry_is_refused_before_the_run(entry, message, tiny_model, tmp
     content["models"][1] = {"name": "team", **entry}
     with pytest.raises(InputError, match=message):
         plan_of(content)
+
+
+def test_letters_tell_apart_what_the_encoder_and_the_members_cannot():
+    def heard(texts):
+        return Messages(texts, np.ones((len(texts), 4))), [{"logits": np.zeros((len(texts), 1))}]
+
+    rows = np.arange(20)
+    messages, members = heard([f"{('zolpidem', 'quinapril')[row % 2]} {row}" for row in rows])
+    lesson, train = Lesson(rows % 2, rows, rows % 5), (heard([])[0], rows[:0])
+    combination = fit_combination(lesson, messages, members, [[-1]], train, 2)
+    found = combination.columns(*heard(["quinapirl", "ZOLPIDM", ""]), np.full(3, NO_FOLD), np.ones(3, bool))
+    assert found["logits"].argmax(1)[:2].tolist() == [1, 0] and np.isfinite(found["score"]).all()
 
 
 def test_the_flags_add_a_model_called_combined():

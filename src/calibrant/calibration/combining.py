@@ -22,6 +22,7 @@ from calibrant.outputs.combination import (
     Curves,
     MemberColumns,
     Memory,
+    Messages,
     Opinion,
     standardised,
     winner_features,
@@ -62,19 +63,19 @@ class Lesson:
 
 def fit_combination(
     lesson: Lesson,
-    embeddings: Floats,
+    messages: Messages,
     members: Sequence[MemberColumns],
     class_of: Sequence[Sequence[int]],
-    train: tuple[Floats, Integers],
+    train: tuple[Messages, Integers],
     classes: int,
 ) -> Combination:
-    """`embeddings` and `members` are of the lesson's rows, and `train` has the training rows' with their labels."""
-    vectors, taught = (unit_length(np.asarray(each, np.float64)) for each in (embeddings, train[0]))
-    head, bias = linear_head(taught, train[1], classes)
+    """`messages` and `members` are of the lesson's rows, and `train` has the training rows with their labels."""
+    meanings, vectors = messages.vectors(np.arange(len(lesson.labels)))
+    head, bias = linear_head(unit_length(np.asarray(train[0].embeddings, np.float64)), train[1], classes)
     raw = [Opinion.of(*each, classes) for each in zip(members, class_of, strict=True)]
     scales = np.array([_centre_and_spread(each.score[each.answer >= 0]) for each in raw])
-    opinions, by_head = standardised(raw, scales), log_softmax(vectors @ head.T + bias)
-    memory, entry_of = _remember(lesson, vectors, opinions, (taught, train[1]), classes)
+    opinions, by_head = standardised(raw, scales), log_softmax(meanings @ head.T + bias)
+    memory, entry_of = _remember(lesson, vectors, opinions, train, classes)
     grounded = np.concatenate([train[1], lesson.labels, *class_of])
     barred = np.where(np.isin(np.arange(classes), grounded), 0.0, _BARRED)
 
@@ -95,7 +96,7 @@ def fit_combination(
 
 
 def _remember(
-    lesson: Lesson, vectors: Floats, opinions: Sequence[Opinion], train: tuple[Floats, Integers], classes: int
+    lesson: Lesson, vectors: Floats, opinions: Sequence[Opinion], train: tuple[Messages, Integers], classes: int
 ) -> tuple[Memory, Integers]:
     """The memory, and for each of the lesson's rows the entry of its text."""
     inside = np.flatnonzero(lesson.labels >= 0)
@@ -106,7 +107,7 @@ def _remember(
     answers[: len(firsts)] = np.column_stack([each.answer[firsts] for each in opinions])
     order, entry_of_text = np.argsort(labels, kind="stable"), np.full(lesson.texts.max() + 1, NO_ENTRY)
     entry_of_text[lesson.texts[firsts]] = np.argsort(order)[: len(firsts)]
-    remembered = np.r_[vectors[firsts], train[0][phrases]]
+    remembered = np.r_[vectors[firsts], train[0].vectors(phrases)[1]]
     return Memory.of(remembered[order], labels[order], answers[order], classes), entry_of_text[lesson.texts]
 
 

@@ -7,6 +7,7 @@ Each class of a message gets the same few features, and one softmax with shared 
     each member    its log-probability; whether it answered that class, by itself and times its score; how often that
                    class was the truth when it gave this answer wrongly; and how often this answer was right
 
+The memory compares texts by their embeddings and by their letters, which tell of names and typos.
 Two logistic curves on the winner's features give the chances that it is right, and that the message is in scope.
 """
 
@@ -20,6 +21,7 @@ import numpy as np
 
 from calibrant.arrays import OUT_OF_SCOPE, Booleans, Floats, Integers, unit_length
 from calibrant.calibrators._maths import cosine_kernel, expit, log_odds, log_softmax, ridge_inverse
+from calibrant.distances._texts import ngram_counts
 from calibrant.outputs.columns import ASKED, FOLD, NO_FOLD, member_column
 
 COMBINATION_FILE = "combination.npz"
@@ -29,6 +31,7 @@ UNASKED = -2
 NO_ENTRY = -1
 _LEAST_VOTE, _LEAST_LOG_CHANCE, _MOST_DEVIATIONS = 0.03, -12.0, 4.0
 _ROWS_AT_ONCE = 512
+_LETTER_COLUMNS, _SHARE_OF_LETTERS = 512, 0.4
 
 MemberColumns = Mapping[str, Floats]
 
@@ -55,10 +58,33 @@ class Opinion(NamedTuple):
         return Opinion(self.log_chances[rows], self.answer[rows], self.score[rows])
 
 
+def _with_letters(vectors: Floats, texts: Sequence[str]) -> Floats:
+    """Embeddings of unit length, widened by the character n-grams of their texts, and again of unit length."""
+    owners, ngrams, counts = ngram_counts(texts)
+    # With random signs, the n-grams that share a column cancel on average.
+    signs, letters = 1 - 2 * (ngrams // _LETTER_COLUMNS % 2), np.zeros((len(texts), _LETTER_COLUMNS))
+    np.add.at(letters, (owners, ngrams % _LETTER_COLUMNS), signs * (1 + np.log(counts)))
+    parts = vectors * np.sqrt(1 - _SHARE_OF_LETTERS), unit_length(letters) * np.sqrt(_SHARE_OF_LETTERS)
+    return unit_length(np.hstack(parts))
+
+
+class Messages(NamedTuple):
+    """Texts, with the reference encoder's embeddings."""
+
+    texts: Sequence[str]
+    embeddings: Floats
+
+    def vectors(self, rows: Integers) -> tuple[Floats, Floats]:
+        """Those rows as the head takes them, and as the memory does."""
+        meanings = unit_length(np.asarray(self.embeddings[rows], np.float64))
+        return meanings, _with_letters(meanings, [self.texts[row] for row in rows])
+
+
 @dataclass(frozen=True)
 class Memory:
     """Labelled texts, in the order of their labels: training rows, and each in-scope text that fits, once."""
 
+    # Each text's embedding and letters.
     vectors: Floats
     labels: Integers
     # Entries × members.
@@ -175,18 +201,18 @@ class Combination:
     # A stack of the evenly spaced quantiles of `need` on the rows that fit.
     needs: Floats
 
-    def wanted(self, embeddings: Floats, members: Sequence[MemberColumns], folds: Integers, share: float) -> Booleans:
+    def wanted(self, messages: Messages, members: Sequence[MemberColumns], folds: Integers, share: float) -> Booleans:
         """The messages to put to the costly member, given the others' columns. They are about `share` of all."""
         if share in (0, 1):
             return np.full(len(folds), bool(share))
         cuts = self.needs[:, round((1 - share) * (self.needs.shape[1] - 1))]
-        return np.asarray(self._judged(embeddings, members, folds, np.zeros(len(folds), bool)).need > cuts[folds])
+        return np.asarray(self._judged(messages, members, folds, np.zeros(len(folds), bool)).need > cuts[folds])
 
     def columns(
-        self, embeddings: Floats, members: Sequence[MemberColumns], folds: Integers, asked: Booleans
+        self, messages: Messages, members: Sequence[MemberColumns], folds: Integers, asked: Booleans
     ) -> dict[str, Floats]:
         """Its outputs, with its members'. Those of the costly member are read only where it was `asked`."""
-        verdict = self._judged(embeddings, members, folds, asked)
+        verdict = self._judged(messages, members, folds, asked)
         kept: dict[str, Any] = {
             member_column(at, name): each[name]
             for at, each in enumerate(members)
@@ -202,9 +228,9 @@ class Combination:
         )
 
     def _judged(
-        self, embeddings: Floats, members: Sequence[MemberColumns], folds: Integers, asked: Booleans
+        self, messages: Messages, members: Sequence[MemberColumns], folds: Integers, asked: Booleans
     ) -> Verdict:
-        vectors, opinions = unit_length(np.asarray(embeddings, np.float64)), self.opinions(members)
+        opinions = self.opinions(members)
         verdict = Verdict(np.empty((len(folds), len(self.bias))), np.empty(len(folds)), np.empty(len(folds)))
         for fold, memory, rows in self._batches(folds):
             for part, stack, heard in (
@@ -213,8 +239,9 @@ class Combination:
             ):
                 if not len(part):
                     continue
-                said, head = [each.take(part) for each in heard], log_softmax(vectors[part] @ self.head.T + self.bias)
-                features = memory.features(vectors[part], head, said, np.full(len(part), NO_ENTRY))
+                meanings, vectors = messages.vectors(part)
+                said, head = [each.take(part) for each in heard], log_softmax(meanings @ self.head.T + self.bias)
+                features = memory.features(vectors, head, said, np.full(len(part), NO_ENTRY))
                 found = Curves(*(weights[fold] for weights in stack)).judge(features, said, self.barred)
                 for column, values in zip(verdict, found, strict=True):
                     column[part] = values

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from calibrant.arrays import Booleans, Floats, Integers
+from calibrant.arrays import Booleans, Integers
 from calibrant.data.predictions.table import LABEL_LIKE, REFUSAL, Answer, AnswerTable, is_blank
 from calibrant.deploy.runtime.answerers import (
     DOWN,
@@ -25,7 +25,7 @@ from calibrant.files.columns import USUAL_PREDICTED, Column
 from calibrant.files.table import has_column
 from calibrant.models.formats import Columns, Example
 from calibrant.outputs.columns import ASKED, FOLD, NO_FOLD, ReadColumn, given_column, member_column
-from calibrant.outputs.combination import COMBINATION_FILE, Combination, spread_out
+from calibrant.outputs.combination import COMBINATION_FILE, Combination, Messages, spread_out
 from calibrant.signals import REFERENCE
 
 # From a member's place and the rows that it is asked about, to its columns for all rows.
@@ -82,21 +82,22 @@ class CombinedAnswers(WithMembers):
 
     def _before_costly(
         self, examples: Sequence[Example], folds: Integers, hear: _Hear
-    ) -> tuple[Floats, list[dict[str, Any]], Booleans]:
-        """The embeddings, the columns of all members but the last, and the rows for which that one is wanted."""
-        embeddings = self._encoder.outputs(examples, Given())["embeddings"]
+    ) -> tuple[Messages, list[dict[str, Any]], Booleans]:
+        """The messages, the columns of all members but the last, and the rows for which that one is wanted."""
+        texts = [" ".join(example) for example in examples]
+        messages = Messages(texts, self._encoder.outputs(examples, Given())["embeddings"])
         members = [hear(at, np.ones(len(examples), bool)) for at in range(len(self._names) - 1)]
-        wanted = self._combination.wanted(embeddings, members, folds, 1 if self._share is None else self._share)
-        return embeddings, members, wanted & (_first_cause(members, len(examples)) == "")
+        wanted = self._combination.wanted(messages, members, folds, 1 if self._share is None else self._share)
+        return messages, members, wanted & (_first_cause(members, len(examples)) == "")
 
     def _combined(self, examples: Sequence[Example], folds: Integers, hear: _Hear) -> Columns:
-        embeddings, members, wanted = self._before_costly(examples, folds, hear)
+        messages, members, wanted = self._before_costly(examples, folds, hear)
         members.append(last := hear(len(members), wanted))
         if self._share is not None:
             last.pop("unreadable", None)
         down = _first_cause(members, len(examples))
-        found: dict[str, Any] = self._combination.columns(embeddings, members, folds, wanted & (down == ""))
-        return found | {REFERENCE: embeddings, DOWN: down}
+        found: dict[str, Any] = self._combination.columns(messages, members, folds, wanted & (down == ""))
+        return found | {REFERENCE: messages.embeddings, DOWN: down}
 
     def _hear(self, at: int, examples: Sequence[Example], rows: Booleans, given: Given) -> dict[str, Any]:
         name, down = self._names[at], np.full(len(rows), "", object)
