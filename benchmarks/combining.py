@@ -55,7 +55,7 @@ def _study(name: str) -> Study:
     suite = {"datasets": datasets, "models": models, "methods": ["platt"], "max_error": _MAX_ERROR}
     measured, lines, kept = measure(name, json.dumps(suite, default=str)), [_HEADINGS], dict[Cell, Figures]()
     for title, dataset in zip(_TABLES[name], (str(each["name"]) for each in datasets), strict=True):
-        found = {label: rest for label, *rest in _classifiers(name, dataset, measured)}
+        found = {each[0]: each[1:] for each in _classifiers(name, dataset, measured)}
         for place, (label, (asked, figures, certificate)) in enumerate(found.items()):
             kept[Cell(dataset, "every classifier", "as_is", label)] = figures
             accuracy, gap = figures[_ACCURACY], worsening(figures[_ACCURACY], found["Combined"][1][_ACCURACY])

@@ -97,7 +97,7 @@ class Replies:
         with FileLock(self.root / "work" / f"replies-{key}.lock"):
             if not all(map(_checked, _lines(path := self._path(key)))):
                 with replacing(path) as draft, draft.open("wb") as mended:
-                    mended.writelines(filter(_checked, _lines(path)))
+                    mended.writelines(line for line in _lines(path) if _checked(line))
             with path.open("ab") as file:
 
                 def append(lines: bytes) -> None:

@@ -90,9 +90,9 @@ def fit_combination(
         without_last = features[:, :, :-MEMBER_FEATURES], said[:-1]
         alone.append(_curves(*without_last, labels, barred))
         needs.append(np.quantile(alone[-1].judge(*without_last, barred).need, _QUANTILES))
-    stacks = (Curves(*map(np.array, zip(*each, strict=True))) for each in (together, alone))
+    with_all, without_costly = (Curves(*map(np.array, zip(*each, strict=True))) for each in (together, alone))
     mapping = [np.array(each) for each in class_of]
-    return Combination(head, bias, barred, mapping, scales, memory, held_out, *stacks, np.array(needs))
+    return Combination(head, bias, barred, mapping, scales, memory, held_out, with_all, without_costly, np.array(needs))
 
 
 def _remember(
@@ -152,7 +152,7 @@ def _logistic(features: Floats, targets: Booleans) -> Floats:
         return float(value) / len(soft), gradient / len(soft)
 
     fitted = minimise(loss, np.zeros(len(ridge)), [(None, None)] * len(ridge))
-    return np.r_[fitted[0] - fitted[1:] @ (centre / spread), fitted[1:] / spread]
+    return np.asarray(np.r_[fitted[0] - fitted[1:] @ (centre / spread), fitted[1:] / spread])
 
 
 def _spread(features: Floats) -> Floats:

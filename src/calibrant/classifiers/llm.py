@@ -54,8 +54,13 @@ class _Asked(Checkpoint):
 
     def described(self, artifacts: Artifacts) -> dict[str, Any]:
         endpoint, prompt, server = self.llm.endpoint, self.llm.prompt, self.llm.server
-        settings = {"endpoint": endpoint.url, "server_model": server.model, "prompt": prompt.fingerprint}
-        settings |= {"log_probabilities": server.gives_logprobs, "max_tokens": prompt.max_tokens}
+        settings = {
+            "endpoint": endpoint.url,
+            "server_model": server.model,
+            "prompt": prompt.fingerprint,
+            "log_probabilities": server.gives_logprobs,
+            "max_tokens": prompt.max_tokens,
+        }
         return {"model_fingerprint": self.llm.fingerprint, "settings": settings}
 
     def warnings_before(self, planning: Planning) -> Iterator[str]:
@@ -150,7 +155,7 @@ class PromptedLlm(Classifier):
                 train_columns=frozenset({"texts"}),
                 origin=Origin(answerer=AskedLlm.saved(llm, classes.names)),
                 llm=llm,
-                note=replies and replies.server(endpoint, prompt, self.logprobs),
+                note=replies.server(endpoint, prompt, self.logprobs) if replies else None,
                 warnings=notes,
             )
 

@@ -111,12 +111,12 @@ class Prompt:
     def logits(self, reply: Reply, with_chances: bool) -> Floats:
         """The logarithm of each answer's chance. What it said is the highest, and what is no label is a refusal."""
         answer, said = self._find(reply.content)
-        chances = np.zeros(len(self.answers))
+        chances: Floats = np.zeros(len(self.answers))
         if answer is not None and with_chances:
             chances = self._chances(answer, *_tokens_of(said, reply.tokens))
         else:
             chances[answer := -1 if answer is None else answer] = 1
-        logits = np.log(chances.clip(_LEAST_CHANCE))
+        logits: Floats = np.log(chances.clip(_LEAST_CHANCE))
         # The likeliest token at each step need not spell the likeliest label. The margin survives float32.
         logits[answer] = max(logits[answer], np.delete(logits, answer).max() + 1e-4)
         return logits
@@ -184,7 +184,7 @@ def _tokens_of(said: str, tokens: Sequence[Token]) -> tuple[list[Token], Token |
     whole, wanted = "".join(token.text for token in tokens), said.encode().decode("latin-1")
     if (start := whole.find(wanted, len("".join(whole.rpartition("</think>")[:2])))) < 0:
         return [], None
-    spelling, end = [], 0
+    spelling, end = list[Token](), 0
     for token in tokens:
         if end >= start + len(wanted):
             return spelling, token

@@ -217,7 +217,7 @@ class DecisionLog(LogFile):
                 chances, score = line.get("probabilities") or {}, line.get("score")
                 chances = json.loads(chances) if isinstance(chances, str) else chances
                 # A vendor that gives only probabilities answers with the likeliest label.
-                likeliest = max(chances, key=chances.get) if any(chances.values()) else None
+                likeliest = max(chances, key=lambda label: chances[label]) if any(chances.values()) else None
                 said = line.get("predicted", likeliest)
                 predicted = self._label_of(str(said or ""))
                 score = None if "score" not in line else float(score or 0) if predicted else 0.0

@@ -220,7 +220,8 @@ class Combination:
         }
         unread = [each["unreadable"] for each in members if "unreadable" in each]
         kept |= {"unreadable": np.max(unread, axis=0)} if unread else {}
-        return kept | {"logits": verdict.logits, "score": verdict.score, FOLD: folds, ASKED: asked}
+        own: dict[str, Any] = {"logits": verdict.logits, "score": verdict.score, FOLD: folds, ASKED: asked}
+        return kept | own
 
     def opinions(self, members: Sequence[MemberColumns]) -> list[Opinion]:
         return standardised(
@@ -291,7 +292,9 @@ def standardised(opinions: Sequence[Opinion], scales: Floats) -> list[Opinion]:
 
 def spread_out(columns: MemberColumns, rows: Booleans, width: int, has_score: bool) -> dict[str, Floats]:
     """A member's columns for some `rows` as columns for all, with zeros for the others. It has `width` logits."""
-    whole = {"logits": np.zeros((len(rows), width))} | ({"score": np.zeros(len(rows))} if has_score else {})
+    whole: dict[str, Floats] = {"logits": np.zeros((len(rows), width))}
+    if has_score:
+        whole["score"] = np.zeros(len(rows))
     for name in whole if rows.any() else ():
         whole[name][rows] = columns[name]
     return whole

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from calibrant.arrays import Booleans, Integers
+from calibrant.arrays import Booleans, Floats, Integers
 from calibrant.data.predictions.table import LABEL_LIKE, REFUSAL, Answer, AnswerTable, is_blank
 from calibrant.deploy.runtime.answerers import (
     DOWN,

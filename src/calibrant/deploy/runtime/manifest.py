@@ -47,8 +47,8 @@ class TableColumns:
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> Self:
-        lists = (tuple(entry[name]) for name in ("probabilities", "out_of_scope", "score_range"))
-        return cls(entry["predicted"], entry["score"], *lists, invented=entry.get("invented", 0.0))
+        lists = {name: tuple(entry[name]) for name in ("probabilities", "out_of_scope", "score_range")}
+        return cls(entry["predicted"], entry["score"], invented=entry.get("invented", 0.0), **lists)
 
 
 @dataclass(frozen=True)
