@@ -56,10 +56,11 @@ function goToSection() {
 function drawControls(page) {
   const focused = document.activeElement?.closest("#filters select, #pages a");
   let choices = page.choices;
-  filters.replaceChildren(...Object.keys(choices[0]).map((key) => {
+  filters.replaceChildren(...Object.keys(choices[0]).flatMap((key) => {
     const values = [...new Set(choices.map((choice) => choice[key]))];
     if (!values.includes(chosen[key])) chosen[key] = values[0];
     choices = choices.filter((choice) => choice[key] === chosen[key]);
+    if (values.length === 1 && values[0] === "") return [];
     return select(FILTERS[key], key, values, chosen[key], key === "eval_set" ? shiftName : String, (event) => {
       chosen[key] = event.target.value;
       draw();

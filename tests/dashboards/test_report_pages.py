@@ -4,68 +4,20 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from helpers import HOSTILE, built_once, sql
+from helpers import HOSTILE, sql
+from pages import OUT_OF_SIGHT, PHONE, choose, rows_of, settled
 
-from calibrant.dashboards.page import write_page
-from calibrant.dashboards.report import build_report
 from calibrant.storage.results.database import connect, query
 from calibrant.storage.store import Store
 
 pytestmark = pytest.mark.slow
-PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True}
-OUT_OF_SIGHT = """[...document.querySelectorAll('main :is(td, svg, pre, p, input), select')]
-    .filter(e => e.getBoundingClientRect().right > innerWidth).map(e => e.closest('article, form').id)"""
 
 
-@pytest.fixture(scope="session")
-def report_file(tmp_path_factory, busy_store):
-    def build(folder):
-        write_page(folder / "report.html", build_report(Store(busy_store)))
-
-    return built_once(tmp_path_factory, "report", build)[0] / "report.html"
-
-
-@pytest.fixture
-def opened(browser, report_file):
-    """Whatever is done on the page, it may not complain, run users' text or ask for anything."""
-
-    @contextmanager
-    def page_at(address="", **options):
-        with browser(offline=True, **options) as page:
-            complaints, requests = [], set()
-            page.on("console", lambda message: complaints.append(message.text))
-            page.on("pageerror", lambda error: complaints.append(error))
-            page.on("request", lambda request: requests.add(request.url))
-            page.goto(report_file.as_uri() + address)
-            yield settled(page)
-            assert page.evaluate("window.hacked") is None
-            assert not complaints and len(requests) == 1
-
-    return page_at
-
-
-def settled(page):
-    page.wait_for_selector("main[aria-busy=false]", timeout=120_000)
-    return page
-
-
-def choose(page, name, value):
-    page.select_option(f"#filters [name={name}]", value)
-    settled(page)
-
-
-def rows_of(page, block):
-    return page.locator(f"#{block} tbody tr").evaluate_all(
-        "rows => rows.map(row => Object.fromEntries([...row.cells].map(c => [c.dataset.heading, c.textContent])))"
-    )
-
-
-def test_it_opens_with_the_answers_and_shows_the_stored_figures(opened, busy_store):
-    with opened() as page:
+def test_it_opens_with_the_answers_and_shows_the_stored_figures(opened, busy_report, busy_store):
+    with opened(busy_report) as page:
         assert page.input_value("#filters [name=suite]") == HOSTILE
         for block in ("overview", "leaderboard", "mistakes", "two-runs", "problems"):
             assert HOSTILE in page.inner_text(f"#{block}"), block
@@ -91,8 +43,8 @@ def test_it_opens_with_the_answers_and_shows_the_stored_figures(opened, busy_sto
             }
 
 
-def test_blocks_stay_in_place_and_the_address_keeps_the_filters(opened):
-    with opened("#suite=tiny&section=mistakes") as page:
+def test_blocks_stay_in_place_and_the_address_keeps_the_filters(opened, busy_report):
+    with opened(busy_report, "#suite=tiny&section=mistakes") as page:
         page.evaluate("document.getElementById('mistakes').scrollIntoView()")
         place = "[Math.round(mistakes.getBoundingClientRect().top), document.querySelectorAll('article, nav a').length]"
         before = page.evaluate(place)
@@ -105,8 +57,8 @@ def test_blocks_stay_in_place_and_the_address_keeps_the_filters(opened):
         assert [settled(page).input_value(f"[name={name}]") for name in ("suite", "eval_set")] == ["tiny", "traffic"]
 
 
-def test_each_blocks_command_gives_its_rows(opened, busy_store):
-    with opened("#eval_set=traffic") as page, connect(Store(busy_store)) as connection:
+def test_each_blocks_command_gives_its_rows(opened, busy_report, busy_store):
+    with opened(busy_report, "#eval_set=traffic") as page, connect(Store(busy_store)) as connection:
         commands = {}
         for title in ("Runs", "Monitoring"):
             page.get_by_role("link", name=title, exact=True).click()
@@ -124,9 +76,9 @@ def test_each_blocks_command_gives_its_rows(opened, busy_store):
 
 
 @pytest.mark.parametrize("suite", ["tiny", "bot"])
-def test_the_explorer_agrees_with_each_certificate_and_promises_nothing_else(opened, busy_store, suite):
+def test_the_explorer_agrees_with_each_certificate_and_promises_nothing_else(opened, busy_report, busy_store, suite):
     certified = sql(busy_store, "FROM certificates WHERE suite = ? AND certified ORDER BY max_error DESC", suite)
-    with opened(f"#suite={suite}") as page:
+    with opened(busy_report, f"#suite={suite}") as page:
         for row in {row["accept_at"]: row for row in certified}.values():
             page.get_by_role("button", name=f"Certified at {100 * row['max_error']:g}%").click()
             shares = [float(line["Share %"]) for line in rows_of(page, "explorer")]
@@ -142,8 +94,8 @@ def test_the_explorer_agrees_with_each_certificate_and_promises_nothing_else(ope
         assert {line["Out of scope %"] for line in rows_of(page, "explorer")} <= {"0.0", "–"}
 
 
-def test_on_a_phone_everything_is_in_reach(opened):
-    with opened(**PHONE) as page:
+def test_on_a_phone_everything_is_in_reach(opened, busy_report):
+    with opened(busy_report, **PHONE) as page:
         assert page.evaluate(OUT_OF_SIGHT) == []
         for size in ({"width": 800, "height": 390}, PHONE["viewport"]):
             page.set_viewport_size(size)
@@ -157,8 +109,8 @@ def test_on_a_phone_everything_is_in_reach(opened):
         assert settled(page).evaluate(OUT_OF_SIGHT) == []
 
 
-def test_every_chart_answers_the_mouse_and_the_keyboard(opened):
-    with opened() as page:
+def test_every_chart_answers_the_mouse_and_the_keyboard(opened, busy_report):
+    with opened(busy_report) as page:
         charts = page.locator(".plot").all()
         assert len(charts) == 10
         for chart in charts:
@@ -170,9 +122,9 @@ def test_every_chart_answers_the_mouse_and_the_keyboard(opened):
             assert chart.locator(".readout").inner_text() != first
 
 
-def test_the_monitoring_page(opened, busy_store):
+def test_the_monitoring_page(opened, busy_report, busy_store):
     windows = sql(busy_store, "FROM monitor_windows ORDER BY starts_at DESC")
-    with opened("#page=Monitoring") as page:
+    with opened(busy_report, "#page=Monitoring") as page:
         assert "Alarm: 2026-W13" in page.inner_text("#status") and "cruise" in rows_of(page, "groups")[0]["Examples"]
         assert [
             (row["Window"], row["Status"].lower(), row["Accuracy %"].split()[0]) for row in rows_of(page, "windows")
@@ -190,13 +142,13 @@ def test_the_monitoring_page(opened, busy_store):
         assert "OK: 2026-W10" in page.inner_text("#status")
 
 
-def test_section_links_scroll_inside_a_frame_like_mlflows(browser, report_file):
-    with browser(offline=True) as page:
+def test_section_links_scroll_inside_a_frame_like_mlflows(chromium, busy_report):
+    with chromium.new_page(offline=True) as page:
         page.set_content("<iframe sandbox='allow-scripts' width=1000 height=600></iframe>")
         show = (
             "html => document.querySelector('iframe').src = URL.createObjectURL(new Blob([html], {type: 'text/html'}))"
         )
-        page.evaluate(show, report_file.read_text())
+        page.evaluate(show, busy_report.read_text())
         frame = page.frame_locator("iframe")
         frame.locator("main[aria-busy=false]").wait_for(timeout=120_000)
         frame.get_by_role("link", name="Mistakes").click()
