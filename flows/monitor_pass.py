@@ -15,7 +15,15 @@ from calibrant.monitoring.audit import AuditFigures, Outcome, read_outcomes
 from calibrant.monitoring.logs import LogFormat, Logs, read_logs
 from calibrant.monitoring.sheets import check_new_folder, write_sheets
 from calibrant.monitoring.times import NO_TIME, PERIODS, Span, period_for, spans, start_of, zone_named
-from calibrant.monitoring.verdicts import ALARM, ASKS_FOR_AUDIT, FEWEST_MESSAGES, UNJUDGED, Now
+from calibrant.monitoring.verdicts import (
+    ALARM,
+    ASKS_FOR_AUDIT,
+    FEWEST_MESSAGES,
+    UNJUDGED,
+    Now,
+    audit_in_words,
+    pooled_audit,
+)
 from calibrant.monitoring.windows import MonitoredExport, Window
 from calibrant.storage.artifacts import Ref
 from calibrant.storage.replies import Replies
@@ -97,7 +105,7 @@ def run_pass(
         for found in export.assess(logs, fresh, not options.no_texts):
             name = found.window.export_id, found.window.span.name
             rows.append(monitor_results.window_row(found) | _about(export, options, name[0]))
-            rows[-1] |= {"key": keys[name], "every": every}
+            rows[-1] |= {"key": keys[name], "every": every, "served": logs.are_served}
             groups += [row | {"key": keys[name]} for row in monitor_results.group_rows(found)]
             # Before they are recorded, so that a crash can repeat an alarm but not lose one.
             was = stored.get(name, {})
@@ -240,12 +248,8 @@ def _findings(
     now = Now.of([*(row for row in earlier if row["starts_at"] < start), *own, *later])
     if later:
         notes.append(f"warning: this export has served nothing since {later[0]['window']}; give the one that has.")
-    if (last := max(own, key=lambda row: row["pooled_labelled"] or 0))["pooled_accepted_error"] is not None:
-        error, low, high = (last[f"pooled_accepted_error{end}"] for end in ("", "_low", "_high"))
-        notes.append(
-            f"Measured on {last['pooled_labelled']:,} labelled messages of all windows: {error:.1%} of the accepted "
-            f"are wrong ({low:.1%} to {high:.1%}, however often one looks)."
-        )
+    if audit := pooled_audit(own):
+        notes.append(audit_in_words(audit))
     notes.append(f"Now: {now}.")
     if ASKS_FOR_AUDIT in now.latest["reason"] and not options.to_label:
         began = now.since["starts_at"] and now.since["starts_at"].astimezone(zone_named(options.form.timezone))

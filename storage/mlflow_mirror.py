@@ -1,5 +1,6 @@
 """MLflow as a mirror of the results: a parent run for each run of a suite, and a child for each new cell."""
 
+import glob
 import json
 import os
 import re
@@ -17,6 +18,7 @@ from calibrant.errors import RunError
 from calibrant.hashing import key_of
 from calibrant.storage.files import sqlite_uri
 from calibrant.storage.results.database import connect_to_runs, query
+from calibrant.storage.results.result_files import check_table
 from calibrant.storage.runs.live import LiveRun
 from calibrant.storage.store import Store
 
@@ -40,6 +42,13 @@ SELECT c.*, k.settings AS recipe FROM cell_history c LEFT JOIN stored.checkpoint
   ON (k.run_id, k.dataset, k.model, k.training, k.seed) = (c.run_id, c.dataset, c.model, c.training, c.seed)
  AND coalesce(k.split_seed = c.split_seed, true)
 WHERE c.run_id = ?"""
+_MARKS = {"regression": "regressed: ", "unsettled": "unsettled: "}
+_MAIN_FIGURES = """
+SELECT eval_set || '/' || metric AS name, value FROM stored.figures
+WHERE run_id = ? AND cell = ? AND noise IS NULL AND metric IN ('accuracy', 'ece', 'auroc')"""
+_STRICTEST = """
+FROM (SELECT unnest(['max_error', 'accepted']) AS name, unnest([max_error, test_accepted]) AS value
+      FROM (FROM read_parquet(?) WHERE certified ORDER BY max_error LIMIT 1)) WHERE value IS NOT NULL"""
 _OTHER_RUNS = """
 SELECT run_id, list(cell) AS cells FROM runs JOIN stored.cells USING (run_id)
 WHERE suite = ? AND run_id <> ? GROUP BY run_id, started_at ORDER BY started_at"""
@@ -183,13 +192,32 @@ def _mirror(client: Any, store: Store, connection: Any, run: dict[str, Any]) -> 
     children = _children(connection, run_id)
     copied = _copied_before(client, experiment, connection, run, children)
     about = {key: run[key] for key in ("suite", "code_version", "device")} | json.loads(run["libraries"])
-    parent = create(f"{run['suite']} {run_id}", _parent_tags(store, connection, run_id, copied), about, [])
+    choices, figures = _choices(store, connection, run_id)
+    kinds = {row["kind"] for row in query(connection, "FROM problems WHERE run_id = ?", run_id)}
+    # The list shows only the start of a name.
+    name = "".join([*[mark for kind, mark in _MARKS.items() if kind in kinds][:1], f"{run['suite']} {run_id}"])
+    parent = create(name, _parent_tags(store, connection, run_id, copied), about | choices, figures)
     fresh = [content for content in children if content not in copied]
     for done, content in enumerate(fresh):
         yield done / len(fresh)
         child, tags = children[content], {"mlflow.parentRunId": parent, _CONTENT_TAG: content}
         client.set_terminated(create(child.name, tags, child.parameters, child.metrics), "FINISHED", ended)
-    client.set_terminated(parent, _STATUS.get(run["status"], "KILLED"), ended)
+    client.set_terminated(parent, "FAILED" if "regression" in kinds else _STATUS.get(run["status"], "KILLED"), ended)
+
+
+def _choices(store: Store, connection: Any, run_id: str) -> tuple[dict[str, str], list[tuple[str, float, int]]]:
+    """Each model's chosen method as a parameter, and its main figures and strictest certificate as metrics."""
+    advised = query(connection, "FROM stored.advised_history WHERE run_id = ?", run_id)
+    files = {path.stem: path for path in check_table(store, "certificates", {row["cell"] for row in advised}).sound}
+    parameters, metrics = {}, []
+    for row in advised:
+        prefix = f"chosen/{row['dataset']}/{row['model']}" if advised[1:] else "chosen"
+        parameters[f"{prefix}/method"] = row["series"]
+        figures = query(connection, _MAIN_FIGURES, run_id, row["cell"])
+        if path := files.get(row["cell"]):
+            figures += query(connection, _STRICTEST, glob.escape(str(path)))
+        metrics += [(f"{prefix}/{each['name']}", each["value"], 0) for each in figures]
+    return parameters, metrics
 
 
 def _parent_tags(store: Store, connection: Any, run_id: str, copied: dict[str, str]) -> dict[str, str]:

@@ -5,14 +5,16 @@ It is served with calibrant-runtime too, so what only logging needs is imported 
 
 import os
 import tempfile
-from dataclasses import asdict
+import warnings
+from dataclasses import asdict, fields
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from types import NoneType
+from typing import TYPE_CHECKING, Any, get_args
 
 from calibrant.deploy.runtime.llm import LLM
 from calibrant.deploy.runtime.manifest import Manifest
-from calibrant.deploy.runtime.predictor import Predictor
+from calibrant.deploy.runtime.predictor import Prediction, Predictor
 from calibrant.deploy.runtime.wheel import LLM_REQUIREMENTS, write_wheel
 from calibrant.errors import RunError, one_line, without_secrets
 
@@ -41,11 +43,33 @@ def _log(store: "Store", folder: Path) -> tuple[str, str]:
     with FileLock(store.work / "mlflow.lock"), tempfile.TemporaryDirectory() as scratch:
         experiment = experiment_for(open_client(store), store, "exports")
         mlflow.set_tracking_uri(tracking)
-        with mlflow.start_run(experiment_id=experiment, run_name=folder.name):
+        with mlflow.start_run(experiment_id=experiment, run_name=folder.name), warnings.catch_warnings():
+            # An example would be a user's message.
+            warnings.filterwarnings("ignore", ".*An input example was not provided")
             logged = mlflow.pyfunc.log_model(
-                name="calibrant", loader_module=__name__, data_path=str(folder), **_environment(folder, Path(scratch))
+                name="calibrant",
+                loader_module=__name__,
+                data_path=str(folder),
+                signature=_signature(),
+                **_environment(folder, Path(scratch)),
             )
     return without_secrets(tracking), logged.model_uri
+
+
+def _signature() -> Any:
+    """Of the answers alone. MLflow enforces a schema of inputs, and none lets both a list of texts and a table pass."""
+    from mlflow.models import ModelSignature
+    from mlflow.types.schema import Array, ColSpec, DataType, Object, Property, Schema
+
+    text, number, flag = DataType.string, DataType.double, DataType.boolean
+    neighbour = Object([Property("row", DataType.long), Property("label", text), Property("text", text, False)])
+    kinds: dict[str, Any] = {"label": text, "confidence": number, "distance": number, "decision": text}
+    kinds |= {"nearest": Array(neighbour), "in_scope": number, "options": Array(text), "certified": flag}
+    kinds |= {"unreadable": flag, "export": text, "down": text}
+    columns: list[Any] = [
+        ColSpec(kinds[each.name], each.name, NoneType not in get_args(each.type)) for each in fields(Prediction)
+    ]
+    return ModelSignature(outputs=Schema(columns))
 
 
 def _environment(folder: Path, scratch: Path) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The monitor's windows and groups, in the result tables and in MLflow."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -10,9 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock
 
+from calibrant.hashing import key_of
 from calibrant.monitoring.audit import AuditFigures, Outcome
 from calibrant.monitoring.estimate import Interval
-from calibrant.monitoring.verdicts import without_words
+from calibrant.monitoring.verdicts import ALARM, OK, UNJUDGED, Now, without_words
 from calibrant.monitoring.windows import Assessment
 from calibrant.storage.mlflow_mirror import experiment_for, open_client
 from calibrant.storage.results.database import connect_to_runs, query
@@ -23,7 +24,10 @@ from calibrant.storage.store import Store
 Row = dict[str, Any]
 
 _KEY_TAG = "calibrant.window"
-_NOTE_TAG = "mlflow.note.content"
+_SERIES_TAG = "calibrant.series"
+_NOTE_TAG, _PARENT_TAG = "mlflow.note.content", "mlflow.parentRunId"
+# As in Prefect, nothing is green that was not examined.
+_RUN_STATUS = {ALARM: "FAILED", UNJUDGED: "KILLED"}
 _PARAMETERS = ("export", "export_id", "logs", "source", "every", "timezone")
 _PENDING = "unmirrored-windows"
 _WORDS_KEPT_FOR = timedelta(days=30)
@@ -163,16 +167,22 @@ def mirror_windows(store: Store) -> None:
             client = open_client(store)
             experiment = experiment_for(client, store, f"monitor-{name}")
             wanted = {row["key"]: row for row in windows if Path(row["export"]).name == name}
-            for run in client.search_runs([experiment], max_results=50_000):
-                key, note = run.data.tags.get(_KEY_TAG), run.data.tags.get(_NOTE_TAG, "")
-                # Release 0.2 sent a topic's words.
-                if key in ours and note != without_words(note):
-                    client.set_tag(run.info.run_id, _NOTE_TAG, without_words(note))
+            runs = client.search_runs([experiment], max_results=50_000)
+            parents = _mirror_series(client, experiment, runs, list(wanted.values()))
+            for run in runs:
+                tags, run_id = run.data.tags, run.info.run_id
                 # A team's server also has the windows of other stores.
-                if key in ours and (run.info.status != "FINISHED" or wanted.pop(key, None) is None):
-                    client.delete_run(run.info.run_id)
+                if (key := tags.get(_KEY_TAG)) not in ours:
+                    continue
+                # Release 0.2 sent a topic's words, and gave a window no parent.
+                if (note := tags.get(_NOTE_TAG, "")) != without_words(note):
+                    client.set_tag(run_id, _NOTE_TAG, without_words(note))
+                if run.info.status != "RUNNING" and _PARENT_TAG in tags and key in wanted:
+                    del wanted[key]
+                else:
+                    client.delete_run(run_id)
             for row in wanted.values():
-                _mirror(client, experiment, row, store)
+                _mirror(client, experiment, parents[_series_of(row)], row, store)
         (store.work / _PENDING).unlink()
 
 
@@ -182,20 +192,43 @@ def outside_reason(window: Row, store: Store) -> str:
     return f"{reason}; see the view monitor_groups in {store.root}" if "a topic" in reason else reason
 
 
-def _mirror(client: Any, experiment: str, row: Row, store: Store) -> None:
+def _series_of(window: Row) -> str:
+    return key_of([window[name] for name in ("export_id", "source", "every", "timezone")])
+
+
+def _mirror_series(client: Any, experiment: str, runs: Sequence[Any], windows: Sequence[Row]) -> dict[str, str]:
+    """A parent for each export, source and length of window, which says how they stand now. Returns their ids."""
+    parents = {run.data.tags[_SERIES_TAG]: run.info.run_id for run in runs if _SERIES_TAG in run.data.tags}
+    for series in dict.fromkeys(map(_series_of, windows)):
+        now = Now.of([row for row in windows if _series_of(row) == series])
+        row = now.latest
+        if series not in parents:
+            parents[series] = client.create_run(experiment, _moment(now.since), {_SERIES_TAG: series}).info.run_id
+        period = f"by {row['every']}" if row["every"] else "without times"
+        name = f"{period}: {now} ({Path(row['source']).name}, export {row['export_id']})"
+        client.update_run(parents[series], _RUN_STATUS.get(now.status, "FINISHED"), name)
+    return parents
+
+
+def _mirror(client: Any, experiment: str, parent: str, row: Row, store: Store) -> None:
     from mlflow.entities import Metric, Param
 
-    moment = int((row["starts_at"] or row["recorded_at"]).replace(tzinfo=UTC).timestamp() * 1000)
-    tags = {_KEY_TAG: row["key"], "calibrant.status": row["status"], _NOTE_TAG: outside_reason(row, store)}
-    run = client.create_run(experiment, moment, tags, row["window"]).info.run_id
-    figures = {name: value for name, value in row.items() if isinstance(value, int | float)}
+    moment, status = _moment(row), row["status"]
+    tags = {_KEY_TAG: row["key"], "calibrant.status": status, _NOTE_TAG: outside_reason(row, store)}
+    name = row["window"] if status == OK else f"{status}: {row['window']}"
+    run = client.create_run(experiment, moment, tags | {_PARENT_TAG: parent}, name).info.run_id
+    figures = {name: value for name, value in row.items() if type(value) in (int, float)}
     metrics = [
         Metric(f"estimated_{name}" if name.startswith(ESTIMATED) else name, value, moment, 0)
         for name, value in figures.items()
     ]
     about = [Param(name, row[name][:500]) for name in _PARAMETERS if row[name]]
     client.log_batch(run, metrics, about)
-    client.set_terminated(run, "FINISHED", moment)
+    client.set_terminated(run, _RUN_STATUS.get(status, "FINISHED"), moment)
+
+
+def _moment(window: Mapping[str, Any]) -> int:
+    return int((window["starts_at"] or window["recorded_at"]).replace(tzinfo=UTC).timestamp() * 1000)
 
 
 def _with_ends(name: str, interval: Interval | None) -> Row:

@@ -89,7 +89,7 @@ RUN_TABLES = {
         f"window n:int status reason {_with_intervals(*ESTIMATED)} max_error:real labelled:int "
         f"{_with_intervals(*(f'measured_{name}' for name in MEASURED))} starts_at:time every timezone export export_id "
         "logs key run_id recorded_at:time source unreadable:int pooled_labelled:int "
-        f"{_with_intervals('pooled_accepted_error')}"
+        f"{_with_intervals('pooled_accepted_error')} served:bool"
     ),
     "monitor_labels": _schema(
         "export_id source row_key sent_at:time is_accepted:bool is_right:bool is_out_of_scope:bool run_id "

@@ -334,7 +334,7 @@ def test_the_command_reaches_prefect_and_mlflow(bot, prefect_env, tmp_path):
 
     assert sorted(event["payload"]["window"] for event in wait_until(alarms, pause=1)) == ["2026-W12", "2026-W13"]
     client = open_client(Store(tmp_path / "store"))
-    runs = client.search_runs([client.get_experiment_by_name("monitor-bot").experiment_id])
+    runs = client.search_runs([client.get_experiment_by_name("monitor-bot").experiment_id], "metrics.n > 0")
     assert sorted(run.data.metrics["n"] for run in runs) == [600, 600, 600, 601]
     assert "a topic near" in str(runs) and "monitor_groups" in str(runs) and "cruise" not in str(runs)
 

@@ -98,6 +98,11 @@ class Logs:
         # The lines that cannot be read, of files that have no other.
         self.unplaced = 0
 
+    @property
+    def are_served(self) -> bool:
+        """Whether they are decision logs, which say what an export served. A table's messages are answered now."""
+        return not any(isinstance(file, MessageTable) for file in self._files)
+
     def scan(self, first: int = NO_TIME, last: int = _EVER) -> Iterator[Entries]:
         """The entries with these times, some at a time. Those of lines that are no messages are among them."""
         return (entries for chunk in self._chunks if len(entries := chunk.between(first, last)))

@@ -194,3 +194,17 @@ class Now(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.status} since {self.since['window']}" if self.since["starts_at"] else self.status
+
+
+def pooled_audit(windows: Sequence[Mapping[str, Any]]) -> Mapping[str, Any] | None:
+    """Of one export's rows of `monitor_windows`, that whose pooled figures have the most labels, if it has an error."""
+    fullest = max(windows, key=lambda row: row["pooled_labelled"] or 0)
+    return None if fullest["pooled_accepted_error"] is None else fullest
+
+
+def audit_in_words(audit: Mapping[str, Any]) -> str:
+    error, low, high = (audit[f"pooled_accepted_error{end}"] for end in ("", "_low", "_high"))
+    return (
+        f"Measured on {audit['pooled_labelled']:,} labelled messages of all windows: {error:.1%} of the accepted "
+        f"are wrong ({low:.1%} to {high:.1%}, however often one looks)."
+    )

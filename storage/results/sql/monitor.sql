@@ -25,3 +25,13 @@ CREATE OR REPLACE VIEW monitor_labels AS
 SELECT * REPLACE (sent_at AT TIME ZONE 'UTC' AS sent_at, recorded_at AT TIME ZONE 'UTC' AS recorded_at)
 FROM stored.monitor_labels
 QUALIFY row_number() OVER (PARTITION BY export_id, source, row_key ORDER BY recorded_at DESC) = 1;
+
+-- Logs without times cannot tell which export came last, so there it is the one of the last pass.
+CREATE OR REPLACE VIEW monitor_exports AS
+SELECT source, every, timezone, export_id, arg_max(export, (export <> export_id, recorded_at)) AS export,
+       first("window" ORDER BY starts_at NULLS LAST) AS first_window,
+       first("window" ORDER BY starts_at DESC NULLS LAST) AS last_window, min(starts_at) AS starts_at,
+       sum(n)::BIGINT AS n, max(max_error) AS max_error, bool_and(served) AS served,
+       rank() OVER (PARTITION BY source, every, timezone
+                    ORDER BY max(starts_at) DESC NULLS LAST, if(every IS NULL, max(recorded_at), NULL) DESC) = 1 AS is_latest
+FROM monitor_windows GROUP BY source, every, timezone, export_id;

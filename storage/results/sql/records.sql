@@ -149,9 +149,13 @@ SELECT * FROM cells WHERE NOT ablation
 QUALIFY rank() OVER (PARTITION BY run_id, dataset, model, training ORDER BY split_seed, seed) = 1;
 
 -- The method to use. Each way of training chooses its own, so this is the best of those on validation rows.
+CREATE OR REPLACE VIEW stored.advised_history AS
+FROM (FROM cell_history WHERE NOT ablation
+      QUALIFY rank() OVER (PARTITION BY run_id, dataset, model, training ORDER BY split_seed, seed) = 1)
+WHERE chosen QUALIFY row_number() OVER (PARTITION BY run_id, dataset, model ORDER BY choice_loss, series) = 1;
+
 CREATE OR REPLACE VIEW stored.advised AS
-SELECT * FROM featured_cells WHERE chosen
-QUALIFY row_number() OVER (PARTITION BY suite, dataset, model ORDER BY choice_loss, series) = 1;
+FROM stored.advised_history WHERE run_id IN (SELECT run_id FROM latest_runs);
 
 -- The chosen method of each combination that has a costly member, for each share of `ask`.
 CREATE OR REPLACE VIEW stored.asking AS
