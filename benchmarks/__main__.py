@@ -22,6 +22,7 @@ _STAGES = {
     "fitting": "fitting",
     "serving": "serving",
     "shipping": "shipping",
+    "latency": "shipping",
     "hosting": "hosting",
     "grid": "pipelines",
     "short_job": "pipelines",

@@ -15,6 +15,7 @@ import calibrant
 from benchmarks.processes import run_suite
 from benchmarks.setting import MINILM, Setting
 from benchmarks.timing import Line, timed
+from calibrant.deploy.runtime.predictor import Predictor
 from calibrant.deploy.runtime.wheel import write_wheel
 
 _MESSAGES = 300
@@ -38,13 +39,34 @@ def shipping(setting: Setting) -> Iterator[Line]:
     conversion = calibrant.export("latest", int8, runtime="onnx-int8", store=store).conversion
     calibrant.export("latest", stock, store=store)
     assert conversion is not None
-    texts = [text for (text,) in setting.corpus("clinc").test.at_most(_MESSAGES, 0).examples]
-    bot, pipeline = calibrant.load(int8), transformers.pipeline("text-classification", str(stock / "model"))
-    ours, theirs = _one_at_a_time(texts, lambda text: bot.predict([text]), pipeline)
-    stage = "One message in int8, with its decision"
-    yield Line.ratio(stage, "A transformers pipeline, for the label alone", ours, theirs)
+    texts, stage = _messages(setting), "One message in int8, with its decision"
+    pipeline = transformers.pipeline("text-classification", str(stock / "model"))
+    yield _against_pipeline(stage, texts, calibrant.load(int8), pipeline)
     yield Line(stage, "The torch export", "", " ".join(conversion.described()))
     yield from _light_runtime(setting.scratch, int8, texts)
+
+
+def latency(setting: Setting) -> Iterator[Line]:
+    """The first row of `shipping`, with a head in the place of fine-tuning. Its signals and rows are the same."""
+    dataset = {"name": "clinc", "limit": {"train": 7500, "validation": 600, "test": _MESSAGES}}
+    suite = {"datasets": [dataset], "models": [{"id": MINILM, "finetune": "head"}], "methods": ["dac_plus"]}
+    run_suite(setting, "store", suite | {"ood_sources": ["own"], "noise": {}, "oos_rate": 0.22, "resamples": 20})
+    int8 = setting.scratch / "int8"
+    calibrant.export("latest", int8, runtime="onnx-int8", accept_at=0.9, store=setting.scratch / "store")
+    bot = calibrant.load(int8)
+    # Its own head is untrained, which takes no less time.
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(MINILM, num_labels=len(bot.label_names))
+    pipeline = transformers.pipeline("text-classification", model, tokenizer=MINILM)
+    yield _against_pipeline("One message in int8 under a head, with its decision", _messages(setting), bot, pipeline)
+
+
+def _messages(setting: Setting) -> list[str]:
+    return [text for (text,) in setting.corpus("clinc").test.at_most(_MESSAGES, 0).examples]
+
+
+def _against_pipeline(stage: str, texts: list[str], bot: Predictor, pipeline: Callable[[str], object]) -> Line:
+    ours, theirs = _one_at_a_time(texts, lambda text: bot.predict([text]), pipeline)
+    return Line.ratio(stage, "A transformers pipeline, for the label alone", ours, theirs)
 
 
 def _one_at_a_time(texts: list[str], *rivals: Callable[[str], object]) -> list[float]:
