@@ -11,7 +11,7 @@ import numpy as np
 from calibrant.deploy.runtime.manifest import SavedModel
 from calibrant.hashing import key_of
 from calibrant.models.checkpoints.source import ModelSource, inspect_encoder
-from calibrant.models.formats import ENCODER, FLAGS, Model, ModelFormat, ModelRecord, open_model
+from calibrant.models.formats import ENCODER, FLAGS, HEAD, Model, ModelFormat, ModelRecord, open_model
 from calibrant.models.recipe import Precision
 from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.storage.runs.run_outputs import write_outputs
@@ -50,6 +50,11 @@ class PlannedModel:
         """How a run's record names it."""
         trained = self.trained.key if self.trained else None
         return SavedModel(self.source.location, self._record(self.source.fingerprint), trained, self.source.commit)
+
+    def embeds_as(self, encoder: "PlannedModel") -> bool:
+        """Whether it is a head on `encoder` that reads texts alike. Its embeddings then point the same way."""
+        ours, its = ((each.source.fingerprint, each.max_length, each.prefix) for each in (self, encoder))
+        return self.format == HEAD and ours == its
 
     def folder(self, artifacts: Artifacts) -> Path:
         return artifacts.path(self.trained) if self.trained else self.source.unchanged_folder()

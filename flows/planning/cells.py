@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -61,7 +62,7 @@ class PlannedCheckpoint:
         encoder = suite.reference_encoder if is_stated else checkpoint.default_reference_encoder
         has_texts = "texts" in checkpoint.columns
         encoder = suite.at_commit(encoder) if encoder and has_texts else None
-        self.reference = planning.once(PlannedModel.encoder, encoder) if encoder else None
+        self.reference = checkpoint.embedder(planning.once(PlannedModel.encoder, encoder)) if encoder else None
         self._asked = Spec(**{key: getattr(suite, key) for key in Spec.ASKED if hasattr(suite, key)})
         self._scoring = Scoring(suite.oos_rate, suite.ece_bins, suite.resamples, tuple(suite.metrics))
 
@@ -121,10 +122,23 @@ class PlannedCheckpoint:
         asked = grid.ood_sources or self.data.spec.ood_sources or self._suite.ood_sources
         return self.data.ood_sources(asked if self.checkpoint.answers_new_texts else [OWN])
 
+    def _ood_sample(self, source: str, size: int) -> tuple[int, dict[str, TextSet]]:
+        grids = [grid for grid in self._grids if source in self._sources(grid)]
+        largest = max(max(grid.ood_sizes or self._suite.ood_sizes) for grid in grids)
+        return self.data.ood_sample(source, size, largest)
+
+    @cached_property
+    def _grids(self) -> list[Ablation]:
+        """The main one, and the ablations that are for this dataset and way of training."""
+        dataset, training = self.data.spec.name, self._training
+        trained_as = {self.checkpoint.training, *([training.family(training.swept)] if training else [])}
+        grids = [grid for grid in (MAIN_GRID, *self._suite.ablations) if dataset in (grid.datasets or [dataset])]
+        return [grid for grid in grids if not trained_as.isdisjoint(grid.training or trained_as)]
+
     def _default_sources(self) -> Iterator[StoredRows]:
         for source in self._sources(MAIN_GRID):
             try:
-                blocks = self.data.ood_sample(source, max(self._suite.ood_sizes))[1]
+                blocks = self._ood_sample(source, max(self._suite.ood_sizes))[1]
             except UnavailableError:
                 continue
             yield from (self._stored(name, texts) for name, texts in blocks.items())
@@ -155,12 +169,9 @@ class PlannedCheckpoint:
 
     def _cells(self) -> Iterator[Cell]:
         suite, dataset = self._suite, self.data.spec.name
-        are_stated, training = "methods" in suite.model_fields_set, self._training
-        trained_as = {self.checkpoint.training, *([training.family(training.swept)] if training else [])}
+        are_stated = "methods" in suite.model_fields_set
         own_defaults = [] if are_stated else list(map(MethodSpec.model_validate, self.checkpoint.default_methods or ()))
-        for grid in (MAIN_GRID, *suite.ablations):
-            if dataset not in (grid.datasets or [dataset]) or trained_as.isdisjoint(grid.training or trained_as):
-                continue
+        for grid in self._grids:
             for method in variants_of(grid.methods or own_defaults or suite.methods):
                 unfitted = Spec(method.name).unfitted(self.outputs.columns, self.outputs.sampling.is_traffic)
                 sources = self._sources(grid) if unfitted.ood_rows != "unused" else []
@@ -183,7 +194,7 @@ class PlannedCheckpoint:
         self, method: MethodSpec, distance: DistanceSpec | None, sample: tuple[str, int] | None, is_ablation: bool
     ) -> Cell:
         source = sample[0] if sample else None
-        size, blocks = self.data.ood_sample(*sample) if sample else (None, {})
+        size, blocks = self._ood_sample(*sample) if sample else (None, {})
         spec = replace(
             self._asked,
             method=method.name,

@@ -81,7 +81,9 @@ def key_changes(mine: RunTables, my_artifacts: Artifacts, theirs: RunTables, the
     for row in theirs.query(_RECORDED):
         outputs = CheckpointRecord.from_json(row["record"]).outputs
         sets, answerer = outputs.sets, outputs.origin.answerer
-        unaffected |= {rows.reference for rows in sets if rows.reference}
+        # A head that serves as the reference encoder goes with its weights.
+        is_stock = not (outputs.origin.reference and outputs.origin.reference.artifact)
+        unaffected |= {rows.reference for rows in sets if rows.reference and is_stock}
         made = {rows.outputs for rows in sets} | {Ref("cell", cell) for cell in row["cells"]}
         # A combination's fit goes with its members' weights.
         made |= {Ref(*answerer.artifact)} if answerer and answerer.members and answerer.artifact else set()

@@ -104,9 +104,10 @@ class RunOutputs:
 
     def located_origin(self, artifacts: Artifacts) -> Origin:
         """The origin with its files' present folders. The record has only their artifacts, since a store may move."""
-        model, answerer = self.origin.model, self.origin.answerer
-        answerer = answerer and located(answerer, artifacts)
-        return replace(self.origin, model=model and _located_model(model, artifacts), answerer=answerer)
+        origin = self.origin
+        model, reference = (each and _located_model(each, artifacts) for each in (origin.model, origin.reference))
+        answerer = origin.answerer and located(origin.answerer, artifacts)
+        return replace(origin, model=model, reference=reference, answerer=answerer)
 
     def open(self, artifacts: Artifacts, device: str = "cpu") -> OutputSource:
         """A column or a signal that the store lacks is computed when it is asked for. Damage then raises RunError."""
@@ -226,15 +227,15 @@ class _ColumnReader:
             return []
 
     def _open(self, is_reference: bool) -> Model:
-        saved = self._run.origin.reference if is_reference else self._run.located_origin(self._artifacts).model
+        saved = self._run.origin.reference if is_reference else self._run.origin.model
         if saved is None and self._run.origin.answerer:
             raise InputError("this method needs rows that the run did not score; add it to the suite's methods")
         if saved is None:
             raise InputError("the store no longer has the run's outputs; run its suite again")
-        return saved.open()
+        return _located_model(saved, self._artifacts).open()
 
     def _embed(self, rows: StoredRows, column: str, folder: Path) -> dict[str, Any]:
-        is_reference = column == REFERENCE and rows.reference is not None
+        is_reference = rows.artifact_with(column) != rows.outputs
         model, examples = self._model(is_reference=is_reference), rows.texts.read(self._artifacts).examples
         _log.warning("Embedding %d rows (%s) that the run's own methods did not need", len(examples), rows.name)
         return write_outputs(model.chunks(examples, lambda _: None), len(examples), "cpu", folder)

@@ -24,6 +24,7 @@ from calibrant.storage.runs.run_outputs import StoredRows
 from calibrant.storage.texts import TextSet
 from calibrant.suites.parts import Location, Name, Several, Sweepable
 from calibrant.suites.sweeps import with_settings
+from calibrant.tasks.embed import PlannedModel
 from calibrant.tasks.prepare import StoreOutputs
 from calibrant.tasks.step import Step
 
@@ -178,6 +179,10 @@ class Checkpoint(ABC):
         """How its validation rows came about, which decides whether they can carry a certificate."""
         may_have_trained = self.trained_elsewhere and self.data.corpus.is_cut_from_train
         return replace(self.data.sampling, may_have_trained=may_have_trained)
+
+    def embedder(self, reference: PlannedModel) -> PlannedModel:
+        """What gives the reference encoder's embeddings: a model that it runs anyway, or else that encoder."""
+        return reference
 
     def method_options(self, method: str) -> dict[str, Any]:
         """Options that suit it better than the method's own defaults."""

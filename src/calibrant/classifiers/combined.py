@@ -125,7 +125,7 @@ class Combined(Classifier):
                 origin=Origin(),
                 label=self.label,
                 members=members,
-                reference=reference,
+                encoder=reference,
                 share=self._value("ask"),
             )
             yield replace(checkpoint, origin=Origin(answerer=checkpoint.saved_answerer()))
@@ -170,7 +170,7 @@ class _Combination(Checkpoint):
 
     label: str
     members: dict[str, Checkpoint]
-    reference: PlannedModel
+    encoder: PlannedModel
     # Of the messages that the last member sees. None if it is not costly.
     share: float | None
 
@@ -187,10 +187,27 @@ class _Combination(Checkpoint):
             came_with_answers=any(each.came_with_answers for each in of_members),
         )
 
+    @property
+    def reference(self) -> PlannedModel:
+        """What embeds the messages."""
+        return self.encoder if self._embedding_member is None else self._embedding_member[1]
+
+    @cached_property
+    def _embedding_member(self) -> tuple[int, PlannedModel] | None:
+        """The place and the model of a member that is a head on its encoder, and sees every message."""
+        found = ((at, self.members[name].embedder(self.encoder)) for at, name in enumerate(self._in_full))
+        return next((each for each in found if each[1] != self.encoder), None)
+
+    def embedder(self, reference: PlannedModel) -> PlannedModel:
+        return self.reference if reference == self.encoder else reference
+
     def saved_answerer(self) -> SavedAnswerer:
         members = {name: saved for name, each in self.members.items() if (saved := each.answerer)}
-        settings = {"ask": self.share, "scored": ["score" in each.columns for each in self.members.values()]}
-        return SavedAnswerer("combined", self.classes.names, settings, self.reference.saved, members, self._fit.ref)
+        scored = ["score" in each.columns for each in self.members.values()]
+        settings: dict[str, Any] = {"ask": self.share, "scored": scored}
+        settings |= {"embedder": self._embedding_member[0]} if self._embedding_member else {}
+        encoder = None if self._embedding_member else self.encoder.saved
+        return SavedAnswerer("combined", self.classes.names, settings, encoder, members, self._fit.ref)
 
     def outputs_of(self, texts: TextSet) -> Ref:
         return self.outputs_for(TEST, texts)
@@ -207,9 +224,8 @@ class _Combination(Checkpoint):
         answered = [rows for rows in needed if rows.name != TRAIN]
         texts = tuple(dict.fromkeys(rows.texts for rows in answered))
         train = [self.data.train] if TRAIN in self.data.sets else []
-        before: list[Step] = [Embed(f"{name}/reference", self.reference, (*train, *texts))]
-        for member in self._in_full:
-            before += self._steps_of(member, texts)
+        before = [step for member in self._in_full for step in self._steps_of(member, texts)]
+        before.append(Embed(f"{name}/reference", self.reference, (*train, *texts)))
         sets = {rows.outputs: (self._heard(rows.texts), self._folds_of(rows)) for rows in answered}
         fit, share = replace(self._fit, subject=f"{name}/fit"), 1.0 if self.share is None else self.share
         table = next((at for at, each in enumerate(self.members.values()) if each.origin.table), None)

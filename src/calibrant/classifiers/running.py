@@ -51,6 +51,9 @@ class RunningCheckpoint(Checkpoint):
     def finetune(self) -> FineTune | None:
         return self.making if isinstance(self.making, FineTune) else None
 
+    def embedder(self, reference: PlannedModel) -> PlannedModel:
+        return self.model if self.model.embeds_as(reference) else reference
+
     def method_options(self, method: str) -> dict[str, Any]:
         is_sngp = self.finetune is not None and self.finetune.recipe.sngp is not None
         return {"detect_by": "entropy"} if is_sngp and method == "uncalibrated" else {}

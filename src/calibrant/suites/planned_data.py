@@ -149,16 +149,18 @@ class PlannedData:
         usable = [name for name in dict.fromkeys(map(short_name, asked or ())) if name not in unusable]
         return usable or [name for name in [self.corpus.default_ood_source] if name not in unusable]
 
-    def ood_sample(self, source: str, size: int) -> tuple[int, dict[str, TextSet]]:
+    def ood_sample(self, source: str, size: int, largest: int) -> tuple[int, dict[str, TextSet]]:
         """How many of `size` rows the source has, and the further sets that hold them.
 
-        Another dataset's rows come in blocks, so that samples of several sizes share their embeddings.
+        Another dataset's rows come in blocks, so that samples of several sizes share their embeddings. The last block
+        ends with the `largest` of those samples.
         """
         rows = self.source_rows(source)
         if not (size := min(size, len(rows))):
             raise InputError(f"every row of {source} is also in {self.spec.name}; name another OOD source")
-        starts = enumerate(range(0, 0 if source == OWN else size, _ROWS_IN_BLOCK))
-        return size, {f"source/{source}/{n}": self._keep(rows.slice(at, at + _ROWS_IN_BLOCK)) for n, at in starts}
+        starts = range(0, 0 if source == OWN else size, _ROWS_IN_BLOCK)
+        blocks = (rows.slice(at, min(at + _ROWS_IN_BLOCK, largest)) for at in starts)
+        return size, {f"source/{source}/{n}": self._keep(block) for n, block in enumerate(blocks)}
 
     def source_rows(self, source: str) -> Rows:
         if source not in self._sources:

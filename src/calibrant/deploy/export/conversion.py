@@ -82,7 +82,8 @@ def converted(
 
     answerer = origin.answerer and origin.answerer.changed(lambda each: replace(each, model=of(each.model)))
     origin = replace(origin, model=of(origin.model), reference=of(origin.reference), answerer=answerer, runtime=runtime)
-    model, reference = (CachedModel(each) if each else None for each in (origin.model, origin.reference))
+    opened = {saved: CachedModel(saved) for saved in new.values()}
+    model, reference = (opened[each] if each else None for each in (origin.model, origin.reference))
     maker = open_answerer(answerer) if answerer and answerer.models else model
     calibration = calibrate(rerun(with_torch.source, maker, reference), with_torch.spec)
     was, now = _test_answers(with_torch), _test_answers(calibration)

@@ -23,7 +23,7 @@ from calibrant.deploy.runtime.manifest import Manifest, Origin, SavedAnswerer, S
 from calibrant.errors import InputError, RunError
 from calibrant.llm.endpoint import KeptReplies
 from calibrant.models.formats import Columns, Example, Model
-from calibrant.outputs.columns import answers_as_columns
+from calibrant.outputs.columns import FOLD, answers_as_columns
 from calibrant.outputs.source import OutputSource, Role, RowSet
 from calibrant.outputs.training_texts import TrainingTexts
 from calibrant.signals import REFERENCE
@@ -66,7 +66,9 @@ def rerun(
         return _while_up(model.outputs_again(rows.examples(), rows.read))
 
     def read(rows: RowSet, column: str) -> Any:
-        maker = reference if column == REFERENCE and reference else model
+        # A combination embeds the rows that it answers.
+        is_embedded = FOLD in source.columns and rows.role is not Role.TRAIN
+        maker = reference if column == REFERENCE and reference and not is_embedded else model
         if maker is None or column == "texts" or only not in (None, column):
             return rows.read(column)
         if isinstance(maker, Answerer):
@@ -130,7 +132,7 @@ def run_as_contender(
             saved.folder()
         signals = list(map(source.fitted, calibration.signals))
         reading = source.training_texts if "unreadable" in source.columns else None
-        model, reference = (CachedModel(each) if each else None for each in (made_by.model, made_by.reference))
+        model, reference = (CachedModel(each) if each else None for each in (made_by.model, made_by.separate_reference))
         pipeline = _Pipeline(Scorer(calibration.calibrator, signals, reading), reference)
         return (
             pipeline.with_answerer(_opened(made_by.answerer, replies))

@@ -91,10 +91,7 @@ def write_export(
 ) -> None:
     """Drafts it in `scratch`. Without the model's files, the export still has its fingerprint."""
     source, signals, draft = calibration.source, _with_neighbours(calibration), scratch / "export"
-    encoder = origin.reference if any(signal.on == REFERENCE for signal in signals) else None
-    if origin.answerer and origin.answerer.model == encoder:
-        # The answerer runs that encoder itself, and gives its embeddings as a column.
-        encoder = None
+    encoder = origin.separate_reference if any(signal.on == REFERENCE for signal in signals) else None
     draft.mkdir(0o700 if with_texts else 0o777)
     calibration.calibrator.save(draft / layout.CALIBRATOR)
     for position, signal in enumerate(signals):

@@ -37,15 +37,18 @@ class CombinedAnswers(WithMembers):
 
     def __init__(self, saved: SavedAnswerer) -> None:
         super().__init__(saved)
-        assert saved.model and saved.folder
+        assert saved.folder
         self._saved, self._names, self._share = saved, list(saved.members), saved.settings["ask"]
-        self._encoder = OwnModel(saved.model.folder(), saved.model.record)
+        # Without an encoder of its own, it takes the embeddings of the member at this place.
+        self._embedder: int | None = saved.settings.get("embedder")
+        self._encoder = OwnModel(saved.model.folder(), saved.model.record) if saved.model else None
         self._combination = Combination.load(Path(saved.folder) / COMBINATION_FILE)
         self._table = next((each for each in self.members.values() if isinstance(each, GivenAnswers)), None)
 
     def load(self) -> None:
         super().load()
-        self._encoder.load()
+        if self._encoder:
+            self._encoder.load()
 
     def outputs(self, examples: Sequence[Example], given: Given) -> Columns:
         if self._table is None and given.predicted is not None:
@@ -83,18 +86,23 @@ class CombinedAnswers(WithMembers):
     def _before_costly(
         self, examples: Sequence[Example], folds: Integers, hear: _Hear
     ) -> tuple[Messages, list[dict[str, Any]], Booleans]:
-        """The messages, the columns of all members but the last, and the rows for which that one is wanted."""
-        texts = [" ".join(example) for example in examples]
-        messages = Messages(texts, self._encoder.outputs(examples, Given())["embeddings"])
-        members = [hear(at, np.ones(len(examples), bool)) for at in range(len(self._names) - 1)]
-        wanted = self._combination.wanted(messages, members, folds, 1 if self._share is None else self._share)
+        """The messages, the members' columns, and the rows for which the last one is wanted.
+
+        That one has not been heard yet, unless it embeds the messages.
+        """
+        last = len(self._names) - 1
+        members = [hear(at, np.ones(len(examples), bool)) for at in range(last + (self._embedder == last))]
+        embedded = self._encoder.outputs(examples, Given()) if self._encoder else members[self._embedder or 0]
+        messages = Messages([" ".join(example) for example in examples], embedded["embeddings"])
+        wanted = self._combination.wanted(messages, members[:last], folds, 1 if self._share is None else self._share)
         return messages, members, wanted & (_first_cause(members, len(examples)) == "")
 
     def _combined(self, examples: Sequence[Example], folds: Integers, hear: _Hear) -> Columns:
         messages, members, wanted = self._before_costly(examples, folds, hear)
-        members.append(last := hear(len(members), wanted))
+        if len(members) < len(self._names):
+            members.append(hear(len(members), wanted))
         if self._share is not None:
-            last.pop("unreadable", None)
+            members[-1].pop("unreadable", None)
         down = _first_cause(members, len(examples))
         found: dict[str, Any] = self._combination.columns(messages, members, folds, wanted & (down == ""))
         return found | {REFERENCE: messages.embeddings, DOWN: down}
@@ -114,7 +122,7 @@ class CombinedAnswers(WithMembers):
         if "unreadable" in said:
             columns["unreadable"] = np.zeros(len(rows))
             columns["unreadable"][rows] = said["unreadable"]
-        return columns
+        return columns | ({"embeddings": said["embeddings"]} if at == self._embedder else {})
 
     def read(self, path: Path, options: TableOptions) -> Iterator[Answer]:
         """A table without answers is read too, which shows for which messages they are wanted."""

@@ -173,6 +173,14 @@ class Origin:
         """Those that its classifier runs."""
         return self.answerer.models if self.answerer else [self.model] if self.model else []
 
+    @property
+    def separate_reference(self) -> SavedModel | None:
+        """The reference encoder, unless the classifier runs it anyway, and gives its embeddings as a column."""
+        run = [self.model]
+        if answerer := self.answerer:
+            run = [answerer.model, *(each.model for each in answerer.members.values() if each.name == OWN_MODEL)]
+        return None if self.reference in run else self.reference
+
     def as_answerer(self, classes: tuple[str, ...]) -> SavedAnswerer | None:
         """How it answers new messages, whatever its kind. None for saved outputs, which cannot."""
         if self.answerer or not (self.model or self.table):
