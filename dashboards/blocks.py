@@ -129,8 +129,18 @@ class BlockMaker:
         ]
         return Block(about, "words", sql, rows)
 
-    def table(self, about: About, sql: str, cells: Cells, notes: Callable[[Row], list[str]] | None = None) -> Block:
-        """`notes` gives what is to be said under the table on a row's account. Equal notes are said once."""
+    def table(
+        self,
+        about: About,
+        sql: str,
+        cells: Cells,
+        notes: Callable[[Row], list[str]] | None = None,
+        style: Callable[[Row], str] | None = None,
+    ) -> Block:
+        """`notes` gives what is to be said under the table on a row's account. Equal notes are said once.
+
+        A row stands out if its `style` is "warning" or "alarm".
+        """
 
         def text(cell: str | Callable[[Row], Any], row: Row) -> str:
             value = row.get(cell) if isinstance(cell, str) else cell(row)
@@ -140,6 +150,7 @@ class BlockMaker:
             {key: row[key] for key in about.by}
             | {heading: text(cell, row) for heading, cell in cells.items()}
             | ({"notes": notes(row)} if notes else {})
+            | ({"style": style(row)} if style else {})
             for row in self.fetch(sql)
         ]
         return Block(about, "table", sql, rows, list(cells))

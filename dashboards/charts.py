@@ -1,6 +1,8 @@
 """Vega-Lite specifications of the charts, and the colours that methods keep throughout."""
 
 import json
+import math
+from datetime import datetime
 from itertools import cycle
 from typing import Any
 
@@ -27,6 +29,7 @@ _SHAPES = ("circle", "square", "triangle-up", "diamond", "cross", "triangle-down
 _DASHES = ([1, 0], [8, 4], [2, 2], [8, 3, 2, 3], [4, 2], [14, 4], [1, 5], [8, 2, 2, 2, 2, 2])
 _TINTS = ["#dddddd", "#f5dcc0", "#c9e2f2", "#d5ebc8", "#ecd0e6", "#f3eeb0"]
 _WIDTH, _HEIGHT, _PANEL = 420, 240, 170
+_MOST_TICKS = 4
 _CONFIG = {
     "font": "sans-serif",
     "view": {"stroke": None},
@@ -53,10 +56,20 @@ def fitted_to(spec: Vega, rows: list[Row]) -> Vega:
                 part[channel]["scale"] = {"domain": [*looks], "range": [look[channel] for look in looks.values()]}
         if "field" in part and part.get("axis", {}).get("format") == "d":
             part["axis"]["values"] = sorted({row[part["field"]] for row in rows})
+        if part.get("field") == "started" and "axis" in part and "period" in rows[0]:
+            part["axis"] = _ticks_of_windows(rows)
         return part
 
     fitted: Vega = json.loads(json.dumps(spec), object_hook=finish)
     return fitted
+
+
+def _ticks_of_windows(rows: list[Row]) -> Vega:
+    """At windows' starts and by their names, since Vega's own weeks start on Sunday, and know no time zone."""
+    names = {int(datetime.fromisoformat(row["started"]).timestamp() * 1000): row["period"] for row in rows}
+    ticks = sorted(names, reverse=True)[:: math.ceil(len(names) / _MOST_TICKS)][::-1]
+    labels = json.dumps({str(tick): names[tick] for tick in ticks})
+    return {"values": ticks, "labelExpr": f"({labels})[toString(time(datum.value))]", "labelFlush": True}
 
 
 def _looks(rows: list[Row]) -> dict[str, Vega]:
@@ -179,9 +192,23 @@ def explorer() -> Vega:
     return _chart(layers)
 
 
+def classifiers() -> Vega:
+    """What each accepts against its error: measured as a line, and certified as marks."""
+    x, y = share("error", "Errors among the accepted"), share("accepted", "Traffic accepted", domain=[0, 1])
+    shared = {"x": x, "y": y, "color": _BY_SERIES}
+    curve = {"type": "line", "strokeWidth": 1.5, "opacity": 0.6}
+    tooltip = _tooltip("series", x | {"title": "Certified for errors of"}, y)
+    measured = _tooltip("series", x | {"title": "Errors measured, with no promise"}, y)
+    return _chart([
+        _layer(curve, "!datum.certified", **shared, order={"field": "accepted"}),
+        _layer(_POINT | {"opacity": 0}, "!datum.certified", x=x, y=y, tooltip=measured),
+        _layer(_POINT | {"size": 90}, "datum.certified", **shared, shape=_BY_SERIES, tooltip=tooltip),
+    ])  # fmt: skip
+
+
 def estimates(order: list[str]) -> Vega:
     """A monitored export's figures over time, in panels of that order."""
-    x, y, blue = moment("started", "Window's start (UTC)"), share("value", "Percent", zero=False), COLOURS["dac"]
+    x, y, blue = moment("started", "Window"), share("value", "Percent", zero=False), COLOURS["dac"]
     colour, shape = (
         {"field": "status", "type": "nominal", "scale": {"domain": ["ok", "warning", "alarm"], "range": values}}
         for values in ([blue, COLOURS["ts"], COLOURS["platt"]], ["circle", "square", "triangle-up"])

@@ -4,15 +4,28 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from calibrant.dashboards import answers, cascades, evidence, leaderboard, mistakes, monitoring, records, study
+from calibrant.dashboards import (
+    answers,
+    automating,
+    cascades,
+    classifiers,
+    evidence,
+    leaderboard,
+    mistakes,
+    monitoring,
+    records,
+    study,
+)
 from calibrant.dashboards.blocks import KEYS, Block, BlockMaker, Page, Report, Section
 from calibrant.errors import InputError, unknown_name
 from calibrant.storage.results.database import connect, query
 from calibrant.storage.store import Store
 
 _RUNS_PAGE = {
+    "Which classifier?": classifiers.classifiers,
     "Answers": answers.answers,
     "Thresholds": answers.thresholds,
+    "Which intents are safe?": automating.intents,
     "Asking a costly member": cascades.cascades,
     "Leaderboard": leaderboard.leaderboard,
     "Across datasets": study.across_datasets,
@@ -24,16 +37,22 @@ _RUNS_PAGE = {
     "History": records.history,
     "How it was made": records.provenance,
 }
-_MONITORING_PAGE = {"Status": monitoring.status, "Over time": monitoring.over_time, "What changed": monitoring.groups}
+_MONITORING_PAGE = {
+    "What is live now?": monitoring.live,
+    "The chosen window": monitoring.status,
+    "Over time": monitoring.over_time,
+}
 # From the cells, so that a run whose figures are damaged still has a page that says so.
 _CHOICES = f"""SELECT {KEYS}, coalesce(eval_set, 'test') AS eval_set
 FROM cell_history LEFT JOIN stored.figures USING (run_id, cell) WHERE run_id IN (SELECT run_id FROM latest_runs)
 GROUP BY {KEYS}, eval_set
-ORDER BY max(started_at) DESC, dataset, model, eval_set <> 'test', bool_or(noise IS NOT NULL), eval_set"""
+ORDER BY max(started_at) DESC, dataset,
+    (suite, dataset, model) NOT IN (SELECT (suite, dataset, model) FROM classifiers WHERE to_ship),
+    model, eval_set <> 'test', bool_or(noise IS NOT NULL), eval_set"""
 # Views that many blocks read. Each comes after those that it is built on.
 _COMPUTED_ONCE = (
     "runs", "cell_history", "latest_runs", "cells", "featured_cells", "certificates", "leaderboard", "main_table",
-    "sweeps",
+    "sweeps", "classifiers",
 )  # fmt: skip
 
 

@@ -72,7 +72,7 @@ class Article {
         return holder.replaceChildren(...rows.map(({ text, style }) =>
           (style === "command" ? copyable(text, "it") : element("p", { className: style }, text))));
       case "table":
-        return holder.replaceChildren(table(block.columns, rows, ["overview", "leaderboard"].includes(block.name)),
+        return holder.replaceChildren(table(block.columns, rows, ["overview", "leaderboard", "classifiers"].includes(block.name)),
           ...[...new Set(rows.flatMap((row) => row.notes ?? []))].map((note) => element("p", {}, note)));
       case "two_runs":
         return drawTwoRuns(holder, block.columns, rows, group.state);

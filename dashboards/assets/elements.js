@@ -26,7 +26,7 @@ function table(columns, rows, marksLeaders = false) {
   };
   return element("table", {},
     element("thead", {}, element("tr", {}, ...shown.map((column) => element("th", { scope: "col" }, column)))),
-    element("tbody", {}, ...rows.map((row) => element("tr", {}, ...shown.map((column) => cell(row[column] ?? "", column))))));
+    element("tbody", {}, ...rows.map((row) => element("tr", { className: row.style ?? "" }, ...shown.map((column) => cell(row[column] ?? "", column))))));
 }
 
 // A table that is too wide becomes a card for each row, so that no column is ever out of sight.

@@ -23,7 +23,7 @@ _AXES = ("seeds", "datasets", "models", "training", "ablations")
 _SWEPT_AXES = ("models", "training")
 _WITHOUT_EFFECT = ("regression_tolerance", "fail_on_regression", "report_texts", "commits", "fingerprints")
 # What may differ among a model's repeats. Each machine takes the precision that suits it.
-_OF_ONE_SEED = ("seed", "rows", "precision", "training_precision")
+_OF_ONE_SEED = ("seed", "rows", "precision", "training_precision", "input_tokens", "output_tokens", "request_seconds")
 _BY_RUN = ("artifacts", "problems", "baseline_checks")
 _INSTANT = timedelta(microseconds=1)
 

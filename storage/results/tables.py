@@ -98,6 +98,11 @@ RUN_TABLES = {
     "monitor_groups": _schema(
         f"run_id key rank:int topic share:real {_with_intervals('growth')} nearest_intent examples:texts"
     ),
+    "classifiers": _schema(
+        "run_id dataset classifier model training seed:int split_seed:int series which to_ship:bool verdict standing "
+        "accepted:reals error:reals key"
+    ),
+    "side_by_side": _schema(f"run_id dataset classifier model training method ship:bool {_CERTIFICATE}"),
     "artifacts": _schema("run_id kind key"),
     "baselines": _schema("run_id accepted_at:time"),
     "baseline_checks": _schema("run_id baseline_run_id dataset model training outcome detail"),
@@ -116,6 +121,11 @@ SHARED_TABLES = {
     "draws": _schema("cell eval_set metric draws:reals"),
     "certificates": _schema(f"cell {_CERTIFICATE} is_stated:bool"),
     "decisions": _schema("cell accept_at:real decision n_right:int n_wrong:int n_out_of_scope:int"),
+    "intent_verdicts": _schema(
+        "cell intent verdict max_error:real has_own_bound:bool n_answered:int n_accepted:int n_wrong:int "
+        "n_out_of_scope:int error:real confused_with n_confused:int n_labelled:int taken_for n_taken_for:int "
+        "labels_needed:int"
+    ),
     "texts": _schema("fingerprint row:int text text_pair"),
 }
 

@@ -1,8 +1,9 @@
 """The record that a run keeps of each checkpoint, and how commands and the views calibrate and certify from it."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import pyarrow.parquet as pq
@@ -22,6 +23,7 @@ from calibrant.signals import Signal
 from calibrant.storage.artifacts import Ref
 from calibrant.storage.results.cell_files import CALIBRATOR_FILE
 from calibrant.storage.results.database import connect_to_runs, query
+from calibrant.storage.results.side_by_side import record_side_by_side
 from calibrant.storage.results.tables import shared_path, write_for_cell
 from calibrant.storage.runs.history import connect_to_whole_runs, run_named
 from calibrant.storage.runs.run_outputs import RunOutputs
@@ -174,7 +176,11 @@ def models_of(store: Store, name: str, wanted: Mapping[str, object]) -> dict[str
     Each stands for its lowest seed and split. A sweep is one model, whose best variant `SavedRun.named` takes.
     """
     with connect_to_whole_runs(store) as connection:
-        every = list(map(_as_family, checkpoints_of(connection, run_named(connection, store, name)["run_id"])))
+        return _models_among(checkpoints_of(connection, run_named(connection, store, name)["run_id"]), wanted)
+
+
+def _models_among(checkpoints: list[dict[str, Any]], wanted: Mapping[str, object]) -> dict[str, dict[str, Any]]:
+    every = list(map(_as_family, checkpoints))
     matching = [row for row in every if all(value in (None, row[key]) for key, value in wanted.items())]
     if len({row["dataset"] for row in matching}) != 1:
         return {}
@@ -210,7 +216,23 @@ def certify_run(store: Store, run_id: str) -> list[Problem]:
             if stated and not any(certificate["certified"] for certificate in stated):
                 advice = max(stated, key=lambda certificate: certificate["method"] == "dac_plus")["advice"]
                 problems.append(Problem("warning", subject, f"no threshold is certified: {advice}"))
+        problems += _store_side_by_side(store, connection, run_id)
     return problems
+
+
+def _store_side_by_side(store: Store, connection: Any, run_id: str) -> Iterator[Problem]:
+    """For each dataset that has several classifiers."""
+    every = checkpoints_of(connection, run_id)
+
+    def open_model(dataset: str, which: Row) -> SavedRun:
+        return SavedRun.of(store, connection, _matches(every, {**which, "dataset": dataset})[0])
+
+    for dataset in dict.fromkeys(row["dataset"] for row in every):
+        if len(models := _models_among(every, {"dataset": dataset})) > 1:
+            try:
+                record_side_by_side(store, connection, run_id, dataset, models, partial(open_model, dataset))
+            except (InputError, RunError) as error:
+                yield Problem("warning", dataset, f"its classifiers were not compared: {describe_failure(error)}")
 
 
 def _store_certificates(run: SavedRun, advised: set[str]) -> list[Row]:
@@ -221,11 +243,13 @@ def _store_certificates(run: SavedRun, advised: set[str]) -> list[Row]:
         gives_confidence = isinstance(candidate.spec.unfitted(source.columns, False), TopLabelCalibrator)
         if not gives_confidence or not (is_stated or cell in advised):
             continue
-        tables = ["certificates", *(["decisions"] if cell in advised else [])]
+        tables = ["certificates", *(["decisions", "intent_verdicts"] if cell in advised else [])]
         if not all(shared_path(run.store, table, cell).exists() for table in tables):
             calibration, certificates = run.certificates(candidate)
             if cell in advised:
                 write_for_cell(run.store, "decisions", cell, list(calibration.certifier.decision_counts(certificates)))
+                standings = calibration.certifier.intent_standings(certificates, run.defaults.oos_rate)
+                write_for_cell(run.store, "intent_verdicts", cell, list(map(asdict, standings)))
             write_for_cell(
                 run.store, "certificates", cell, [c.to_json() | {"is_stated": is_stated} for c in certificates]
             )

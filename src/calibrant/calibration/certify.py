@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from calibrant.arrays import Booleans
+from calibrant.calibration.intents import IntentRows, IntentStanding, standings
 from calibrant.calibration.levels import may_be_line, table_of
 from calibrant.calibration.objections import contradiction, objection
 from calibrant.calibration.partition import FIT_SHARE, TRAFFIC_FIT_SHARE, Partition, group_numbers
@@ -122,6 +123,15 @@ class Certifier:
             for decision in ("accept", "clarify", "reject"):
                 counts = {name: int(((decisions == decision) & members).sum()) for name, members in kinds.items()}
                 yield {"accept_at": accept_at, "decision": decision, **counts}
+
+    def intent_standings(self, certificates: Sequence[Certificate], oos_rate: float | None) -> list[IntentStanding]:
+        """Under the strictest of these that is certified. `oos_rate` is the one that was stated, if any."""
+        if not (certified := [each for each in certificates if each.certified]):
+            return []
+        source, strictest = self.partition.source, min(certified, key=lambda each: each.max_error or 0)
+        test, shares = None if strictest.on_traffic else self.test, source.sampling.validation_shares
+        rows = IntentRows(self._proposing, self._testing, self._certifying_sample.labels, test, oos_rate, shares)
+        return list(standings(strictest, len(certificates), source.classes, rows))
 
     @cached_property
     def certifying(self) -> LabelledEvidence:

@@ -35,13 +35,13 @@ class SideBySide:
     """The models share the risk, so all their certificates hold at once and any may be picked after looking."""
 
     models: Sequence[CertifiedModel]
-    # Why each other model could not take the method.
-    left_out: Sequence[str]
+    # By name, why each other model could not take the method.
+    left_out: Mapping[str, str]
 
     @classmethod
     def of(cls, models: Mapping[str, ModelOutputs], method: str) -> Self:
         """`models` are by name. Raises InputError if none of them can take the method."""
-        certified, left_out = [], []
+        certified, left_out = [], {}
         for name, outputs in models.items():
             confidence = round(1 - (1 - outputs.defaults.confidence) / len(models), 12)
             outputs = replace(outputs, defaults=replace(outputs.defaults, confidence=confidence))
@@ -49,9 +49,9 @@ class SideBySide:
                 candidate = outputs.find(method)
                 certified.append(CertifiedModel(name, outputs, candidate, *outputs.certificates(candidate)))
             except InputError as error:
-                left_out.append(f"{name} is left out: {error}")
+                left_out[name] = f"{name} is left out: {error}"
         if not certified:
-            raise InputError(left_out[0])
+            raise InputError(next(iter(left_out.values())))
         return cls(certified, left_out)
 
     def best_at(self, *errors: float | None) -> CertifiedModel | None:
@@ -93,19 +93,24 @@ class SideBySide:
             if not any(each.certified for each in model.certificates):
                 remarks.append(no_threshold(model.certificates[-1]))
             yield from (f"{model.name}: {remark}" for remark in remarks)
-        yield from self.left_out
+        yield from (*self.left_out.values(), self.verdict(), *self.standings().values())
+
+    def verdict(self) -> str:
         if best := self.to_ship:
             levels = "" if len(best.certificates) == 1 else ", on average over these errors"
-            yield f"Ship {best.name}: it accepts the most of the certifying rows{levels}."
-        else:
-            yield "None of them is certified, so there is none to ship."
-        first = best or self.models[0]
+            return f"Ship {best.name}: it accepts the most of the certifying rows{levels}."
+        return "None of them is certified, so there is none to ship."
+
+    def standings(self) -> dict[str, str]:
+        """By the name of each rival, how the one to ship stands against it."""
+        first, found = self.to_ship or self.models[0], {}
         for rival in (model for model in self.models if model is not first):
             try:
                 accuracy, answered = map(_in_words, self.against(first, rival))
-                yield f"{first.name} against {rival.name}: {accuracy}, and in hindsight {answered}."
+                found[rival.name] = f"{first.name} against {rival.name}: {accuracy}, and in hindsight {answered}."
             except InputError as error:
-                yield f"{first.name} cannot be compared with {rival.name}: {error}."
+                found[rival.name] = f"{first.name} cannot be compared with {rival.name}: {error}."
+        return found
 
 
 def _in_words(change: Change) -> str:

@@ -34,6 +34,7 @@ from calibrant.storage.texts import TextSet
 from calibrant.suites.parts import Name, Several, refuse_repeats
 from calibrant.suites.planned_data import PlannedData
 from calibrant.suites.schema import DatasetSpec
+from calibrant.tasks.ask import COSTS
 from calibrant.tasks.combine import ApplyCombination, FitCombination, Heard, PickTexts, Stored
 from calibrant.tasks.embed import Embed, PlannedModel
 from calibrant.tasks.prepare import Prepare
@@ -247,6 +248,10 @@ class _Combination(Checkpoint):
         settings: dict[str, Any] = {"members": list(self.members), "rows": len(self._fitting)}
         if self.share is not None:
             settings |= {"costly": [*self.members][-1], "ask": self.share, "asked": self._share_asked(artifacts)}
+        if self._spared and artifacts.has(heard := self._stored(self._spared, TextSet.of(self._fitting)).ref):
+            # What one message costs that is put to it, since the run has no rows of that member's own.
+            facts = artifacts.facts(heard)
+            settings |= {name: facts[name] / facts["rows"] for name in COSTS if facts.get(name) is not None}
         return {"model_fingerprint": key_of(self._fit.ref, self.share), "settings": settings}
 
     def warnings_before(self, planning: Planning) -> Iterator[str]:

@@ -1,0 +1,92 @@
+"""Which intents are safe to automate under the certificate, and what each of the others needs."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from calibrant.dashboards.blocks import PER_MODEL, About, Block, BlockMaker, Cells, Paragraph, Row, in_percent, percent
+
+_VERDICTS = """FROM intent_verdicts
+ORDER BY list_position(['past the bound', 'unproven', 'not accepted', 'safe'], verdict), error > max_error DESC,
+         n_wrong DESC, n_accepted DESC, intent"""
+_MOST_NAMED = 8
+# One error may be anything, and says nothing of what an intent is confused with.
+_FEWEST_FOR_A_CAUSE = 2
+_OTHERS = {
+    "past the bound": "clearly past the bound",
+    "unproven": "not proven either way",
+    "not accepted": "with no certifying row accepted",
+}
+
+
+def intents(make: BlockMaker) -> Iterator[Block]:
+    none = "This needs a certificate. If the model has one, its suite's next run adds this, and trains nothing again."
+    yield make.words(About("safe-intents", "", PER_MODEL, "", none), _VERDICTS, _headline)
+    explanation = (
+        "By the intent that was answered, on the certifying rows, at the certificate's threshold. An intent is safe if "
+        "its own accepted messages pass the exact test, allowing for the number of intents. The error is weighted to "
+        "the stated share out of scope, and the counts are not. A number of labels is an estimate for the whole sample."
+    )
+    cells: Cells = {"Intent": "intent", "Verdict": lambda row: row["verdict"].capitalize()}
+    cells |= {"Accepted": lambda row: f"{row['n_accepted']:,} of {row['n_answered']:,}", "Wrong": "n_wrong"}
+    cells |= {"Error %": in_percent("error"), "What it needs": _needs}
+    about = About("intent-needs", "Each intent", PER_MODEL, explanation)
+    yield make.table(about, _VERDICTS, cells, style=lambda row: "alarm" * (row["verdict"] == "past the bound"))
+
+
+def _headline(rows: list[Row]) -> Iterator[Paragraph]:
+    counts, bounds = Counter(row["verdict"] for row in rows), {row["max_error"] for row in rows}
+    within = f"{percent(max(bounds))}% errors" + (", or their own bound" if len(bounds) > 1 else "")
+    if safe := counts["safe"]:
+        verb = "is" if safe == 1 else "are"
+        yield Paragraph(f"{safe} of {len(rows)} intents {verb} safe to automate, within {within}.", "headline")
+        yield Paragraph(f"Safe: {_named(rows, 'safe')}.")
+    else:
+        yield Paragraph(f"No intent is proven safe by itself, within {within}.", "trouble")
+    for verdict, meaning in ((verdict, meaning) for verdict, meaning in _OTHERS.items() if counts[verdict]):
+        style = "trouble" if verdict == "past the bound" else "plain"
+        yield Paragraph(f"{meaning.capitalize()}: {_named(rows, verdict)}.", style)
+    if safe < len(rows):
+        yield Paragraph("The certificate holds all the same, since it bounds the error over all intents together.")
+
+
+def _named(rows: list[Row], verdict: str) -> str:
+    names = [row["intent"] for row in rows if row["verdict"] == verdict]
+    more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
+
+
+def _needs(row: Row) -> str:
+    if row["verdict"] == "safe":
+        return f"Nothing. Its own bound of {percent(row['max_error'])}% is certified." * row["has_own_bound"]
+    return " ".join([*_evidence(row), *_phrases(row)])
+
+
+def _evidence(row: Row) -> Iterator[str]:
+    labels = f"About {row['labels_needed'] or 0:,} more labelled messages, drawn as these were"
+    if row["has_own_bound"]:
+        yield f"Its own bound of {percent(row['max_error'])}% is not certified, so it is never accepted."
+        yield f"{labels}, would change that." if row["labels_needed"] else "No number of labels looks enough."
+    elif row["labels_needed"]:
+        yield f"{labels}, if its errors stay as rare."
+    elif row["verdict"] == "not accepted" and row["n_answered"]:
+        yield "More training phrases, since none of its answers is sure enough."
+    elif row["verdict"] == "not accepted":
+        yield (
+            "Training phrases, since it is never answered." if row["n_labelled"] else "Labelled messages: it has none."
+        )
+    else:
+        if row["verdict"] == "unproven":
+            yield "Fewer errors, since more labels like these would not prove it."
+        elif (row["error"] or 0) <= row["max_error"]:
+            yield "Its test rows clearly break the bound."
+        yield f"Until then, give it a threshold of its own: --max-error {row['intent']}={row['max_error']:g}."
+
+
+def _phrases(row: Row) -> Iterator[str]:
+    """What training lacks, where the rows show it."""
+    if row["n_confused"] >= _FEWEST_FOR_A_CAUSE:
+        yield f"{row['n_confused']:,} that it accepted were {row['confused_with']}: add phrases that tell them apart."
+    if row["n_out_of_scope"] >= _FEWEST_FOR_A_CAUSE:
+        yield f"{row['n_out_of_scope']:,} that it accepted were out of scope: add such messages to the labelled rows."
+    if row["verdict"] == "not accepted" and row["n_taken_for"] >= _FEWEST_FOR_A_CAUSE:
+        yield f"{row['n_taken_for']:,} of its {row['n_labelled']:,} messages were taken for {row['taken_for']}."
