@@ -72,7 +72,7 @@ def distances(device: str, toy: bool) -> Iterator[Line]:
     queries, reference = vectors[:1000], vectors[1000:]
     here, on_cpu = torch_search(reference, device), torch_search(reference, "cpu")
     seconds, answers = alternate(3, lambda: here(queries, 10), lambda: on_cpu(queries, 10))
-    found, expected = (np.linalg.norm(reference[rows[:, -1]] - queries, axis=1) for rows in answers)
+    found, expected = (np.linalg.norm(reference[rows[:, -1]] - queries, axis=1) for _, rows in answers)
     np.testing.assert_allclose(found, expected, rtol=1e-4)
     yield Line.ratio(f"Exact distances, {len(reference):,} × 768", "the same on the CPU", seconds[0], seconds[1])
     if importlib.util.find_spec("sklearn"):

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.faiss_peer import working_blas
 from benchmarks.processes import Cost, cost_of, run_suite
 from benchmarks.setting import MINILM, TINY, Setting
 from benchmarks.timing import Line, alternate
+from calibrant.distances._faiss import blas_kernels
 from calibrant.flows.planning.plan import make_plan
 from calibrant.noise import NOISES
 from calibrant.suites.loading import parse_suite
@@ -48,7 +48,7 @@ def short_job(setting: Setting) -> Iterator[Line]:
 
 def _against_plain_script(setting: Setting, stage: str, suite: dict[str, Any]) -> Iterator[Line]:
     ours, job = run_suite(setting, "grid", suite), _job_for_plain_script(setting, suite)
-    theirs = cost_of(setting.scratch, "benchmarks.plain_grid", job, env=working_blas())
+    theirs = cost_of(setting.scratch, "benchmarks.plain_grid", job, env=blas_kernels())
     # They shuffle and drop out differently, so they agree as two seeds would.
     accuracies = json.loads(ours.output)[0]["accuracy"], json.loads(theirs.output.splitlines()[-1])[0][0]
     np.testing.assert_allclose(accuracies[0], accuracies[1], atol=0.04)

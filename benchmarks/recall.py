@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.faiss_peer import import_faiss
 from benchmarks.setting import MINILM, TINY, Setting
 from benchmarks.timing import Line, alternate, timed
 from calibrant import metrics
@@ -15,6 +14,7 @@ from calibrant.calibrators import Dac, DacPlus
 from calibrant.data import Rows
 from calibrant.data.corpus import concatenate
 from calibrant.distances import NearestNeighbours, WhitenedNeighbours
+from calibrant.distances._faiss import load_faiss
 from calibrant.models.checkpoints.folders import fetch
 from calibrant.models.network import TransformerNetwork
 from calibrant.models.recipe import Recipe
@@ -75,7 +75,7 @@ def against_faiss(reference: Floats, queries: Floats) -> Iterator[Line]:
         """By distance, since repeated texts tie."""
         return float(((np.linalg.norm(reference[rows] - queries[:, None], axis=2) <= reach) & (rows >= 0)).mean())
 
-    wanted, faiss = recall_of(ours.neighbours(queries, ours.k)[1]), import_faiss()
+    wanted, faiss = recall_of(ours.neighbours(queries, ours.k)[1]), load_faiss()[0]
     stage = f"Approximate search, {len(reference):,} × {reference.shape[1]} real embeddings"
     for name, (recipe, knob, default) in _FAISS_INDEXES.items():
         index = faiss.index_factory(reference.shape[1], recipe.format(clusters=len(ours.sizes_)))

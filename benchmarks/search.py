@@ -1,5 +1,6 @@
 """Nearest neighbours, exact and at scale. Run as a module, it is the process whose memory is measured."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 
@@ -10,19 +11,20 @@ from benchmarks.setting import Setting
 from benchmarks.timing import Line, alternate, timed
 from calibrant.arrays import Floats, unit_length
 from calibrant.distances import NearestNeighbours
+from calibrant.distances._faiss import load_faiss
 
 _WIDTH, _LATENT, _QUERIES = 768, 48, 4096
 _EXACT_QUERIES = 1024
+# Seconds until the threads of numpy's BLAS stop spinning, which would slow whoever comes next.
+_REST = 0.2
 
 
 def search(setting: Setting) -> Iterator[Line]:
-    """Ours is all of `measure`, which also scales the queries and measures their neighbours again in float64."""
+    """Ours is what a run calls, which also scales the queries, and measures the distance and near ties in float64."""
     import torch
 
-    from benchmarks.faiss_peer import import_faiss
-
     reference, queries = _synthetic(15_000, 1), _synthetic(1000 if setting.quick else 5500, 0)
-    ours, faiss = NearestNeighbours().fit(reference), import_faiss()
+    ours, faiss = NearestNeighbours().fit(reference), load_faiss()[0]
 
     def in_numpy(block: Floats) -> Floats:
         return np.partition(block @ reference.T, -ours.k)[:, -ours.k]
@@ -38,18 +40,19 @@ def search(setting: Setting) -> Iterator[Line]:
         "a bare product and top-k, torch": lambda: by_cosines(in_torch),
         "FAISS's exact search, with a working BLAS": lambda: np.sqrt(faiss.knn(queries, reference, ours.k)[0][:, -1]),
     }
-    (spent, *seconds), (found, *answers) = alternate(3, lambda: ours.measure(queries), *peers.values())
+    rivals = [lambda: ours.measure_with_rows(queries, 3)[0], *peers.values()]
+    (spent, *seconds), (found, *answers) = alternate(3 if setting.quick else 5, *rivals, rest=_REST)
+    kernels = os.environ.get("OPENBLAS_CORETYPE")
+    remark = f"; OPENBLAS_CORETYPE holds numpy and FAISS to {kernels}" if kernels else ""
     for peer, theirs, expected in zip(peers, seconds, answers, strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-4)
-        yield Line.ratio(f"Exact search, {len(reference):,} × {_WIDTH}", peer, spent, theirs)
+        yield Line.ratio(f"Exact search, {len(reference):,} × {_WIDTH}", peer, spent, theirs, remark)
 
 
 def scale(setting: Setting) -> Iterator[Line]:
-    from benchmarks.faiss_peer import import_faiss
-
     rows, path = 110_000 if setting.quick else 550_000, setting.scratch / "vectors.npy"
     vectors = np.lib.format.open_memmap(path, "w+", np.float32, (rows, _WIDTH))
-    exact = import_faiss().IndexFlatL2(_WIDTH)
+    exact = load_faiss()[0].IndexFlatL2(_WIDTH)
     for start in range(0, rows, 10_000):
         vectors[start : start + 10_000] = block = _synthetic(10_000, start + 1)
         exact.add(block)

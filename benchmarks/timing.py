@@ -22,14 +22,15 @@ class Line:
         return f"| {self.stage} | {self.peer} | {self.figure} | {self.detail} |"
 
 
-def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+def timed(work: Callable[[], Any], rest: float = 0) -> tuple[float, Any]:
+    time.sleep(rest)
     started = time.perf_counter()
     answer = work()
     return time.perf_counter() - started, answer
 
 
-def alternate(rounds: int, *rivals: Callable[[], Any]) -> tuple[list[float], list[Any]]:
-    """Each rival's median time, and its last answer."""
-    results = [[timed(rival) for rival in rivals] for _ in range(rounds)]
+def alternate(rounds: int, *rivals: Callable[[], Any], rest: float = 0) -> tuple[list[float], list[Any]]:
+    """Each rival's median time, and its last answer. Each turn starts after `rest` seconds."""
+    results = [[timed(rival, rest) for rival in rivals] for _ in range(rounds)]
     seconds = [median(result[i][0] for result in results) for i in range(len(rivals))]
     return seconds, [answer for _, answer in results[-1]]

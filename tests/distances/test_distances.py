@@ -18,11 +18,10 @@ from calibrant.distances import (
     UnfamiliarWords,
     WhitenedNeighbours,
 )
-from calibrant.distances._search import least, open_search, sketch_search
+from calibrant.distances._search import least, sketch_search
 from calibrant.distances._texts import HASHED_NGRAMS, SecondOpinion, ngram_counts
 from calibrant.outputs.fitted_signal import FittedSignal
 from calibrant.signals import Signal
-from calibrant.torch_search import torch_search
 
 TRAIN, QUERIES = simulate(0, 400), simulate(1, 200, 100)["embeddings"]
 VECTORS, LABELS = TRAIN["embeddings"], TRAIN["labels"]
@@ -101,16 +100,6 @@ def test_the_least_costs_are_found_among_ties_and_in_the_last_columns(seed, colu
     found = least(costs, count)
     assert all(len(set(line)) == min(count, columns) for line in found)
     np.testing.assert_array_equal(np.sort(np.take_along_axis(costs, found, 1)), np.sort(costs)[:, :count])
-
-
-def test_numpy_and_torch_find_what_faiss_finds():
-    faiss = pytest.importorskip("faiss")
-    # Enough rows that the queries are searched in several blocks.
-    reference, queries = simulate(0, 70_000)["embeddings"].astype(np.float32), QUERIES.astype(np.float32)
-    expected = faiss.knn(queries, reference, 5)[0]
-    for search in (open_search(reference, "cpu", 5), torch_search(reference, "cpu")):
-        found = ((reference[search(queries, 5)] - queries[:, None]) ** 2).sum(2)
-        np.testing.assert_allclose(np.sort(found), expected, rtol=1e-3)
 
 
 @given(st.lists(st.text(max_size=30), min_size=1, max_size=4))

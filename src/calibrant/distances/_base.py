@@ -16,6 +16,8 @@ class Distance(Estimator, ABC):
 
     # Where to compute, for those that can use a GPU. It changes no result, so it is not a setting.
     device = "cpu"
+    # True in an export, which meets small batches inside someone else's process, and so searches with numpy alone.
+    is_served = False
 
     def fit(self, embeddings: ArrayLike, labels: ArrayLike | None = None) -> Self:
         """Learns from the training embeddings, rows × width. Rows with the label -1 are left out."""

@@ -19,7 +19,9 @@ from calibrant.distances._search import (
 
 # The index works in float32, so near ties can come back in the wrong order.
 _SPARE_CANDIDATES = 4
-_QUERIES_IN_CACHE = 8
+# Squared distances are nearly tied within this share of the squared lengths, which is 100 of float32's steps.
+_NEAR_TIE = 1e-5
+_PAIRS_IN_CACHE = 64
 
 
 class NearestNeighbours(Distance):
@@ -46,7 +48,15 @@ class NearestNeighbours(Distance):
 
     def neighbours(self, embeddings: ArrayLike, count: int) -> tuple[Floats, Integers]:
         """Distances to the `count` nearest training rows, nearest first, and those rows' indices."""
-        found = [self._neighbours(chunk, count) for chunk in self._queries(embeddings)]
+        return self._in_chunks(embeddings, count, slice(count))
+
+    def measure_with_rows(self, embeddings: ArrayLike, count: int) -> tuple[Floats, Integers]:
+        """The distance to the k-th nearest training row, and the indices of the `count` nearest, from one search."""
+        lengths, rows = self._in_chunks(embeddings, max(self.k, count), slice(self.k - 1, self.k))
+        return lengths[:, 0], rows[:, :count]
+
+    def _in_chunks(self, embeddings: ArrayLike, count: int, ranks: slice) -> tuple[Floats, Integers]:
+        found = [self._neighbours(chunk, count, ranks) for chunk in self._queries(embeddings)]
         return np.concatenate([d for d, _ in found]), np.concatenate([i for _, i in found])
 
     def _fit(self, vectors: Floats, labels: Integers) -> None:
@@ -60,35 +70,62 @@ class NearestNeighbours(Distance):
         self.clusters_: Floats | None = None
         if len(vectors) > self.exact_up_to:
             self.clusters_, self.sizes_, self.rows_ = sort_into_groups(self.reference_)
-        for stale in ("_search", "_search_for_one"):
+        for stale in ("_search", "_search_for_one", "_row_hashes"):
             self.__dict__.pop(stale, None)
 
     def _measure(self, vectors: Floats) -> Floats:
-        return self._neighbours(vectors, self.k)[0][:, -1]
+        return self._neighbours(vectors, self.k, slice(self.k - 1, self.k))[0][:, 0]
 
-    def _neighbours(self, vectors: Floats, count: int) -> tuple[Floats, Integers]:
-        queries = self._scaled(vectors) - self.centre_
+    def _neighbours(self, vectors: Floats, count: int, ranks: slice) -> tuple[Floats, Integers]:
+        """The distances at those `ranks`, and the `count` nearest rows. In a tie, the earlier row is first."""
+        queries, asked = self._scaled(vectors) - self.centre_, min(count + _SPARE_CANDIDATES, len(self.reference_))
         search = self._search_for_one if len(queries) == 1 and self.clusters_ is None else self._search
-        candidates = search(queries.astype(np.float32), min(count + _SPARE_CANDIDATES, len(self.reference_)))
-        # Measured again in float64, so that neither the device nor the batch changes a distance.
-        exact = np.empty(candidates.shape)
-        for start in range(0, len(queries), _QUERIES_IN_CACHE):
-            part = slice(start, start + _QUERIES_IN_CACHE)
-            gaps = self.reference_[candidates[part]] - queries[part, None]
-            exact[part] = np.sqrt(np.einsum("ijk,ijk->ij", gaps, gaps))
+        rough, candidates = search(queries.astype(np.float32), asked)
+        lines, order = np.arange(len(queries))[:, None], rough.argsort(1)
+        rough, candidates = rough[lines, order], candidates[lines, order]
+        # Those ranks and near ties are measured again in float64, so that no device, library or batch changes them.
+        rounding = _NEAR_TIE * (np.einsum("ij,ij->i", queries, queries)[:, None] + rough[:, -1:])
+        gap_before = np.ones((len(queries), asked + 1), bool)
+        gap_before[:, 1:-1] = rough[:, 1:] - rough[:, :-1] > rounding
+        wanted = ~(gap_before[:, :-1] & gap_before[:, 1:])
+        wanted[:, ranks] = True
+        exact = np.full(candidates.shape, np.nan)
+        exact[wanted] = self._distances(queries, wanted.nonzero()[0], candidates[wanted])
         if self.clusters_ is not None:
             candidates = self.rows_[candidates]
-        order = np.lexsort((candidates, exact))[:, :count]
-        return np.take_along_axis(exact, order, 1), np.take_along_axis(candidates, order, 1)
+        order = np.lexsort((candidates, exact, gap_before[:, :-1].cumsum(1)))
+        exact, candidates = exact[lines, order], candidates[lines, order]
+        if self.clusters_ is None and asked < len(self.reference_):
+            # A row with more copies than were asked for: each search keeps other ones.
+            for line in np.flatnonzero(exact[:, count - 1] == exact[:, -1]):
+                tied = exact[line] == exact[line, -1]
+                copies = np.isin(self._row_hashes, np.unique(self._row_hashes[candidates[line, tied]]))
+                candidates[line, tied] = np.flatnonzero(copies)[: tied.sum()]
+        return exact[:, ranks], candidates[:, :count]
+
+    def _distances(self, queries: Floats, lines: Integers, rows: Integers) -> Floats:
+        squares = np.empty(len(rows))
+        for start in range(0, len(rows), _PAIRS_IN_CACHE):
+            part = slice(start, start + _PAIRS_IN_CACHE)
+            gaps = queries[lines[part]]
+            gaps -= self.reference_[rows[part]]
+            squares[part] = np.einsum("ij,ij->i", gaps, gaps)
+        return np.sqrt(squares)
 
     def _scaled(self, vectors: Floats) -> Floats:
         return unit_length(vectors) if self.normalize else vectors
 
     @cached_property
     def _search(self) -> Search:
-        if self.clusters_ is None:
-            return open_search(self.reference_, self.device, self.k + _SPARE_CANDIDATES)
-        return cluster_search(self.reference_, self.clusters_, self.sizes_, self.probes)
+        if self.clusters_ is not None:
+            return cluster_search(self.reference_, self.clusters_, self.sizes_, self.probes)
+        if self.is_served:
+            return product_search(self.reference_)
+        return open_search(self.reference_, self.device, self.k + _SPARE_CANDIDATES)
+
+    @cached_property
+    def _row_hashes(self) -> Integers:
+        return np.array([hash(row.tobytes()) for row in self.reference_])
 
     @cached_property
     def _search_for_one(self) -> Search:

@@ -1,23 +1,18 @@
-"""Nearest-neighbour search: exact for many queries, exact for one, and approximate.
+"""Nearest-neighbour search: exact for many queries, exact for one, and approximate."""
 
-faiss-cpu is left out, because the BLAS in its wheel runs several times too slowly on a CPU that it does not know.
-"""
-
-import importlib.util
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from calibrant.arrays import Floats, Integers
 from calibrant.distances._base import chunks
+from calibrant.distances._faiss import flat_index
 
-# Queries and k, to the indices of each query's k nearest rows, in any order.
-Search = Callable[[Floats, int], Integers]
+# Queries and k, to each query's k nearest rows, in any order: their squared distances in float32, and their indices.
+Search = Callable[[Floats, int], tuple[Floats, Integers]]
 
-_FAISS_GPU_MAX_K = 2048
 _COSTS_AT_ONCE = 2**24
 # With fewer, a product spends its time reading the rows.
 _FEWEST_QUERIES_AT_ONCE = 256
@@ -32,18 +27,13 @@ _ROWS_AT_ONCE = 8192
 _COLUMNS_AT_ONCE = 32
 
 
-def open_search(reference: Floats, device: str, k: int) -> Search:
-    """Exact search: numpy's matrix product on a CPU, and FAISS or torch on a GPU."""
+def open_search(reference: Floats, device: str, count: int) -> Search:
+    """Exact search for up to `count` rows: FAISS where it can be had, else a bare product in numpy or torch."""
+    if (index := flat_index(reference, device, count)) is not None:
+        search: Search = index.search
+        return search
     if device == "cpu":
         return product_search(reference)
-    if k <= _FAISS_GPU_MAX_K and importlib.util.find_spec("faiss"):
-        import faiss
-
-        if faiss.get_num_gpus():
-            flat = faiss.IndexFlatL2(reference.shape[1])
-            index: Any = faiss.index_cpu_to_gpu(faiss.StandardGpuResources(), int(device.partition(":")[2] or 0), flat)
-            index.add(reference)
-            return lambda queries, count: np.asarray(index.search(queries, count)[1])
     from calibrant.torch_search import torch_search
 
     return torch_search(reference, device)
@@ -53,16 +43,22 @@ def product_search(reference: Floats) -> Search:
     half_norms = np.einsum("ij,ij->i", reference, reference) / 2
     step = max(_COSTS_AT_ONCE // len(reference), _FEWEST_QUERIES_AT_ONCE)
 
-    def search(queries: Floats, count: int) -> Integers:
-        found = np.empty((len(queries), count), np.int64)
+    def search(queries: Floats, count: int) -> tuple[Floats, Integers]:
+        kept, found = np.empty((len(queries), count), np.float32), np.empty((len(queries), count), np.int64)
         room = np.empty((min(step, len(queries)), len(reference)), np.float32)
         for start in range(0, len(queries), step):
-            block = queries[start : start + step]
-            costs = np.matmul(block, reference.T, out=room[: len(block)])
-            found[start : start + step] = least(np.subtract(half_norms, costs, out=costs), count)
-        return found
+            part = slice(start, start + step)
+            costs = np.matmul(queries[part], reference.T, out=room[: len(found[part])])
+            found[part] = least(np.subtract(half_norms, costs, out=costs), count)
+            kept[part] = np.take_along_axis(costs, found[part], 1)
+        return _squares(kept, queries), found
 
     return search
+
+
+def _squares(costs: Floats, queries: Floats) -> Floats:
+    """A cost is half a row's squared length, less its product with the query."""
+    return np.asarray(2 * costs + np.einsum("ij,ij->i", queries, queries)[:, None])
 
 
 def least(costs: Floats, count: int) -> Integers:
@@ -103,7 +99,7 @@ def sketch_search(reference: Floats, scan: Search) -> Search:
     sketches = np.asfortranarray(np.concatenate([sketch(chunk) for chunk in chunks(reference)]))
     squares = (1 - _SLACK) * np.einsum("ij,ij->i", sketches, sketches)
 
-    def search(query: Floats, count: int) -> Integers:
+    def search(query: Floats, count: int) -> tuple[Floats, Integers]:
         def squared_distances(rows: Integers) -> Floats:
             gaps = reference[rows] - query
             return np.asarray(np.einsum("ij,ij->i", gaps, gaps))
@@ -115,7 +111,9 @@ def sketch_search(reference: Floats, scan: Search) -> Search:
         rows = np.flatnonzero(at_least <= reach)
         if not count <= len(rows) <= len(reference) / 5:
             return scan(query, count)
-        return rows[np.argsort(squared_distances(rows), kind="stable")[None, :count]]
+        found = squared_distances(rows)
+        nearest = np.argsort(found, kind="stable")[None, :count]
+        return found[nearest], rows[nearest]
 
     return search
 
@@ -148,7 +146,7 @@ def cluster_search(reference: Floats, centres: Floats, sizes: Integers, probes: 
     ends = np.cumsum(sizes)
     half_norms, half_centres = (np.einsum("ij,ij->i", vectors, vectors) / 2 for vectors in (reference, centres))
 
-    def search(queries: Floats, count: int) -> Integers:
+    def search(queries: Floats, count: int) -> tuple[Floats, Integers]:
         probed = least(half_centres - queries @ centres.T, probes)
         # The least costs so far, whose greatest rules out nearly every later row.
         costs, found = np.full((len(queries), count), np.inf, np.float32), np.full((len(queries), count), -1)
@@ -168,7 +166,9 @@ def cluster_search(reference: Floats, centres: Floats, sizes: Integers, probes: 
             costs[gaining] = np.take_along_axis(merged, best, 1)
             limits[gaining] = costs[gaining].max(1)
         for short in np.flatnonzero((found < 0).any(1)):
-            found[short] = least(half_norms - queries[[short]] @ reference.T, count)
-        return found
+            cost = half_norms - queries[[short]] @ reference.T
+            found[short] = least(cost, count)
+            costs[short] = cost[0, found[short]]
+        return _squares(costs, queries), found
 
     return search

@@ -41,12 +41,13 @@ class FittedSignal:
         return cls(signal, kind(**dict(signal.options)))
 
     @classmethod
-    def load(cls, signal: Signal, path: Path, device: str = "cpu") -> "FittedSignal":
+    def load(cls, signal: Signal, path: Path, device: str | None = None) -> "FittedSignal":
+        """An export's is loaded without a `device`."""
         fitted = cls.unfitted(signal)
         if fitted.estimator is None:
             return fitted
         estimator = type(fitted.estimator).load(path)
-        estimator.device = device
+        estimator.device, estimator.is_served = device or "cpu", device is None
         return cls(signal, estimator)
 
     def fit(
@@ -75,8 +76,7 @@ class FittedSignal:
             return SignalValues(*estimator.measure(column, rows("texts"), rows("logits").argmax(1), _NEAREST_KEPT))
         if not isinstance(estimator, NearestNeighbours):
             return SignalValues(estimator.measure(column))
-        lengths, nearest = estimator.neighbours(column, max(estimator.k, _NEAREST_KEPT))
+        lengths, nearest = estimator.measure_with_rows(column, _NEAREST_KEPT)
         # One search gives both, unless a plugin measures in a way of its own.
         is_stock = all(getattr(type(estimator), f) is getattr(NearestNeighbours, f) for f in ("measure", "_measure"))
-        values = lengths[:, estimator.k - 1] if is_stock else estimator.measure(column)
-        return SignalValues(values, nearest[:, :_NEAREST_KEPT].astype(np.int32))
+        return SignalValues(lengths if is_stock else estimator.measure(column), nearest.astype(np.int32))
