@@ -14,6 +14,7 @@ from calibrant.dashboards import (
     mistakes,
     monitoring,
     records,
+    slices,
     study,
 )
 from calibrant.dashboards.blocks import KEYS, Block, BlockMaker, Page, Report, Section
@@ -22,9 +23,11 @@ from calibrant.storage.results.database import connect, query
 from calibrant.storage.store import Store
 
 _RUNS_PAGE = {
+    "Is it as good for everyone?": slices.answer,
     "Which classifier?": classifiers.classifiers,
     "Answers": answers.answers,
     "Thresholds": answers.thresholds,
+    "Slices": slices.slices,
     "Which intents are safe?": automating.intents,
     "Asking a costly member": cascades.cascades,
     "Leaderboard": leaderboard.leaderboard,
@@ -52,7 +55,7 @@ ORDER BY max(started_at) DESC, dataset,
 # Views that many blocks read. Each comes after those that it is built on.
 _COMPUTED_ONCE = (
     "runs", "cell_history", "latest_runs", "cells", "featured_cells", "certificates", "leaderboard", "main_table",
-    "sweeps", "classifiers",
+    "sweeps", "classifiers", "slices",
 )  # fmt: skip
 
 
@@ -70,7 +73,7 @@ def build_report(store: Store, suite: str | None = None, with_texts: bool = True
             raise unknown_name("suite in this store", suite, suites)
         _prepare(connection, suite)
         make = BlockMaker(partial(query, connection), with_texts, str(store.root))
-        pages = _page(make, "Runs", _CHOICES, _RUNS_PAGE)
+        pages = _page(make, "Runs", slices.with_filter(make, _CHOICES), _RUNS_PAGE)
         pages += _page(make, "Monitoring", monitoring.MONITORED, _MONITORING_PAGE) if suite is None else []
     if not pages:
         raise empty

@@ -26,6 +26,7 @@ from calibrant.storage.results.database import connect, query
 from calibrant.storage.results.tables import create_tables
 from calibrant.storage.runs import history
 from calibrant.storage.runs.saved_runs import certify_run
+from calibrant.storage.runs.slices import measure_run
 from calibrant.storage.store import Store
 from calibrant.suites.loading import parse_suite
 from calibrant.tasks.step import StepContext
@@ -112,8 +113,8 @@ def record_run(content, store, mirror=None):
         step.run(StepContext(store))
     Recorder(store, plan, run_id).write()
     history.record_end(store, run_id, "completed")
-    problems = certify_run(store, run_id)
-    assert not [each for each in problems if "has no thresholds" in each.message], problems
+    problems = certify_run(store, run_id) + measure_run(store, run_id)
+    assert not [each for each in problems if each.message.startswith("has no ")], problems
     return run_id
 
 

@@ -6,6 +6,12 @@ const rowsOf = ({ fields, values }) => values.map((row) => Object.fromEntries(fi
 const sqlText = (text) => `'${text.replaceAll("'", "''").replace(/\p{Cc}/gu, (c) => `' || chr(${c.codePointAt(0)}) || '`)}'`;
 const shellText = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
+// Under a chosen slice, no figure or certificate of the whole may pass for the slice's.
+function sliceOf({ by, name }, { slice }) {
+  if (!by.includes("suite") || !slice || slice === "all rows" || ["everyone", "slices"].includes(name)) return "";
+  return by.includes("slice") ? `For the slice ${slice}.` : "For all rows, and not for the chosen slice.";
+}
+
 function commandFor(block, chosen, store) {
   const conditions = block.by.map((name) => `${name} = ${sqlText(chosen[name])}`).join(" AND ");
   return `calibrant sql - --store ${shellText(store)} <<'SQL'\nFROM (\n${block.sql}\n) WHERE ${conditions}\nSQL\n`;
@@ -44,6 +50,7 @@ class Article {
     this.node = element("article", { id: block.name, className: isNarrow ? "half" : block.kind },
       block.title && element("h3", {}, block.title),
       this.#scope,
+      element("p", { className: "scope slice" }),
       ...(block.kind === "words" ? [this.#content, explanation] : [explanation, this.#content]),
       element("details", {}, element("summary", {}, "SQL"), this.#command));
   }
@@ -51,6 +58,7 @@ class Article {
   // Does nothing unless its rows or its width have changed.
   async draw(chosen, describe) {
     const block = this.#block;
+    this.node.querySelector(".slice").textContent = sliceOf(block, chosen);
     const key = block.by.map((name) => chosen[name]);
     const drawnAs = JSON.stringify([key, this.node.clientWidth]);
     if (drawnAs === this.#drawnAs) return;

@@ -1,7 +1,7 @@
 // The pages and their filters, which the address keeps.
 
 const report = JSON.parse(document.getElementById("data").textContent);
-const FILTERS = { suite: "Suite", dataset: "Dataset", model: "Model", eval_set: "Shift", monitored: "Export", period: "Window" };
+const FILTERS = { suite: "Suite", dataset: "Dataset", model: "Model", eval_set: "Shift", slice: "Slice", monitored: "Export", period: "Window" };
 const SHIFTS = new Map([
   ["test", "clean test rows"],
   ["noise_mean", "mean over the noises"],

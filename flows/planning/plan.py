@@ -139,7 +139,11 @@ def _model_and_rows(planned: PlannedCheckpoint) -> tuple[object, ...]:
 def _data_problems(data: PlannedData, suite: Suite) -> Iterator[Problem]:
     name, asked_sources = data.spec.name, data.spec.ood_sources or suite.ood_sources
     yield from (Problem("dropped", name, line) for line in data.left_out())
-    warnings = [*data.corpus.notes, calibration_warning(data.calibration.size)]
+    warnings = [
+        *data.corpus.notes,
+        calibration_warning(data.calibration.size),
+        *(each.warning for each in data.slicings),
+    ]
     if suite.oos_rate and OUT_OF_SCOPE_SET not in data.sets:
         warnings.append("oos_rate gives no traffic figures, because no test row is out of scope; see `out_of_scope`")
     yield from (Problem("warning", name, warning) for warning in warnings if warning)

@@ -33,6 +33,7 @@ from calibrant.storage.runs import history
 from calibrant.storage.runs.live import LiveRun, cleanup_lock
 from calibrant.storage.runs.reports import keep_report
 from calibrant.storage.runs.saved_runs import certify_run
+from calibrant.storage.runs.slices import measure_run
 from calibrant.storage.store import Store
 from calibrant.tasks.step import Step
 
@@ -65,6 +66,7 @@ def execute(plan: Plan, runner: StepRunner, listener: ProgressListener) -> Summa
             recorder.write()
             listener.finishing("Comparing with the baseline, and certifying")
             gated, uncertified = apply_gate(store, plan.suite, live.run_id), certify_run(store, live.run_id)
+            uncertified += measure_run(store, live.run_id)
             append(store, "problems", live.run_id, list(map(asdict, uncertified)))
             problems = [*recorder.problems, *gated, *uncertified]
             ending = final_state(Summary(live.run_id, [], problems, plan.suite.fail_on_regression))

@@ -17,9 +17,11 @@ from calibrant.errors import Problem, describe_failure
 from calibrant.flows.planning.cells import Cell, PlannedCheckpoint
 from calibrant.flows.planning.plan import Plan
 from calibrant.flows.run.scheduling import Outcome
+from calibrant.outputs.source import TEST, Role
 from calibrant.storage.artifacts import Ref
 from calibrant.storage.results import tables
 from calibrant.storage.results.result_files import check_table, remembering_checks, set_aside
+from calibrant.storage.runs.slices import store_slices
 from calibrant.storage.store import Store
 from calibrant.storage.texts import TEXTS_FILE, TextSet
 from calibrant.tasks.ask import COSTS
@@ -170,6 +172,8 @@ class Recorder:
             costs = {name: facts[name] for name in COSTS if name in facts}
             named = {"row_set": each.name, "fingerprint": each.texts.key, "n": each.texts.size}
             named |= {"outputs": each.outputs.key, "reference_outputs": each.reference and each.reference.key}
+            clean = TEST if each.noise and each.role is Role.EVALUATE else each.name
+            named |= {"slices": store_slices(self._store, planned.data.slicings, clean)}
             yield named | {"noise": each.noise, "noise_level": each.level} | rates | costs
 
     def _publish_texts(self, texts: TextSet) -> None:

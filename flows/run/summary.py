@@ -37,6 +37,8 @@ class Summary:
     is_gated: bool = False
     # For each dataset, model and figure: the size of each of its sets of rows, and the widest margin of its intervals.
     _precision: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    # The run's rows of the view `slices`.
+    slice_rows: list[dict[str, Any]] = field(default_factory=list, repr=False)
 
     @property
     def failed(self) -> bool:
@@ -67,6 +69,13 @@ class Summary:
         from pandas import DataFrame
 
         return DataFrame(self.rows)
+
+    @property
+    def slices(self) -> "DataFrame":
+        """The run's rows of the view `slices`."""
+        from pandas import DataFrame
+
+        return DataFrame(self.slice_rows)
 
     @property
     def metrics(self) -> dict[str, str]:
@@ -105,9 +114,10 @@ def summarise(store: Store, plan: Plan, run_id: str, problems: list[Problem]) ->
         rows = query(connection, "FROM summary WHERE run_id = ? ORDER BY ood_size", run_id)
         precision = query(connection, _PRECISION, run_id)
         added = query(connection, _ADDED, run_id)
+        slices = query(connection, "FROM slices WHERE run_id = ? ORDER BY ALL", run_id)
     named = itemgetter("dataset", "model", "series")
     values = {(named(row), row["headline"]): row["value"] for row in added}
     columns = sorted({row["headline"] for row in added})
     rows = [row | {name: values.get((named(row), name)) for name in columns} for row in rows]
     rows.sort(key=lambda row: order[labels(row)])
-    return Summary(run_id, rows, problems, plan.suite.fail_on_regression, precision)
+    return Summary(run_id, rows, problems, plan.suite.fail_on_regression, precision, slices)

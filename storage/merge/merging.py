@@ -160,7 +160,7 @@ class _Merger:
             column = schema.names[0]
             named_in = "cells" if column == "cell" else "row_sets"
             known = self._mine.values(named_in, column)
-            for key in set(self._theirs.of_runs(named_in, run_ids)[column].to_pylist()):
+            for key in set(self._theirs.of_runs(named_in, run_ids)[column].to_pylist()) - {None}:
                 source, target = (
                     shared_path(self._other, table, key),
                     shared_path(self._store, table, self._keys.key(key)),

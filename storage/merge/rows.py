@@ -17,7 +17,7 @@ Row = dict[str, Any]
 Rows = dict[str, list[Row]]
 
 # The tables whose rows each belong to one checkpoint.
-BY_CHECKPOINT = ("cells", "checkpoints", "row_sets", "records")
+BY_CHECKPOINT = ("cells", "checkpoints", "row_sets", "records", "slice_figures")
 # Earlier releases have it only among a run's settings.
 _FILL_SPLIT_SEED = """
 UPDATE stored.{0} own SET split_seed = coalesce(

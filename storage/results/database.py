@@ -19,7 +19,7 @@ from calibrant.storage.store import Store
 OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False}
 _VIEWS_OF_RUNS, _VIEWS_OF_FIGURES = (
     ("records", "monitor"),
-    ("summaries", "verdicts", "sweeps", "paper", "detail", "shipping"),
+    ("summaries", "verdicts", "sweeps", "paper", "detail", "shipping", "slices"),
 )
 _SETTING_TYPES: dict[str, set[type]] = {"BIGINT": {int}, "DOUBLE": {int, float}, "BOOLEAN": {bool}}
 _LEFT_OUT = "is damaged, and its rows are left out; restore it from a backup, or run its suite again"

@@ -15,7 +15,7 @@ from calibrant.storage.results.tables import RUN_TABLES, TABLES, create_tables
 from calibrant.storage.store import Store
 
 # Columns, of any table, that can hold words of a message. A problem's `message` may quote one.
-_WITH_WORDS = {"text", "text_pair", "topic", "examples", "reason", "message"}
+_WITH_WORDS = {"text", "text_pair", "topic", "examples", "reason", "message", "slice"}
 # The views must name the store's folder, so a copy of the file would show the original's rows. Older releases of DuckDB
 # keep a relative path as it was given, and then nothing can be told.
 _IS_IN_PLACE = """(

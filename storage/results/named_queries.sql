@@ -44,6 +44,11 @@ SELECT suite, dataset, model, series, intent, n, error, error_low, error_high, m
        accepted_error, accepted_error_low, accepted_error_high FROM intent_decisions
 SEMI JOIN (FROM featured_cells WHERE chosen) USING (suite, dataset, model, series) ORDER BY suite, dataset, model, n DESC;
 
+-- slices: The figures of each slice, with those that are clearly past the bound first
+SELECT suite, dataset, model, slice_by, slice, n, accuracy, ece, traffic_ece, max_error, accepted, accepted_error,
+       accepted_error_low, accepted_error_high, past_bound
+FROM slices WHERE featured OR past_bound ORDER BY suite, dataset, model, past_bound DESC, max_error, slice_by, slice_number;
+
 -- fitted: What each method fitted
 SELECT suite, dataset, model, series, seed, parameters FROM cells WHERE NOT ablation ORDER BY ALL;
 

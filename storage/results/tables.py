@@ -79,7 +79,13 @@ RUN_TABLES = {
     "row_sets": _schema(
         "run_id dataset model training seed:int row_set fingerprint outputs n:int noise noise_level:int "
         "texts_changed:real word_edit_rate:real character_edit_rate:real reference_outputs split_seed:int "
-        "input_tokens:int output_tokens:int request_seconds:real"
+        "input_tokens:int output_tokens:int request_seconds:real slices"
+    ),
+    "slice_figures": _schema(
+        "run_id dataset model training seed:int split_seed:int cell slice_by slice_number:int slice n:int "
+        f"{_with_intervals('accuracy', 'ece', 'traffic_ece')} ece_floor:real traffic_ece_floor:real max_error:real "
+        f"n_decided:int n_accepted:int n_wrong:int {_with_intervals('accepted', 'accepted_error')} p_value:real "
+        "past_bound:bool"
     ),
     "records": _schema("run_id suite dataset model training seed:int record split_seed:int"),
     "steps": _schema(
@@ -127,6 +133,7 @@ SHARED_TABLES = {
         "labels_needed:int"
     ),
     "texts": _schema("fingerprint row:int text text_pair"),
+    "row_slices": _schema("slices row:int slice_by slice_number:int slice"),
 }
 
 TABLES = RUN_TABLES | SHARED_TABLES

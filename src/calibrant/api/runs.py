@@ -38,7 +38,8 @@ def run(
         options: In the place of a suite, the flags of `calibrant run`, as in `run(data="a.csv", model="./m")`.
 
     Returns:
-        The `run_id`, the figures as the DataFrame `table`, the `problems`, and whether any step `failed`.
+        The `run_id`, the figures as the DataFrame `table` and by slice as `slices`, the `problems`, and whether any
+        step `failed`.
     """
     require_full_package("calibrant.run")
     from calibrant.dashboards.figures import check_folder, write_figures

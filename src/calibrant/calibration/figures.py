@@ -7,7 +7,7 @@ from numbers import Real
 
 import numpy as np
 
-from calibrant.arrays import Floats, Integers
+from calibrant.arrays import Booleans, Floats, Integers
 from calibrant.calibrators import Calibrator, Detector, TopLabelCalibrator
 from calibrant.calibrators._base import Sample
 from calibrant.calibrators._maths import traffic_weights
@@ -143,6 +143,17 @@ def all_figures(sets: Mapping[str, Scored], scoring: Scoring, noisy: Collection[
     return figures
 
 
+def calibration_errors(sets: Mapping[str, Scored], scoring: Scoring, only: Mapping[str, Booleans]) -> Iterator[Figure]:
+    """The ECE in scope and on traffic, as far as there are any, of `only` some rows of each set."""
+    views = {TEST: (sets[TEST].confidence, sets[TEST], np.ones(len(sets[TEST])))}
+    views |= {TRAFFIC: traffic} if (traffic := _mixed(sets, scoring)) else {}
+    members = np.concatenate([only[name] for name in (TEST, OUT_OF_SCOPE_SET) if name in sets])
+    for name, (confidence, rows, weights) in views.items():
+        if confidence is not None and len(kept := np.flatnonzero(members[: len(rows)])):
+            ece = _calibration.equal_width(confidence[kept], rows.correct[kept], scoring.ece_bins)
+            yield from _figures(name, {"ece": ece}, _sides(rows.labels[kept]), weights[kept], scoring)
+
+
 def undefined_metrics(figures: Sequence[Figure], metrics: Sequence[str]) -> Iterator[str]:
     """In words, where a method with a distribution lacks one of these further metrics."""
     scored = {(figure.eval_set, figure.metric) for figure in figures}
@@ -260,8 +271,12 @@ def _traffic(confidence: Floats, rows: Scored, weights: Floats, scoring: Scoring
         "brier": mean_of((confidence - rows.correct) ** 2),
         "aurc": Ranking(rows.score, rows.correct == 1).aurc,
     }
-    groups = [int(side.sum()) for side in (rows.labels >= 0, rows.labels < 0) if side.any()]
-    return _figures(TRAFFIC, statistics, groups, weights, scoring)
+    return _figures(TRAFFIC, statistics, _sides(rows.labels), weights, scoring)
+
+
+def _sides(labels: Integers) -> list[int]:
+    """The numbers of in-scope and of out-of-scope rows, which are resampled apart."""
+    return [int(side.sum()) for side in (labels >= 0, labels < 0) if side.any()]
 
 
 def _mixed(sets: Mapping[str, Scored], scoring: Scoring) -> tuple[Floats, Scored, Floats] | None:

@@ -40,6 +40,10 @@ class LabelledEvidence:
         everything = np.ones(len(evidence.confidence), bool)
         return cls(evidence, 1 - evidence.confidence, everything, ~everything, groups)
 
+    def weights(self, oos_rate: float) -> Floats:
+        """They sum to 1, of which the out-of-scope rows have that share."""
+        return np.where(self.outside, oos_rate / max(self.outside.sum(), 1), (1 - oos_rate) / (~self.outside).sum())
+
     def scores(self, oos_rate: float | None) -> Scores:
         """With a stated `oos_rate`, the out-of-scope rows are set apart to be weighted to it."""
         apart = self.outside & (oos_rate is not None)
@@ -207,7 +211,7 @@ def with_effect(certificate: Certificate, test: LabelledEvidence) -> Certificate
     if not test.inside.any() or (rate and not outside.any()):
         return certificate
     decisions = certificate.decide(test.evidence)
-    weights = np.where(outside, rate / max(outside.sum(), 1), (1 - rate) / (~outside).sum())
+    weights = test.weights(rate)
     accepted, clarified, rejected = (float(weights @ (decisions == each)) for each in ("accept", "clarify", "reject"))
     mistaken = (decisions == "accept") * test.wrong
     error = float(weights @ mistaken / accepted) if accepted else None

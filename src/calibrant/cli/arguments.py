@@ -162,6 +162,8 @@ def _add_suite(parser: argparse.ArgumentParser) -> None:
     short.add_argument("--ask", metavar="SHARE", type=float, action="append", help=purpose)
     short.add_argument("--label", metavar="COLUMN", help="of the true label (default: found by its name)")
     short.add_argument("--group", metavar="COLUMN", help="of the user or conversation by which the sample was drawn")
+    purpose = "such as a channel, to give the results for each of its values too; repeat it for more"
+    short.add_argument("--slice", metavar="COLUMN", action="append", help=purpose)
     short.add_argument("--out-of-scope", metavar="LABEL", action="append", help="the label of out-of-scope rows")
     short.add_argument("--reference-encoder", metavar="MODEL", help="a sentence encoder, as a second opinion")
     _add_shared(short, *_COLUMNS, "--where", *_RISK)

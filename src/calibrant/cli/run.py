@@ -17,6 +17,7 @@ from calibrant import api
 from calibrant._environment import data_mirror
 from calibrant.cli.arguments import options_of
 from calibrant.cli.output import note, plain, print_figures, print_rows
+from calibrant.cli.slices import print_slices
 from calibrant.dashboards.blocks import HOW_TO_READ
 from calibrant.errors import Problem
 from calibrant.flows.run.scheduling import Outcome, ProgressListener
@@ -55,6 +56,7 @@ def run(arguments: Namespace) -> int:
             lines += [[plain(title, "bold")], *([plain(f"  {method}"), *values] for method, *values in group)]
         print_figures("Percent", summary.metrics.values(), lines)
         note(HOW_TO_READ)
+    print_slices(summary.slice_rows, with_table=arguments.format == "table")
     return summary.exit_code
 
 

@@ -8,10 +8,13 @@ from functools import cached_property
 import numpy as np
 
 from calibrant.arrays import OUT_OF_SCOPE, Booleans, Integers
+from calibrant.errors import InputError
 from calibrant.hashing import key_of, seed_of
 
 # One text, or the two of a pair.
 Example = tuple[str, ...]
+# A row's cells of the columns that results are sliced by, or why its table has none.
+SliceCells = tuple[str, ...] | InputError
 LEAKED = "validation text also in train or test"
 
 
@@ -23,6 +26,8 @@ class Rows:
     labels: Integers
     # For a sample of traffic that was drawn by user or conversation: a number for each of those.
     groups: Integers | None = None
+    # They are in no key, since they change no model and no fit.
+    slices: Sequence[SliceCells] | None = None
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -42,7 +47,8 @@ class Rows:
 
     def take(self, indices: Integers) -> "Rows":
         groups = None if self.groups is None else self.groups[indices]
-        return Rows([self.examples[i] for i in indices.tolist()], self.labels[indices], groups)
+        slices = self.slices and [self.slices[i] for i in indices.tolist()]
+        return Rows([self.examples[i] for i in indices.tolist()], self.labels[indices], groups, slices)
 
     def slice(self, start: int, stop: int) -> "Rows":
         return Rows(self.examples[start:stop], self.labels[start:stop])
@@ -51,7 +57,7 @@ class Rows:
         return self.take(np.flatnonzero(keep))
 
     def out_of_scope(self) -> "Rows":
-        return Rows(self.examples, np.full(len(self), OUT_OF_SCOPE), self.groups)
+        return replace(self, labels=np.full(len(self), OUT_OF_SCOPE))
 
     def joined(self) -> "Rows":
         """Pairs as single texts, for a model that was trained on single texts."""
@@ -93,9 +99,11 @@ def stratified_order(labels: Integers, seed: int, purpose: str) -> Integers:
 
 def concatenate(parts: Iterable[Rows]) -> Rows:
     parts = list(parts)
+    is_sliced = any(part.slices for part in parts)
     return Rows(
         [example for part in parts for example in part.examples],
         np.concatenate([np.empty(0, np.int64), *(part.labels for part in parts)]),
+        slices=[cells for part in parts for cells in part.slices or [()] * len(part)] if is_sliced else None,
     )
 
 
@@ -156,7 +164,7 @@ def divide_by_scope(
 
     def inside(rows: Rows) -> Rows:
         rows = rows.where(kept[rows.labels])
-        return Rows(rows.examples, renumbered[rows.labels])
+        return replace(rows, labels=renumbered[rows.labels])
 
     def outside(rows: Rows) -> Rows:
         return rows.where(~kept[rows.labels]).out_of_scope()

@@ -40,6 +40,8 @@ class Record(NamedTuple):
     taken: Sequence[int | None] = ()
     # The user or conversation, in a sample that was drawn by those.
     group: str = ""
+    # Its cells of the columns that results are sliced by, or why its file has none.
+    slices: tuple[str, ...] | InputError = ()
 
     @property
     def others(self) -> dict[str, str]:

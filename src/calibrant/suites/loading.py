@@ -42,6 +42,7 @@ def suite_from_options(
     encoding: str | None = None,
     where: str | None = None,
     group: str | None = None,
+    slice: str | Sequence[str] | None = None,
     oos_rate: float | None = None,
     max_error: Errors | None = None,
     vouch: bool = False,
@@ -56,6 +57,7 @@ def suite_from_options(
     tables = _given(data=data, train=train, traffic=traffic)
     outside = [""] if out_of_scope == "" else out_of_scope
     reading = _given(text=text, label=label, out_of_scope=outside, encoding=encoding, where=where, group=group)
+    reading |= _given(slice=slice)
     answers = _given(predictions=predictions, predicted=predicted, score=score)
     usage = _given(head=head or None, prefix=prefix, trust_pickle=trust_pickle or None)
     overall, by_intent = split_errors(max_error)

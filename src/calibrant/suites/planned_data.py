@@ -3,15 +3,18 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from calibrant.arrays import OUT_OF_SCOPE, UNLABELLED, Booleans
 from calibrant.calibration.partition import FIT_SHARE, OOS_FIT_SHARE
+from calibrant.calibration.slices import SLICED_SETS
 from calibrant.calibration.spec import OWN
 from calibrant.data import DATASETS, Corpus, Reader, Rows
 from calibrant.data.corpus import NO_ROWS, Example
 from calibrant.data.tables.dividing import with_shifts
 from calibrant.data.tables.own import OwnData
+from calibrant.data.tables.slices import Slicing, slicings
 from calibrant.errors import InputError, UnavailableError, describe_failure, place_in_plugin
 from calibrant.hashing import seed_of
 from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, UNLABELLED_SET, Sampling
@@ -141,6 +144,12 @@ class PlannedData:
     @property
     def calibration(self) -> TextSet:
         return self.sets[CALIBRATION]
+
+    @cached_property
+    def slicings(self) -> list[Slicing]:
+        """Raises InputError if a table whose rows are measured lacks a column of `slice`."""
+        sets = {name: self.named[name] for name in SLICED_SETS if name in self.named}
+        return slicings(self.spec.slice, sets) if self.spec.slice else []
 
     def ood_sources(self, asked: list[str] | None) -> list[str]:
         """A dataset is not out of its own domain, and `own` needs out-of-scope rows."""

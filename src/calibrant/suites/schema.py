@@ -115,6 +115,9 @@ class DatasetSpec(Section):
     group: Name | None = None
     """The column of the user or conversation, for a sample of traffic that was drawn by those. A group's rows stay
     together, and the certificate allows for their dependence."""
+    slice: Annotated[Several[Name], AfterValidator(lambda names: list(dict.fromkeys(names)))] | None = None
+    """The columns, such as a channel or a language, by which the results are also given. Only the tables of the rows
+    that are measured need them."""
     shifts: dict[Annotated[Name, AfterValidator(_unused_name)], TablePath] = Field(default_factory=dict)
     """Further test sets, as `{name: table}`, for a built-in dataset too. Each is scored under its name."""
     encoding: Name | None = None

@@ -147,7 +147,15 @@ def _joined(traffic: list[Labelled], answers: list[Answer], path: str) -> tuple[
     surest = deque([max(answers, key=lambda answer: (answer.predicted is not None, answer.score or 0))])
     rows = [row if has else row._replace(label=None, lacks="answer") for row, has in zip(traffic, found, strict=True)]
     queues = [queue or surest for queue in found]
-    return rows, [queue.popleft() if len(queue) > 1 else queue[0] for queue in queues]
+    taken = [queue.popleft() if len(queue) > 1 else queue[0] for queue in queues]
+    return list(map(_sliced_by_either, rows, taken)), taken
+
+
+def _sliced_by_either(row: Labelled, answer: Answer) -> Labelled:
+    """A log often has the channel, and its table of labels does not."""
+    if isinstance(row.slices, InputError) and answer.record and not isinstance(answer.record.slices, InputError):
+        return row._replace(slices=() if row.lacks == "answer" else answer.record.slices)
+    return row
 
 
 def _as_arrays(answers: list[Answer], names: tuple[str, ...], columns: AnswerColumns, invented: float) -> Answers:

@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from calibrant.arrays import OUT_OF_SCOPE, UNLABELLED
-from calibrant.data.corpus import Corpus, Example, Rows
+from calibrant.data.corpus import Corpus, Example, Rows, SliceCells
 from calibrant.data.hub import Reader
 from calibrant.data.labels import class_names, label_key, match_label
 from calibrant.errors import InputError
@@ -38,6 +38,7 @@ class Labelled(NamedTuple):
     # Its file says that its label means out of scope, as an agent does of its fallback intent.
     is_outside: bool = False
     group: str = ""
+    slices: SliceCells = ()
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,8 @@ class Numbering:
     def rows(self, table: list[Labelled]) -> Rows:
         """Numbered among all classes, out-of-scope ones included."""
         numbers = [self.number_of.get(row.label, UNLABELLED) for row in table]
-        return Rows([row.example for row in table], np.array(numbers, np.int64))
+        slices = [row.slices for row in table] if any(row.slices for row in table) else None
+        return Rows([row.example for row in table], np.array(numbers, np.int64), slices=slices)
 
     def by_scope(self, table: list[Labelled]) -> Rows:
         """Numbered among the in-scope classes, with -1 for the others and -2 for no label."""
@@ -87,7 +89,9 @@ class Numbering:
         numbers = np.where(inside, np.cumsum(inside) - 1, OUT_OF_SCOPE)
         # Numbered, so that no user's id reaches the store.
         groups = np.unique([row.group for row in table], return_inverse=True)[1] if table and table[0].group else None
-        return Rows(rows.examples, np.where(rows.labels == UNLABELLED, UNLABELLED, numbers[rows.labels]), groups)
+        return replace(
+            rows, labels=np.where(rows.labels == UNLABELLED, UNLABELLED, numbers[rows.labels]), groups=groups
+        )
 
     def shift(self, name: str, table: list[Labelled], reader: Reader) -> Rows:
         """The in-scope rows of a table that adds no class of its own."""

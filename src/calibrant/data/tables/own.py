@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -16,6 +16,7 @@ from calibrant.data.tables.intents import Intents
 from calibrant.data.tables.joining import joined
 from calibrant.data.tables.labelled import MOST_CLASSES, NO_CLASS, Labelled
 from calibrant.data.tables.several_labels import one_label_each
+from calibrant.data.tables.slices import slice_columns, with_slices
 from calibrant.errors import InputError
 from calibrant.files.columns import ROW_KEY, Column, NotATable, label_column, matches, text_columns
 from calibrant.files.expressions import roots, search
@@ -59,6 +60,7 @@ class OwnData:
     encoding: str | None = None
     where: str | None = None
     group: str | None = None
+    slice: Sequence[str] | None = None
     # The tables of intents of its classifiers. Without training rows, they say which labels are in scope.
     intents: Sequence[str] = ()
 
@@ -95,7 +97,7 @@ class OwnData:
             train=joined(_pick("train", oldest, first), added, self.out_of_scope, reader),
             validation=validation,
             test=test,
-            out_of_scope=[Labelled(record.cells, NO_CLASS, record.place) for record in strays],
+            out_of_scope=[Labelled(each.cells, NO_CLASS, each.place, slices=each.slices) for each in strays],
             traffic=[row for split in sorted(traffic) for row in traffic[split]],
             shifts={name: _pick("test", table, self._splits_in(table, reader)) for name, table in self.shifts.items()},
         )
@@ -113,9 +115,21 @@ class OwnData:
         columns = [*wanted, _VERDICT] if has_verdicts else wanted
         is_sample = may_lack == TRAFFIC_MAY_LACK and any(column.setting == "label" for column in more)
         group = [Column("group", (self.group,))] if self.group and is_sample else []
-        records = read_table(path, [*columns, *group], self.encoding, say, self._where_for(path, say))
-        records = map(_with_group, records) if group else records
-        return _usable(map(_unguarded, records), wanted, table, path.name, reader, may_lack)
+        where = self._where_for(path, say)
+        records = read_table(path, [*columns, *slice_columns(self.slice), *group], self.encoding, say, where)
+        records = map(_unguarded, map(_with_group, records) if group else records)
+        records = self._sliced(records, columns, partial(read_table, encoding=self.encoding, where=where))
+        return _usable(records, wanted, table, path.name, reader, may_lack)
+
+    def _sliced(
+        self,
+        records: Iterator[Record],
+        before: Sequence[Column],
+        read: Callable[[Path, list[Column]], Iterator[Record]],
+    ) -> Iterator[Record]:
+        """For records in which the cells of `slice` follow those of the columns `before`."""
+        required = [*before, *slice_columns(self.slice, required=True)]
+        return with_slices(records, len(before), lambda file: read(file, required)) if self.slice else records
 
     def _where_for(self, table: Path, say: Say) -> str | None:
         """One `where` serves all of a dataset's tables, and what picks a log's records may mean nothing in `train`."""
@@ -149,9 +163,8 @@ class OwnData:
                 place, is_outside = f"{file}, {record.place}", record.about_label == OUTSIDE
                 if self.group and is_traffic and not record.group:
                     raise InputError(f"{place} has no {self.group}; fill it in, with a value of its own if it is alone")
-                rows.append(
-                    (record, Labelled(example, None if lacks else name, place, lacks, is_outside, record.group))
-                )
+                row = Labelled(example, None if lacks else name, place, lacks, is_outside, record.group, record.slices)
+                rows.append((record, row))
             else:
                 reader.dropped[f"{record.about_label or 'no label'} in {file}"] += 1
         return rows
@@ -198,8 +211,13 @@ class OwnData:
             dataset, where = reader.fetch(HubDataset(hub, self.config or "", (), ""), table), f"{hub} ({table})"
             _refuse_too_many(len(dataset), where)
             wanted, arrow = (*text_columns(self.text), label_column(self.label)), dataset.with_format("arrow")
-            rows = read_arrow(dataset.features.arrow_schema, lambda _: arrow.iter(4096), wanted)
-            records = _usable(records_of(rows, TableFile(Path(where), wanted)), wanted, where, table, reader, may_lack)
+
+            def read(name: Path, columns: list[Column]) -> Iterator[Record]:
+                rows = read_arrow(dataset.features.arrow_schema, lambda _: arrow.iter(4096), tuple(columns))
+                return records_of(rows, TableFile(name, tuple(columns)))
+
+            records = self._sliced(read(Path(where), [*wanted, *slice_columns(self.slice)]), wanted, read)
+            records = _usable(records, wanted, where, table, reader, may_lack)
         else:
             records = self.records(table, [label_column(self.label)], reader, may_lack)
         return _by_split(self.labelled(records, reader, is_traffic), hub or table)
