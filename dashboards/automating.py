@@ -1,5 +1,6 @@
 """Which intents are safe to automate under the certificate, and what each of the others needs."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 
@@ -11,6 +12,7 @@ ORDER BY list_position(['past the bound', 'unproven', 'not accepted', 'safe'], v
 _MOST_NAMED = 8
 # One error may be anything, and says nothing of what an intent is confused with.
 _FEWEST_FOR_A_CAUSE = 2
+_FEWEST_TO_TELL = 20
 _OTHERS = {
     "past the bound": "clearly past the bound",
     "unproven": "not proven either way",
@@ -22,9 +24,9 @@ def intents(make: BlockMaker) -> Iterator[Block]:
     none = "This needs a certificate. If the model has one, its suite's next run adds this, and trains nothing again."
     yield make.words(About("safe-intents", "", PER_MODEL, "", none), _VERDICTS, _headline)
     explanation = (
-        "By the intent that was answered, on the certifying rows, at the certificate's threshold. An intent is safe if "
+        "By the intent that was answered, on the certifying rows of the certificate above. An intent is safe if "
         "its own accepted messages pass the exact test, allowing for the number of intents. The error is weighted to "
-        "the stated share out of scope, and the counts are not. A number of labels is an estimate for the whole sample."
+        "any stated share out of scope, and the counts are not. A number of labels is an estimate for the whole sample."
     )
     cells: Cells = {"Intent": "intent", "Verdict": lambda row: row["verdict"].capitalize()}
     cells |= {"Accepted": lambda row: f"{row['n_accepted']:,} of {row['n_answered']:,}", "Wrong": "n_wrong"}
@@ -58,28 +60,29 @@ def _named(rows: list[Row], verdict: str) -> str:
 def _needs(row: Row) -> str:
     if row["verdict"] == "safe":
         return f"Nothing. Its own bound of {percent(row['max_error'])}% is certified." * row["has_own_bound"]
-    return " ".join([*_evidence(row), *_phrases(row)])
+    sentences = [_lack(row), *_phrases(row)]
+    if row["verdict"] != "not accepted" and not row["labels_needed"]:
+        bound = shlex.quote(f"{row['intent']}={row['max_error']:g}")
+        sentences.append(f"Until then, give it a threshold of its own with --max-error {bound}.")
+    return " ".join(sentences)
 
 
-def _evidence(row: Row) -> Iterator[str]:
+def _lack(row: Row) -> str:
     labels = f"About {row['labels_needed'] or 0:,} more labelled messages, drawn as these were"
     if row["has_own_bound"]:
-        yield f"Its own bound of {percent(row['max_error'])}% is not certified, so it is never accepted."
-        yield f"{labels}, would change that." if row["labels_needed"] else "No number of labels looks enough."
-    elif row["labels_needed"]:
-        yield f"{labels}, if its errors stay as rare."
-    elif row["verdict"] == "not accepted" and row["n_answered"]:
-        yield "More training phrases, since none of its answers is sure enough."
-    elif row["verdict"] == "not accepted":
-        yield (
-            "Training phrases, since it is never answered." if row["n_labelled"] else "Labelled messages: it has none."
-        )
-    else:
-        if row["verdict"] == "unproven":
-            yield "Fewer errors, since more labels like these would not prove it."
-        elif (row["error"] or 0) <= row["max_error"]:
-            yield "Its test rows clearly break the bound."
-        yield f"Until then, give it a threshold of its own: --max-error {row['intent']}={row['max_error']:g}."
+        remedy = f"{labels}, would change that." if row["labels_needed"] else "No number of labels looks enough."
+        return f"Its own bound of {percent(row['max_error'])}% is not certified, so it is never accepted. {remedy}"
+    if row["labels_needed"]:
+        return f"{labels}, if its errors stay as rare."
+    if row["verdict"] == "past the bound":
+        return "Fewer errors." if (row["error"] or 0) > row["max_error"] else "Fewer errors, as its test rows show."
+    if row["verdict"] == "unproven":
+        if row["n_accepted"] < _FEWEST_TO_TELL:
+            return "Many more labelled messages of it, since so few were accepted that they show little."
+        return "Fewer errors, since more labels like these would not prove it."
+    if row["n_answered"]:
+        return "More training phrases, since none of its answers is sure enough."
+    return "Training phrases, since it is never answered." if row["n_labelled"] else "Labelled messages: it has none."
 
 
 def _phrases(row: Row) -> Iterator[str]:

@@ -55,8 +55,8 @@ def classifiers(make: BlockMaker) -> Iterator[Block]:
         cells[f"Accepted % within {100 * row['max_error']:g}% errors"] = partial(_accepted, row["max_error"])
     cells["Cost of a message"] = _cost
     explanation = (
-        "The classifiers share the risk, so you may pick any after looking, and each may accept a little less than "
-        "its own certificate below. The best is the one that accepts the most certifying rows. A dash is not certified."
+        "These certificates hold all at once, so you may pick any. The best accepts the most certifying rows. A dash "
+        "is not certified, and an empty cell was not tried."
     )
     about = About("classifiers", "Each classifier, with its chosen method", _PER_DATASET, explanation)
     yield make.table(about, _TABLE, cells, lambda row: [row["standing"]] if row["standing"] else [])
@@ -86,6 +86,10 @@ def _verdict(store: str, rows: list[Row]) -> Iterator[Paragraph]:
         share = "traffic" if best["test_accepted"] is None else f"{percent(best['test_accepted'])}% of the traffic"
         yield Paragraph(f"This exports it to accept {share}, with at most {percent(best['max_error'])}% errors:")
         yield Paragraph(_export_command(store, best), "command")
+        yield Paragraph(
+            "The classifiers share the risk, since one is picked after looking. The certificates further down may "
+            "accept more, and are for a classifier that you had settled on beforehand."
+        )
     if best["has_failures"]:
         yield Paragraph("Some steps of this run failed, so a classifier or a method may be missing here.", "trouble")
 

@@ -197,6 +197,25 @@ def test_a_costly_llm_that_names_no_intent_is_warned_of(tiny_model, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_combination_costs_its_share_of_what_its_llm_costs(tiny_model, tmp_path):
+    tables = {"traffic": write_csv(tmp_path / "traffic.csv", easy_rows(80, seed=1)), "out_of_scope": "other"}
+    with stand_in() as server:
+        models = [llm_entry(tmp_path, server.url), llm_entry(tmp_path, server.url, name="spared")]
+        models += [
+            {"name": "whole", "combine": ["llm"]},
+            {"name": "part", "combine": "spared", "ask": {"spared": 0.25}},
+        ]
+        content = {"name": "s", "datasets": [{"name": "bot", **tables}], "models": models, "methods": ["platt"]}
+        record_run(content | {"reference_encoder": str(tiny_model), "resamples": 20}, tmp_path / "store")
+    llm, part, whole = sql(tmp_path / "store", "FROM classifiers ORDER BY classifier")
+    assert llm["input_tokens"] == whole["input_tokens"] > 0 and llm["request_seconds"] > 0 and 0 < part["asked"] < 0.6
+    assert part["input_tokens"] == pytest.approx(part["asked"] * llm["input_tokens"], rel=0.05)
+    (table,) = (each for each in build_report(Store(tmp_path / "store")).blocks() if each.about.name == "classifiers")
+    costs = {row["Classifier"]: row["Cost of a message"] for row in table.rows}
+    assert costs["llm"].startswith(f"{llm['input_tokens']:,.0f} tokens in") and "asks spared about" in costs["part"]
+
+
+@pytest.mark.slow
 def test_the_report_has_a_certificate_for_each_share_asked(cascade):
     rows = sql(cascade / "store", "FROM cascades WHERE max_error = 0.2 ORDER BY ask")
     assert [row["ask"] for row in rows] == [0, 0.25, 1] and all(row["accepted"] > 0.5 for row in rows)

@@ -118,18 +118,18 @@ def test_a_store_without_the_comparison_says_so_and_a_regression_is_not_shipped(
 
 
 def test_each_intent_has_its_verdict_and_what_it_lacks(opened, shop):
-    with opened(shop / "report.html", "#suite=shop&model=steady", **PHONE) as page:
+    with opened(shop / "report.html", "#suite=open&model=steady", **PHONE) as page:
         rows = {row["Intent"]: row for row in rows_of(page, "intent-needs")}
-        assert "2 of 6 intents are safe to automate, within 10.0% errors" in page.inner_text("#safe-intents")
+        assert "2 of 6 intents are safe to automate, within 7.0% errors" in page.inner_text("#safe-intents")
         assert page.locator("#intent-needs tr.alarm").count() == 2 and page.evaluate(OUT_OF_SIGHT) == []
     verdicts = ["Safe", "Safe", "Past the bound", "Past the bound", "Unproven", "Not accepted"]
     assert [rows[intent]["Verdict"] for intent in ANSWERED] == verdicts
     needs = {intent: row["What it needs"] for intent, row in rows.items()}
-    assert "were cancel: add phrases" in needs["refund"] and "--max-error refund=0.1" in needs["refund"]
+    assert "were cancel: add phrases" in needs["refund"] and "--max-error refund=0.07" in needs["refund"]
     assert "were out of scope" in needs["cancel"] and "training phrases" in needs["shy"]
     # It has made no error, and that proves nothing.
     assert rows[HOSTILE]["Wrong"] == "0" and "more labelled messages" in needs[HOSTILE]
-    (rule,) = sql(shop / "store", "FROM certificates WHERE suite = 'shop' AND model = 'steady'")
+    (rule,) = sql(shop / "store", "FROM certificates WHERE suite = 'open' AND model = 'steady' AND max_error = 0.07")
     assert sum(int(row["Wrong"]) for row in rows.values()) == rule["n_wrong"]
 
 

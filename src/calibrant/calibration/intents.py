@@ -17,7 +17,7 @@ from typing import Literal
 import numpy as np
 
 from calibrant.arrays import Booleans, Integers
-from calibrant.calibration.accepting import Scores, accept_threshold
+from calibrant.calibration.accepting import Scores
 from calibrant.calibration.bound import Counts, Risk, p_value_of_excess, passes, rough_p_value
 from calibrant.calibration.rules import LabelledEvidence, in_tens
 from calibrant.certificate import ANY_ANSWER, Certificate
@@ -27,6 +27,8 @@ Verdict = Literal["safe", "unproven", "past the bound", "not accepted"]
 
 _GROWTHS = (1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10, 15, 20, 30, 50, 100)
 _CLEAR_CONTRADICTION = 0.01
+# The quantiles of an intent's confidences among which its anchor is chosen.
+_ANCHORS = np.linspace(0, 0.9, 10)
 
 
 @dataclass(frozen=True)
@@ -75,21 +77,21 @@ def standings(certificate: Certificate, lines: int, classes: Classes, rows: Inte
     columns = [column for column in range(len(classes.names)) if column not in classes.refusals]
     # Two sides of the anchor, and any of the lines might have been the one that is shown.
     level = (1 - certificate.confidence) / (2 * lines * len(columns))
-    risk, overall = Risk(max_error, rate, 1 - level), Risk(max_error, rate, certificate.confidence)
-    proposed, tested = rows.proposing.scores(rows.oos_rate), rows.certifying.scores(rows.oos_rate)
-    anchor = accept_threshold(proposed.smoothed(), proposed, overall) or max(np.median(proposed.values), ANY_ANSWER)
+    risk = Risk(max_error, rate, 1 - level)
+    proposed, tested = rows.proposing.scores(rows.oos_rate).smoothed(), rows.certifying.scores(rows.oos_rate)
     accepted, wrong = certificate.decide(evidence) == "accept", np.asarray(rows.certifying.wrong, bool)
     bounded = {each.column: each for each in certificate.intents}
     for column in columns:
         answered, own = np.asarray(evidence.predicted == column), bounded.get(column)
         counts = tested.only(answered & accepted).counts(ANY_ANSWER, max_error)
         error, needed = counts.error(rate) if counts.accepted + counts.leaked else None, None
+        foreseen = proposed.only(np.asarray(rows.proposing.evidence.predicted == column))
         verdict: Verdict = "not accepted"
         if own:
             verdict, needed = "safe" if own.accept_at else verdict, own.labels_needed
         elif _is_clearly_past(counts, risk, level) or _test_rows_object(certificate, column, rows):
             verdict = "past the bound"
-        elif error is not None and _passes_between(tested.only(answered), (certificate.accept_at, anchor), risk):
+        elif error is not None and _passes_from_anchor(foreseen, tested.only(answered), certificate.accept_at, risk):
             verdict = "safe"
         elif error is not None:
             verdict, growth = "unproven", _growth(counts, risk)
@@ -118,10 +120,23 @@ def standings(certificate: Certificate, lines: int, classes: Classes, rows: Inte
         )
 
 
-def _passes_between(scores: Scores, ends: tuple[float, float], risk: Risk) -> bool:
-    """Right answers only help, so between the ends it is enough to test wherever a wrong one has just come in."""
-    at_errors = np.unique(scores.values[(scores.wrong > 0) & (scores.values > min(ends)) & (scores.values < max(ends))])
-    return all(passes(scores.counts(at, risk.max_error), risk, 1 - risk.confidence) for at in (*ends, *at_errors))
+def _passes_from_anchor(proposed: Scores, tested: Scores, accept_at: float, risk: Risk) -> bool:
+    """For one intent's rows. Its anchor is where the proposing rows expect the clearest pass."""
+
+    def passes_at(threshold: float) -> bool:
+        return passes(tested.counts(threshold, risk.max_error), risk, 1 - risk.confidence)
+
+    def forecast(threshold: float) -> float:
+        return rough_p_value(proposed.expected(threshold, risk.max_error, *tested.sizes), risk)
+
+    if not passes_at(accept_at):
+        return False
+    seen = proposed.values[proposed.values > 0]
+    anchor = min(np.quantile(seen, _ANCHORS).tolist(), key=forecast) if len(seen) else ANY_ANSWER
+    low, high = sorted((anchor, accept_at))
+    # Right answers only help, so between the two it is enough to test wherever a wrong one has just come in.
+    at_errors = np.unique(tested.values[(tested.wrong > 0) & (tested.values > low) & (tested.values < high)])
+    return all(map(passes_at, (anchor, *at_errors.tolist())))
 
 
 def _is_clearly_past(counts: Counts, risk: Risk, level: float) -> bool:
@@ -140,8 +155,8 @@ def _test_rows_object(certificate: Certificate, column: int, rows: IntentRows) -
 
 
 def _growth(counts: Counts, risk: Risk) -> float | None:
-    """About how many times the rows would pass. Up to half an error is added, since a flawless few may be luck."""
-    expected = replace(counts, wrong=counts.wrong + min(risk.max_error * counts.accepted / 4, 0.5))
+    """About how many times the rows would pass. Up to one error is added, since a flawless few may be luck."""
+    expected = replace(counts, wrong=counts.wrong + min(risk.max_error * counts.accepted / 4, 1))
 
     def would_pass(growth: float) -> bool:
         more = expected.scaled_to(counts.in_scope * growth, counts.out_of_scope * growth if risk.oos_rate else 0)
