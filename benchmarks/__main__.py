@@ -14,6 +14,7 @@ _STAGES = {
     "training": "encoders",
     "inference": "encoders",
     "optimisations": "encoders",
+    "busy": "encoders",
     "precision": "precision",
     "search": "search",
     "scale": "search",

@@ -1,6 +1,9 @@
 """Fine-tuning and inference."""
 
+import subprocess
+import sys
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,16 +15,19 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 from benchmarks.setting import MINILM, Setting
 from benchmarks.stock import BATCH, batched_loop, check_gradients, race_trainer
 from benchmarks.timing import Line, alternate
+from calibrant._environment import sharing_cores
 from calibrant.arrays import Floats, Integers
 from calibrant.models.checkpoints.folders import fetch
 from calibrant.models.devices import lacks_native
 from calibrant.models.fast.cpu_layers import lay_out_weights
 from calibrant.models.network import TransformerNetwork
 from calibrant.models.recipe import Precision, Recipe
-from calibrant.models.training.finetune import Trainer, used_tokens_only
+from calibrant.models.training.finetune import Trainer, fine_tune, used_tokens_only
 
 # Trainer sorts this many batches at a time.
 _GROUPED_BATCHES = 50
+# It computes until its input closes, however this process ends.
+_BUSY = "import select\nwhile not select.select([0], [], [], 0)[0]: sum(range(100_000))"
 
 
 def training(setting: Setting) -> Iterator[Line]:
@@ -109,6 +115,33 @@ def optimisations(setting: Setting) -> Iterator[Line]:
     sample = [text for (text,) in rows.examples[: 12 * BATCH]]
     seconds, _ = alternate(5, *(partial(_outputs, each, sample) for each in (trimmed, packed)))
     yield Line.ratio("Inference in float32, through oneDNN", "Through torch's default", seconds[0], seconds[1])
+
+
+def busy(setting: Setting) -> Iterator[Line]:
+    """MiniLM's fine-tuning on an idle machine and beside one busy process, as a run does it and as torch comes."""
+    corpus = setting.corpus("clinc")
+    rows = corpus.train.at_most((3 if setting.quick else 24) * BATCH, 0)
+    network = TransformerNetwork.pretrained(fetch(MINILM), corpus.label_names, 256, seed=0)
+    recipe = Recipe(2e-5, 1, precision=_fastest_precision())
+
+    def train(shares: bool, is_busy: bool) -> None:
+        with _busy_process() if is_busy else nullcontext(), sharing_cores() if shares else nullcontext():
+            fine_tune(network, rows.examples, rows.labels, recipe)
+
+    fine_tune(network, rows.examples[:BATCH], rows.labels[:BATCH], recipe)
+    turns = [partial(train, shares, is_busy) for is_busy in (False, True) for shares in (True, False)]
+    (idle, stock_idle, beside, stock_beside), _ = alternate(1 if setting.quick else 3, *turns)
+    stage, peer = "Fine-tuning beside one busy process", "With threads that always spin"
+    yield Line.ratio("Fine-tuning on an idle machine", peer, idle, stock_idle)
+    yield Line.ratio(stage, peer, beside, stock_beside)
+    detail = f"{beside:.3g} s against {idle:.3g} s; {stock_beside / stock_idle:.2f} times if they always spin"
+    yield Line(stage, "The same, idle", f"{beside / idle:.2f} times as long", detail)
+
+
+@contextmanager
+def _busy_process() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-S", "-c", _BUSY], stdin=subprocess.PIPE):
+        yield
 
 
 def _in_bfloat16(model: str, ordered: list[str]) -> Line:

@@ -16,7 +16,7 @@ from prefect import State, Task, task
 from prefect.cache_policies import NO_CACHE
 from prefect.states import Failed
 
-from calibrant._environment import end_openmp_team, keep_libraries_quiet
+from calibrant._environment import end_openmp_team, keep_libraries_quiet, sharing_cores
 from calibrant.errors import describe_failure
 from calibrant.storage.runs.live import LiveRun
 from calibrant.storage.store import Store
@@ -73,8 +73,11 @@ def _claimed_device() -> Iterator[str]:
         free = _free_devices()
     device = free.get()
     try:
-        with nullcontext() if device == "cpu" else torch.cuda.device(device):
+        with sharing_cores() if device == "cpu" else torch.cuda.device(device):
             yield device
+        if device != "cpu":
+            # FAISS and other processes cannot have the memory that torch keeps for later.
+            torch.cuda.empty_cache()
     finally:
         free.put(device)
 

@@ -4,7 +4,10 @@ import ctypes
 import os
 import platform
 import sys
-from contextlib import suppress
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -35,6 +38,12 @@ _NO_CHATTER = {
     "TRANSFORMERS_VERBOSITY": "error",
 }
 
+_WAYS_TO_WAIT = {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"}
+_SECONDS_BETWEEN_LOOKS = 0.25
+# When others take more than this of the cores that torch counts on, spinning costs more than sleeping does.
+_CORES_TO_SPARE = 0.25
+_SOFT_PAUSE = 1
+
 
 def require_full_package(what: str, otherwise: str = "") -> None:
     if IS_RUNTIME:
@@ -60,11 +69,70 @@ def end_openmp_team() -> None:
     Each thread that has used torch keeps a team. Once all teams together outnumber the cores, GNU OpenMP puts the
     working team to sleep after every operation, and waking it takes a third of a CPU's time.
     """
-    if "torch" in sys.modules and sys.modules["torch"].get_num_threads() > 1:
-        # Another OpenMP, or one from before 5.0, has no such library or function.
-        with suppress(OSError, AttributeError):
-            soft_pause = 1
-            ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(soft_pause)
+    if openmp := _torchs_openmp():
+        openmp.omp_pause_resource_all(_SOFT_PAUSE)
+
+
+@contextmanager
+def sharing_cores() -> Iterator[None]:
+    """While it is open, torch's threads sleep between operations whenever other processes want their cores.
+
+    They usually spin, which is quicker on an idle machine. Beside a busy process, one spins through its turn
+    while the other waits for a core. No variable suits both, and fewer threads would change the results' last bits.
+    """
+    if _WAYS_TO_WAIT & os.environ.keys() or not (openmp := _torchs_openmp()):
+        yield
+        return
+    done, threads = threading.Event(), sys.modules["torch"].get_num_threads()
+    watcher = threading.Thread(target=_give_way, args=(openmp, threads, done), daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
+
+
+def _give_way(openmp: ctypes.CDLL, threads: int, done: threading.Event) -> None:
+    """GNU OpenMP hardly spins once it has more threads than cores, so this holds an idle team while cores are short."""
+    cores = os.sched_getaffinity(0)
+    unused, is_holding = max(len(cores) - threads, 0), False
+    for taken in _cores_taken(cores, done):
+        is_short = taken > unused + _CORES_TO_SPARE
+        if is_short and not is_holding:
+            does_nothing = openmp.omp_get_thread_num
+            openmp.GOMP_parallel(does_nothing, None, unused + 2, 0)
+        elif is_holding and not is_short:
+            openmp.omp_pause_resource_all(_SOFT_PAUSE)
+        is_holding = is_short
+    openmp.omp_pause_resource_all(_SOFT_PAUSE)
+
+
+def _cores_taken(cores: set[int], done: threading.Event) -> Iterator[float]:
+    """How many of `cores` other processes kept busy, in each stretch of time until `done`."""
+    names = {f"cpu{core}" for core in cores}
+
+    def look() -> tuple[float, float]:
+        lines = map(str.split, Path("/proc/stat").read_text().splitlines())
+        # The first three figures are the ticks spent in programs, in niced ones and in the kernel.
+        ticks = sum(sum(map(int, line[1:4])) for line in lines if line[0] in names)
+        return ticks / os.sysconf("SC_CLK_TCK") - time.process_time(), time.monotonic()
+
+    # A sandbox may hide the file.
+    with suppress(OSError):
+        last = look()
+        while not done.wait(_SECONDS_BETWEEN_LOOKS):
+            before, last = last, look()
+            yield (last[0] - before[0]) / (last[1] - before[1])
+
+
+def _torchs_openmp() -> ctypes.CDLL | None:
+    """GNU OpenMP from 5.0 on, if torch computes with it on several threads."""
+    if sys.platform == "linux" and "torch" in sys.modules and sys.modules["torch"].get_num_threads() > 1:
+        with suppress(OSError):
+            openmp = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
+            return openmp if hasattr(openmp, "omp_pause_resource_all") else None
+    return None
 
 
 def data_mirror(given: str | Path | None) -> Path | None:
