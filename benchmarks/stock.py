@@ -104,7 +104,8 @@ def _trainer(
         arguments = transformers.TrainingArguments(
             folder, per_device_train_batch_size=BATCH, num_train_epochs=1, learning_rate=2e-5, weight_decay=0.01,
             train_sampling_strategy="sequential", save_strategy="no", logging_strategy="no", report_to=[],
-            disable_tqdm=True, bf16=precision == "bfloat16", use_cpu=model.device.type == "cpu",
+            disable_tqdm=True, bf16=precision == "bfloat16", fp16=precision == "float16",
+            use_cpu=model.device.type == "cpu",
         )  # fmt: skip
         # Trainer would use every GPU, each with a batch of its own, where our side has one. No option says otherwise.
         arguments._n_gpu = min(arguments.n_gpu, 1)
@@ -124,13 +125,16 @@ def _trainers_loop(
 ) -> None:
     """Trainer's arithmetic without its bookkeeping, for an image that lacks accelerate."""
     optimizer = torch.optim.AdamW(model.train().parameters(), 2e-5, fused=True)
+    scaler = torch.amp.GradScaler(model.device.type, enabled=precision == "float16")
     for step in range(len(texts) // BATCH):
         rows = slice(step * BATCH, (step + 1) * BATCH)
         truth = torch.as_tensor(labels[rows], device=model.device)
         with autocast(model.device, precision):
             loss = model(**padded(tokenizer, texts[rows], model.device), labels=truth).loss
-        loss.backward()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
         after(step)

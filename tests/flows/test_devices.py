@@ -27,7 +27,7 @@ def two_broken_gpus(monkeypatch):
     devices.local_devices.cache_clear()
 
 
-def test_gpus_are_probed_only_once_their_lock_is_held(two_broken_gpus, tmp_path, monkeypatch):
+def test_gpus_are_probed_only_once_their_lock_is_held(two_broken_gpus, tmp_path, monkeypatch, caplog):
     store, probes = Store(tmp_path).create(), []
 
     def probe(*_, device):
@@ -40,6 +40,7 @@ def test_gpus_are_probed_only_once_their_lock_is_held(two_broken_gpus, tmp_path,
     with StepRunner(store) as runner, runner.gpu_lock():
         runner.describe()
     assert probes == ["cuda:0", "cuda:1"]
+    assert caplog.messages[-1].endswith("run again once it is free")
 
 
 def test_an_export_on_gpus_that_cannot_compute_gives_one_line_and_uses_the_cpu(finished, tmp_path, request, caplog):
@@ -51,6 +52,7 @@ def test_an_export_on_gpus_that_cannot_compute_gives_one_line_and_uses_the_cpu(f
         assert calibrant.load(folder).predict(["my bag is lost"]) == expected
     (line,) = caplog.messages
     assert line.startswith("warning: CUDA cannot start on cuda:0, cuda:1 (") and "\n" not in line
+    assert line.endswith("install a torch built for this GPU and its driver")
 
 
 @pytest.mark.parametrize(("generation", "precision"), [(7, "float16"), (8, "bfloat16")])

@@ -58,8 +58,10 @@ def outputs(network, examples, name="logits"):
     return network.outputs(examples)[name]
 
 
+@pytest.mark.parametrize("is_tight", [True, False], ids=["packed", "padded, as on a GPU"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_outputs_and_gradients_match_the_stock_padded_model(family, tokenizer):
+def test_outputs_and_gradients_match_the_stock_padded_model(family, is_tight, tokenizer, monkeypatch):
+    monkeypatch.setattr(packing, "packing_pays", lambda *_: is_tight)
     pairs = [(a, b) for (a,), (b,) in zip(TRAIN.examples[:9], TRAIN.examples[100:109], strict=True)]
     stock, network = built(family, tokenizer), TransformerNetwork(built(family, tokenizer), tokenizer, 40)
     assert network.packed == (family != "mpnet")

@@ -5,6 +5,7 @@ import threading
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, Self, TypeVar
 
@@ -24,6 +25,11 @@ T = TypeVar("T")
 LOADING = threading.Lock()
 # On a CPU, larger batches fall out of the cache.
 _TOKENS_PER_BATCH = {"cpu": 1024, "cuda": 32768}
+# How CUDA says that another process has the GPU.
+_IN_USE = ("out of memory", "busy or unavailable")
+# For each computation under way, whether cuDNN's attention was on before the first of them.
+_CUDNN_WAS_ON: list[bool] = []
+_SWITCHING_CUDNN = threading.Lock()
 
 
 class TorchModel(nn.Module, Model):
@@ -78,16 +84,22 @@ class TorchModel(nn.Module, Model):
     def chunks(self, examples: Sequence[Example], on_rows: Callable[[int], None]) -> Iterator[Columns]:
         budget = _TOKENS_PER_BATCH[self.eval().device.type]
 
-        def run(distinct: list[Example]) -> Columns:
+        def run(prepared: tuple[list[Tokens], Columns]) -> Columns:
             nonlocal budget
-            texts = self.tokenise(distinct)
-            columns, budget = fit_in_memory(partial(self._in_batches, texts, on_rows), budget)
-            if self.embeddings_only:
-                return {"embeddings": columns["embeddings"]}
-            adds_tokens = bool(self.prefix) or self.has_template
-            return columns | describe_tokens(self.tokenizer, self.max_length, adds_tokens, distinct, texts)
+            texts, described = prepared
+            with without_cudnn_attention():
+                columns, budget = fit_in_memory(partial(self._in_batches, texts, on_rows), budget)
+            return {"embeddings": columns["embeddings"]} if self.embeddings_only else columns | described
 
-        return in_chunks(examples, run, on_rows)
+        # On a CPU, tokenising ahead would only take the model's own cores.
+        return in_chunks(examples, run, on_rows, self._prepared, ahead=self.device.type != "cpu")
+
+    def _prepared(self, examples: list[Example]) -> tuple[list[Tokens], Columns]:
+        """All that needs the tokenizer, which only one thread may use at a time."""
+        texts, adds_tokens = self.tokenise(examples), bool(self.prefix) or self.has_template
+        if self.embeddings_only:
+            return texts, {}
+        return texts, describe_tokens(self.tokenizer, self.max_length, adds_tokens, examples, texts)
 
     @torch.inference_mode()
     def _in_batches(self, texts: list[Tokens], on_rows: Callable[[int], None], budget: int) -> Columns:
@@ -106,9 +118,12 @@ def local_devices() -> tuple[str, ...]:
     faults = {f"cuda:{index}": _fault_of(f"cuda:{index}") for index in range(torch.cuda.device_count())}
     usable = tuple(device for device, fault in faults.items() if fault is None) or ("cpu",)
     if broken := {device: fault for device, fault in faults.items() if fault}:
+        cause = next(iter(broken.values()))
+        is_in_use = any(words in cause for words in _IN_USE)
+        remedy = "run again once it is free" if is_in_use else "install a torch built for this GPU and its driver"
         logging.getLogger("calibrant").warning(
-            "warning: CUDA cannot start on %s (%s), so this uses %s; install a torch built for this GPU and its driver",
-            ", ".join(broken), next(iter(broken.values())), ", ".join(usable),
+            "warning: CUDA cannot start on %s (%s), so this uses %s; %s",
+            ", ".join(broken), cause, ", ".join(usable), remedy,
         )  # fmt: skip
     return usable
 
@@ -135,6 +150,23 @@ def autocast(device: torch.device, precision: Precision) -> torch.autocast:
     """With float32, it suspends any mixed precision around it."""
     is_mixed = precision != "float32"
     return torch.autocast(device.type, getattr(torch, precision) if is_mixed else None, enabled=is_mixed)
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """torch prefers it on some GPUs, but it plans anew for each shape, and nearly every batch has its own.
+
+    The switch is the whole process's, so the last thread to leave puts it back.
+    """
+    with _SWITCHING_CUDNN:
+        _CUDNN_WAS_ON.append(_CUDNN_WAS_ON[0] if _CUDNN_WAS_ON else torch.backends.cuda.cudnn_sdp_enabled())
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        with _SWITCHING_CUDNN:
+            was_on = _CUDNN_WAS_ON.pop()
+            torch.backends.cuda.enable_cudnn_sdp(was_on and not _CUDNN_WAS_ON)
 
 
 def lacks_native(precision: Precision, device: str = "cpu") -> bool:

@@ -6,6 +6,7 @@ Nothing here imports torch until a model is opened.
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from pkgutil import resolve_name
@@ -72,19 +73,37 @@ class Model(ABC):
 
 
 def in_chunks(
-    examples: Sequence[Example], run: Callable[[list[Example]], Columns], on_rows: Callable[[int], None]
+    examples: Sequence[Example],
+    run: Callable[[Any], Columns],
+    on_rows: Callable[[int], None],
+    prepare: Callable[[list[Example]], Any] = list,
+    ahead: bool = False,
 ) -> Iterator[Columns]:
     """Yields the columns of consecutive chunks of rows, so that memory does not grow with the rows.
 
-    `run` is given each distinct example of a chunk once, and reports those to `on_rows` itself.
+    `run` is given what `prepare` makes of a chunk's distinct examples, and reports those to `on_rows` itself.
+    With `ahead`, another thread prepares the next chunk meanwhile.
     """
-    for start in range(0, len(examples), _ROWS_PER_CHUNK):
+
+    def prepared(start: int) -> tuple[list[int], int, Any]:
         chunk = examples[start : start + _ROWS_PER_CHUNK]
         distinct = {example: i for i, example in enumerate(dict.fromkeys(chunk))}
-        columns = run(list(distinct))
-        on_rows(len(chunk) - len(distinct))
-        rows = [distinct[example] for example in chunk]
+        return [distinct[example] for example in chunk], len(chunk) - len(distinct), prepare(list(distinct))
+
+    starts = range(0, len(examples), _ROWS_PER_CHUNK)
+    for rows, repeats, inputs in _one_ahead(prepared, starts) if ahead and len(starts) > 1 else map(prepared, starts):
+        columns = run(inputs)
+        on_rows(repeats)
         yield {name: values[rows] for name, values in columns.items()}
+
+
+def _one_ahead(work: Callable[[int], Any], starts: range) -> Iterator[Any]:
+    with ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(work, starts[0])
+        for start in starts[1:]:
+            current, waiting = waiting, thread.submit(work, start)
+            yield current.result()
+        yield waiting.result()
 
 
 @dataclass(frozen=True)

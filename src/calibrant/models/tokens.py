@@ -28,8 +28,9 @@ def tokenise(tokenizer: Any, examples: Sequence[Example], max_length: int, prefi
         sides = [list(side) for side in zip(*examples[start : start + _TEXTS_AT_ONCE], strict=True)]
         sides[0] = [prefix + text for text in sides[0]]
         batch = tokenizer(*sides, truncation=True, max_length=max_length, return_attention_mask=False)
+        all_types = batch.get("token_type_ids")
         for row, ids in enumerate(batch["input_ids"]):
-            types = batch["token_type_ids"][row] if ids and "token_type_ids" in batch else [0] * len(ids or nothing)
+            types = all_types[row] if ids and all_types else [0] * len(ids or nothing)
             cut = len(ids) >= max_length and (not batch.encodings or bool(batch.encodings[row].overflowing))
             texts.append(Tokens(np.array(ids or nothing, np.int32), np.array(types, np.int8), cut))
     return texts
@@ -44,14 +45,14 @@ def describe_tokens(
     unreadable if the model sees nothing of it, or no letter but some unknown token: 👎 then looks just like 👍.
     Tokens that the model adds to every text, as a prefix or a chat template does, are not counted.
     """
-    special, unknown = np.array(tokenizer.all_special_ids), tokenizer.unk_token_id
-    special = special[special != unknown]
+    unknown = tokenizer.unk_token_id
+    special = set(map(int, tokenizer.all_special_ids)) - {unknown}
     # GPT-2's unknown token is its end token, and its tokenizer of bytes knows every text.
     unknown = None if unknown == tokenizer.eos_token_id else unknown
     rows = []
     bare = tokenise(tokenizer, examples, max_length) if adds_tokens else texts
     for example, text, shown in zip(examples, bare, texts, strict=True):
-        ids = text.ids[~np.isin(text.ids, special)].tolist()
+        ids = [i for i in text.ids.tolist() if i not in special]
         seen = tokenizer.decode(ids) if len(text.ids) >= max_length else " ".join(example)
         known = [i for i in ids if i != unknown]
         unreadable = not known or (known != ids and not any(map(str.isalpha, tokenizer.decode(known))))

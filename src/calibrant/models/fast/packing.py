@@ -1,7 +1,8 @@
 """Batches without padding.
 
 A batch is one long row of real tokens. Only attention needs to know where a text ends, and
-transformers lets us supply that function; every other layer is the stock one.
+transformers lets us supply that function; every other layer is the stock one. On a GPU, a batch with little
+padding keeps it, because attention then reads the row in place, where a packed one is copied four times a layer.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,13 +14,22 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from calibrant.arrays import Integers
 from calibrant.models.tokens import Tokens
 
 PACKED_ATTENTION = "calibrant_packed"
+# The padding that is worth those copies on a GPU: in tokens, and as a share of the batch. Both are estimates.
+_LEAST_PADDING = 2048
+_LEAST_SHARE = 0.2
+
+
+def packing_pays(lengths: Integers, device: torch.device) -> bool:
+    padded = len(lengths) * lengths.max()
+    return device.type == "cpu" or bool(padded - lengths.sum() >= max(_LEAST_PADDING, _LEAST_SHARE * padded))
 
 
 class Pack:
-    """The tokens of `texts`, one after another."""
+    """The tokens of `texts`, one after another. Unless it `is_tight`, fillers make each as long as the longest."""
 
     def __init__(self, texts: Sequence[Tokens], device: torch.device) -> None:
         def tensor(values: Any) -> Tensor:
@@ -28,28 +38,40 @@ class Pack:
         lengths = np.array([len(text.ids) for text in texts])
         starts, offsets = np.cumsum(lengths) - lengths, np.arange(lengths.max())
         is_real = offsets < lengths[:, None]
-        self.token_ids = tensor(np.concatenate([text.ids for text in texts]))
-        self.type_ids = tensor(np.concatenate([text.type_ids for text in texts]))
-        self.starts, self.lengths = tensor(starts), tensor(lengths)
-        # For each token, the index of its text and its position there.
-        self.owners, self.positions = map(tensor, is_real.nonzero())
         # For each text and position, the index of its token. Past a text's end it is any valid one.
-        self.grid = tensor((starts[:, None] + offsets).clip(max=lengths.sum() - 1))
-        self._is_real = tensor(is_real).bool()
+        grid = (starts[:, None] + offsets).clip(max=lengths.sum() - 1)
+        self.is_tight = packing_pays(lengths, device)
+        in_row = is_real if self.is_tight else np.ones_like(is_real)
+        self.token_ids = tensor(np.concatenate([text.ids for text in texts])[grid[in_row]])
+        self.type_ids = tensor(np.concatenate([text.type_ids for text in texts])[grid[in_row]])
+        # For each token of the row, the index of its text and its position there.
+        owners, positions = in_row.nonzero()
+        self._owners, self.positions = tensor(owners), tensor(positions)
+        self.starts, self.lengths = tensor(np.flatnonzero(positions == 0)), tensor(lengths)
+        self._grid, self._is_real = tensor(grid), tensor(is_real).bool()
+
+    def on_grid(self, row: Tensor) -> Tensor:
+        """From (tokens, ...) to (texts, longest, ...)."""
+        return (row.index_select(0, self._grid.flatten()) if self.is_tight else row).unflatten(0, self._grid.shape)
+
+    def in_row(self, grid: Tensor) -> Tensor:
+        return grid[self._owners, self.positions] if self.is_tight else grid.flatten(0, 1)
 
     def mask(self, window: int | None) -> Tensor:
-        """Which tokens of `grid` see each other, if none sees further than `window`."""
+        """Which tokens of the grid see each other, if none sees further than `window`."""
         keys = self._is_real[:, None, None, :]
         if window is None:
             return keys
-        offsets = torch.arange(self.grid.shape[1], device=self.grid.device)
+        offsets = torch.arange(self._grid.shape[1], device=self._grid.device)
         is_near = (offsets[:, None] - offsets).abs() < window
         # A filler attends to something, or its softmax would be NaN.
         return keys & (is_near | ~self._is_real[:, None, :, None])
 
     def mean(self, states: Tensor) -> Tensor:
+        if not self.is_tight:
+            return (self.on_grid(states.float()) * self._is_real[..., None]).sum(1) / self.lengths[:, None]
         sums = states.new_zeros(len(self.lengths), states.shape[1], dtype=torch.float32)
-        return sums.index_add(0, self.owners, states.float()) / self.lengths[:, None]
+        return sums.index_add(0, self._owners, states.float()) / self.lengths[:, None]
 
 
 def _packed_attention(
@@ -66,13 +88,9 @@ def _packed_attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Takes (1, heads, tokens, width), and attends within each text on the pack's padded grid."""
-    rows = pack.grid.flatten()
-    q, k, v = (
-        part[0].transpose(0, 1).index_select(0, rows).unflatten(0, pack.grid.shape).transpose(1, 2)
-        for part in (query, key, value)
-    )
+    q, k, v = (pack.on_grid(part[0].transpose(0, 1)).transpose(1, 2) for part in (query, key, value))
     attended = scaled_dot_product_attention(q, k, v, pack.mask(sliding_window), dropout_p=dropout, scale=scaling)
-    return attended.transpose(1, 2)[pack.owners, pack.positions][None], None
+    return pack.in_row(attended.transpose(1, 2))[None], None
 
 
 AttentionInterface.register(PACKED_ATTENTION, _packed_attention)

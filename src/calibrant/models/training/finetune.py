@@ -16,7 +16,7 @@ from torch import Tensor
 
 from calibrant.arrays import Integers
 from calibrant.hashing import seed_of
-from calibrant.models.devices import fit_in_memory, seed_device
+from calibrant.models.devices import fit_in_memory, seed_device, without_cudnn_attention
 from calibrant.models.formats import Example
 from calibrant.models.network import TransformerNetwork
 from calibrant.models.recipe import Recipe
@@ -71,6 +71,7 @@ class Trainer:
         self.scaler.update()
         return loss
 
+    @without_cudnn_attention()
     def gradients(self, texts: Sequence[Tokens], labels: Integers, micro_batch: int, seed: int) -> float:
         """Leaves the whole batch's gradients on the model, whatever the micro-batch, and returns its loss."""
         device = self.network.device
