@@ -111,7 +111,7 @@ def _may_be_past(row: Row) -> bool:
 
 def _notes(row: Row) -> list[str]:
     if row["max_error"] is None:
-        return ["The whole has no bound, so no row is accepted."]
+        return ["The whole has no bound that these rows can measure, so nothing is said of the accepted."]
     return [
         f"The bound is {percent(row['max_error'])}%. “Clearly” allows for the number of slices, and “perhaps” says "
         "that the interval reaches past the bound."

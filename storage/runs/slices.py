@@ -48,7 +48,7 @@ def store_slices(store: Store, slicings: Sequence[Slicing], row_set: str) -> str
 
 def measure_run(store: Store, run_id: str) -> list[Problem]:
     """Stores the figures by slice of each model's chosen method. Its warnings quote no slice, which is users' data."""
-    problems, rows = [], []
+    problems, rows = list[Problem](), list[dict[str, Any]]()
     with connect_to_runs(store, as_of=run_id) as connection:
         for advised in query(connection, _TO_MEASURE, run_id):
             about, subject = {key: advised[key] for key in SELECTORS}, f"{advised['dataset']}/{advised['model']}"

@@ -1,11 +1,14 @@
 """Figures by slice, from a table to the views."""
 
 import json
+from collections import Counter
 
 import duckdb
 import numpy as np
+import pandas
 import pytest
 from helpers import easy_rows, plan_of, record_run, run_steps, sql, tiny_suite, write_csv
+from llm_server import llm_entry, stand_in
 from scipy import stats
 from sliced import HEADER, sliced_rows, sliced_suite
 
@@ -13,6 +16,8 @@ import calibrant
 from calibrant.calibration.rules import LabelledEvidence
 from calibrant.calibration.slices import _holm, _Line, _share
 from calibrant.certificate import Certificate, Evidence
+from calibrant.data import Reader
+from calibrant.data.tables.own import OwnData
 from calibrant.errors import InputError
 from calibrant.flows.run.summary import summarise
 from calibrant.metrics import ece
@@ -90,6 +95,7 @@ def test_a_stated_share_weights_each_slice_as_the_whole_is(tmp_path):
         assert 0.7 * inside["accepted"] + 0.3 * outside["accepted"] == pytest.approx(whole["test_accepted"])
         wrong = 0.7 * inside["accepted"] * inside["accepted_error"] + 0.3 * outside["accepted"]
         assert wrong / whole["test_accepted"] == pytest.approx(whole["test_error"]) and outside["accuracy"] is None
+        assert 0 <= inside["p_value"] <= 1 and (not outside["n_accepted"] or 0 <= outside["p_value"] <= 1)
 
 
 def test_a_slices_value_stays_in_the_store(sliced, tmp_path):
@@ -195,6 +201,7 @@ def test_measured_rows_without_the_column_are_refused(key, tiny_model, tmp_path)
         plan_of(own_tables(tmp_path, tiny_model, **{"train": "with", key: "without"}))
 
 
+@pytest.mark.slow
 def test_a_models_test_rows_and_their_noisy_copies_are_sliced(tiny_model, tmp_path):
     record_run(own_tables(tmp_path, tiny_model, train="without", test="with"), store := tmp_path / "store")
     sizes = "SELECT slice, count(*) AS n FROM slice_predictions WHERE eval_set = ? GROUP BY ALL ORDER BY ALL"
@@ -203,6 +210,38 @@ def test_a_models_test_rows_and_their_noisy_copies_are_sliced(tiny_model, tmp_pa
     inside = {row["slice"]: row["n"] for row in sql(store, sizes, "test")}
     accuracy = np.average([row["accuracy"] for row in rows], weights=[inside[row["slice"]] for row in rows])
     assert len(rows) == 3 and accuracy == pytest.approx(whole["accuracy"]) and rows[0]["n"] == rows[0]["n_decided"]
+
+
+def test_a_hub_datasets_rows_carry_the_column(tmp_path):
+    (folder := tmp_path / "some/chats/plain_text").mkdir(parents=True)
+    pandas.DataFrame(ROWS[:100], columns=HEADER).to_parquet(folder / "train.parquet")
+    test = OwnData("t", "train", hub="some/chats", slice=["channel"]).load(Reader(tmp_path)).test
+    assert {(*text, *cells) for text, cells in zip(test.examples, test.slices, strict=True)} < {r[::4] for r in ROWS}
+
+
+@pytest.mark.slow
+def test_every_kind_of_classifier_with_groups_and_blank_labels(tiny_model, tmp_path):
+    rows = [(*row[:5], f"user {at // 3}") for at, row in enumerate(ROWS[:330])]
+    rows = [(row[0], "", *row[2:4], "fax", row[5]) if at < 12 else row for at, row in enumerate(rows)]
+    tables = {
+        "train": write_csv(tmp_path / "train.csv", easy_rows(60, seed=5)),
+        "traffic": str(tmp_path / "answers.csv"),
+    }
+    suite = sliced_suite(tmp_path, rows, (*HEADER[:5], "user"), tables | {"group": "user"}, max_error=0.45)
+    suite |= {"reference_encoder": str(tiny_model), "methods": ["uncalibrated"], "noise": {}, "resamples": 20}
+    with stand_in() as server:
+        llm = llm_entry(tmp_path, server.url)
+        described = {"name": "described", "id": str(tiny_model), "intents": llm["intents"]}
+        suite["models"] += [llm, described, {"name": "team", "combine": ["vendor"]}]
+        record_run(suite, store := tmp_path / "store")
+    wholes = sql(store, "FROM certificates")
+    assert len(wholes) == 4 and sum(each["certified"] for each in wholes) > 2
+    for whole in wholes:
+        found = {row["slice"]: row for row in sql(store, "FROM slices WHERE model = ?", whole["model"])}
+        assert {name: row["n"] for name, row in found.items()} == Counter(row[4] for row in rows)
+        if whole["certified"]:
+            assert sum(row["n_wrong"] for row in found.values()) == whole["n_wrong"]
+            assert found["fax"]["n_wrong"] == found["fax"]["n_accepted"] and found["fax"]["accuracy"] is None
 
 
 def p_value(wrong, groups):

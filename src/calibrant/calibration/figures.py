@@ -145,6 +145,7 @@ def all_figures(sets: Mapping[str, Scored], scoring: Scoring, noisy: Collection[
 
 def calibration_errors(sets: Mapping[str, Scored], scoring: Scoring, only: Mapping[str, Booleans]) -> Iterator[Figure]:
     """The ECE in scope and on traffic, as far as there are any, of `only` some rows of each set."""
+    views: dict[str, tuple[Floats | None, Scored, Floats]]
     views = {TEST: (sets[TEST].confidence, sets[TEST], np.ones(len(sets[TEST])))}
     views |= {TRAFFIC: traffic} if (traffic := _mixed(sets, scoring)) else {}
     members = np.concatenate([only[name] for name in (TEST, OUT_OF_SCOPE_SET) if name in sets])

@@ -43,9 +43,9 @@ def measure_slices(
     partition, test = certifier.partition, certifier.test
     in_scope = partition.source.named(TEST)
     assert in_scope is not None and test is not None
-    lines = [
-        _Line(each, test, oos_rate, each.decide(test.evidence) == "accept") for each in certificates if each.certified
-    ]
+    # Rows that cannot stand for the whole traffic, having none out of scope, cannot stand for a slice of it.
+    measured = (each for each in certificates if each.certified and each.test_accepted is not None)
+    lines = [_Line(each, test, oos_rate, each.decide(test.evidence) == "accept") for each in measured]
     found = []
     for members in slices:
         rows = np.concatenate([members[name] for name in SLICED_SETS if name in members])

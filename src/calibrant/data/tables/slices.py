@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from calibrant.arrays import Integers
-from calibrant.data.corpus import Example, Rows
+from calibrant.data.corpus import Example, Rows, SliceCells
 from calibrant.data.labels import class_names, label_key
 from calibrant.errors import InputError
 from calibrant.files.columns import Column
@@ -43,7 +43,7 @@ def with_slices(
 
     for record in records:
         cells = record.cells[at:]
-        slices = cells if all(cells) else refusal(record.file) or cells
+        slices: SliceCells = cells if all(cells) else refusal(record.file) or cells
         yield record._replace(cells=record.cells[:at], slices=slices)
 
 
