@@ -27,6 +27,7 @@ _STAGES = {
     "hosting": "hosting",
     "grid": "pipelines",
     "short_job": "pipelines",
+    "short_commands": "pipelines",
     "growth": "pipelines",
     "sweep": "pipelines",
 }

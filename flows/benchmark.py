@@ -5,9 +5,10 @@ from typing import Any
 from prefect import flow
 
 from calibrant._environment import data_mirror
-from calibrant.flows.flow_runs import state_after, worker_store
+from calibrant.flows.flow_runs import about_parameters, state_after, worker_store
 from calibrant.flows.planning.plan import check_suite_name, make_plan
-from calibrant.flows.run.execution import execute, final_state, open_runner
+from calibrant.flows.run.execution import execute
+from calibrant.flows.run.flow_run import FlowRun, final_state, open_runner
 from calibrant.flows.run.scheduling import ProgressListener
 from calibrant.suites.loading import load_suite
 
@@ -26,9 +27,10 @@ def benchmark(suite: str, store: str | None = None, data_dir: str | None = None,
     """
     opened = worker_store(store)
     try:
-        check_suite_name(opened, loaded := load_suite(suite))
+        with about_parameters():
+            check_suite_name(opened, loaded := load_suite(suite))
         with open_runner(opened, dask or None) as runner, runner.gpu_lock():
             plan = make_plan(loaded, data_mirror(data_dir), *runner.describe(), opened.artifacts)
-            return final_state(execute(plan, runner, ProgressListener()))
+            return final_state(execute(plan, FlowRun(runner), ProgressListener()))
     except Exception as error:  # Prefect would log whatever is raised
         return state_after(error, opened)

@@ -1,19 +1,20 @@
 """What both flows need of a Prefect flow run: starting one in this process, noticing a cancel, and ending it."""
 
+import logging
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx
 from prefect import State, flow, get_client, runtime
-from prefect.exceptions import ObjectNotFound, PrefectException
-from prefect.states import Cancelled
+from prefect.exceptions import CancelledRun, FailedRun, ObjectNotFound, PrefectException
+from prefect.states import Cancelled, Failed
 
 from calibrant._environment import keep_libraries_quiet
-from calibrant.errors import InputError, RunError, describe_failure, one_line
+from calibrant.errors import CancelledError, InputError, RunError, describe_failure, one_line, without_secrets
 from calibrant.storage.store import Store
 from calibrant.tasks.prefect_tasks import failed_state
 
@@ -23,8 +24,17 @@ T = TypeVar("T")
 _WORK: ContextVar[Callable[[], State[Any]]] = ContextVar("work")
 
 
-class CancelledError(RunError):
-    """The flow run was cancelled in Prefect."""
+class _ParameterError(InputError):
+    """It is about a flow's parameters or its suite, and quotes no message, so Prefect may show it."""
+
+
+@contextmanager
+def about_parameters() -> Iterator[None]:
+    """For a block that reads none of the user's messages."""
+    try:
+        yield
+    except InputError as error:
+        raise _ParameterError(without_secrets(str(error))) from error
 
 
 def raise_if_cancelled() -> None:
@@ -39,15 +49,21 @@ def raise_if_cancelled() -> None:
 def worker_path(parameter: str, given: str) -> Path:
     """A path that a deployed flow was given."""
     if not (path := Path(given.strip()).expanduser()).is_absolute():
-        raise InputError(f"a worker runs in a temporary folder; give the parameter {parameter} an absolute path")
+        raise _ParameterError(f"a worker runs in a temporary folder; give the parameter {parameter} an absolute path")
     return path.resolve()
 
 
 def worker_store(given: str | None) -> Store:
     """The store of a deployed flow, which is made if need be."""
     keep_libraries_quiet()
+    logging.getLogger("prefect.flow_runs").addFilter(_is_no_ordinary_ending)
     root = given or os.environ.get("CALIBRANT_STORE") or "."
     return Store(worker_path("`store`, or the worker's CALIBRANT_STORE,", root)).create()
+
+
+def _is_no_ordinary_ending(record: logging.LogRecord) -> bool:
+    """A worker raises any state that a flow returns but Completed, and logs that as an unexpected exception."""
+    return not (record.exc_info and isinstance(record.exc_info[1], FailedRun | CancelledRun))
 
 
 def run_as_flow(
@@ -88,6 +104,8 @@ def state_after(error: Exception, store: Store) -> State[Any]:
     """How a flow run that `error` ended shows in Prefect."""
     if isinstance(error, CancelledError):
         return Cancelled(message="Cancelled in Prefect")
+    if isinstance(error, _ParameterError):
+        return Failed(name="Refused", message=str(error))
     return failed_state(error, store)
 
 

@@ -5,19 +5,22 @@ from pathlib import Path
 from typing import Any, Literal
 
 from prefect import State, flow, get_run_logger
+from prefect.artifacts import create_table_artifact
 from prefect.events import emit_event
 from prefect.states import Completed, Failed
 
 from calibrant.flows.flow_runs import state_after, worker_path, worker_store
-from calibrant.flows.monitor_pass import Findings, MonitorOptions, run_pass
+from calibrant.flows.monitor_pass import Findings, MonitorOptions, Reading, read_pass
 from calibrant.monitoring.logs import LogFormat
 from calibrant.monitoring.verdicts import ALARM, UNJUDGED, without_words
 from calibrant.monitoring.windows import MonitoredExport
 from calibrant.storage.results.monitor_results import Row, outside_reason
+from calibrant.storage.results.tables import ESTIMATED
 from calibrant.storage.store import Store
 
 FLOW_NAME = "calibrant-monitor"
 ALARM_EVENT = "calibrant.alarm"
+_MOST_IN_TABLE = 100
 _IN_EVENT = (
     "export",
     "export_id",
@@ -93,12 +96,27 @@ def _typed(field: str | None) -> str | None:
 
 
 def logged_pass(monitored: MonitoredExport, options: MonitorOptions, store: Store) -> Findings:
-    """Inside a flow run: one pass, with its windows in the run's log and an event for each new alarm."""
-    findings = run_pass(monitored, options, store, partial(_announce, store))
+    """One pass, inside a flow run."""
+    with read_pass(monitored, options, store) as reading:
+        return finish_pass(reading, store)
+
+
+def finish_pass(reading: Reading, store: Store) -> Findings:
+    """Inside a flow run, whose log and table get the windows. Each new alarm is an event."""
+    findings = reading.finish(partial(_announce, store))
     lines = (_status_line(window, outside_reason(window, store)) for window in findings.windows)
     for line in [*findings.notes, *lines]:
         get_run_logger().info("%s", line)
+    if table := [_table_row(window, store) for window in findings.windows[::-1][:_MOST_IN_TABLE]]:
+        description = "The latest windows. The share accepted is counted, and the other percentages are estimates."
+        create_table_artifact(table, key="windows", description=description)
     return findings
+
+
+def _table_row(window: Row, store: Store) -> Row:
+    figures = {f"{name} %": window[name] and round(100 * window[name], 1) for name in ESTIMATED}
+    about = {key: window[key] for key in ("window", "export_id", "status", "n")}
+    return about | figures | {"reason": outside_reason(window, store)}
 
 
 def final_state(findings: Findings) -> State[Any]:

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
@@ -78,11 +79,34 @@ class Findings:
     now: Now | None
 
 
+class NotScoredError(Exception):
+    """A file of the logs has yet to meet the model."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A pass that has read its logs, and has recorded nothing yet."""
+
+    # Whether it has a window to judge, or labels to keep.
+    has_news: bool
+    # Takes `on_alarm`.
+    finish: Callable[[Callable[[Row], None]], Findings]
+
+
 def run_pass(
     export: MonitoredExport, options: MonitorOptions, store: Store, on_alarm: Callable[[Row], None] = lambda _: None
 ) -> Findings:
     """`on_alarm` is given each window whose alarm is news, and never one that is as it was last time."""
-    notes, form, cache = [*export.limits()], options.form, _ScoredFiles(store)
+    with read_pass(export, options, store) as reading:
+        return reading.finish(on_alarm)
+
+
+@contextmanager
+def read_pass(
+    export: MonitoredExport, options: MonitorOptions, store: Store, may_score: bool = True
+) -> Iterator[Reading]:
+    """Unless it `may_score`, it raises NotScoredError at the first file that needs the model."""
+    notes, form, cache = [*export.limits()], options.form, _ScoredFiles(store, may_score)
     refresh_database(store)
     # A reply may quote its message.
     export.predictor.answerer.work_as_job(None if options.no_texts else Replies(store.root))
@@ -101,33 +125,41 @@ def run_pass(
             for window, (name, key) in zip(windows, keys.items(), strict=True)
             if not _still_stands(stored.get(name), window, key, export, max(logs.quarters[name[0]]) <= window.span.last)
         ]
-        rows, groups = [], []
-        for found in export.assess(logs, fresh, not options.no_texts):
-            name = found.window.export_id, found.window.span.name
-            rows.append(monitor_results.window_row(found) | _about(export, options, name[0]))
-            rows[-1] |= {"key": keys[name], "every": every, "served": logs.are_served}
-            groups += [row | {"key": keys[name]} for row in monitor_results.group_rows(found)]
-            # Before they are recorded, so that a crash can repeat an alarm but not lose one.
-            was = stored.get(name, {})
-            if found.verdict.status == ALARM and (was.get("status"), was.get("n")) != (ALARM, rows[-1]["n"]):
-                on_alarm(rows[-1])
-        monitor_results.record(store, new_run_id(), options.source_name, rows, groups, new_labels)
-        if options.to_label:
-            notes += _write_rows_to_label(export, logs, windows, labels, options.to_label)
-    after = Recorded.of(store, options.source_name, every, form.timezone) if rows else before
+
+        def finish(on_alarm: Callable[[Row], None]) -> Findings:
+            rows, groups = [], []
+            for found in export.assess(logs, fresh, not options.no_texts):
+                name = found.window.export_id, found.window.span.name
+                rows.append(monitor_results.window_row(found) | _about(export, options, name[0]))
+                rows[-1] |= {"key": keys[name], "every": every, "served": logs.are_served}
+                groups += [row | {"key": keys[name]} for row in monitor_results.group_rows(found)]
+                # Before they are recorded, so that a crash can repeat an alarm but not lose one.
+                was = stored.get(name, {})
+                if found.verdict.status == ALARM and (was.get("status"), was.get("n")) != (ALARM, rows[-1]["n"]):
+                    on_alarm(rows[-1])
+            monitor_results.record(store, new_run_id(), options.source_name, rows, groups, new_labels)
+            if options.to_label:
+                notes.extend(_write_rows_to_label(export, logs, windows, labels, options.to_label))
+            after = Recorded.of(store, options.source_name, every, form.timezone) if rows else before
+            return _findings(export, options, after, list(keys), [*notes, *_tidy(store)])
+
+        yield Reading(bool(fresh or new_labels), finish)
+
+
+def _tidy(store: Store) -> Iterator[str]:
+    """Compacts the results and copies them to MLflow. Yields any warning."""
     compact_if_due(store)
     try:
         monitor_results.mirror_windows(store)
     except Exception as error:  # MLflow is only a mirror, whatever it raises
-        notes.append(f"warning: MLflow was not updated ({one_line(error, 120)}); the next pass will copy the results")
-    return _findings(export, options, after, list(keys), notes)
+        yield f"warning: MLflow was not updated ({one_line(error, 120)}); the next pass will copy the results"
 
 
 class _ScoredFiles:
     """Keeps each scored file's entries in the store. A pass works on copies, which `store clean` cannot remove."""
 
-    def __init__(self, store: Store) -> None:
-        self._store, self.asked, self.scored = store, 0, 0
+    def __init__(self, store: Store, may_score: bool) -> None:
+        self._store, self._may_score, self.asked, self.scored = store, may_score, 0, 0
 
     def __call__(self, key: str, folder: Path, build: Callable[[Path], None]) -> None:
         ref, artifacts = Ref("log", key), self._store.artifacts
@@ -136,6 +168,8 @@ class _ScoredFiles:
             if artifacts.has(ref):
                 shutil.copytree(artifacts.path(ref), folder, dirs_exist_ok=True)
                 return
+        if not self._may_score:
+            raise NotScoredError
         build(folder)
         self.scored += 1
 

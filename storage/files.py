@@ -1,10 +1,12 @@
 """Writes that a reader sees whole or not at all."""
 
 import os
+import sqlite3
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
+from importlib.metadata import version
 from pathlib import Path
 
 
@@ -52,8 +54,15 @@ def _is_readable(path: Path, group: int | None) -> bool:
 def cache_file(name: str) -> Path:
     """A path in the user's cache. A scheduler's user may have none, and then this raises OSError or RuntimeError."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "calibrant"
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder / name
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    # What it holds goes into reports and into the servers' databases.
+    if (status := folder.stat()).st_uid != os.geteuid():
+        raise PermissionError(f"{folder} belongs to another user")
+    if status.st_mode & 0o077:
+        folder.chmod(0o700)
+    if os.path.lexists(path := folder / name) and path.lstat().st_uid != os.geteuid():
+        path.unlink()
+    return path
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -65,3 +74,31 @@ def write_whole(path: Path, content: bytes) -> None:
 def sqlite_uri(path: Path, driver: str = "") -> str:
     # The URI's readers unquote it, and would end the path at a question mark.
     return f"sqlite{driver}:///" + str(path).replace("%", "%25").replace("?", "%3F")
+
+
+def copy_empty_database(library: str, path: Path) -> bool:
+    """Makes a library's new SQLite database from the user's cache, which spares its migrations. False if it cannot."""
+    with suppress(OSError, RuntimeError, sqlite3.Error):
+        if (kept := _empty_database(library)).exists():
+            with closing(sqlite3.connect(kept)) as source:
+                if source.execute("PRAGMA quick_check").fetchone() == ("ok",):
+                    source.execute("SELECT * FROM alembic_version")
+                    with closing(sqlite3.connect(path)) as target:
+                        source.backup(target)
+                    return True
+    return False
+
+
+def keep_empty_database(library: str, path: Path, own_table: str) -> None:
+    """For a database that its library has just made, and that only in `own_table` may differ from another."""
+    with suppress(OSError, RuntimeError, sqlite3.Error), replacing(_empty_database(library)) as draft:
+        with closing(sqlite3.connect(path)) as source, closing(sqlite3.connect(":memory:")) as copy:
+            source.backup(copy)
+            copy.executescript(f"DELETE FROM {own_table}")
+            # A vacuum leaves no trace of the deleted rows.
+            copy.execute("VACUUM INTO ?", [str(draft)])
+        draft.chmod(0o600)
+
+
+def _empty_database(library: str) -> Path:
+    return cache_file(f"{library}-{version(library)}.db")

@@ -7,7 +7,7 @@ import re
 import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from filelock import FileLock
 from calibrant._environment import set_defaults
 from calibrant.errors import RunError
 from calibrant.hashing import key_of
-from calibrant.storage.files import sqlite_uri
+from calibrant.storage.files import copy_empty_database, keep_empty_database, sqlite_uri
 from calibrant.storage.results.database import connect_to_runs, query
 from calibrant.storage.results.result_files import check_table
 from calibrant.storage.runs.live import LiveRun
@@ -63,6 +63,17 @@ def mark_pending(store: Store, run_id: str) -> None:
     (store.work / "unmirrored" / run_id).touch()
 
 
+def postpone(store: Store, run_id: str) -> bool:
+    """Leaves a run that brings no news to the next copy, since importing MLflow would be half of its time.
+
+    False if another run is waiting, and so the copy should be made now.
+    """
+    (store.work / "unmirrored" / run_id).write_text("postponed")
+    with suppress(FileNotFoundError):
+        return all(marker.stat().st_size for marker in (store.work / "unmirrored").iterdir())
+    return False
+
+
 def mirror_pending(
     store: Store, ending: str | None = None, on_progress: Callable[[float], None] = lambda _: None
 ) -> int:
@@ -93,7 +104,12 @@ def create_local(store: Store) -> str:
     with FileLock(store.work / "mlflow.lock"):
         newest = max((int(each.experiment_id) for each in open_client(store).search_experiments()), default=0)
     # 0 is MLflow's own, which stays empty, and the first suite to run will be 1.
-    return f"/#/experiments/{newest or 1}/runs?workflowType=machine_learning"
+    return page_of(str(newest or 1))
+
+
+def page_of(experiment: str) -> str:
+    """The page of MLflow's UI that lists an experiment's runs."""
+    return f"/#/experiments/{experiment}/runs?workflowType=machine_learning"
 
 
 def open_client(store: Store) -> Any:
@@ -107,7 +123,13 @@ def open_client(store: Store) -> Any:
         return client
     (store.root / "mlflow").mkdir(exist_ok=True)
     _follow_move(store)
-    return MlflowClient(local_uri(store))
+    database = store.root / "mlflow" / "mlflow.db"
+    is_migrated = database.exists() or copy_empty_database("mlflow", database)
+    client = MlflowClient(local_uri(store))
+    if not is_migrated:
+        # Its default experiment names this folder, and is made again where it is missing.
+        keep_empty_database("mlflow", database, "experiments")
+    return client
 
 
 def _probe(client: Any) -> None:

@@ -14,11 +14,11 @@ from typing import Any
 
 from prefect import State, Task, task
 from prefect.cache_policies import NO_CACHE
-from prefect.states import Failed
+from prefect.states import Cancelled, Failed
 
 from calibrant._environment import end_openmp_team, keep_libraries_quiet, sharing_cores
 from calibrant.errors import describe_failure
-from calibrant.storage.runs.live import LiveRun
+from calibrant.storage.runs.live import LiveRun, RunEndedError
 from calibrant.storage.store import Store
 from calibrant.tasks.side_process import run_aside
 from calibrant.tasks.step import Step, StepContext, StepError
@@ -39,6 +39,8 @@ def run_step(step: Step, store: str, run_id: str, aside: bool = False) -> Any:
     paid = Counter[str]()
     try:
         return _run(step, store, run_id, aside, paid)
+    except RunEndedError:
+        return Cancelled(message="The run was stopped")
     except Exception as error:  # Prefect would log whatever is raised
         # The task's future raises the state's data, so the run still learns the cause.
         return failed_state(error, Store(store), StepError(describe_failure(error), paid))

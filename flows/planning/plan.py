@@ -1,7 +1,7 @@
 """Turns a suite into a graph of steps. Everything that can be refused is refused here, before any training."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
@@ -59,6 +59,7 @@ def make_plan(
     precision: Precision,
     artifacts: Artifacts | None = None,
     may_pay: bool = True,
+    before_trial: Callable[[], object] = lambda: None,
 ) -> Plan:
     """`precision` is the fastest that `device` has. What is in `artifacts` is reused, and not tried again.
 
@@ -66,7 +67,7 @@ def make_plan(
     """
     checkpoints, steps, problems = list[PlannedCheckpoint](), list[Step](), list[Problem]()
     plannings = [
-        Planning(suite, Corpora(suite, mirror, seed), device, precision, artifacts, may_pay)
+        Planning(suite, Corpora(suite, mirror, seed), device, precision, artifacts, may_pay, before_trial)
         for seed in suite.split_seed
     ]
     sweeps = SweptSettings(suite)

@@ -31,7 +31,7 @@ class ProgressListener:
     """Told how a run goes. This one does nothing; the command's draws progress bars."""
 
     def launched(self, suite: str, device: str, address: str) -> None:
-        """The suite is planned, and can be followed in Prefect at `address`."""
+        """The suite is planned, and can be followed in Prefect at `address`. That is empty if it is no flow run."""
 
     def started(self, steps: list[Step], reused: int) -> None:
         """These steps will run, and `reused` others are already stored."""

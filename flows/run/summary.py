@@ -53,6 +53,18 @@ class Summary:
         return UNSETTLED if self.is_gated and "unsettled" in kinds else 0
 
     @property
+    def ending(self) -> dict[str, str]:
+        """How it shows in Prefect: the `type`, `name` and `message` of a state."""
+        name, said = "Completed", ""
+        if any(problem.kind == "failed" for problem in self.problems):
+            name, said = "Failed", " had failures; see the view `failures`"
+        elif self.regressions:
+            name, said = "Regressed", ": " + " ".join(f"{each.subject} is {each.message}." for each in self.regressions)
+        elif self.exit_code == UNSETTLED:
+            name, said = "Unsettled", " could not be compared with its baseline"
+        return {"type": "FAILED" if said else "COMPLETED", "name": name, "message": f"Run {self.run_id}{said}"}
+
+    @property
     def regressions(self) -> list[Problem]:
         """One for each model that is worse than the baseline's."""
         return [problem for problem in self.problems if problem.kind == "regression"]

@@ -18,7 +18,7 @@ from filelock import FileLock
 from calibrant._environment import keep_libraries_quiet, set_defaults
 from calibrant.errors import InputError, one_line, without_secrets
 from calibrant.flows.servers.services import HOST, Service, free_port, python_module, web_app
-from calibrant.storage.files import sqlite_uri
+from calibrant.storage.files import copy_empty_database, keep_empty_database, sqlite_uri
 from calibrant.storage.store import Store
 
 if TYPE_CHECKING:
@@ -34,6 +34,10 @@ _SERVER_SETTINGS = {
     # So that the UI asks its own origin, also as localhost or through a tunnel.
     "PREFECT_SERVER_UI_API_URL": "/api",
 }
+# A server that lasts for one command has no worker, so it need not look after schedules, blocks or other runs.
+_IDLE = "SCHEDULER LATE_RUNS FOREMAN CANCELLATION_CLEANUP PAUSE_EXPIRATIONS REPOSSESSOR CLEANUP_RECONCILER"
+_FOR_ONE_COMMAND = {f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false" for name in _IDLE.split()}
+_FOR_ONE_COMMAND["PREFECT_SERVER_REGISTER_BLOCKS_ON_START"] = "false"
 _SECONDS_TO_SEND = 10
 
 
@@ -51,15 +55,20 @@ class PrefectServer(Service):
         # Two servers that create one database at once both fail.
         self._starting = FileLock(store.work / "prefect.lock")
         self._migrated = store.root / "prefect" / f"migrated-{version('prefect')}"
+        self._database, self._is_new = self._migrated.with_name("prefect.db"), False
         command = None
-        _check_proxies(*([HOST] if self.is_own else []))
         if self.is_own:
+            _check_proxies(HOST)
+            set_defaults({} if port else _FOR_ONE_COMMAND)
             self._starting.acquire()
             port = free_port(port)
             self.url = f"http://{HOST}:{port}"
             _use_own(store, f"{self.url}/api")
-            if not self._migrated.with_name("prefect.db").exists():
+            if not self._database.exists():
                 self._migrated.unlink(missing_ok=True)
+                self._is_new = not copy_empty_database("prefect", self._database)
+                if not self._is_new:
+                    self._migrated.touch()
             # Finding that there is nothing to migrate takes a quarter of its start.
             os.environ["PREFECT_SERVER_DATABASE_MIGRATE_ON_START"] = str(not self._migrated.exists())
             command = web_app("prefect", port)
@@ -77,6 +86,10 @@ class PrefectServer(Service):
         """Returns when the server answers. Raises InputError if a team's server is down or refuses us."""
         if self.is_own:
             self.wait_for(f"{self._api_url}/health")
+            if self._is_new:
+                # That table would hold the key with which it encrypts secrets.
+                keep_empty_database("prefect", self._database, "configuration")
+                self._is_new = False
             self._migrated.touch()
             self._starting.release()
         elif refusal := refusal_by_prefect():
@@ -84,31 +97,48 @@ class PrefectServer(Service):
 
 
 @contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Only our own warnings reach the console, and the proxy settings are usable. The process is as before after it."""
+    with _environment_restored(), warnings.catch_warnings(), ExitStack() as stack:
+        warnings.simplefilter("ignore")
+        keep_libraries_quiet()
+        _check_proxies()
+        if not logging.getLogger().handlers:
+            # Python prints a record that finds no handler.
+            _change(stack, "root", "handlers", [logging.NullHandler()])
+            _change(stack, "calibrant", "handlers", logging.getLogger("calibrant").handlers or [logging.lastResort])
+        yield
+
+
+@contextmanager
 def prefect_session(store: Store, port: int | None = None) -> Iterator[PrefectServer]:
     """Points Prefect at the server that the user has configured, or else starts the store's own on `port`.
 
-    The server boots while the block does other work: call its `wait` before the first flow. Import flows inside the
-    block, since importing Prefect takes over the process's logging, which this undoes.
+    Without a `port`, that one keeps no schedules. It boots while the block does other work: call its `wait` before
+    the first flow. Import flows inside the block, since importing Prefect takes over the process's logging, which this
+    undoes.
     """
-    with _environment_restored(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        keep_libraries_quiet()
-        with PrefectServer(store, port) as server, _prefect_kept_off_the_console():
-            from prefect.context import SettingsContext, get_settings_context
-            from prefect.settings import Settings
+    with quiet_libraries(), PrefectServer(store, port) as server, _prefect_kept_off_the_console():
+        from prefect.context import SettingsContext, get_settings_context
+        from prefect.settings import Settings
 
-            close_connections()
-            # Prefect read its settings when it was imported, before the server had an address.
-            with SettingsContext(profile=get_settings_context().profile, settings=Settings()):
-                try:
-                    yield server
-                finally:
-                    close_connections()
+        close_connections()
+        # Prefect read its settings when it was imported, before the server had an address.
+        with SettingsContext(profile=get_settings_context().profile, settings=Settings()):
+            try:
+                yield server
+            finally:
+                close_connections()
 
 
 def password_file(store: Store) -> Path:
     """Every server on the store's database asks for this password, since a worker runs what any of them accepts."""
     return store.root / "prefect" / "password"
+
+
+def uses_own_server(store: Store) -> bool:
+    """Whether this process reports to the store's own server, as a command or its worker's run."""
+    return os.environ.get("PREFECT_HOME") == str(store.root / "prefect")
 
 
 def refusal_by_prefect() -> str | None:
@@ -216,21 +246,18 @@ def _prefect_kept_off_the_console() -> Iterator[None]:
     root.handlers = handlers
     root.setLevel(level)
     with ExitStack() as stack:
-
-        def change(name: str, attribute: str, value: object) -> None:
-            logger = logging.getLogger(name)
-            stack.callback(setattr, logger, attribute, getattr(logger, attribute))
-            setattr(logger, attribute, value)
-
-        if not handlers:
-            # Python prints a record that finds no handler, which only our own warnings should be.
-            change("root", "handlers", [logging.NullHandler()])
-            change("calibrant", "handlers", logging.getLogger("calibrant").handlers or [logging.lastResort])
         for name in ("prefect", "prefect._internal"):
-            change(name, "handlers", [logging.NullHandler()])
-            change(name, "propagate", False)
-        change("distributed", "disabled", True)
+            _change(stack, name, "handlers", [logging.NullHandler()])
+            _change(stack, name, "propagate", False)
+        _change(stack, "distributed", "disabled", True)
         yield
+
+
+def _change(stack: ExitStack, name: str, attribute: str, value: object) -> None:
+    """An attribute of a logger, until `stack` closes."""
+    logger = logging.getLogger(name)
+    stack.callback(setattr, logger, attribute, getattr(logger, attribute))
+    setattr(logger, attribute, value)
 
 
 def close_connections() -> None:

@@ -58,7 +58,8 @@ class Service:
     def wait_for(self, url: str) -> None:
         """Returns when it answers at `url`."""
         deadline = time.monotonic() + _SECONDS_TO_START
-        with httpx.Client(trust_env=False) as client:
+        # Plain HTTP, so it need load no certificates.
+        with httpx.Client(trust_env=False, verify=False) as client:
             while time.monotonic() < deadline:
                 self.check_alive()
                 with suppress(httpx.TransportError):

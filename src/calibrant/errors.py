@@ -27,6 +27,10 @@ class RunError(RuntimeError):
     """The input was fine, but the work could not be done. The command exits 1."""
 
 
+class CancelledError(RunError):
+    """The run was cancelled in Prefect."""
+
+
 @dataclass(frozen=True)
 class Problem:
     """Something to know about a run. It is a row of the view `problems`."""

@@ -1,19 +1,15 @@
 """What calibrators and distances share: scikit-learn's habits, and saving without pickle."""
 
+import inspect
 import json
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from pkgutil import resolve_name
+from typing import Any, Self
 
 import numpy as np
 
 from calibrant._environment import IS_RUNTIME
-
-if not TYPE_CHECKING and IS_RUNTIME:
-    # There, estimators are only loaded and asked, which takes nothing of scikit-learn's.
-    BaseEstimator, NotFittedError = object, ValueError
-else:
-    from sklearn.base import BaseEstimator
-    from sklearn.exceptions import NotFittedError
 
 
 def saved_type(path: Path) -> str:
@@ -22,8 +18,32 @@ def saved_type(path: Path) -> str:
         return str(json.loads(str(file["header"]))["type"])
 
 
-class Estimator(BaseEstimator):  # type: ignore[misc]
+@cache
+def _setting_names(constructor: Any) -> list[str]:
+    parameters = list(inspect.signature(constructor).parameters.values())[1:]
+    return sorted(each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+
+
+# It does not derive from scikit-learn's base class, whose import would be half the time of a short command.
+class Estimator:
     """Settings are the constructor's arguments. Fitted state ends in `_`, and is arrays or JSON values."""
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _setting_names(type(self).__init__)}
+
+    def set_params(self, **settings: Any) -> Self:
+        resolve_name("sklearn.base:BaseEstimator").set_params(self, **settings)
+        return self
+
+    @classmethod
+    def _get_param_names(cls) -> list[str]:
+        return _setting_names(cls.__init__)
+
+    def __sklearn_tags__(self) -> Any:
+        return resolve_name("sklearn.base:BaseEstimator")().__sklearn_tags__()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.get_params().items())})"
 
     def check_settings(self) -> None:
         """Raises ValueError for a bad setting. Called when a suite is read, and by `fit`."""
@@ -34,7 +54,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def fitted_state(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name.endswith("_") and name[0] != "_"}
         if not state:
-            raise NotFittedError(f"this {type(self).__name__} is not fitted; call fit first")
+            error: type[Exception] = ValueError if IS_RUNTIME else resolve_name("sklearn.exceptions:NotFittedError")
+            raise error(f"this {type(self).__name__} is not fitted; call fit first")
         return state
 
     def save(self, path: Path | str) -> None:

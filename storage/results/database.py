@@ -6,13 +6,15 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import duckdb
 
-from calibrant.storage.results.result_files import check_table, remembering_checks
+from calibrant.storage.results.result_files import TableFiles, check_table, remembering_checks
 from calibrant.storage.results.tables import RUN_TABLES, SHARED_TABLES, TABLES, sql_types
 from calibrant.storage.store import Store
 
@@ -21,6 +23,7 @@ _VIEWS_OF_RUNS, _VIEWS_OF_FIGURES = (
     ("records", "monitor"),
     ("summaries", "verdicts", "sweeps", "paper", "detail", "shipping", "slices"),
 )
+_VIEW = r"(?m)^(CREATE OR REPLACE VIEW \S+) AS"
 _SETTING_TYPES: dict[str, set[type]] = {"BIGINT": {int}, "DOUBLE": {int, float}, "BOOLEAN": {bool}}
 _LEFT_OUT = "is damaged, and its rows are left out; restore it from a backup, or run its suite again"
 _CURRENT_KEYS = """
@@ -42,8 +45,7 @@ def connect(store: Store, as_of: str | None = None, only_current: bool = False) 
         as_of: A run, which is then the latest of its suite.
         only_current: Skips the predictions, bins, curves and draws of superseded cells, which no view shows.
     """
-    connection = connect_to_runs(store, as_of)
-    _define_views(connection, _VIEWS_OF_FIGURES)
+    connection = _open(store, as_of, _VIEWS_OF_RUNS, _VIEWS_OF_FIGURES)
     keys = {key for (key,) in connection.execute(_CURRENT_KEYS).fetchall()} if only_current else None
     _report_damage(connection, store, _open_shared_tables(connection, store, keys))
     return connection
@@ -51,16 +53,62 @@ def connect(store: Store, as_of: str | None = None, only_current: bool = False) 
 
 def connect_to_runs(store: Store, as_of: str | None = None) -> duckdb.DuckDBPyConnection:
     """Quicker than `connect`: it has only the views of what was run, and the shared tables look empty."""
-    connection = duckdb.connect(config=OFFLINE)
-    connection.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'; CREATE SCHEMA stored")
-    # Cells are written last, so reading them first gives none without its figures.
-    in_order = sorted(RUN_TABLES, key=lambda name: name != "cells")
-    damaged = [path for name in in_order for path in load_table(connection, store, name)]
+    return _open(store, as_of, _VIEWS_OF_RUNS)
+
+
+@contextmanager
+def one_database(store: Store) -> Iterator[None]:
+    """In this block, connections to `store` share its tables and views, which are read again only when they change.
+
+    Each connection is a transaction that is never committed, so what it changes is still its own. Two that are open
+    at once may not change the same table or view, as `connect` and `as_of` do.
+    """
+    token = _SHARED.set(database := _Database(store))
+    try:
+        yield
+    finally:
+        _SHARED.reset(token)
+        database.connection.close()
+
+
+class _Database:
+    """A store's run tables, and views over them, in memory."""
+
+    def __init__(self, store: Store) -> None:
+        self.store, self.connection = store, duckdb.connect(config=OFFLINE)
+        self._loaded: dict[str, list[Path]] = {}
+        self._defined: dict[Sequence[str], str] = {}
+        self.connection.execute("SET enable_progress_bar = false; SET GLOBAL TimeZone = 'UTC'; CREATE SCHEMA stored")
+        for name in SHARED_TABLES:
+            self.connection.execute(f"CREATE VIEW stored.{name} AS {_rows_in([], name)}")
+
+    def update(self, *groups_of_scripts: Sequence[str]) -> list[Path]:
+        """Returns the damaged files."""
+        damaged = []
+        # Cells are written last, so reading them first gives none without its figures.
+        for name in sorted(RUN_TABLES, key=lambda name: name != "cells"):
+            found = load_table(self.connection, self.store, name, self._loaded.get(name))
+            self._loaded[name] = found.sound
+            damaged += found.damaged
+        for scripts in groups_of_scripts:
+            if (definitions := view_definitions(self.connection, scripts)) != self._defined.get(scripts):
+                # A view is resolved only when a query uses it. Resolving them all takes longer than most queries.
+                self.connection.execute(re.sub(_VIEW, r"\1 WITH (DEFER_BINDING) AS", definitions))
+                self._defined[scripts] = definitions
+        return damaged
+
+
+_SHARED: ContextVar[_Database | None] = ContextVar("shared", default=None)
+
+
+def _open(store: Store, as_of: str | None, *groups_of_scripts: Sequence[str]) -> duckdb.DuckDBPyConnection:
+    shared = _SHARED.get()
+    database = shared if shared and shared.store is store else _Database(store)
+    damaged, connection = database.update(*groups_of_scripts), database.connection
+    if database is shared:
+        connection = connection.cursor().execute("SET enable_progress_bar = false; BEGIN")
     if as_of:
         connection.execute(_FORGET_LATER_RUNS, [as_of])
-    for name in SHARED_TABLES:
-        connection.execute(f"CREATE VIEW stored.{name} AS {_rows_in([], name)}")
-    _define_views(connection, _VIEWS_OF_RUNS)
     _report_damage(connection, store, damaged)
     return connection
 
@@ -80,12 +128,6 @@ def view_definitions(
     return text.replace("/* settings */", "".join(_setting_columns(connection)))
 
 
-def _define_views(connection: duckdb.DuckDBPyConnection, scripts: Sequence[str]) -> None:
-    """A view is resolved only when a query uses it. Resolving them all takes longer than most queries."""
-    definitions = view_definitions(connection, scripts)
-    connection.execute(re.sub(r"(?m)^(CREATE OR REPLACE VIEW \S+) AS", r"\1 WITH (DEFER_BINDING) AS", definitions))
-
-
 def _setting_columns(connection: duckdb.DuckDBPyConnection) -> Iterator[str]:
     """A column for each setting that was ever swept, of the narrowest type that holds all its values."""
     kinds: dict[str, set[type]] = defaultdict(set)
@@ -97,14 +139,18 @@ def _setting_columns(connection: duckdb.DuckDBPyConnection) -> Iterator[str]:
         yield f""", try_cast(swept ->> '{name}' AS {kind}) AS "{name}\""""
 
 
-def load_table(connection: duckdb.DuckDBPyConnection, store: Store, name: str) -> list[Path]:
-    """Copies a run table to `stored.NAME`, where no compaction can disturb it, and returns its damaged files."""
+def load_table(
+    connection: duckdb.DuckDBPyConnection, store: Store, name: str, loaded: list[Path] | None = None
+) -> TableFiles:
+    """Copies a run table to `stored.NAME`, where no compaction can disturb it, unless those files are `loaded`."""
     while True:
         found = check_table(store, name)
         try:
-            # A restored backup, or a compaction under way, has the same rows in two files.
-            connection.execute(f"CREATE TABLE stored.{name} AS SELECT DISTINCT * FROM ({_rows_in(found.sound, name)})")
-            return found.damaged
+            if found.sound != loaded:
+                # A restored backup, or a compaction under way, has the same rows in two files.
+                rows = f"SELECT DISTINCT * FROM ({_rows_in(found.sound, name)})"
+                connection.execute(f"CREATE OR REPLACE TABLE stored.{name} AS {rows}")
+            return found
         except duckdb.Error:
             if all(path.exists() for path in found.sound):
                 raise

@@ -59,7 +59,7 @@ def new_run_id() -> str:
 
 
 def record_start(
-    store: Store, run_id: str, suite: str, settings: str, device: str, flow_run: str, origin: str | None = None
+    store: Store, run_id: str, suite: str, settings: str, device: str, flow_run: str | None, origin: str | None = None
 ) -> None:
     """`origin` is the file that the suite came from."""
     row = {"suite": suite, "status": "running", "started_at": _now(), "recorded_at": _now(), "settings": settings}

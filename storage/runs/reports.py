@@ -16,10 +16,10 @@ SELECT made.run_id, made.cells = own.cells AS is_same FROM made, own
 WHERE made.suite = own.suite AND made.finished_at < own.started_at ORDER BY made.started_at DESC LIMIT 1"""
 
 
-def keep_report(store: Store, run_id: str, page: str) -> None:
+def keep_report(store: Store, run_id: str, page: str) -> bool:
     """A report is a megabyte, so that of an unchanged rerun takes the place of the one before.
 
-    The earlier runs' names become links to it, since MLflow still points to them.
+    The earlier runs' names become links to it, since MLflow still points to them. Returns whether it was one.
     """
     store.report_of(run_id).parent.mkdir(exist_ok=True)
     write_whole(store.report_of(run_id), page.encode())
@@ -27,6 +27,8 @@ def keep_report(store: Store, run_id: str, page: str) -> None:
         for previous in query(connection, _PREVIOUS_IF_THE_SAME, run_id):
             if previous["is_same"]:
                 _link_to(store.report_of(run_id), store.report_of(previous["run_id"]))
+                return True
+    return False
 
 
 def _link_to(new: Path, old: Path) -> None:

@@ -108,6 +108,9 @@ def test_ctrl_c_sigterm_and_the_cancel_button(finished, store, prefect_env):
         httpx.post(url, json={"state": {"type": "CANCELLING", "name": "Cancelling"}}, timeout=60).raise_for_status()
         assert "calibrant: cancelled in Prefect" in finish(process, expect=1, timeout=60)[1]
     assert flow_run(prefect_env, cancelled)["state_type"] == "CANCELLED"
+    of_run = {"flow_runs": {"id": {"any_": [cancelled]}}}
+    tasks = httpx.post(f"{prefect_env['PREFECT_API_URL']}/task_runs/filter", json=of_run, timeout=60).json()
+    assert {task["state_type"] for task in tasks} - {"COMPLETED"} == {"CANCELLED"}
     assert [row["status"] for row in sql(store, "FROM runs")] == ["interrupted"] * 3
 
     command("run", finished.suite, "--store", store, env=prefect_env)
@@ -138,6 +141,8 @@ def test_two_runs_at_once_beside_an_open_shell(cli, finished, store):
 
 def test_mlflow_hangs_and_is_mirrored_later(finished, store, prefect_env, tmp_path):
     shutil.copytree(finished.store, store)
+    # An unchanged rerun would leave its copy for later.
+    shutil.rmtree(min(store.glob("artifacts/cell/*")))
     port = free_port()
     env = prefect_env | {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{port}"}
     with socket.create_server(("127.0.0.1", port)):

@@ -74,6 +74,8 @@ def test_prefect_has_named_tasks_their_graph_and_the_table(finished):
     assert in_prefect(finished.store, "SELECT name, state_type FROM flow_run") == [("tiny", "COMPLETED")]
     artifacts = dict(in_prefect(finished.store, "SELECT type, data FROM artifact"))
     assert "| dac_plus " in artifacts["markdown"] and float(artifacts["progress"]) == 100
+    (report,) = finished.store.glob("reports/*.html")
+    assert f"(/reports/{report.name})" in artifacts["markdown"] and "(/mlflow/#/experiments/1/" in artifacts["markdown"]
 
 
 def test_mlflow_has_a_parent_and_a_child_for_each_cell(finished):
@@ -95,7 +97,10 @@ def test_a_rerun_on_a_moved_store_loads_no_model_and_counts_nothing_twice(finish
     out, err = command(
         "run", finished.suite, "--store", store_copy, "--format", "json", env={"PYTHONPROFILEIMPORTTIME": "1"}
     )
-    assert "0 step(s) to run" in err and "flows.planning" in err and "calibrant.models.network" not in err
+    imported = {line.rpartition("|")[2].strip() for line in err.splitlines() if line.startswith("import time:")}
+    assert "0 step(s) to run" in err and "calibrant.flows.planning" in imported
+    assert imported.isdisjoint({"prefect", "torch", "transformers", "mlflow", "sklearn"})
+    assert len(in_prefect(store_copy, "SELECT id FROM flow_run")) == 1
     assert "warning: MLflow" not in err and "warning: report" not in err
     assert len(json.loads(out)) == 4 and sql(store_copy, FIGURES) == finished.figures
     assert len(sql(store_copy, "FROM history")) == 2 * len(finished.figures)

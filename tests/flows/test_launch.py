@@ -40,7 +40,7 @@ def test_twice_in_one_process_and_inside_an_event_loop(finished, tmp_path, capfd
         (latest,) = sql(store, "SELECT prefect_flow_run AS id FROM runs WHERE run_id = ?", summary.run_id)
         of_run = f"WHERE flow_run_id = '{latest['id']}'"
         assert in_prefect(store, f"SELECT state_type FROM task_run {of_run}") == [("COMPLETED",)]
-        assert in_prefect(store, f"SELECT message FROM log {of_run}")
+        assert "The store already had the results of" in str(in_prefect(store, f"SELECT message FROM log {of_run}"))
 
 
 def test_bad_input_is_our_error_and_leaves_the_store_usable(finished, tmp_path):

@@ -1,5 +1,6 @@
 """Runs among other people's settings, in odd folders, and beside servers that go away."""
 
+import shutil
 import signal
 import socket
 from contextlib import ExitStack
@@ -55,6 +56,8 @@ def test_a_run_in_an_odd_folder_among_foreign_settings_is_stopped_after_its_end(
             assert "Copying to MLflow" in finish(process, expect=code)[1]
         wait_until(lambda: not processes_in(tmp_path), 60)
         marker.unlink()
+        # So that the next has something to compute, and is a flow run too.
+        shutil.rmtree(min(store.glob("artifacts/cell/*")))
     assert sql(store, "SELECT status FROM runs") == [{"status": "completed"}] * 2
     assert in_prefect(store, "SELECT state_type FROM flow_run") == [("COMPLETED",)] * 2
     assert {path.name for path in tmp_path.iterdir()} == {"feature%2Fretrain", "own.yaml", "outputs.npz"}

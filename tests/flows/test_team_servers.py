@@ -68,6 +68,7 @@ def test_refusals_are_one_line_and_a_profile_gets_in(team, finished, tmp_path, m
     prefect, mlflow, certificate, client = team
     store = Store(shutil.copytree(finished.store, tmp_path / "store"))
     suite = parse_suite(finished.content, Path.cwd(), "suite")
+    shutil.rmtree(min(store.root.glob("artifacts/cell/*")))
     with monkeypatch.context() as patch:
         patch.setenv("PREFECT_API_URL", prefect.replace("//", f"//admin:{WRONG}@"))
         patch.setenv("MLFLOW_TRACKING_URI", mlflow.replace("//", f"//admin:{WRONG}@"))
@@ -92,7 +93,6 @@ def test_refusals_are_one_line_and_a_profile_gets_in(team, finished, tmp_path, m
     """)
     env = {"PREFECT_HOME": str(tmp_path), "MLFLOW_TRACKING_URI": mlflow.replace("//", f"//admin:{PASSWORD}@")}
     env["MLFLOW_TRACKING_SERVER_CERT_PATH"] = certificate
-    shutil.rmtree(min(store.root.glob("artifacts/cell/*")))
     out, err = command("run", finished.suite, "--store", store.root, env=env)
     assert "/ui\n" in err and "warning: MLflow" not in err and sql(store.root, FIGURES) == finished.figures
     for kind in ("flow_runs", "task_runs"):

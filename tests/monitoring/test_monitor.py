@@ -326,6 +326,10 @@ def test_the_command_reaches_prefect_and_mlflow(bot, prefect_env, tmp_path):
         file.write("2026-03-03 10:00,one more,,\n")
     out, err = command(*arguments, "--format", "csv", env=prefect_env, expect=1)
     assert [row["n"] for row in csv.DictReader(out.splitlines())] == ["601", "600", "600", "600"] and "cruise" in err
+    # With nothing new it gives the same answer, and makes no flow run.
+    again, err = command(*arguments, "--format", "csv", env=prefect_env | {"PYTHONPROFILEIMPORTTIME": "1"}, expect=1)
+    imported = {line.rpartition("|")[2].strip() for line in err.splitlines() if line.startswith("import time:")}
+    assert again == out and "duckdb" in imported and imported.isdisjoint({"prefect", "torch", "mlflow", "sklearn"})
 
     def alarms():
         # Other tests raise alarms on this server too.
@@ -355,6 +359,8 @@ def test_the_command_reaches_prefect_and_mlflow(bot, prefect_env, tmp_path):
 
         flow_runs = found("flow_runs", flow_runs={"name": {"any_": ["bot"]}})
         lines = found("logs", logs={"flow_run_id": {"any_": [run["id"] for run in flow_runs]}})
-        return "failures.log" in str(lines) and str([flow_runs, lines, found("events"), alarms()])
+        tables = found("artifacts", artifacts={"flow_run_id": {"any_": [run["id"] for run in flow_runs]}})
+        assert len(flow_runs) == 3 and ["2026-W13" in each["data"] for each in tables] == [True, True]
+        return "failures.log" in str(lines) and str([flow_runs, lines, tables, found("events"), alarms()])
 
     assert "a topic near" in (everything := wait_until(told, pause=1)) and "cruise" not in everything

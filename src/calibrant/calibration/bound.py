@@ -13,7 +13,8 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special, stats
+import scipy
+from scipy import special
 
 from calibrant.arrays import Floats, Integers
 
@@ -109,7 +110,7 @@ def p_value_of_excess(counts: Counts, risk: Risk) -> float:
     if counts.error(rate) <= alpha:
         return 1.0
     if not rate or not outside or not counts.in_scope:
-        return float(stats.binom.sf(counts.wrong - 1, accepted, alpha))
+        return float(scipy.stats.binom.sf(counts.wrong - 1, accepted, alpha))
     # Here A is replaced by an upper bound.
     is_partial = accepted < counts.in_scope
     most = special.betaincinv(accepted + 1, counts.in_scope - accepted, 1 - _SPENT_ON_EXCESS) if is_partial else 1.0
@@ -119,7 +120,8 @@ def p_value_of_excess(counts: Counts, risk: Risk) -> float:
     fewest_wrong = np.ceil(counts.wrong + (counts.leaked - leaks) * wrong_per_leak - 1e-9)
     # The corners above each piece of the boundary.
     leak_rates = np.minimum(inside_weight * (alpha - errors[:-1]) / outside_weight, 1)
-    chances = stats.binom.pmf(leaks, outside, leak_rates) * stats.binom.sf(fewest_wrong - 1, accepted, errors[1:])
+    binom = scipy.stats.binom
+    chances = binom.pmf(leaks, outside, leak_rates) * binom.sf(fewest_wrong - 1, accepted, errors[1:])
     return min(float(chances.sum(0).max()) + _SPENT_ON_EXCESS, 1.0)
 
 
@@ -159,5 +161,5 @@ def _largest_chance(counts: Counts, risk: Risk, pieces: np.ndarray) -> float:
     # The corners under each piece of the boundary, so that the grid cannot miss the largest chance.
     errors = boundary[:-1]
     leak_rates = np.clip(inside_weight * (alpha - boundary[1:]) / outside_weight, 0, 1)
-    chances = stats.binom.pmf(leaks, outside, leak_rates) * special.bdtr(most_wrong, accepted, errors)
+    chances = scipy.stats.binom.pmf(leaks, outside, leak_rates) * special.bdtr(most_wrong, accepted, errors)
     return min(float(chances.sum(0).max()) + spent, 1.0)

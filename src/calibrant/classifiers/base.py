@@ -50,6 +50,8 @@ class Planning:
     artifacts: Artifacts | None
     # False if the plan is only to be shown.
     may_pay: bool = True
+    # Called before a model is tried. That takes seconds, and means that there will be something to compute.
+    before_trial: Callable[[], object] = lambda: None
     _known: dict[object, Any] = field(default_factory=dict)
 
     def once(self, read: Callable[..., T], *arguments: object) -> T:

@@ -137,6 +137,7 @@ def try_model(
     if planning.artifacts is not None and model.flagged(planning.artifacts, data.calibration):
         # It has run before.
         return []
+    planning.before_trial()
     from calibrant.models.trial import load_once
 
     return load_once(model.source, model.max_length, new_labels)

@@ -130,7 +130,8 @@ class ProgressBars(ProgressListener):
             self._progress.stop()
 
     def launched(self, suite: str, device: str, address: str) -> None:
-        note(f"Running {suite} on {device}. Watch it at {address}")
+        where = f"Watch it at {address}" if address else "There is nothing to compute, so Prefect is not needed."
+        note(f"Running {suite} on {device}. {where}")
         if self._draws:
             self._progress.start()
 

@@ -13,11 +13,12 @@ from prefect.client.orchestration import get_client
 from calibrant._environment import data_mirror
 from calibrant.errors import InputError, without_secrets
 from calibrant.flows.servers import deployments
+from calibrant.flows.servers.apps import MLFLOW_ADDRESS
 from calibrant.flows.servers.prefect_server import password_file, prefect_session
 from calibrant.flows.servers.recovery import recover
 from calibrant.flows.servers.services import HOST, Service, free_port, only_serving, web_app
 from calibrant.monitoring.times import zone_named
-from calibrant.storage.mlflow_mirror import create_local, local_uri
+from calibrant.storage.mlflow_mirror import create_local, local_uri, mirror_pending
 from calibrant.storage.results.database_file import refresh_database
 from calibrant.storage.store import Store
 
@@ -86,9 +87,14 @@ class _Servers:
         os.environ |= {"CALIBRANT_STORE": str(store.root), "CALIBRANT_REPORT_TOKEN": token}
         report = f"{self._start('report')}/?token={token}"
         if not (mlflow := os.environ.get("MLFLOW_TRACKING_URI")):
+            # Unchanged reruns leave their copies for later. One that fails now stays for the next run, which warns.
+            with suppress(Exception):
+                mirror_pending(store)
             runs_page = create_local(store)
             os.environ |= {"CALIBRANT_MLFLOW_URI": local_uri(store), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-            mlflow = self._start("mlflow") + runs_page
+            (store.work / MLFLOW_ADDRESS).write_text(address := self._start("mlflow"))
+            stack.callback((store.work / MLFLOW_ADDRESS).unlink, missing_ok=True)
+            mlflow = address + runs_page
         self.prefect.wait()
         self.addresses = {"Prefect": self.prefect.url, "MLflow": without_secrets(mlflow), "Report": report}
 

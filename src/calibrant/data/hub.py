@@ -1,5 +1,6 @@
 """Reads a split through `datasets`, from the Hub or from a mirror of it."""
 
+import json
 import os
 from collections import Counter
 from dataclasses import dataclass, field
@@ -44,29 +45,41 @@ class Reader:
         return _from_mirror(_mirror_file(self.mirror, source, split)) if self.mirror else _from_hub(source, split)
 
     def open(self, source: HubDataset, split: str) -> Any:
-        dataset = self.fetch(source, split)
-        missing = [name for name in (*source.texts, source.label) if name not in dataset.column_names]
-        if missing:
-            raise InputError(
-                f"{source.repository} ({split}) has no column {missing[0]!r}, only {dataset.column_names}; "
-                "name the right columns, or copy the split again"
-            )
-        return dataset
+        return _with_columns(self.fetch(source, split), source, split)
+
+    def _table(self, source: HubDataset, split: str) -> Any:
+        """As Arrow. From a mirror it needs no `datasets`, whose import is much of an unchanged rerun."""
+        if self.mirror is None:
+            return self.open(source, split).with_format("arrow")[:]
+        return _with_columns(_read_parquet(_mirror_file(self.mirror, source, split)), source, split)
 
     def label_names(self, source: HubDataset, split: str) -> tuple[str, ...]:
         """The names of the labels, in the order of their numbers."""
-        names = getattr(self.open(source, split).features[source.label], "names", None)
+        if self.mirror is None:
+            names = getattr(self.open(source, split).features[source.label], "names", None)
+        else:
+            described = json.loads((self._table(source, split).schema.metadata or {}).get(b"huggingface", "{}"))
+            names = described.get("info", {}).get("features", {}).get(source.label, {}).get("names")
         if not names:
             raise InputError(f"{source.repository} ({split}) has lost its class names; save it with Dataset.to_parquet")
         return tuple(names)
 
     def rows(self, source: HubDataset, split: str) -> Rows:
         """A split's rows. Those without a label are dropped and counted."""
-        table = self.open(source, split).with_format("arrow")[:]
+        table = self._table(source, split)
         columns = [table[name].fill_null("").to_pylist() for name in source.texts]
         labels = np.asarray(table[source.label].fill_null(-1).to_numpy(), dtype=np.int64)
         self.dropped["no label"] += int((labels < 0).sum())
         return Rows(list(zip(*columns, strict=True)), labels).where(labels >= 0)
+
+
+def _with_columns(table: Any, source: HubDataset, split: str) -> Any:
+    if missing := [name for name in (*source.texts, source.label) if name not in table.column_names]:
+        raise InputError(
+            f"{source.repository} ({split}) has no column {missing[0]!r}, only {table.column_names}; "
+            "name the right columns, or copy the split again"
+        )
+    return table
 
 
 def _mirror_file(mirror: Path, source: HubDataset, split: str) -> Path:
@@ -77,13 +90,18 @@ def _mirror_file(mirror: Path, source: HubDataset, split: str) -> Path:
 
 def _from_mirror(path: Path) -> Any:
     import datasets
+
+    # Not load_dataset: its cache can serve the old rows of a changed file.
+    return datasets.Dataset(_read_parquet(path), fingerprint="mirror")
+
+
+def _read_parquet(path: Path) -> Any:
     import pyarrow.parquet
 
     if not path.is_file():
         raise UnavailableError(f"the mirror has no {path}; add it, or leave out --data-dir to use the Hub")
     try:
-        # Not load_dataset: its cache can serve the old rows of a changed file.
-        return datasets.Dataset(pyarrow.parquet.read_table(path), fingerprint="mirror")
+        return pyarrow.parquet.ParquetFile(path).read()
     except (OSError, pyarrow.ArrowException) as error:
         raise InputError(f"{path} is not readable Parquet ({one_line(error)}); copy it again") from error
 
