@@ -178,8 +178,10 @@ class Recorder:
 
     def _publish_texts(self, texts: TextSet) -> None:
         path = tables.shared_path(self._store, "texts", texts.key)
-        if not path.exists():
+        # Earlier releases wrote no labels.
+        if not path.exists() or "label" not in pq.read_schema(path).names:
             stored = pq.read_table(self._artifacts.path(texts.ref) / TEXTS_FILE)
             columns = [[texts.key] * texts.size, np.arange(texts.size), stored["text"], stored["text_pair"]]
+            columns.append(stored["label"])
             schema = tables.SHARED_TABLES["texts"]
             tables.write_table(path, pa.table(columns, names=schema.names).cast(schema))

@@ -10,7 +10,8 @@ import pyarrow as pa
 from calibrant.calibration.calibrate import Calibration
 from calibrant.calibration.figures import Figure
 from calibrant.calibrators import Dac, Detector
-from calibrant.outputs.source import Role, RowSet
+from calibrant.certificate import Certificate, Evidence
+from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, Role, RowSet
 from calibrant.storage.results.tables import SHARED_TABLES, write_table
 
 CALIBRATOR_FILE = "calibrator.npz"
@@ -47,6 +48,28 @@ def write(
         curve = {"phi": method.phis_, "ece": method.eces_, "prauc": method.praucs_, "on_front": method.on_front_}
         curve["chosen"] = method.phis_ == method.phi_
         write_table(folder / "curves.parquet", _from_columns("curves", cell, curve))
+
+
+def shipped(cell: str, calibration: Calibration, certificates: Sequence[Certificate]) -> pa.Table:
+    """What an export with the strictest certificate decides for each evaluated row that did not fit it.
+
+    The cell's predictions cannot say. They come from a fit on more rows, or on traffic from ten other fits.
+    """
+    source, partition, tables = calibration.source, calibration.partition, [SHARED_TABLES["shipped"].empty_table()]
+    certified = (each for each in certificates if each.certified)
+    if (strictest := min(certified, key=lambda each: each.max_error or 0, default=None)) is None:
+        return tables[0]
+    for rows in source.having(Role.EVALUATE):
+        unseen = np.ones(len(rows.labels), bool)
+        if source.sampling.is_traffic and (rows.name in (TEST, OUT_OF_SCOPE_SET) or rows.noise):
+            members = ((partition.labels < 0) == (rows.name == OUT_OF_SCOPE_SET)) & ~partition.unlabelled
+            unseen = partition.certifying[members]
+        sample, unreadable = source.sample(rows, calibration.signals).where(unseen), source.unreadable(rows)[unseen]
+        evidence = Evidence.of(calibration.calibrator, sample.logits, sample.distances, unreadable)
+        columns: dict[str, Any] = {"eval_set": [rows.name] * len(sample), "row": np.flatnonzero(unseen)}
+        columns |= {"confidence": evidence.confidence, "accepted": strictest.decide(evidence) == "accept"}
+        tables.append(_from_columns("shipped", cell, columns))
+    return pa.concat_tables(tables)
 
 
 def _predictions(calibration: Calibration, rows: RowSet) -> dict[str, Any]:

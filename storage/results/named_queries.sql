@@ -25,15 +25,16 @@ WHERE metric = 'ece' AND NOT ablation ORDER BY ALL;
 SELECT DISTINCT suite, dataset, noise, noise_level, texts_changed, word_edit_rate, character_edit_rate FROM row_sets
 WHERE noise IS NOT NULL AND row_set NOT LIKE 'calibration/%' AND run_id IN (SELECT run_id FROM latest_runs) ORDER BY ALL;
 
--- mistakes: The latest run's most confident mistakes, on texts without added noise
-SELECT suite, dataset, series, eval_set, confidence, text, label, predicted, model FROM mistakes
-WHERE suite = (SELECT arg_max(suite, started_at) FROM latest_runs) AND clean_text IS NULL
-ORDER BY confidence DESC LIMIT 50;
+-- mistakes: The latest run's most confident mistakes that its certified decision accepts, on texts without added noise
+SELECT suite, dataset, series, eval_set, confidence, text, label, predicted, model, accepted FROM mistakes
+WHERE suite = (SELECT arg_max(suite, started_at) FROM latest_runs) AND clean_text IS NULL AND advised AND accepted IS NOT false
+ORDER BY accepted DESC, confidence DESC, dataset, model, eval_set, "row" LIMIT 50;
 
--- worst-classes: The ten least accurate classes of each model
+-- worst-classes: The ten least accurate classes of each model, and any that tie with those
 SELECT suite, dataset, model, training, label, n, accuracy, mistaken_for FROM class_errors WHERE eval_set = 'test'
-QUALIFY row_number() OVER (PARTITION BY suite, dataset, model, training ORDER BY accuracy, label) <= 10
-ORDER BY suite, dataset, model, training, accuracy;
+WINDOW of_model AS (PARTITION BY suite, dataset, model, training)
+QUALIFY if(accuracy < 1, rank() OVER (of_model ORDER BY accuracy), row_number() OVER (of_model ORDER BY accuracy, label)) <= 10
+ORDER BY suite, dataset, model, training, accuracy, n DESC, label;
 
 -- thresholds: When to accept, clarify or reject
 SELECT suite, dataset, model, series, seed, accept_at, reject_below, test_accepted, test_error, advice

@@ -126,13 +126,14 @@ SHARED_TABLES = {
     "curves": _schema("cell phi:real ece:real prauc:real on_front:bool chosen:bool"),
     "draws": _schema("cell eval_set metric draws:reals"),
     "certificates": _schema(f"cell {_CERTIFICATE} is_stated:bool"),
+    "shipped": _schema("cell eval_set row:int confidence:real accepted:bool"),
     "decisions": _schema("cell accept_at:real decision n_right:int n_wrong:int n_out_of_scope:int"),
     "intent_verdicts": _schema(
         "cell intent verdict max_error:real has_own_bound:bool n_answered:int n_accepted:int n_wrong:int "
         "n_out_of_scope:int error:real confused_with n_confused:int n_labelled:int taken_for n_taken_for:int "
         "labels_needed:int"
     ),
-    "texts": _schema("fingerprint row:int text text_pair"),
+    "texts": _schema("fingerprint row:int text text_pair label:int"),
     "row_slices": _schema("slices row:int slice_by slice_number:int slice"),
 }
 

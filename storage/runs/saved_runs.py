@@ -21,10 +21,10 @@ from calibrant.deploy.runtime.manifest import Origin
 from calibrant.errors import InputError, Problem, RunError, describe_failure
 from calibrant.signals import Signal
 from calibrant.storage.artifacts import Ref
-from calibrant.storage.results.cell_files import CALIBRATOR_FILE
+from calibrant.storage.results.cell_files import CALIBRATOR_FILE, shipped
 from calibrant.storage.results.database import connect_to_runs, query
 from calibrant.storage.results.side_by_side import record_side_by_side
-from calibrant.storage.results.tables import shared_path, write_for_cell
+from calibrant.storage.results.tables import shared_path, write_for_cell, write_table
 from calibrant.storage.runs.history import connect_to_whole_runs, run_named
 from calibrant.storage.runs.run_outputs import RunOutputs
 from calibrant.storage.store import Store
@@ -243,13 +243,14 @@ def _store_certificates(run: SavedRun, advised: set[str]) -> list[Row]:
         gives_confidence = isinstance(candidate.spec.unfitted(source.columns, False), TopLabelCalibrator)
         if not gives_confidence or not (is_stated or cell in advised):
             continue
-        tables = ["certificates", *(["decisions", "intent_verdicts"] if cell in advised else [])]
+        tables = ["certificates", *(["decisions", "intent_verdicts", "shipped"] if cell in advised else [])]
         if not all(shared_path(run.store, table, cell).exists() for table in tables):
             calibration, certificates = run.certificates(candidate)
             if cell in advised:
                 write_for_cell(run.store, "decisions", cell, list(calibration.certifier.decision_counts(certificates)))
                 standings = calibration.certifier.intent_standings(certificates, run.defaults.oos_rate)
                 write_for_cell(run.store, "intent_verdicts", cell, list(map(asdict, standings)))
+                write_table(shared_path(run.store, "shipped", cell), shipped(cell, calibration, certificates))
             write_for_cell(
                 run.store, "certificates", cell, [c.to_json() | {"is_stated": is_stated} for c in certificates]
             )

@@ -83,20 +83,31 @@ JOIN placed ON (placed.suite, placed.dataset, placed.model, placed.training) = (
 WHERE confidence IS NOT NULL
 GROUP BY ALL;
 
--- Of each checkpoint, the uncalibrated cell if there is one, and a cell that knows the nearest training rows.
+-- Of each checkpoint: the uncalibrated cell if there is one, the chosen cell, and one that knows the nearest training rows.
 CREATE OR REPLACE VIEW stored.examples AS
 WITH with_nearest AS (SELECT DISTINCT cell FROM stored.predictions WHERE "row" = 0 AND nearest IS NOT NULL)
-SELECT run_id, suite, dataset, model, training, seed, split_seed,
-       arg_min(cell, (method <> 'uncalibrated', series)) AS cell, arg_min(series, (method <> 'uncalibrated', series)) AS series,
-       min(cell) FILTER (cell IN (FROM with_nearest)) AS nearest_cell
+SELECT run_id, suite, dataset, model, training, seed, split_seed, arg_min(cell, (method <> 'uncalibrated', series)) AS cell,
+       arg_min({'cell': cell, 'series': series}, (chosen IS NOT true, method <> 'uncalibrated', series)) AS choice,
+       min(cell) FILTER (cell IN (FROM with_nearest)) AS nearest_cell,
+       bool_or((run_id, dataset, model) NOT IN (SELECT (run_id, dataset, model) FROM stored.advised)
+               OR (run_id, dataset, model, training) IN (SELECT (run_id, dataset, model, training) FROM stored.advised)) AS advised
 FROM featured_cells GROUP BY ALL;
 
+-- For a cell that would be shipped, only the rows that did not fit it, with the export's own confidence and decision.
+CREATE OR REPLACE VIEW stored.decided AS
+SELECT p.* REPLACE (coalesce(s.confidence, traffic_confidence) AS traffic_confidence), accepted
+FROM stored.predictions p LEFT JOIN stored.shipped s USING (cell, eval_set, "row")
+WHERE accepted IS NOT NULL OR cell NOT IN (SELECT DISTINCT cell FROM stored.shipped);
+
 CREATE OR REPLACE VIEW mistakes AS
-WITH examples AS MATERIALIZED (FROM stored.examples), worst AS MATERIALIZED (
+WITH examples AS MATERIALIZED (
+    SELECT * EXCLUDE (cell, choice), choice.cell AS cell, choice.series AS series FROM stored.examples
+), worst AS MATERIALIZED (
     SELECT * FROM examples JOIN (
-        SELECT cell, eval_set, "row", label, predicted, confidence FROM stored.predictions
-        WHERE NOT correct AND confidence IS NOT NULL AND cell IN (SELECT cell FROM examples)
-        QUALIFY row_number() OVER (PARTITION BY cell, eval_set ORDER BY confidence DESC, "row") <= 8) USING (cell)
+        SELECT cell, eval_set, "row", label, predicted, traffic_confidence AS confidence, accepted FROM stored.decided
+        WHERE NOT correct AND traffic_confidence IS NOT NULL AND cell IN (SELECT cell FROM examples)
+        QUALIFY row_number() OVER (PARTITION BY cell, eval_set ORDER BY accepted DESC, traffic_confidence DESC, "row") <= 50
+    ) USING (cell)
 ), neighbours AS (
     SELECT cell AS nearest_cell, eval_set, "row", nearest FROM stored.predictions p
     SEMI JOIN worst w ON p.cell = w.nearest_cell AND p.eval_set = w.eval_set AND p."row" = w."row"
@@ -115,12 +126,21 @@ WITH examples AS MATERIALIZED (FROM stored.examples), worst AS MATERIALIZED (
            unnest(["row", "row", nearest[1], nearest[2]]) AS "row"
     FROM located
 ), whole_texts AS MATERIALIZED (
-    SELECT fingerprint, "row", concat_ws(' | ', text, text_pair) AS text
+    SELECT fingerprint, "row", concat_ws(' | ', text, text_pair) AS text, label
     FROM stored.texts SEMI JOIN wanted USING (fingerprint, "row")
+), named AS (
+    SELECT run_id, dataset, model, training, any_value(from_json(classes, '{"names": ["TEXT"], "column_of": ["INT"]}')) AS classes
+    FROM stored.checkpoints c SEMI JOIN (
+        SELECT run_id, dataset, model, training, seed, split_seed AS split FROM examples) e
+      ON (c.run_id, c.dataset, c.model, c.training, c.seed) = (e.run_id, e.dataset, e.model, e.training, e.seed)
+     AND coalesce(c.split_seed = split, true)
+    GROUP BY ALL
 )
-SELECT suite, dataset, model, training, series, eval_set, l."row", confidence, label, predicted, own.text,
-       clean.text AS clean_text, first.text AS nearest_text, second.text AS second_nearest_text
-FROM located l
+SELECT suite, dataset, model, training, series, eval_set, l."row", confidence, l.label, predicted, own.text,
+       clean.text AS clean_text, first.text AS nearest_text, second.text AS second_nearest_text,
+       classes.names[classes.column_of[first.label + 1] + 1] AS nearest_label,
+       classes.names[classes.column_of[second.label + 1] + 1] AS second_nearest_label, accepted, advised
+FROM located l LEFT JOIN named USING (run_id, dataset, model, training)
 LEFT JOIN whole_texts own ON own.fingerprint = own_rows AND own."row" = l."row"
 LEFT JOIN whole_texts clean ON clean.fingerprint = clean_rows AND clean."row" = l."row"
 LEFT JOIN whole_texts first ON first.fingerprint = train_rows AND first."row" = nearest[1]
@@ -148,30 +168,33 @@ WITH shown AS (  -- The stated error's certificate, or else the lowest error tha
     SELECT c.suite, c.dataset, c.model, c.training, c.method, c.series, p.predicted AS intent, p.correct,
            CASE WHEN t.certified OR is_stated THEN t.max_error END AS overall_error, own.max_error AS own_error,
            own.labels_needed AS own_labels, CASE WHEN own IS NULL THEN t.accept_at ELSE own.accept_at END AS threshold,
-           CASE WHEN t.certified THEN (p.traffic_confidence >= threshold AND p.unreadable IS NOT true) IS true END AS is_accepted,
+           CASE WHEN t.certified THEN coalesce(p.accepted, p.traffic_confidence >= threshold AND p.unreadable IS NOT true, false) END AS is_accepted,
            coalesce(CASE WHEN t.oos_rate = t.observed_oos_rate THEN NULL WHEN p.label IS NULL THEN t.oos_rate ELSE 1 - t.oos_rate END
                     / count(*) OVER (PARTITION BY c.suite, c.dataset, c.model, c.series, p.eval_set), 1) AS weight
-    FROM featured_cells c JOIN stored.predictions p USING (cell)
+    FROM featured_cells c JOIN stored.decided p USING (cell)
     LEFT JOIN shown t ON t.cell = c.cell LEFT JOIN bounded b ON b.cell = c.cell AND own.label = p.predicted
     WHERE p.eval_set IN ('test', 'out_of_scope') AND p.traffic_confidence IS NOT NULL
 ), shares AS (
     SELECT suite, dataset, model, training, method, series, intent, overall_error, own_error, threshold, own_labels, count(*) AS n,
+           count(*) FILTER (NOT correct) AS n_wrong, sum(is_accepted::INT)::BIGINT AS n_accepted,
+           sum(is_accepted::INT * (NOT correct)::INT)::BIGINT AS n_accepted_wrong,
            sum(weight * (NOT correct)::INT) / nullif(sum(weight), 0) AS error,
            sum(weight * is_accepted::INT) / nullif(sum(weight), 0) AS accepted,
            sum(weight * (is_accepted AND NOT correct)::INT) / nullif(sum(weight * is_accepted::INT), 0) AS accepted_error,
            -- Kish's effective numbers of rows.
-           sum(weight) ** 2 / nullif(sum(weight ** 2), 0) AS n_all,
-           sum(weight * is_accepted::INT) ** 2 / nullif(sum(weight ** 2 * is_accepted::INT), 0) AS n_accepted
+           sum(weight) ** 2 / nullif(sum(weight ** 2), 0) AS size,
+           sum(weight * is_accepted::INT) ** 2 / nullif(sum(weight ** 2 * is_accepted::INT), 0) AS size_accepted
     FROM answers GROUP BY ALL
 ), wilson AS (
     SELECT *, [[CASE WHEN f[1] IS NOT NULL THEN least(1, greatest(0,
                     (f[1] + z * z / (2 * f[2]) + z * sqrt(greatest(f[1] * (1 - f[1]), 0) / f[2] + (z / (2 * f[2])) ** 2)) / (1 + z * z / f[2]))) END
                 FOR z IN [-1.96, 1.96]::DOUBLE[]]
-               FOR f IN [[error, n_all], [accepted, n_all], [accepted_error, n_accepted]]] AS ends
+               FOR f IN [[error, size], [accepted, size], [accepted_error, size_accepted]]] AS ends
     FROM shares
 )
 SELECT suite, dataset, model, training, method, series, intent, n, error, accepted, accepted_error,
        ends[1][1] AS error_low, ends[1][2] AS error_high, ends[2][1] AS accepted_low, ends[2][2] AS accepted_high,
        ends[3][1] AS accepted_error_low, ends[3][2] AS accepted_error_high,
-       overall_error AS max_error, own_error AS max_error_of_intent, threshold AS accept_at, own_labels AS labels_needed
+       overall_error AS max_error, own_error AS max_error_of_intent, threshold AS accept_at, own_labels AS labels_needed,
+       n_wrong, n_accepted, n_accepted_wrong
 FROM wilson;
