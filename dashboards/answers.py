@@ -1,6 +1,7 @@
 """The sections that a report opens with: four answers, then what is certified and an explorer of other thresholds."""
 
 import math
+import re
 from collections.abc import Iterator
 from functools import partial
 
@@ -21,21 +22,32 @@ from calibrant.dashboards.blocks import (
     in_percent,
     percent,
 )
+from calibrant.hashing import key_of
 
 _CERTIFICATES = "FROM certificates ORDER BY max_error"
 _CHOICE = f"""SELECT {KEYS}, training, series, validation_brier, chosen, clearly_behind
 FROM featured_cells ORDER BY validation_brier IS NULL, choice_loss, series"""
-_MODELS = f"(SELECT DISTINCT run_id, {KEYS} FROM featured_cells)"
-_BASELINE = f"""SELECT {KEYS}, run_id, training, baseline_run_id, outcome, detail,
-       run_id IN (SELECT run_id FROM baselines) AS is_baseline,
+_SHARES = """SELECT *, (SELECT list({'seed': seed, 'split_seed': split_seed, 'certified': certified,
+                          'accepted': test_accepted} ORDER BY split_seed, seed) FROM thresholds t
+           WHERE (t.run_id, t.dataset, t.model, t.series) = (c.run_id, c.dataset, c.model, c.series)) AS by_seed
+FROM certificates c ORDER BY max_error"""
+# A run that had one before it, and has no checks, was stopped before it was compared.
+_MODELS = f"""(SELECT DISTINCT run_id, {KEYS}, status, run_id IN (SELECT run_id FROM baselines) AS is_baseline,
+        (run_id, dataset, model) NOT IN (SELECT (run_id, dataset, model) FROM baseline_checks)
+            AND run_id NOT IN (SELECT run_id FROM baselines)
+            AND EXISTS (FROM runs e WHERE e.suite = r.suite AND e.status = 'completed' AND e.started_at < r.started_at)
+            AS is_uncompared
+ FROM featured_cells JOIN latest_runs r USING (run_id, suite))"""
+_BASELINE = f"""SELECT {KEYS}, run_id, training, baseline_run_id, outcome, detail, is_baseline, is_uncompared,
        list(DISTINCT dataset || ', ' || model) FILTER (outcome = 'worse') OVER (PARTITION BY suite) AS worse_models
 FROM {_MODELS} LEFT JOIN baseline_checks USING (run_id, {KEYS})
 ORDER BY outcome <> 'worse', outcome NOT IN ('unsettled', 'not_compared'), training"""
-_NEXT = f"""SELECT *,
+# Each model's certificates, with all that `export_command` and `reason_to_wait` read.
+READINESS = f"""SELECT *,
        (SELECT count(*) FROM failures
         WHERE run_id = (SELECT arg_max(run_id, started_at) FROM runs WHERE suite = m.suite)) AS failures,
-       (run_id, dataset, model) IN (SELECT (run_id, dataset, model) FROM baseline_checks WHERE outcome = 'worse')
-           AND run_id NOT IN (SELECT run_id FROM baselines) AS is_worse,
+       (SELECT list(outcome) FROM baseline_checks c
+        WHERE (c.run_id, c.dataset, c.model) = (m.run_id, m.dataset, m.model) AND NOT is_baseline) AS outcomes,
        (SELECT count(*) FROM checkpoints WHERE run_id = m.run_id) AS checkpoints,
        (SELECT count(DISTINCT split_seed) FROM checkpoints WHERE run_id = m.run_id) AS splits
 FROM {_MODELS} m LEFT JOIN ({_CERTIFICATES}) USING (run_id, {KEYS})"""
@@ -57,9 +69,9 @@ def answers(make: BlockMaker) -> Iterator[Block]:
     brier = "The Brier score is the mean squared gap between the stated confidence and being right."
     none = "Nothing is certified for this model. Run its suite again, which trains nothing that it has."
     yield make.words(About("choice", "Which method?", PER_MODEL, brier), _CHOICE, _method)
-    yield make.words(About("thousand", "How much traffic can be accepted?", PER_MODEL, "", none), _CERTIFICATES, _share)
-    yield make.words(About("baseline", "Has it got worse?", PER_MODEL), _BASELINE, _since_baseline)
-    yield make.words(About("next", "What next?", PER_MODEL), _NEXT, partial(_next_steps, make.store))
+    yield make.words(About("thousand", "How much traffic can be accepted?", PER_MODEL, "", none), _SHARES, _share)
+    yield make.words(About("baseline", "Has it got worse?", PER_MODEL, seeds="all"), _BASELINE, _since_baseline)
+    yield make.words(About("next", "What next?", PER_MODEL), READINESS, partial(_next_steps, make.store))
 
 
 def thresholds(make: BlockMaker) -> Iterator[Block]:
@@ -67,15 +79,11 @@ def thresholds(make: BlockMaker) -> Iterator[Block]:
     explanation = (
         "The chosen method, on the rows that its certificate was measured on. Only the diamonds are certified, and "
         "only at the share out of scope that was stated. Every other point is a measurement, with no promise. "
-        "The last three columns divide each decision's own messages."
+        "Click a point to try it. The last three columns divide each decision's own messages."
     )
     about = About("explorer", "Try a threshold", PER_MODEL, explanation, none)
-    yield Block(about, "explorer", _EXPLORER, make.fetch(_EXPLORER), spec=charts.explorer())
+    yield Block(about, "explorer", _EXPLORER, _with_commands(make, make.fetch(_EXPLORER)), spec=charts.explorer())
 
-    explanation = (
-        "With the chosen method. Several lines share the risk, so that you may pick any after looking. That is why "
-        "each may accept less than the same error would if it had been stated beforehand."
-    )
     cells: Cells = {
         "Errors at most %": in_percent("max_error"),
         "Accept from": lambda row: threshold_in_words(row["accept_at"], 4) if row["certified"] else "not certified",
@@ -83,9 +91,31 @@ def thresholds(make: BlockMaker) -> Iterator[Block]:
         "Errors seen %": in_percent("test_error"),
         "More labels needed": lambda row: row["labels_needed"] or ("" if row["certified"] else "out of reach"),
     }
-    about = About("certificates", "What can be certified", PER_MODEL, explanation, none)
-    yield make.table(about, f"FROM ({_CERTIFICATES}) WHERE max_error IS NOT NULL", cells)
+    about = About("certificates", "What can be certified", PER_MODEL, "With the chosen method.", none)
+    yield make.table(about, f"FROM ({_CERTIFICATES}) WHERE max_error IS NOT NULL", cells, _shared_risk)
     yield make.words(About("certificate", "The certificate", PER_MODEL), _CERTIFICATES, _promise)
+
+
+def _shared_risk(row: Row) -> list[str]:
+    note = (
+        "The lines share the risk, so that you may pick any after looking. That is why each may accept less than the "
+        "same error would if it had been stated beforehand."
+    )
+    return [note] if row["picked"] else []
+
+
+def _with_commands(make: BlockMaker, counts: list[Row]) -> list[Row]:
+    """Gives each certified point its `command`, and each model's first row what the page needs for the others."""
+    levels = {(*map(row.get, PER_MODEL), row["max_error"]): row for row in make.fetch(READINESS)}
+    models = {key[:-1]: row for key, row in levels.items()}
+    for row in counts:
+        key = tuple(map(row.get, PER_MODEL))
+        if model := models.pop(key, None):
+            row["own_command"] = export_command(model | {"max_error": None, "picked": None}, make.store)
+            row |= {"reason_to_wait": reason_to_wait(model), "has_intent_bounds": bool(model["intents"])}
+        if row["certified_error"] and row["decision"] == "accept":
+            row["command"] = export_command(levels[*key, row["certified_error"]], make.store)
+    return counts
 
 
 def _method(cells: list[Row]) -> Iterator[Paragraph]:
@@ -108,6 +138,7 @@ def _share(levels: list[Row]) -> Iterator[Paragraph]:
     if not found.certified:
         yield Paragraph("None with a promise, yet.", "trouble")
         yield Paragraph(no_threshold(found))
+        yield from _other_seeds(row)
         return
     share = "Some" if found.test_accepted is None else f"{percent(found.test_accepted)}%"
     yield Paragraph(f"{share}, with at most {percent(found.max_error)}% errors.", "headline")
@@ -118,6 +149,7 @@ def _share(levels: list[Row]) -> Iterator[Paragraph]:
             f"{accepted}, {round(accepted * (found.test_error or 0))} of them wrongly. It clarifies "
             f"{round(1000 * (found.test_clarified or 0))} and rejects {rejected}."
         )
+    yield from _other_seeds(row)
     if found.held_on_test is False:
         yield Paragraph(f"The test rows had {percent(found.test_error)}% errors, which may be chance.", "trouble")
     if len(levels) > 1:
@@ -127,8 +159,22 @@ def _share(levels: list[Row]) -> Iterator[Paragraph]:
         )
 
 
+def _other_seeds(row: Row) -> Iterator[Paragraph]:
+    every = row["by_seed"] or []
+    others = [each for each in every if (each["seed"], each["split_seed"]) != (row["seed"], row["split_seed"])]
+    name = "seed {seed} of split {split_seed}" if len({each["split_seed"] for each in every}) > 1 else "seed {seed}"
+    if refused := [name.format(**each) for each in others if not each["certified"]]:
+        yield Paragraph(f"With this method, nothing is certified for {', '.join(refused)}.", "trouble")
+    if passed := [each for each in others if each["certified"] and each["accepted"] is not None]:
+        shares = ", ".join(f"{percent(each['accepted'])}% for {name.format(**each)}" for each in passed)
+        yield Paragraph(f"At the same error, it accepts {shares}.")
+
+
 def _since_baseline(checks: list[Row]) -> Iterator[Paragraph]:
     first = checks[0]
+    if first["is_uncompared"]:
+        yield Paragraph("Unknown. This run was never compared with the earlier ones.", "trouble")
+        return
     is_trouble = first["outcome"] in ("worse", "unsettled", "not_compared") and not first["is_baseline"]
     yield Paragraph(_OUTCOMES[first["outcome"]], "trouble" if is_trouble else "headline")
     for check in (check for check in checks if check["outcome"]):
@@ -148,14 +194,18 @@ def _next_steps(store: str, levels: list[Row]) -> Iterator[Paragraph]:
             f"{row['failures']} step(s) of the suite's last run failed. Mend the causes, which are under "
             "“How it was made”, and run it again: it does only what is missing."
         )
-    if row["is_worse"]:
-        yield Paragraph("Find what changed before you ship it. If the loss is meant, make this run the baseline:")
-        yield Paragraph(command_line("baseline", row["run_id"], store=store), "command")
+    outcomes = set(row["outcomes"] or ())
+    if reason := reason_to_wait(row):
+        yield Paragraph(reason)
+        if "worse" in outcomes and row["status"] == "completed":
+            yield Paragraph("If the loss is meant, make this run the baseline:")
+            yield Paragraph(command_line("baseline", row["run_id"], store=store), "command")
     elif row["held_on_test"] is False:
         yield Paragraph("Check that the validation rows are drawn as the test rows are, before you rely on the bound.")
     elif row["certified"]:
-        yield Paragraph("Export it with that certificate:")
-        yield Paragraph(_export_command(row, store), "command")
+        doubt = "Once you are sure that it is no worse than the baseline, export it"
+        yield Paragraph(f"{doubt if outcomes & {'unsettled', 'not_compared'} else 'Export it'} with that certificate:")
+        yield Paragraph(export_command(row, store), "command")
         yield Paragraph("Once it serves, watch its logs: calibrant monitor FOLDER LOGS.")
     elif row["labels_needed"]:
         yield Paragraph(f"Label about {row['labels_needed']:,} more messages, and run the suite again.")
@@ -163,11 +213,26 @@ def _next_steps(store: str, levels: list[Row]) -> Iterator[Paragraph]:
         yield Paragraph("Do as the answer on traffic says, and run the suite again. Mistakes shows where it fails.")
 
 
-def _export_command(row: Row, store: str) -> str:
-    options = {"store": store, "out": f"bot-{row['run_id']}", "method": row["series"], "max_error": row["max_error"]}
-    options["picked"] = row["picked"]
+def reason_to_wait(row: Row) -> str | None:
+    """Why the model of this row of `READINESS` should not be exported, whatever is certified."""
+    if row["status"] == "running":
+        return "Ship nothing from this run until it has ended. If it was killed, run the suite again."
+    if row["status"] not in ("completed", "failed"):
+        return "Ship nothing from this run, which was cut short. Run the suite again: it does only what is missing."
+    if "worse" in (row["outcomes"] or ()):
+        return "It is worse than the baseline. Find what changed before you ship it."
+    if row["is_uncompared"]:
+        return "Run the suite again before you ship it, so that it is compared with the baseline."
+    return None
+
+
+def export_command(row: Row, store: str) -> str:
+    """For a row of `READINESS`. It ends in a folder that no other model or error is given."""
+    options = {"store": store, "method": row["series"], "max_error": row["max_error"], "picked": row["picked"]}
     options |= {key: row[key] for key in SELECTORS if row["splits" if key == "split_seed" else "checkpoints"] > 1}
-    return command_line("export", row["run_id"], **options)
+    name = re.sub(r"[^A-Za-z0-9]+", "-", row["model"])[:30].strip("-")
+    which = key_of([row[key] for key in ("run_id", "series", "max_error", *SELECTORS)])[:6]
+    return command_line("export", row["run_id"], **options, out=f"bot-{name}-{which}")
 
 
 def _promise(levels: list[Row]) -> Iterator[Paragraph]:

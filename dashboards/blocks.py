@@ -55,6 +55,8 @@ class About:
     explanation: str = ""
     # Shown in its place when the filters leave it no rows.
     why_empty: str = ""
+    # Which of a model's seeds it shows. The page says so where there are several.
+    seeds: Literal["lowest", "mean", "all"] = "lowest"
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,8 @@ class Paragraph:
 class Section:
     title: str
     blocks: list[Block]
+    # The suites whose readers never need it. Its blocks still become figure files.
+    needless_for: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,8 @@ class Page:
     # The combinations that its filters offer, in their order.
     choices: list[Row]
     sections: list[Section]
+    # For each model that has several seeds, their `count`, and the `lowest` in words.
+    seeds: Sequence[Row] = ()
 
 
 @dataclass(frozen=True)

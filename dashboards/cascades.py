@@ -30,5 +30,11 @@ def cascades(make: BlockMaker) -> Iterator[Block]:
         "Accepted %": lambda row: in_percent("accepted")(row) if row["certified"] else "not certified",
     }
     explanation = "The share asked is measured on the test traffic, and the accuracy on its in-scope rows."
-    about = About("cascades", "Each share", PER_MODEL, explanation, "This model has no costly member.")
+    about = About(
+        "cascades",
+        "Each share",
+        PER_MODEL,
+        explanation,
+        "This model has no costly member. Choose a combination in the filters.",
+    )
     yield make.table(about, "FROM cascades ORDER BY max_error, ask", cells)

@@ -33,7 +33,8 @@ _MOST_TICKS = 4
 _CONFIG = {
     "font": "sans-serif",
     "view": {"stroke": None},
-    "axis": {"labelFontSize": 11, "titleFontSize": 12, "titleFontWeight": "normal", "gridColor": "#eeeeee"},
+    "axis": {"labelFontSize": 11, "titleFontSize": 12, "titleFontWeight": "normal", "gridColor": "#eeeeee"}
+    | {"labelSeparation": 6, "labelOverlap": "greedy"},
     "legend": {"orient": "bottom", "columns": 2, "direction": "vertical", "labelLimit": 0, "title": None},
     "header": {"labelFontSize": 12, "labelFontWeight": "bold", "labelLimit": 0, "title": None},
 }
@@ -48,16 +49,20 @@ _RING = {"type": "point", "color": "black", "strokeWidth": 2, "opacity": 1}
 
 def fitted_to(spec: Vega, rows: list[Row]) -> Vega:
     """Gives each of these rows' series its look, and an axis of whole numbers a tick at each of their values."""
-    looks = _looks(rows) if "method" in rows[0] else {}
+    looks = _looks(rows) if "series" in rows[0] else {}
 
     def finish(part: Vega) -> Vega:
         for channel in ("color", "shape", "strokeDash"):
             if looks and isinstance(part.get(channel), dict) and part[channel].get("field") == "series":
-                part[channel]["scale"] = {"domain": [*looks], "range": [look[channel] for look in looks.values()]}
+                scale = {"domain": [*looks], "range": [look[channel] for look in looks.values()]}
+                part[channel].setdefault("scale", scale)
         if "field" in part and part.get("axis", {}).get("format") == "d":
             part["axis"]["values"] = sorted({row[part["field"]] for row in rows})
         if part.get("field") == "started" and "axis" in part and "period" in rows[0]:
             part["axis"] = _ticks_of_windows(rows)
+        if part.get("field") == "on_front":
+            kinds = sorted({row["on_front"] for row in rows}, reverse=True)
+            part["scale"] = {"domain": kinds, "range": [COLOURS["dac"] if kind else "#cccccc" for kind in kinds]}
         return part
 
     fitted: Vega = json.loads(json.dumps(spec), object_hook=finish)
@@ -75,7 +80,7 @@ def _ticks_of_windows(rows: list[Row]) -> Vega:
 def _looks(rows: list[Row]) -> dict[str, Vega]:
     """By series. The colour is its method's. Each variant has other marks and dashes, and past eight a paler colour."""
     # An option in brackets does not make another method.
-    methods = {row["series"]: row["method"].partition("(")[0] for row in rows}
+    methods = {row["series"]: row.get("method", row["series"]).partition("(")[0] for row in rows}
     variants = {series: series.removeprefix(method) for series, method in methods.items()}
     order, spare = [*dict.fromkeys([*COLOURS, *sorted(methods.values())])], cycle(_SPARE)
     colours = {method: COLOURS.get(method) or next(spare) for method in order}
@@ -113,6 +118,17 @@ def lines(x: Vega, y: Vega, *, marked_every: int = 1, panels: str | None = None,
     return _chart([*([under] if under else []), line, marks], panels)
 
 
+def history() -> Vega:
+    """Each figure over a suite's runs, with a ring on those that did not complete."""
+    x, y = moment("started", "Run started (UTC)"), share("value", "Percent", zero=False)
+    x["axis"] = {"tickCount": 3, "labelExpr": "[utcFormat(datum.value, '%b %d'), utcFormat(datum.value, '%H:%M:%S')]"}
+    line, marks = lines(x, y)["layer"]
+    marks["encoding"]["tooltip"] = [*_tooltip("series", y), {"field": "when", "title": "Started"}, {"field": "status"}]
+    spec = _chart([line, marks, _layer(_RING | {"size": 220}, "datum.status != 'completed'", x=x, y=y)], "figure")
+    spec["resolve"]["scale"]["y"] = "independent"
+    return spec
+
+
 def pale_lines(x: Vega, y: Vega, field: str) -> Vega:
     """A layer to draw under `lines`, with one for each value of the field."""
     legend = _LEGEND | {"symbolType": "stroke", "symbolStrokeWidth": 7, "columns": 1}
@@ -121,7 +137,7 @@ def pale_lines(x: Vega, y: Vega, field: str) -> Vega:
 
 
 def dots_by_shift() -> Vega:
-    x, axis = share("value", "Percent"), {"labelExpr": _WRAPPED.format(14), "grid": True, "tickBand": "extent"}
+    x, axis = share("value", "Percent"), {"labelExpr": _WRAPPED.format(14), "grid": True, "labelOverlap": False}
     y = {"field": "rows_of", "type": "nominal", "title": None, "sort": None, "axis": axis}
     shared: Vega = {"y": y, "yOffset": {"field": "series"}, "color": _BY_SERIES}
     tooltip = [{"field": "rows_of", "title": "Rows"}, *_tooltip("series", x, *_ends(x))]
@@ -169,10 +185,9 @@ def front() -> Vega:
     """The values of φ that DAC tried, with the Pareto front and the one that it chose."""
     x, y = share("ece", "ECE on fitting rows", zero=False), share("missed", "1 – PRAUC", zero=False)
     tooltip = [{"field": "phi", "title": "φ", "format": ".3g"}, *_tooltip("series", x, y)]
-    kinds = {"domain": [True, False], "range": [COLOURS["dac"], "#cccccc"]}
     legend = {"labelExpr": "datum.value ? 'On the front' : 'Other values of φ'"}
-    colour = {"field": "on_front", "type": "nominal", "scale": kinds, "legend": legend}
-    tried = _layer({"type": "circle", "size": 18}, x=x, y=y, tooltip=tooltip, color=colour)
+    colour = {"field": "on_front", "type": "nominal", "legend": legend}
+    tried = _layer({"type": "circle", "size": 30, "opacity": 1}, x=x, y=y, tooltip=tooltip, color=colour)
     chosen = _ring("datum.chosen", "Chosen", x=x, y=y, tooltip=tooltip)
     return _chart([tried, chosen], "series") | {"resolve": {"scale": {"x": "independent", "y": "independent"}}}
 
@@ -180,13 +195,13 @@ def front() -> Vega:
 def explorer() -> Vega:
     """For the points that the page's explorer of thresholds computes."""
     x, y = share("accepted", "Share accepted", domain=[0, 1]), share("error", "Errors among the accepted")
-    tooltip = [{"field": "accept_at", "title": "Accept from"}, *_tooltip("standing", x, y)]
+    tooltip = [*_tooltip("standing", x, y), {"field": "threshold", "title": "Accept from"}]
     label = {"type": "text", "align": "right", "dx": -10, "dy": -14}
     layers = [
         _layer({"type": "line", "color": "#777777", "strokeDash": [4, 3]}, x=x, y=y),
-        _layer(_POINT | {"opacity": 0}, x=x, y=y, tooltip=tooltip),
+        _layer(_POINT | {"opacity": 0}, "datum.is_readable", x=x, y=y, tooltip=tooltip),
         _layer(_POINT | {"shape": "diamond", "size": 140, "color": COLOURS["dac"]}, "datum.promise", x=x, y=y),
-        _layer(label, "datum.promise", x=x, y=y, text={"field": "promise"}),
+        _layer(label, "datum.label", x=x, y=y, text={"field": "label"}),
         _layer(_RING | {"size": 320}, "datum.is_current", x=x, y=y),
     ]
     return _chart(layers)

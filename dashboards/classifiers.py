@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from calibrant.dashboards import charts
+from calibrant.dashboards.answers import READINESS, reason_to_wait
 from calibrant.dashboards.blocks import (
     About,
     Block,
@@ -20,7 +21,7 @@ from calibrant.hashing import key_of
 
 _PER_DATASET = ("suite", "dataset")
 # Also the datasets whose run stored no comparison, such as a pooled one.
-_VERDICT = """SELECT suite, dataset, run_id, classifier, which, to_ship, verdict, standing, max_error, picked,
+_VERDICT = """SELECT suite, dataset, run_id, model, classifier, which, to_ship, verdict, standing, max_error, picked,
        confidence, test_accepted, test_error, held_on_test,
        (run_id, dataset, model, training) IN (SELECT (run_id, dataset, model, training) FROM baseline_checks
                                               WHERE outcome = 'worse')
@@ -44,7 +45,8 @@ _TABLE = """FROM classifiers LEFT JOIN (
 
 
 def classifiers(make: BlockMaker) -> Iterator[Block]:
-    yield make.words(About("ship", "", _PER_DATASET), _VERDICT, partial(_verdict, make.store))
+    waiting = {(row["run_id"], row["dataset"], row["model"]): reason_to_wait(row) for row in make.fetch(READINESS)}
+    yield make.words(About("ship", "", _PER_DATASET), _VERDICT, partial(_verdict, make.store, waiting))
 
     explanation = "A mark is a certificate, at its bound. A line is what other thresholds measured, with no promise."
     about = About("accepted-by-error", "Accepted against error", _PER_DATASET, explanation)
@@ -62,7 +64,7 @@ def classifiers(make: BlockMaker) -> Iterator[Block]:
     yield make.table(about, _TABLE, cells, lambda row: [row["standing"]] if row["standing"] else [])
 
 
-def _verdict(store: str, rows: list[Row]) -> Iterator[Paragraph]:
+def _verdict(store: str, waiting: dict[tuple[str, str, str], str | None], rows: list[Row]) -> Iterator[Paragraph]:
     best = rows[0]
     if best["verdict"] is None:
         yield Paragraph("This run has not compared its classifiers.", "trouble")
@@ -75,6 +77,9 @@ def _verdict(store: str, rows: list[Row]) -> Iterator[Paragraph]:
     elif best["is_worse"]:
         yield Paragraph(f"{best['classifier']} accepts the most, but it is worse than the baseline.", "trouble")
         yield Paragraph("Find what changed before you ship it. Choose it as the model to see what it lost.")
+    elif reason := waiting[best["run_id"], best["dataset"], best["model"]]:
+        yield Paragraph(f"{best['classifier']} accepts the most, but it is not ready to ship.", "trouble")
+        yield Paragraph(reason)
     elif best["held_on_test"] is False:
         yield Paragraph(best["verdict"], "trouble")
         yield Paragraph(

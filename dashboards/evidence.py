@@ -7,7 +7,6 @@ from calibrant.dashboards.blocks import (
     KEYS,
     PER_MODEL,
     PER_SHIFT,
-    PER_SUITE,
     SERIES_WITH_SEEDS,
     About,
     Block,
@@ -31,7 +30,7 @@ def reliability(make: BlockMaker) -> Iterator[Block]:
        (method <> 'uncalibrated')::INT AS position
 FROM reliability WHERE {_FEATURED} ORDER BY series, bin_low"""
     explanation = (
-        "Before calibration, then after each method. The line is how often answers of each confidence were right. On "
+        "A panel for each method. The line is how often answers of each confidence were right. On "
         "the diagonal is honest; below it is over-confident, and above it is under-confident: right more often than "
         "it says. The bars are the share of rows at that confidence, so points over a low bar rest on few rows."
     )
@@ -43,7 +42,7 @@ def paper_figures(make: BlockMaker) -> Iterator[Block]:
     ece = share("mean", "Calibration error (ECE)")
     explanation = f"Lower is better. Figures 2 and 5 of the paper, which is {_PAPER}."
     none = "This suite adds no noise to this dataset."
-    about = About("noise", "Calibration error as noise rises", PER_MODEL, explanation, none)
+    about = About("noise", "Calibration error as noise rises", PER_MODEL, explanation, none, "mean")
     sql = f"""SELECT {KEYS}, method, noise, noise_level, mean,
        {SERIES_WITH_SEEDS} AS series
 FROM noise_curves
@@ -57,13 +56,13 @@ WHERE metric = 'ece' AND NOT ablation ORDER BY noise, series, noise_level"""
 def reasons(make: BlockMaker) -> Iterator[Block]:
     explanation = (
         "φ is DAC's one parameter: how fast it lowers confidence with distance. At 0 it changes nothing. Each dot is a "
-        "value of φ. Blue ones are the front: no other has both better calibration (left) and better detection "
-        "(down). The ring is the choice: the knee, or the lowest ECE where the front has none. Unless the suite allows "
-        "it, no φ is taken that raises ECE."
+        "value of φ. It is on the front if no other has both better calibration (left) and better detection (down). "
+        "The ring is the choice: the knee, or the lowest ECE where the front has none. Unless the suite allows it, no "
+        "φ is taken that raises ECE."
     )
     about = About("knee", "Why DAC chose its φ", PER_MODEL, explanation, "This suite does not fit DAC on this model.")
     sql = f"""SELECT {KEYS}, series, phi, ece, 1 - prauc AS missed, on_front, chosen FROM phi_curves
-WHERE {_FEATURED} ORDER BY series, phi"""
+WHERE {_FEATURED} ORDER BY series, on_front, phi"""
     yield make.chart(about, sql, charts.front())
 
     explanation = "A wide pale line is how often a trained model was right. An honest confidence follows it down."
@@ -92,12 +91,12 @@ FROM confidence_by_distance ORDER BY series, part"""
 
 def _beside_paper(make: BlockMaker, view: str, title: str, column: str, heading: str) -> Block:
     sql = f"FROM {view} WHERE paper_bert IS NOT NULL ORDER BY dataset, model, {column}, method, ood_source"
-    cells: Cells = {"Dataset": "dataset", heading: column, "Method": "method", "Ours": with_spread}
+    cells: Cells = {heading: column, "Method": "method", "Ours": with_spread}
     cells |= {"Paper, BERT": in_percent("paper_bert"), "Paper, RoBERTa": in_percent("paper_roberta")}
-    cells |= {"Our model": "model", "OOD source": "ood_source", "Doubt about the paper's value": "caveat"}
+    cells |= {"OOD source": "ood_source", "Doubt about the paper's value": "caveat"}
     explanation = (
         f"Percent; ± is the spread over seeds. Table {view[-1]} of {_PAPER}, is for full-size BERT-base and "
         "RoBERTa-base, so other models are not like for like."
     )
-    none = "This suite has none of that table's datasets."
-    return make.table(About(view.replace("_", "-"), title, PER_SUITE, explanation, none), sql, cells)
+    none = "This dataset is not in that table."
+    return make.table(About(view.replace("_", "-"), title, PER_MODEL, explanation, none, "mean"), sql, cells)

@@ -63,7 +63,7 @@ ORDER BY eval_set = 'out_of_scope', eval_set = 'test', eval_set <> 'traffic', ev
     explanation = "These rankings are on test rows, and do not decide the choice of method. With several seeds, "
     explanation += "an interval allows for their spread too."
     none = "The methods cannot be ranked, since no seed has the results of them all."
-    return make.words(About("verdict", "", PER_MODEL, explanation, none), sql, _rankings)
+    return make.words(About("verdict", "", PER_MODEL, explanation, none, "mean"), sql, _rankings)
 
 
 def _rankings(rows: list[Row]) -> Iterator[Paragraph]:
@@ -103,12 +103,13 @@ ORDER BY l.method <> 'uncalibrated', series"""
     cells |= {heading: _figure(metric, "test") for metric, heading in make.added_metrics.items()}
     cells |= {"AUROC ↑": _figure("auroc", "out_of_scope"), "What it is": _described}
     explanation = (
-        "Percent. The lowest Brier score on validation rows is chosen. ECE is the average gap between confidence and "
-        "accuracy. AUROC is how well out-of-scope text is told apart, where 50 is guessing. “Tie” means level with the "
+        "Percent. The lowest Brier score on validation rows is chosen, and that column is always the lowest seed's. "
+        "ECE is the average gap between confidence and accuracy. "
+        "AUROC is how well out-of-scope text is told apart, where 50 is guessing. “Tie” means level with the "
         "best, within chance. Brackets after a method hold its variant: the training, the distance, or the OOD source, "
         "whose rows stood for out-of-scope text in its fit."
     )
-    return make.table(About("overview", "At a glance", PER_MODEL, explanation), sql, cells)
+    return make.table(About("overview", "At a glance", PER_MODEL, explanation, seeds="mean"), sql, cells)
 
 
 def _named(row: Row) -> str:
@@ -135,7 +136,9 @@ def _every_shift(make: BlockMaker) -> Block:
 FROM {_FIGURES} WHERE metric IN ('brier_top', 'ece') AND eval_set <> 'noise_mean'
 ORDER BY eval_set <> 'test', eval_set <> 'traffic', is_noise, eval_set, series"""
     explanation = "Clean text, traffic, your own shifts, then each noise. Left is better; lines are 95% intervals."
-    about = About("shifts", "Every shift and noise", PER_MODEL, explanation, "No method here gives a confidence.")
+    about = About(
+        "shifts", "Every shift and noise", PER_MODEL, explanation, "No method here gives a confidence.", "mean"
+    )
     return make.chart(about, sql, charts.dots_by_shift())
 
 
@@ -158,7 +161,7 @@ FROM {_FIGURES} GROUP BY ALL) ORDER BY brier_top.value, auroc.value DESC, series
         "AURC is the average error as more answers are accepted. Choose the out-of-scope rows above for AUROC, PRAUC "
         "(average precision) and FPR95 (those let in while 95% of in-scope rows are kept)."
     )
-    return make.table(About("leaderboard", "In detail", PER_SHIFT, explanation), sql, cells)
+    return make.table(About("leaderboard", "In detail", PER_SHIFT, explanation, seeds="mean"), sql, cells)
 
 
 def _ranked(metric: str) -> Callable[[Row], str]:

@@ -48,14 +48,14 @@ def _packed(block: Block) -> dict[str, Any]:
     for key, rows in block.groups().items():
         spec = fitted_to(block.spec, rows) if block.spec else None
         fields = [name for name in dict.fromkeys(name for row in rows for name in row) if name not in block.about.by]
-        values = [[_shortened(row.get(name)) for name in fields] for row in rows]
+        values = [[_shortened(name, row.get(name)) for name in fields] for row in rows]
         groups.append({"key": key, "spec": spec, "fields": fields, "values": values})
     return vars(block.about) | {"kind": block.kind, "sql": block.sql, "columns": block.columns, "groups": groups}
 
 
-def _shortened(value: Any) -> Any:
-    """Thresholds crowd just below 1, where six digits would run two of them together."""
-    return float(f"{value:.{15 if 0.9999 < value < 1 else 6}g}") if isinstance(value, float) else value
+def _shortened(name: str, value: Any) -> Any:
+    """A threshold stays whole, since it tells one point from another and goes into a command."""
+    return float(f"{value:.6g}") if isinstance(value, float) and name != "accept_at" else value
 
 
 def _asset(name: str) -> str:

@@ -23,8 +23,9 @@ from calibrant.storage.results.database import connect, query
 from calibrant.storage.store import Store
 
 _RUNS_PAGE = {
-    "Is it as good for everyone?": slices.answer,
+    "Notice": records.unfinished,
     "Which classifier?": classifiers.classifiers,
+    "Is it as good for everyone?": slices.answer,
     "Answers": answers.answers,
     "Thresholds": answers.thresholds,
     "Slices": slices.slices,
@@ -52,6 +53,20 @@ GROUP BY {KEYS}, eval_set
 ORDER BY max(started_at) DESC, dataset,
     (suite, dataset, model) NOT IN (SELECT (suite, dataset, model) FROM classifiers WHERE to_ship),
     model, eval_set <> 'test', bool_or(noise IS NOT NULL), eval_set"""
+_SEEDS = f"""SELECT {KEYS}, count(DISTINCT (seed, split_seed)) AS count,
+       'seed ' || arg_min(seed, (split_seed, seed))
+           || if(count(DISTINCT split_seed) > 1, ' of split ' || min(split_seed), '') AS lowest
+FROM cells WHERE NOT ablation GROUP BY ALL HAVING count > 1"""
+# A table, a combination or an LLM has no network of the owner's to study.
+_ONLY_ANSWERS = """
+SELECT suite FROM (SELECT suite, unnest(json_extract(settings, '$.models[*]')) AS model FROM latest_runs)
+GROUP BY suite HAVING bool_and(list_has_any(json_keys(model), ['predictions', 'combine', 'endpoint']))"""
+# For each section that some readers never need, the query of their suites.
+_NEEDLESS_FOR = {
+    "Across datasets": "SELECT suite FROM cells GROUP BY suite HAVING count(DISTINCT dataset) = 1",
+    "The paper's figures": _ONLY_ANSWERS,
+    "Behind the figures": _ONLY_ANSWERS,
+}
 # Views that many blocks read. Each comes after those that it is built on.
 _COMPUTED_ONCE = (
     "runs", "cell_history", "latest_runs", "cells", "featured_cells", "certificates", "leaderboard", "main_table",
@@ -60,14 +75,14 @@ _COMPUTED_ONCE = (
 
 
 def build_report(store: Store, suite: str | None = None, with_texts: bool = True, as_of: str | None = None) -> Report:
-    """Of each suite's latest run and of what is monitored, or of one suite alone.
+    """Of each suite's latest run that ran to its end and of what is monitored, or of one suite alone.
 
     `as_of` is a run to report on, even if a later one has landed.
     """
     empty = InputError(f"{store.root} has no results yet; run a suite first, such as `calibrant run demo`")
     if not store.results.is_dir():
         raise empty
-    with connect(store, as_of, only_current=True) as connection:
+    with connect(store, as_of, only_current=True, prefer_whole=as_of is None) as connection:
         suites = [row["suite"] for row in query(connection, "SELECT suite FROM latest_runs")]
         if suite is not None and suites and suite not in suites:
             raise unknown_name("suite in this store", suite, suites)
@@ -96,6 +111,9 @@ def _page(
     """The page, unless the query `choices` finds nothing for its filters to offer."""
     if not (offered := make.fetch(choices)):
         return []
-    # A block that has rows under any filter stays under all of them, so that nothing jumps.
-    made = (Section(name, [b for b in build(make) if b.rows or name == "Answers"]) for name, build in sections.items())
-    return [Page(title, offered, [section for section in made if section.blocks])]
+    made = []
+    for name, build in sections.items():
+        if blocks := [block for block in build(make) if block.rows or name == "Answers"]:
+            suites = make.fetch(_NEEDLESS_FOR[name]) if name in _NEEDLESS_FOR else []
+            made.append(Section(name, blocks, [row["suite"] for row in suites]))
+    return [Page(title, offered, made, make.fetch(_SEEDS) if "model" in offered[0] else ())]

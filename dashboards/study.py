@@ -46,7 +46,7 @@ GROUP BY ALL ORDER BY min(place), average_rank, series"""
         "correction for every pair of methods."
     )
     none = "No method has one of the table's figures on these rows."
-    about = About("main-table", "Methods by datasets", ("suite", "model", "eval_set"), explanation, none)
+    about = About("main-table", "Methods by datasets", ("suite", "model", "eval_set"), explanation, none, "mean")
     yield make.table(about, sql, cells, _notes)
 
     sql = """SELECT suite, model, series, list({'dataset': dataset, 'chosen': chosen_settings}) AS by_dataset
@@ -54,7 +54,9 @@ FROM (SELECT DISTINCT suite, model, series, dataset, chosen_settings FROM main_t
 GROUP BY ALL ORDER BY series"""
     cells = {"Method": "series"} | {heading: _in_dataset(name, _chosen) for heading, name in datasets.items()}
     explanation = "Each seed chooses on its own validation rows. Brackets hold the number of seeds that agree."
-    about = About("chosen-settings", "The settings in that table", ("suite", "model"), explanation, "None was swept.")
+    about = About(
+        "chosen-settings", "The settings in that table", ("suite", "model"), explanation, "None was swept.", "all"
+    )
     yield make.table(about, sql, cells)
 
 
@@ -75,7 +77,7 @@ ORDER BY place, series, position"""
         rows = [row | {"seeds_note": missing_seeds(row).strip(" ()")} for row in make.fetch(sql)]
         is_crowded = len(found["ticks"]) * max(map(len, found["ticks"])) > _MOST_LETTERS_ON_AN_AXIS
         none = "This suite does not vary it for this dataset and model."
-        about = About(SWEEP + setting, f"The effect of {setting}", PER_SHIFT, explanation, none)
+        about = About(SWEEP + setting, f"The effect of {setting}", PER_SHIFT, explanation, none, "mean")
         spec = charts.sweep(setting, is_crowded, was_chosen=any(row["times_best"] for row in rows))
         yield Block(about, "chart", sql, rows, spec=spec)
 
@@ -85,7 +87,7 @@ FROM ({_shown(make, "(FROM over_seeds WHERE ablation)", KEYS)})
 GROUP BY ALL ORDER BY min((method, training, distance, ood_source, ood_size))"""
     cells: Cells = {"Method": "series"} | {heading: _of_figure(heading) for heading in _headings(make).values()}
     explanation, none = "Percent; ± is the standard deviation over seeds.", "This dataset and model have none."
-    yield make.table(About("ablations", "Every ablation", PER_SHIFT, explanation, none), sql, cells)
+    yield make.table(About("ablations", "Every ablation", PER_SHIFT, explanation, none, "mean"), sql, cells)
 
 
 def _headings(make: BlockMaker) -> dict[str, str]:

@@ -18,8 +18,10 @@ function commandFor(block, chosen, store) {
 }
 
 function drawTwoRuns(holder, columns, rows, state) {
-  const runs = [...new Set(rows.map((row) => row.run_id))];
-  state.pair ??= [runs.at(-2), runs.at(-1)];
+  const names = new Map(rows.map((row) => [row.run_id, `${row.run} (${row.run_id.split("-").at(-1)})`]));
+  const runs = [...names.keys()];
+  const shown = Math.max(1, runs.indexOf(rows.find((row) => row.is_shown)?.run_id));
+  state.pair ??= [runs[shown - 1], runs[shown]];
   const figures = element("div");
   const fill = () => {
     const lines = [...new Set(rows.map((row) => row.series))].map((series) => {
@@ -31,9 +33,16 @@ function drawTwoRuns(holder, columns, rows, state) {
     fitTables(figures);
   };
   const pickers = ["From", "To"].map((title, i) =>
-    select(title, title.toLowerCase(), runs, state.pair[i], String, (event) => { state.pair[i] = event.target.value; fill(); }));
+    select(title, title.toLowerCase(), runs, state.pair[i], (run) => names.get(run), (event) => { state.pair[i] = event.target.value; fill(); }));
   holder.replaceChildren(...pickers, figures);
   fill();
+}
+
+// Which shift and seeds a block shows. `seeds` has a row for each model with several.
+function scopeOf(block, chosen, seeds, describe) {
+  const several = seeds.find((row) => block.by.every((key) => !(key in row) || row[key] === chosen[key]));
+  const ofSeeds = several && { lowest: `For ${several.lowest} alone, of ${several.count} seeds.`, mean: `The mean over ${several.count} seeds.` };
+  return [block.by.includes("eval_set") && `For the chosen shift: ${describe(chosen.eval_set)}.`, ofSeeds?.[block.seeds]].filter(Boolean).join(" ");
 }
 
 class Article {
@@ -55,22 +64,30 @@ class Article {
       element("details", {}, element("summary", {}, "SQL"), this.#command));
   }
 
-  // Does nothing unless its rows or its width have changed.
-  async draw(chosen, describe) {
+  // A block that nothing in the suite fills is left out. So is one with no rows here, and no reason to give for that.
+  isWanted(chosen) {
+    const { by, groups, why_empty: whyEmpty } = this.#block;
+    const keys = whyEmpty ? by.filter((name) => name === "suite") : by;
+    return groups.some(({ key }) => keys.every((name) => key[by.indexOf(name)] === chosen[name]));
+  }
+
+  // Does nothing unless its rows, its point or its width have changed.
+  async draw(chosen, seeds, describe, keep) {
     const block = this.#block;
     this.node.querySelector(".slice").textContent = sliceOf(block, chosen);
     const key = block.by.map((name) => chosen[name]);
-    const drawnAs = JSON.stringify([key, this.node.clientWidth]);
+    const drawnAs = JSON.stringify([key, block.kind === "explorer" && POINT.map((name) => chosen[name]), this.node.clientWidth]);
     if (drawnAs === this.#drawnAs) return;
     this.#drawnAs = drawnAs;
     this.#view?.finalize();
-    this.#scope.textContent = block.by.includes("eval_set") ? `For the chosen shift: ${describe(chosen.eval_set)}` : "";
+    this.#scope.textContent = scopeOf(block, chosen, seeds, describe);
     this.#command.replaceChildren(copyable(commandFor(block, chosen, this.#store), "the command"));
-    this.#view = await this.#fill(block.groups.find((group) => key.every((value, i) => group.key[i] === value)));
+    const group = block.groups.find((each) => key.every((value, i) => each.key[i] === value));
+    this.#view = await this.#fill(group, chosen, (point) => { keep(point); this.#drawnAs = undefined; });
     fitTables(this.#content);
   }
 
-  #fill(group) {
+  #fill(group, chosen, keep) {
     const [block, holder] = [this.#block, this.#content];
     if (!group) return holder.replaceChildren(element("p", { className: "empty" }, block.why_empty || "There is nothing to show."));
     const rows = rowsOf(group);
@@ -85,7 +102,7 @@ class Article {
       case "two_runs":
         return drawTwoRuns(holder, block.columns, rows, group.state);
       case "explorer":
-        return drawExplorer(holder, group.spec, rows, group.state);
+        return drawExplorer(holder, group.spec, rows, chosen, keep);
       default:
         return drawChart(holder, group.spec, rows);
     }

@@ -41,7 +41,9 @@ function fitTables(root) {
 }
 
 function copyable(text, what) {
-  const shown = element("pre", {}, text);
+  // A command on one line wraps between its words, and never after the dashes of a flag.
+  const words = text.includes("\n") ? [text] : text.split(" ").flatMap((word) => [" ", element("span", {}, word)]).slice(1);
+  const shown = element("pre", {}, ...words);
   const button = element("button", { type: "button", ariaLive: "polite" }, `Copy ${what}`);
   button.onclick = async () => {
     getSelection().selectAllChildren(shown);

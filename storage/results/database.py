@@ -32,20 +32,30 @@ _FORGET_LATER_RUNS = """
 DELETE FROM stored.runs later USING stored.runs own
 WHERE own.run_id = ? AND later.suite = own.suite AND later.started_at > own.started_at"""
 
+_LATEST_ENDED = """
+CREATE OR REPLACE VIEW latest_runs AS FROM runs WHERE run_id IN (
+    SELECT arg_max(run_id, (status IN ('completed', 'failed'), started_at))
+    FROM runs SEMI JOIN stored.cells USING (run_id) GROUP BY suite)"""
+
 
 def quoted(text: object) -> str:
     """As an SQL string."""
     return "'" + str(text).replace("'", "''") + "'"
 
 
-def connect(store: Store, as_of: str | None = None, only_current: bool = False) -> duckdb.DuckDBPyConnection:
+def connect(
+    store: Store, as_of: str | None = None, only_current: bool = False, prefer_whole: bool = False
+) -> duckdb.DuckDBPyConnection:
     """The store's views in memory, over the runs recorded so far. Damage is logged, and is a row of `problems`.
 
     Args:
         as_of: A run, which is then the latest of its suite.
         only_current: Skips the predictions, bins, curves and draws of superseded cells, which no view shows.
+        prefer_whole: A run that is under way or was cut short is its suite's latest only if no other has results.
     """
     connection = _open(store, as_of, _VIEWS_OF_RUNS, _VIEWS_OF_FIGURES)
+    if prefer_whole:
+        connection.execute(_LATEST_ENDED)
     keys = {key for (key,) in connection.execute(_CURRENT_KEYS).fetchall()} if only_current else None
     _report_damage(connection, store, _open_shared_tables(connection, store, keys))
     return connection

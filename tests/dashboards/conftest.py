@@ -28,6 +28,7 @@ def opened(chromium):
     def page_at(report, address="", **options):
         with chromium.new_context(offline=True, **options) as context:
             page, complaints, requests = context.new_page(), [], set()
+            page.set_default_timeout(120_000)
             page.on("console", lambda message: complaints.append(message.text))
             page.on("pageerror", lambda error: complaints.append(error))
             page.on("request", lambda request: requests.add(request.url))

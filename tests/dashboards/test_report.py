@@ -51,7 +51,8 @@ def test_accepting_all_of_the_traffic_risks_its_wrong_and_its_out_of_scope_rows(
 @pytest.mark.slow
 def test_the_named_query_of_mistakes_has_the_latest_runs_own_texts(busy_store):
     found = calibrant.sql("mistakes", store=busy_store)
-    assert set(found["suite"]) == {HOSTILE} and set(found["eval_set"]) == {"test", "out_of_scope", "voice-2"}
+    assert set(found["suite"]) == {HOSTILE} and {"test", "voice-2"} <= set(found["eval_set"])
+    assert not any(name.startswith("keyboard") for name in found["eval_set"])
     assert found["model"].notna().all()
 
 

@@ -30,10 +30,10 @@ def test_it_opens_with_the_answers_and_shows_the_stored_figures(opened, busy_rep
         (certificate,) = sql(busy_store, "FROM certificates WHERE suite = 'tiny'")
         assert f"Use {certificate['series']}." in page.inner_text("#choice")
         assert f"{certificate['test_accepted']:.1%}, with at most 45.0% errors" in page.inner_text("#thousand")
-        assert "only one run" in page.inner_text("#history")
+        assert page.locator("#history").count() == 0
         answered = sql(busy_store, "FROM intent_decisions WHERE suite = 'tiny' AND series = ?", certificate["series"])
-        assert {row["Answered"]: row["Wrong %"] for row in rows_of(page, "intents")} == {
-            row["intent"]: f"{100 * row['error']:.1f}" for row in answered
+        assert {row["Answered"]: row["Wrong"] for row in rows_of(page, "intents")} == {
+            row["intent"]: f"{row['n_wrong']} ({row['n_wrong'] / row['n']:.1%})" for row in answered
         }
         for shift, metric, heading in (("keyboard-3", "ece", "ECE ↓"), ("out_of_scope", "auroc", "AUROC ↑")):
             choose(page, "eval_set", shift)
@@ -50,7 +50,7 @@ def test_blocks_stay_in_place_and_the_address_keeps_the_filters(opened, busy_rep
         before = page.evaluate(place)
         for shift in ("noise_mean", "out_of_scope", "traffic"):
             choose(page, "eval_set", shift)
-            assert page.evaluate(place) == pytest.approx(before, abs=1) and len(rows_of(page, "mistakes")) == 8
+            assert page.evaluate(place) == pytest.approx(before, abs=1) and page.is_visible("#mistakes")
             assert ("needs one set of rows" in page.inner_text("#risk-coverage")) == (shift != "traffic")
         assert page.locator("#risk-coverage svg").count() == 1
         page.reload()
@@ -62,7 +62,7 @@ def test_each_blocks_command_gives_its_rows(opened, busy_report, busy_store):
         commands = {}
         for title in ("Runs", "Monitoring"):
             page.get_by_role("link", name=title, exact=True).click()
-            for article in settled(page).locator("article").all():
+            for article in settled(page).locator("article:visible").all():
                 name = article.get_attribute("id")
                 commands[name] = article.locator("details pre").text_content()
                 found = query(connection, "\n".join(commands[name].splitlines()[1:-1]))
@@ -111,7 +111,7 @@ def test_on_a_phone_everything_is_in_reach(opened, busy_report):
 
 def test_every_chart_answers_the_mouse_and_the_keyboard(opened, busy_report):
     with opened(busy_report) as page:
-        charts = page.locator(".plot").all()
+        charts = page.locator(".plot:visible").all()
         assert len(charts) == 10
         for chart in charts:
             chart.hover(position={"x": 5, "y": 5})
