@@ -120,14 +120,17 @@ def _notes(row: Row) -> list[str]:
 
 def _mistakes(make: BlockMaker) -> Block:
     shown = ", concat_ws(' | ', text, text_pair) AS text" if make.with_texts else ""
-    sql = f"""SELECT {KEYS}, slice, eval_set, "row", traffic_confidence, predicted, label{shown}
+    sql = f"""SELECT {KEYS}, slice, eval_set, "row", decided AS traffic_confidence, accepted, predicted, label{shown}
 FROM ({_labelled(make, "slice_predictions")}) SEMI JOIN slices USING ({KEYS}, seed, split_seed, series)
+JOIN (SELECT cell, eval_set, "row", traffic_confidence AS decided, accepted FROM stored.decided)
+    USING (cell, eval_set, "row")
 WHERE NOT correct AND eval_set IN ('test', 'out_of_scope')
-QUALIFY row_number() OVER (PARTITION BY {KEYS}, slice ORDER BY traffic_confidence DESC, eval_set, "row") <= 8
-ORDER BY traffic_confidence DESC"""
+QUALIFY row_number() OVER (PARTITION BY {KEYS}, slice ORDER BY accepted DESC, decided DESC, eval_set, "row") <= 8
+ORDER BY accepted DESC, decided DESC"""
     cells: Cells = {
         "Row": lambda row: f"{row['eval_set']} {row['row']}",
         "Confidence %": in_percent("traffic_confidence"),
+        "Accepted": lambda row: {True: "yes", False: "no", None: ""}[row["accepted"]],
     }
     cells |= {"Said": "predicted", "Truth": lambda row: row["label"] or "(out of scope)"}
     cells |= (
