@@ -110,7 +110,10 @@ def add_paper(store):
         for method in ("ts", "dac")
         for place, each in enumerate(sets)
     ]
-    made_up_run(store.root, rows, resamples=0)
+    run_id = made_up_run(store.root, rows, resamples=0)
+    # Without these the store counts as damaged, and exports nothing.
+    for table in ("artifacts", "records"):
+        tables.append(store, table, run_id, [{}])
 
 
 @pytest.fixture(scope="module")
