@@ -13,7 +13,7 @@ from calibrant.arrays import OUT_OF_SCOPE, Booleans, Floats, Integers
 from calibrant.calibration.combining import Lesson, fit_combination
 from calibrant.data.corpus import Rows
 from calibrant.hashing import key_of
-from calibrant.outputs.columns import given_column
+from calibrant.outputs.columns import given_column, load_column
 from calibrant.outputs.combination import COMBINATION_FILE, Combination, Messages, spread_out
 from calibrant.storage.artifacts import Artifacts, Ref
 from calibrant.storage.texts import TextSet, write_rows
@@ -27,8 +27,8 @@ class Stored(NamedTuple):
     columns: tuple[str, ...]
 
     def read(self, artifacts: Artifacts) -> dict[str, Floats]:
-        folder = artifacts.path(self.ref)
-        found = {name: np.load(path) for name in self.columns if (path := folder / f"{name}.npy").exists()}
+        stored = {name: load_column(artifacts.path(self.ref), name) for name in self.columns}
+        found = {name: np.array(values) for name, values in stored.items() if values is not None}
         # Earlier releases did not store which texts a model cannot read.
         return found | {name: np.zeros(len(found["logits"])) for name in self.columns if name not in found}
 

@@ -6,8 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from calibrant.arrays import Floats
 from calibrant.data.corpus import Rows
 from calibrant.hashing import key_of
@@ -15,6 +13,7 @@ from calibrant.models.checkpoints.source import ModelSource
 from calibrant.models.formats import SETFIT
 from calibrant.noise import NOISES
 from calibrant.noise.rates import edit_rates
+from calibrant.outputs.columns import save_column
 from calibrant.storage.artifacts import Ref
 from calibrant.storage.texts import TextSet, write_rows
 from calibrant.tasks.step import Step, StepContext
@@ -60,7 +59,7 @@ class StoreOutputs(Step):
 
     def _save(self, ref: Ref, folder: Path) -> None:
         for name, values in self.columns[ref].items():
-            np.save(folder / f"{name}.npy", values)
+            save_column(folder, name, values)
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class Evidence:
     def of(cls, method: "TopLabelCalibrator", logits: Floats, signals: Floats, unreadable: Booleans) -> Self:
         if not len(logits):
             return cls(np.empty(0), None, unreadable, np.empty(0, np.int64))
-        return cls(method.confidence(logits, signals), method.in_scope(logits, signals), unreadable, logits.argmax(1))
+        return cls(*method.confidence_and_scope(logits, signals), unreadable, logits.argmax(1))
 
     @property
     def acceptance_score(self) -> Floats:

@@ -15,9 +15,10 @@ from calibrant.catalogue import DISTANCES
 from calibrant.classes import Classes
 from calibrant.data.corpus import stratified_order
 from calibrant.deploy.runtime.manifest import Origin, SavedAnswerer, SavedModel
-from calibrant.errors import InputError
+from calibrant.errors import InputError, RunError
 from calibrant.hashing import key_of
 from calibrant.models.formats import FLAGS, Model, format_named
+from calibrant.outputs.columns import load_column
 from calibrant.outputs.fitted_signal import FittedSignal, SignalValues
 from calibrant.outputs.source import UNLABELLED_SET, OutputSource, Role, RowSet, Sampling
 from calibrant.signals import REFERENCE, Signal
@@ -209,9 +210,11 @@ class _ColumnReader:
             return [" ".join(example) for example in rows.texts.read(artifacts).examples]
         if rows.role in ON_DEMAND and not artifacts.path(ref).exists():
             artifacts.ensure(ref, partial(self._embed, rows, column))
-        path = artifacts.require(ref) / f"{'embeddings' if column == REFERENCE else column}.npy"
-        if column not in FLAGS or path.exists():
-            return np.load(path, mmap_mode="r")
+        values = load_column(artifacts.require(ref), "embeddings" if column == REFERENCE else column)
+        if values is not None:
+            return values
+        if column not in FLAGS:
+            raise RunError(f"{artifacts.path(ref)} has no {column}; run its suite again")
         # Earlier releases stored at most the number of flagged rows. Unless that is 0, the model must say which.
         if artifacts.facts(ref).get(column) == 0:
             return np.zeros(rows.texts.size)

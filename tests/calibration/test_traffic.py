@@ -198,9 +198,10 @@ def test_leaving_an_entry_out_of_the_memory_is_never_having_had_it():
     vectors, labels = unit_length(generator.normal(size=(30, 5))), np.r_[generator.integers(3, size=20), [-1] * 10]
     whole, query, predicted = Memory.of(vectors, labels, labels == 0, 3), vectors[[4]] + 0.01, labels[[4]]
     without = Memory.of(np.delete(vectors, 4, 0), np.delete(labels, 4), np.delete(labels, 4) == 0, 3)
-    left_out, never = whole.recall(query, predicted, np.array([4])), without.recall(query, predicted)
-    assert left_out[0] == pytest.approx(never[0], abs=0.02) and left_out[1] == pytest.approx(never[1], abs=1e-5)
-    assert whole.recall(query, predicted)[0][0, 2] > left_out[0][0, 2]
+    left_out = whole.recall(query, predicted, np.array([4]))
+    assert left_out == pytest.approx(without.recall(query, predicted), abs=0.02)
+    assert whole.votes(query, 3, np.array([4])) == pytest.approx(without.votes(query, 3), abs=1e-5)
+    assert whole.recall(query, predicted)[0, 2] > left_out[0, 2]
 
 
 def test_certifying_rows_of_traffic_are_in_no_memory():

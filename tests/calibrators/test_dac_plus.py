@@ -68,3 +68,13 @@ def test_typos_are_not_read_as_out_of_scope(kind):
     (typos, labels), (outside, _) = rows("typos"), rows("outside")
     assert (method.in_scope(*typos) > 0.5).mean() > 0.95 and (method.in_scope(*outside) < 0.5).mean() > 0.9
     assert method.confidence_in_scope(*typos).mean() == pytest.approx((typos[0].argmax(1) == labels).mean(), abs=0.1)
+
+
+@pytest.mark.parametrize("kind", [DacPlus, DacPlusWithReference])
+def test_one_pass_gives_both_the_confidence_and_the_scope(kind, monkeypatch):
+    method, rows = fitted(kind, 0, oos_rate=0.2)
+    method.refusals_, (given, _) = [0], rows("typos")
+    apart, passes, once = (method.confidence(*given), method.in_scope(*given)), [], DacPlus._in_scope
+    monkeypatch.setattr(DacPlus, "_in_scope", lambda *arguments: passes.append(1) or once(*arguments))
+    np.testing.assert_array_equal(method.confidence_and_scope(*given), apart)
+    assert len(passes) == 1

@@ -7,7 +7,7 @@ from itertools import compress
 
 import numpy as np
 
-from calibrant.arrays import Booleans
+from calibrant.arrays import Booleans, Integers
 from calibrant.calibration.certify import Certifier
 from calibrant.calibration.figures import Figure, Scored, Scoring, all_figures
 from calibrant.calibration.partition import Partition
@@ -17,7 +17,7 @@ from calibrant.calibrators._base import Sample
 from calibrant.certificate import Certificate
 from calibrant.errors import InputError, RunError, UnavailableError, place_in_plugin
 from calibrant.outputs.columns import FOLD
-from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, OutputSource, Role, RowSet
+from calibrant.outputs.source import OUT_OF_SCOPE_SET, TEST, OutputSource, Role
 from calibrant.signals import Signal
 from calibrant.text import same_text
 
@@ -77,23 +77,34 @@ class Calibration:
         return all_figures(self._scored(with_probabilities=True) if takes_metrics else self.scored, scoring, noisy)
 
     def _scored(self, with_probabilities: bool, fold_count: int = _TRAFFIC_FOLDS) -> dict[str, Scored]:
-        sets, partition = self.source.having(Role.EVALUATE), self.partition
+        sets = self.source.having(Role.EVALUATE)
         if not any(rows.name == TEST for rows in sets):
             raise InputError("there are no in-scope test rows to score on; save test_logits and test_labels too")
-        folds = []
+        samples = {rows.name: self.source.sample(rows, self.signals) for rows in sets}
+        folded = [rows.name for rows in sets if rows.name in (TEST, OUT_OF_SCOPE_SET) or rows.noise]
+        scored: dict[str, Scored] = {}
         if self.source.sampling.is_traffic:
-            folds = list(out_of_fold(partition, self.spec, ~partition.unlabelled, fold_count, partition.usable))
-        return {rows.name: self._score(rows, folds, with_probabilities) for rows in sets}
+            scored = self._out_of_fold({name: samples[name] for name in folded}, with_probabilities, fold_count)
+        return {
+            name: scored[name] if name in scored else Scored.by(self.method, sample, with_probabilities)
+            for name, sample in samples.items()
+        }
 
-    def _score(self, rows: RowSet, folds: list[tuple["Calibration", Booleans]], with_probabilities: bool) -> Scored:
-        sample = self.source.sample(rows, self.signals)
-        if not folds or not (rows.name in (TEST, OUT_OF_SCOPE_SET) or rows.noise):
-            return Scored.by(self.method, sample, with_probabilities)
-        # The validation rows that this set is, or is a noisy copy of.
-        members = ((self.partition.labels < 0) == (rows.name == OUT_OF_SCOPE_SET)) & ~self.partition.unlabelled
-        parts = [(other.method, fold[members]) for other, fold in folds if fold[members].any()]
-        scored = Scored.joined([Scored.by(method, sample.where(part), with_probabilities) for method, part in parts])
-        return scored.take(np.argsort(np.concatenate([np.flatnonzero(part) for _, part in parts])))
+    def _out_of_fold(self, samples: dict[str, Sample], with_probabilities: bool, count: int) -> dict[str, Scored]:
+        """Each sample is some of the validation rows, or a noisy copy of them. A fit is large, so none is kept."""
+        partition = self.partition
+        parts: dict[str, list[tuple[Scored, Integers]]] = {name: [] for name in samples}
+        for other, fold in out_of_fold(partition, self.spec, ~partition.unlabelled, count, partition.usable):
+            for name, sample in samples.items():
+                members = ((partition.labels < 0) == (name == OUT_OF_SCOPE_SET)) & ~partition.unlabelled
+                if (part := fold[members]).any():
+                    scored = Scored.by(other.method, sample.where(part), with_probabilities)
+                    parts[name].append((scored, np.flatnonzero(part)))
+            del other
+        return {
+            name: Scored.joined([each for each, _ in its]).take(np.argsort(np.concatenate([rows for _, rows in its])))
+            for name, its in parts.items()
+        }
 
 
 def calibrate(source: OutputSource, spec: Spec) -> Calibration:

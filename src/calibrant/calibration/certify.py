@@ -4,10 +4,11 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from calibrant.arrays import Booleans
+from calibrant.arrays import Booleans, Floats
 from calibrant.calibration.intents import IntentRows, IntentStanding, standings
 from calibrant.calibration.levels import may_be_line, table_of
 from calibrant.calibration.objections import contradiction, objection
@@ -27,6 +28,15 @@ _THRESHOLDS_TRIED = (*(step / 100 for step in range(100)), 0.995, 0.999, 1.0)
 _OPTIONS_RATE = 0.95
 # With too few rows to measure a rate, the labels that are at least this likely are offered.
 _UNPROMISED_OPTION_AT = 0.1
+_CHANCES_AT_ONCE = 2**20
+
+
+class _Menu(NamedTuple):
+    """The most options that one row can be offered, likeliest first."""
+
+    chances: Floats
+    is_right: Booleans
+    of_right_label: float
 
 
 @dataclass(frozen=True)
@@ -181,14 +191,29 @@ class Certifier:
     def _with_options(self, certificate: Certificate) -> Certificate:
         """Split conformal prediction on the in-scope rows that would get options, and its rate under `max_options`."""
         rows, certificate = self.certifying, replace(certificate, option_at=_UNPROMISED_OPTION_AT)
-        asked = self._certifying_sample.where(rows.inside & certificate.gets_options(rows.evidence))
+        asked = np.flatnonzero(rows.inside & certificate.gets_options(rows.evidence)).tolist()
         if (rank := math.ceil(round((len(asked) + 1) * _OPTIONS_RATE, 9))) > len(asked):
             return certificate
-        chances = self.method.label_chances(asked.logits, asked.distances)
-        of_right_label = chances[np.arange(len(asked)), asked.labels]
-        certificate = replace(certificate, option_at=float(np.sort(of_right_label)[-rank]) or _UNPROMISED_OPTION_AT)
-        held = [label in certificate.options(row) for label, row in zip(asked.labels.tolist(), chances, strict=True)]
+        menus = self._menus(asked, certificate.max_options)
+        option_at = float(sorted(menu.of_right_label for menu in menus)[-rank]) or _UNPROMISED_OPTION_AT
+        certificate = replace(certificate, option_at=option_at)
+        held = [menu.is_right[certificate.options(menu.chances)].any() for menu in menus]
         return replace(certificate, options_rate=float(np.mean(held)))
+
+    def _menus(self, rows: list[int], most: int | None) -> list[_Menu]:
+        """Of these certifying rows. The lines of a table share them, and no row keeps a chance for every class."""
+        sample, known = self._certifying_sample, self._known_menus.setdefault(most, {})
+        new, step = [row for row in rows if row not in known], _CHANCES_AT_ONCE // sample.logits.shape[1] + 1
+        for part in (new[start : start + step] for start in range(0, len(new), step)):
+            chances = self.method.label_chances(sample.logits[part], sample.distances[part])
+            for row, label, its in zip(part, sample.labels[part], chances, strict=True):
+                likeliest = np.argsort(-its, kind="stable")[:most]
+                known[row] = _Menu(its[likeliest], likeliest == label, its[label])
+        return [known[row] for row in rows]
+
+    @cached_property
+    def _known_menus(self) -> dict[int | None, dict[int, _Menu]]:
+        return {}
 
 
 def intent_bounds(

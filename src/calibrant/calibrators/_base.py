@@ -8,7 +8,7 @@ from typing import ClassVar, Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from calibrant.arrays import OUT_OF_SCOPE, Booleans, Floats, Integers, class_labels, finite
+from calibrant.arrays import OUT_OF_SCOPE, Booleans, Floats, Integers, class_labels, finite, joined
 from calibrant.calibrators._maths import expit, log_odds, log_softmax
 from calibrant.estimator import Estimator
 from calibrant.signals import SCORE, Signal
@@ -28,7 +28,7 @@ class Sample:
     @classmethod
     def of(cls, *parts: "Sample") -> "Sample":
         """The rows of these samples, one after another."""
-        return cls(*(np.concatenate([getattr(part, each.name) for part in parts]) for each in fields(cls)))
+        return cls(*(joined([getattr(part, each.name) for part in parts]) for each in fields(cls)))
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -170,12 +170,11 @@ class TopLabelCalibrator(Detector):
 
         For example, `Platt().fit(validation_logits, validation_labels).confidence(test_logits)`.
         """
-        chance = expit(self._log_odds(*self._as_fitted(logits, distances)))
-        return np.asarray(chance * ~self.refuses(logits) if self.refusals_ else chance)
+        return self._chance(logits, self._log_odds(*self._as_fitted(logits, distances)))
 
     def confidence_in_scope(self, logits: ArrayLike, distances: ArrayLike | None = None) -> Floats:
         """As `confidence`, for rows that are known to be in scope."""
-        confidence, in_scope = self.confidence(logits, distances), self.in_scope(logits, distances)
+        confidence, in_scope = self.confidence_and_scope(logits, distances)
         return confidence if in_scope is None else np.minimum(confidence / np.maximum(in_scope, 1e-300), 1)
 
     def in_scope(self, logits: ArrayLike, distances: ArrayLike | None = None) -> Floats | None:
@@ -192,8 +191,15 @@ class TopLabelCalibrator(Detector):
         """The calibrator as it should judge the rows that it was fitted on: without a memory of each row itself."""
         return self
 
+    def confidence_and_scope(self, logits: ArrayLike, distances: ArrayLike | None) -> tuple[Floats, Floats | None]:
+        """`confidence` and `in_scope`, for less work where they share most of it."""
+        return self.confidence(logits, distances), self.in_scope(logits, distances)
+
+    def _chance(self, logits: ArrayLike, odds: Floats) -> Floats:
+        return np.asarray(expit(odds) * ~self.refuses(logits) if self.refusals_ else expit(odds))
+
     def _label_chances(self, logits: Floats, distances: Floats) -> Floats:
-        return np.exp(log_softmax(logits))
+        return np.exp(log_softmax(np.asarray(logits)))
 
     def _score(self, logits: Floats, distances: Floats) -> Floats:
         return self._log_odds(logits, distances)

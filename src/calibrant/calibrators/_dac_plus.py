@@ -89,6 +89,15 @@ class DacPlus(Calibrator):
         rows = self._as_fitted(logits, distances)
         return np.exp(log_sigmoid(self._scope_odds(*rows))) if self._gives_scope else None
 
+    def confidence_and_scope(self, logits: ArrayLike, distances: ArrayLike | None) -> tuple[Floats, Floats | None]:
+        # A subclass may have its own way to either.
+        if type(self) is not DacPlus or not self._gives_scope:
+            return super().confidence_and_scope(logits, distances)
+        rows = self._as_fitted(logits, distances)
+        certainty = self._certainty(*rows)
+        scope = self._scope_given(certainty, rows[1])
+        return self._chance(logits, odds_of_both(certainty, scope)), np.exp(log_sigmoid(scope))
+
     @property
     def _gives_scope(self) -> bool:
         return self.scope_ is not None and self.oos_rate is not None
@@ -165,20 +174,27 @@ class DacPlus(Calibrator):
         # Without a rate the curve only ranks, and both sides weigh the same.
         rate, both = self.oos_rate or 0.5, Sample.of(rows.clean, rows.out_of_scope)
         weights = traffic_weights(len(rows.clean), len(rows.out_of_scope), rate)
-        features = self._scope_features(both.logits, both.distances)
+        features = self._scope_features(self._certainty(both.logits, both.distances), both.distances)
         self.scope_ = scope = rising_logistic(features, both.labels < 0, weights, _SCOPE_RIDGE * 4 * rate * (1 - rate))
         inside = Sample.of(rows.clean, rows.shifted)
-        odds = -with_intercept(self._scope_features(inside.logits, inside.distances)) @ scope
+        certainty = self._certainty(inside.logits, inside.distances)
+        odds = -with_intercept(self._scope_features(certainty, inside.distances)) @ scope
         self.scope_by_damage_ = slope_on_damage(odds, self._damage(inside.distances))
 
-    def _scope_features(self, logits: Floats, distances: Floats) -> Floats:
-        certainty = log_odds(self._in_scope(logits, distances), logits.argmax(1))
+    def _certainty(self, logits: Floats, distances: Floats) -> Floats:
+        """The log-odds of max p."""
+        return log_odds(self._in_scope(logits, distances), logits.argmax(1))
+
+    def _scope_features(self, certainty: Floats, distances: Floats) -> Floats:
         return np.column_stack([self._standardised(distances), -certainty])
 
     def _scope_odds(self, logits: Floats, distances: Floats) -> Floats:
         """The log-odds of s."""
+        return self._scope_given(self._certainty(logits, distances), distances)
+
+    def _scope_given(self, certainty: Floats, distances: Floats) -> Floats:
         assert self.scope_ is not None
-        odds, rate = -with_intercept(self._scope_features(logits, distances)) @ self.scope_, self.oos_rate or 0.5
+        odds, rate = -with_intercept(self._scope_features(certainty, distances)) @ self.scope_, self.oos_rate or 0.5
         return allowing_for_damage(odds, self._damage(distances), self.scope_by_damage_, np.log((1 - rate) / rate))
 
     def _in_scope(self, logits: Floats, distances: Floats) -> Floats:
@@ -198,8 +214,8 @@ class DacPlus(Calibrator):
         return odds_of_both(odds, self._scope_odds(logits, distances)) if self._gives_scope else odds
 
     def _score(self, logits: Floats, distances: Floats) -> Floats:
-        odds = log_odds(self._in_scope(logits, distances), logits.argmax(1))
-        return odds if self.scope_ is None else odds_of_both(odds, self._scope_odds(logits, distances))
+        odds = self._certainty(logits, distances)
+        return odds if self.scope_ is None else odds_of_both(odds, self._scope_given(odds, distances))
 
 
 def _likeliest_mistake(rows: Sample) -> Sample:

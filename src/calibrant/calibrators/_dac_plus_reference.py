@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from calibrant.arrays import Booleans, Floats, Integers, unit_length
 from calibrant.calibrators._base import FitRows, Sample, TopLabelCalibrator
 from calibrant.calibrators._dac_plus import IDLE_RATE, DacPlus, allowing_for_damage, odds_of_both, slope_on_damage
-from calibrant.calibrators._maths import cosine_kernel, expit, log_odds, log_softmax, ridge_inverse, traffic_weights
+from calibrant.calibrators._maths import cosine_kernel, expit, log_softmax, ridge_inverse, traffic_weights
 from calibrant.calibrators._solvers import minimise, rising_logistic, with_intercept
 from calibrant.calibrators._top_label import look_like_chances, score_features, softened
 from calibrant.signals import DAMAGE, REFERENCE, SCORE, Signal
@@ -24,7 +24,8 @@ _RIDGE = 3.0
 # The share of out-of-scope messages that are taken to be on topics which the memory has never met.
 _NEW_TOPICS = 0.1
 _SAME_TEXT = 0.9999
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE = 256
+_MOST_WEIGHTS = 2**22
 NOBODY = -1
 
 
@@ -35,7 +36,8 @@ class Memory:
     vectors: Floats
     labels: Integers
     right: Booleans
-    # A kernel ridge regression's weights: a column for each class, then one for being in scope.
+    # A kernel ridge regression's weights: a column for each class, then one for being in scope. If the classes are
+    # very many, it has only that last column, and theirs are worked out when they are needed.
     weights: Floats
 
     @classmethod
@@ -44,41 +46,62 @@ class Memory:
         firsts = np.sort(np.unique(vectors, axis=0, return_index=True)[1])
         distinct = firsts[~np.triu(vectors[firsts] @ vectors[firsts].T > _SAME_TEXT, 1).any(0)]
         vectors, labels = vectors[distinct].astype(np.float32), labels[distinct]
-        targets = np.column_stack([labels[:, None] == np.arange(classes), (labels >= 0) - np.mean(labels >= 0)])
+        kept = np.arange(classes if len(labels) * classes <= _MOST_WEIGHTS else 0)
+        targets = np.column_stack([labels[:, None] == kept, (labels >= 0) - np.mean(labels >= 0)])
         memory = cls(vectors, labels, right[distinct], np.empty(targets.shape))
         memory.weights[:] = memory._inverse @ targets
         return memory
 
     def entries_of(self, vectors: Floats) -> Integers:
         """For each row, the entry that is the row itself, or NOBODY."""
-        similarities = vectors @ self._exact.T
-        return np.where(similarities.max(1) > _SAME_TEXT, similarities.argmax(1), NOBODY)
+        similarities = (vectors[part] @ self._exact.T for part in _batches(len(vectors)))
+        return np.concatenate([np.where(each.max(1) > _SAME_TEXT, each.argmax(1), NOBODY) for each in similarities])
 
-    def recall(self, vectors: Floats, predicted: Integers, without: Integers | None = None) -> tuple[Floats, Floats]:
-        """Five figures a row, all higher where its answer is more likely right, and its regression on each class.
+    def recall(self, vectors: Floats, predicted: Integers, without: Integers | None = None) -> Floats:
+        """Five figures a row, all higher where its answer is more likely right.
 
         They are the similarity to the nearest out-of-scope entry (negated), to the nearest rightly answered one and to
         the nearest of the predicted class, and the regression on being in scope and on that class. Each row is judged
         as if the entry `without` had never been remembered.
         """
-        parts = [slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(vectors), _ROWS_AT_ONCE)]
-        found = [self._recall(vectors[p], predicted[p], None if without is None else without[p]) for p in parts]
-        return np.concatenate([figures for figures, _ in found]), np.concatenate([votes for _, votes in found])
+        figures = np.empty((len(vectors), _RECALLED))
+        for part in _batches(len(vectors)):
+            similarities, kernel = self._compared(vectors[part], None if without is None else without[part])
+            groups = self.labels < 0, self.right, self.labels == predicted[part, None]
+            outside, right, alike = (similarities.max(1, where=members, initial=0) for members in groups)
+            own = np.einsum("ij,ij->i", kernel, self._weights_of(predicted[part]))
+            figures[part] = np.column_stack([-outside, right, alike, kernel @ self.weights[:, -1], own])
+        return figures
 
-    def _recall(self, vectors: Floats, predicted: Integers, without: Integers | None) -> tuple[Floats, Floats]:
+    def votes(self, vectors: Floats, classes: int, without: Integers | None = None) -> Floats:
+        """Each row's regression on each class."""
+        votes, inside = np.zeros((len(vectors), classes)), self.labels >= 0
+        for part in _batches(len(vectors)):
+            kernel = self._compared(vectors[part], None if without is None else without[part])[1]
+            if self.weights.shape[1] > 1:
+                votes[part] = kernel @ self.weights[:, :-1]
+                continue
+            for row, by_entry in zip(votes[part], kernel @ self._inverse, strict=True):
+                row[:] = np.bincount(self.labels[inside], by_entry[inside], classes)
+        return votes
+
+    def _compared(self, vectors: Floats, without: Integers | None) -> tuple[Floats, Floats]:
+        """Rows × entries: the similarities, and the kernel that the weights multiply."""
         similarities = vectors @ self._exact.T
         kernel = cosine_kernel(similarities)
-        votes = kernel @ self.weights
         if without is not None:
             rows, entries = np.flatnonzero(without != NOBODY), without[without != NOBODY]
             # Removing one entry from a ridge regression has a closed form.
-            influence = (kernel[rows] * self._inverse[entries]).sum(1) / self._inverse[entries, entries]
-            votes[rows] -= influence[:, None] * self.weights[entries]
+            kernel[rows, entries] -= (kernel[rows] * self._inverse[entries]).sum(1) / self._inverse[entries, entries]
             similarities[rows, entries] = 0
-        groups = self.labels < 0, self.right, self.labels == predicted[:, None]
-        outside, right, alike = (similarities.max(1, where=members, initial=0) for members in groups)
-        figures = -outside, right, alike, votes[:, -1], votes[np.arange(len(votes)), predicted]
-        return np.column_stack(figures), votes[:, :-1]
+        return similarities, kernel
+
+    def _weights_of(self, classes: Integers) -> Floats:
+        """A row of the entries' weights for each of `classes`."""
+        if self.weights.shape[1] > 1:
+            return self.weights.T[classes]
+        distinct, places = np.unique(classes, return_inverse=True)
+        return np.array([self._inverse[self.labels == each].sum(0) for each in distinct])[places]
 
     @cached_property
     def _exact(self) -> Floats:
@@ -131,6 +154,14 @@ class DacPlusWithReference(TopLabelCalibrator):
             return None
         return expit(self._scope_odds(self._standardised(*rows), self._damage(*rows)))
 
+    def confidence_and_scope(self, logits: ArrayLike, distances: ArrayLike | None) -> tuple[Floats, Floats | None]:
+        rows = self._as_fitted(logits, distances)
+        if self.scope_ is None or self.scope_only_ranks_:
+            return self.confidence(*rows), None
+        evidence = self._standardised(*rows), self._damage(*rows)
+        scope = self._scope_odds(*evidence)
+        return self._chance(logits, odds_of_both(self._right_odds(*evidence), scope)), expit(scope)
+
     def _fit(self, rows: FitRows) -> None:
         if self.refuses(rows.clean.logits).all():
             raise ValueError("the model refused every in-scope row to fit on; check the predicted labels")
@@ -138,7 +169,7 @@ class DacPlusWithReference(TopLabelCalibrator):
         everything = Sample.of(originals, rows.shifted)
         self._fit_own_evidence(rows)
         own_entries = self._fit_memory(originals, rows) if self.has_memory_ else None
-        features = self._features(everything.logits, everything.distances, own_entries)[0]
+        features = self._features(everything.logits, everything.distances, own_entries)
         # A refusal's figures describe no answer, so it teaches the memory and not the curves.
         answered, is_copy = ~self.refuses(everything.logits), np.arange(len(everything)) >= len(originals)
         usual = features[answered & ~is_copy]
@@ -206,28 +237,34 @@ class DacPlusWithReference(TopLabelCalibrator):
         own, opinion, vectors = np.split(distances, np.cumsum(widths), axis=1)
         return [own, opinion, unit_length(vectors)]
 
-    def _features(self, logits: Floats, distances: Floats, without: Integers | None = None) -> tuple[Floats, Floats]:
-        """Features that rise with the chance of being right, the memory's last, and log-chances to rank options by."""
+    def _features(self, logits: Floats, distances: Floats, without: Integers | None = None) -> Floats:
+        """Features that rise with the chance of being right, the memory's last."""
         (own, opinion, vectors), predicted = self._parts(logits, distances), logits.argmax(1)
         if self.has_score_:
-            log_chances = log_softmax(logits)
             # The score comes after any distances.
             features = np.column_stack([score_features(own[:, -1], self.are_chances_), -own[:, :-1]])
         else:
-            log_chances = self._gate._in_scope(logits, own)
-            features = np.column_stack([log_odds(log_chances, predicted), -self._gate._standardised(own)])
+            features = np.column_stack([self._gate._certainty(logits, own), -self._gate._standardised(own)])
         if self.has_opinion_:
             features = np.column_stack([features, opinion[:, :_OPINIONS]])
-            log_chances = log_chances + opinion[:, _OPINIONS:] / (1 if self.has_score_ else 2)
         if self.has_memory_:
             without = self._memory.entries_of(vectors) if self._forgets_own_rows else without
-            recalled, votes = self._memory.recall(vectors, predicted, without)
-            features = np.column_stack([features, recalled])
-            log_chances = log_chances if self.has_opinion_ else log_chances + np.log(votes.clip(1e-3))
-        return features, log_chances
+            features = np.column_stack([features, self._memory.recall(vectors, predicted, without)])
+        return features
+
+    def _log_chances(self, logits: Floats, distances: Floats) -> Floats:
+        """Rows × classes, to rank options by."""
+        own, opinion, vectors = self._parts(logits, distances)
+        log_chances = log_softmax(np.asarray(logits)) if self.has_score_ else self._gate._in_scope(logits, own)
+        if self.has_opinion_:
+            return log_chances + opinion[:, _OPINIONS:] / (1 if self.has_score_ else 2)
+        if self.has_memory_:
+            without = self._memory.entries_of(vectors) if self._forgets_own_rows else None
+            log_chances += np.log(self._memory.votes(vectors, logits.shape[1], without).clip(1e-3))
+        return log_chances
 
     def _standardised(self, logits: Floats, distances: Floats) -> Floats:
-        return np.asarray((self._features(logits, distances)[0] - self.centre_) / self.spread_)
+        return np.asarray((self._features(logits, distances) - self.centre_) / self.spread_)
 
     def _without_memory(self, features: Floats) -> Floats:
         return features[:, : features.shape[1] - _RECALLED * self.has_memory_]
@@ -263,8 +300,8 @@ class DacPlusWithReference(TopLabelCalibrator):
         return right if self.scope_ is None else odds_of_both(right, self._scope_odds(*evidence))
 
     def _label_chances(self, logits: Floats, distances: Floats) -> Floats:
-        (features, others), answer = self._features(logits, distances), (np.arange(len(logits)), logits.argmax(1))
-        right = expit(self._right_odds((features - self.centre_) / self.spread_, self._damage(logits, distances)))
+        others, answer = self._log_chances(logits, distances), (np.arange(len(logits)), logits.argmax(1))
+        right = expit(self._right_odds(self._standardised(logits, distances), self._damage(logits, distances)))
         others[answer], others[:, list(self.refusals_)] = -1e30, -1e30
         chances = np.exp(log_softmax(others)) * (1 - right[:, None])
         chances[answer] = right
@@ -279,6 +316,10 @@ class DacPlusWithReference(TopLabelCalibrator):
         gate = DacPlus(shift_weight=self.shift_weight)
         gate.__dict__ |= {key.removeprefix("gate."): v for key, v in vars(self).items() if key.startswith("gate.")}
         return gate.as_saved()
+
+
+def _batches(rows: int) -> list[slice]:
+    return [slice(start, start + _ROWS_AT_ONCE) for start in range(0, rows, _ROWS_AT_ONCE)]
 
 
 def _logistic(features: Floats, targets: ArrayLike, weights: Floats) -> Floats:

@@ -6,6 +6,7 @@ from calibrant.arrays import Floats, Integers
 
 # Of the kernel exp(sharpness × (cosine - 1)), and of the ridge regression on it. Exports rely on both.
 _SHARPNESS, _KERNEL_RIDGE = 2.0, 0.3
+_BLOCK = 512
 
 
 def log_softmax(logits: Floats) -> Floats:
@@ -51,7 +52,21 @@ def cosine_kernel(cosines: Floats) -> Floats:
 
 def ridge_inverse(vectors: Floats) -> Floats:
     """For vectors of unit length. Times the targets, it gives a kernel ridge regression's weights."""
-    return np.linalg.inv(cosine_kernel(vectors @ vectors.T) + _KERNEL_RIDGE * np.eye(len(vectors)))
+    blocks = [slice(start, start + _BLOCK) for start in range(0, len(vectors), _BLOCK)]
+    matrix = np.empty((len(vectors),) * 2)
+    for block in blocks:
+        matrix[block] = cosine_kernel(vectors[block] @ vectors.T)
+    matrix[np.diag_indices(len(vectors))] += _KERNEL_RIDGE
+    # Gauss-Jordan in place, where `np.linalg.inv` would hold three more copies. The ridge keeps every pivot positive.
+    for block in blocks:
+        pivot = np.linalg.inv(matrix[block, block])
+        matrix[block, block] = np.eye(len(pivot))
+        matrix[block] = pivot @ matrix[block]
+        for other in (each for each in blocks if each != block):
+            factors = matrix[other, block].copy()
+            matrix[other, block] = 0
+            matrix[other] -= factors @ matrix[block]
+    return matrix
 
 
 def traffic_weights(usual: int, others: int, share: float) -> Floats:

@@ -1,11 +1,12 @@
 """The columns that a model's outputs may have, and logits from what people hand over."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from calibrant.arrays import Floats, Integers, as_array
+from calibrant.arrays import Floats, Integers, OneHot, as_array
 
 # The columns of a model that runs, each with its number of dimensions.
 DIMENSIONS = {"logits": 2, "embeddings": 2, "mean_embeddings": 2, "tokens_per_word": 1, "texts": 1}
@@ -87,9 +88,26 @@ def answers_as_columns(
 
     Without `probabilities`, the logits only mark the answer. Without `scores`, every answer is taken to be certain.
     """
-    rows, logits = np.arange(len(predicted)), np.zeros((len(predicted), classes + 1))
-    if probabilities is not None:
+    rows = np.arange(len(predicted))
+    if probabilities is None:
+        logits = OneHot.logits(predicted, classes + 1)
+    else:
         logits = np.log(np.column_stack([probabilities, np.zeros(len(rows))]).clip(_LEAST_PROBABILITY))
-    # The vendor's answer stands, even where a rule of its own overrode its probabilities.
-    logits[rows, predicted] = logits.max(1) + (1.0 if probabilities is None else 1e-9)
+        # The vendor's answer stands, even where a rule of its own overrode its probabilities.
+        logits[rows, predicted] = logits.max(1) + 1e-9
     return {"logits": logits, "score": np.ones(len(rows)) if scores is None else np.asarray(scores, np.float64)}
+
+
+def save_column(folder: Path, name: str, values: Any) -> None:
+    if isinstance(values, OneHot):
+        np.savez(folder / f"{name}.npz", columns=values.columns, width=values.width)
+    else:
+        np.save(folder / f"{name}.npy", values)
+
+
+def load_column(folder: Path, name: str) -> Any:
+    """What `save_column` wrote, or None. An array is mapped into memory."""
+    if (path := folder / f"{name}.npz").exists():
+        with np.load(path) as saved:
+            return OneHot(saved["columns"], int(saved["width"]))
+    return np.load(path, mmap_mode="r") if (path := folder / f"{name}.npy").exists() else None

@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from calibrant.arrays import Booleans, Integers
+from calibrant.arrays import Booleans, Integers, float64
 from calibrant.calibrators._base import Sample
 from calibrant.classes import Classes
 from calibrant.errors import InputError
@@ -140,7 +140,7 @@ class OutputSource:
         """What a calibrator takes: logits, labels, and the signals side by side."""
         values = [self.measure(signal, rows).values for signal in signals]
         distances = np.column_stack([np.empty((len(rows.labels), 0)), *values])
-        return Sample(np.asarray(rows.read("logits"), np.float64), rows.labels, distances)
+        return Sample(float64(rows.read("logits")), rows.labels, distances)
 
     @cached_property
     def training_texts(self) -> TrainingTexts:

@@ -201,8 +201,7 @@ def _marks(calibration: Calibration, texts: Sequence[str], known_rows: Integers,
 def _chances(method: Detector, sample: Sample) -> Floats:
     """Each row's confidence and its chance of being in scope."""
     assert isinstance(method, TopLabelCalibrator)
-    confidence = method.confidence(sample.logits, sample.distances)
-    in_scope = method.in_scope(sample.logits, sample.distances)
+    confidence, in_scope = method.confidence_and_scope(sample.logits, sample.distances)
     return np.column_stack([confidence, np.full(len(sample), np.nan) if in_scope is None else in_scope])
 
 

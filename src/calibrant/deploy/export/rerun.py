@@ -219,10 +219,12 @@ class _Pipeline:
         numbers = np.array([OUT_OF_SCOPE if number is None else number for number in found])
 
         def answer(rows: RowSet, chosen: Booleans) -> tuple[Integers, Floats]:
-            logits, scores = (np.asarray(rows.read(column))[chosen] for column in ("logits", "score"))
-            chances = np.zeros((len(logits), len(classes) + 1))
-            chances[:, numbers] = np.exp(logits)
-            probabilities = chances[:, :-1] if takes_probabilities else None
+            logits, scores = (rows.read(column)[chosen] for column in ("logits", "score"))
+            probabilities = None
+            if takes_probabilities:
+                chances = np.zeros((len(logits), len(classes) + 1))
+                chances[:, numbers] = np.exp(logits)
+                probabilities = chances[:, :-1]
             columns = answers_as_columns(numbers[logits.argmax(1)], scores, probabilities, len(classes))
             return self._answer(rows, chosen, columns)
 

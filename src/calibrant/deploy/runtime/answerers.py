@@ -223,7 +223,8 @@ class GivenAnswers(Answerer):
             scores = _scores(scores, numbers != OUT_OF_SCOPE, columns.score_range)
         else:
             scores = None if chances is None else chances[np.arange(rows), numbers]
-        return answers_as_columns(numbers, scores, chances, len(self.classes))
+        found = answers_as_columns(numbers, scores, chances, len(self.classes))
+        return {name: np.asarray(values) for name, values in found.items()}
 
     def read(self, path: Path, options: TableOptions) -> Iterator[Answer]:
         own = self.columns
@@ -238,7 +239,8 @@ class GivenAnswers(Answerer):
             yield row
 
     def given_with(self, rows: Sequence[Answer]) -> Given:
-        chances = [[row.probabilities.get(name, 0.0) for name in self.classes] for row in rows]
+        names = self.classes if self.columns.probabilities else ()
+        chances = [[row.probabilities.get(name, 0.0) for name in names] for row in rows]
         return Given(None, [row.predicted for row in rows], [row.score or 0.0 for row in rows], chances)
 
     def cells(self, row: Answer) -> dict[str, object]:
