@@ -11,6 +11,7 @@ import zipfile
 
 import httpx
 import numpy as np
+import onnx_ir as ir
 import pytest
 from checkpoints import CASES, NEW_TEXTS, build, overwrite, save
 from helpers import ROOT, built_once, record_run, sql, tiny_suite
@@ -19,7 +20,7 @@ from travel import table_suite, vendor_rows
 import calibrant
 from calibrant.deploy.runtime.wheel import HOST_REQUIREMENTS, LLM_REQUIREMENTS, REQUIREMENTS, write_wheel
 from calibrant.errors import InputError, RunError
-from calibrant.models.checkpoints.folders import PROBES
+from calibrant.models.checkpoints.folders import GRAPH, PROBES
 from calibrant.models.formats import ModelRecord, open_model
 from calibrant.models.onnx.convert import convert
 from calibrant.models.onnx.runtime import relative_gap
@@ -75,6 +76,11 @@ def test_int8_is_certified_on_its_own_outputs_whatever_the_batch(int8, finished,
     (of_torch,) = sql(finished.store, "FROM thresholds WHERE method = 'dac_plus'")
     assert certificate.accept_at != of_torch["accept_at"]
     assert f"Accepted: {certificate.test_accepted:.1%} against {of_torch['test_accepted']:.1%}." in described
+
+
+def test_an_int8_product_adds_its_own_bias(int8):
+    products = [node for node in ir.load(int8[0] / "model" / GRAPH).graph if node.op_type == "DynamicQuantizeMatMul"]
+    assert len(products) == 6 and all(len(node.inputs) == 5 and node.inputs[4] is not None for node in products)
 
 
 def test_an_export_is_one_side_of_a_check(int8, finished):

@@ -1,6 +1,7 @@
 """Distances to a Gaussian for each class. Their moments are gathered without holding the training set in float64."""
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 
 import numpy as np
 
@@ -31,12 +32,17 @@ class Mahalanobis(Distance):
         offsets = np.array(means) - self.centre_
         self.whitening_ = whitening(within, self.shrinkage)
         self.means_ = offsets @ self.whitening_
+        self.__dict__.pop("_half_norms", None)
         return np.asarray(within + (offsets.T * counts) @ offsets / len(vectors))
 
     def _measure(self, vectors: Floats) -> Floats:
         white = (self._scaled(vectors) - self.centre_) @ self.whitening_
-        nearest = (white @ self.means_.T - (self.means_**2).sum(1) / 2).argmax(1)
+        nearest = (white @ self.means_.T - self._half_norms).argmax(1)
         return np.asarray(np.linalg.norm(white - self.means_[nearest], axis=1))
+
+    @cached_property
+    def _half_norms(self) -> Floats:
+        return np.asarray((self.means_**2).sum(1) / 2)
 
     def _scaled(self, vectors: Floats) -> Floats:
         return vectors

@@ -3,7 +3,7 @@
 import unicodedata
 import warnings
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from hashlib import blake2b
 from itertools import chain
 from typing import Self
@@ -42,20 +42,27 @@ class UnfamiliarWords(Estimator):
         self.unseen_weight_ = float(np.log((classes >= 0).sum() + 1))
         self.weights_ = self.unseen_weight_ - np.log(counts + 1)
         self.pairs_ = np.unique(words + classes[owners])
+        self.__dict__.pop("_lookups", None)
         return self
 
     def measure(self, texts: Sequence[str], predicted: ArrayLike) -> Floats:
         self.fitted_state()
         classes = class_labels(predicted, len(texts), 2**31)
-        owners, words = _words_of(texts)
-        found = find(self.words_, words)
-        weights = np.full(len(words), self.unseen_weight_)
-        weights[found >= 0] = self.weights_[found[found >= 0]]
-        unfamiliar = find(self.pairs_, words + classes[owners]) < 0
-        total = np.bincount(owners, weights, len(texts))
-        # A text with no words is as unfamiliar as can be.
-        share = np.bincount(owners, weights * unfamiliar, len(texts)) / np.maximum(total, 1e-300)
-        return np.where(np.bincount(owners, minlength=len(texts)) > 0, share, 1.0)
+        (weight_of, pairs), shares = self._lookups, np.ones(len(texts))
+        for row, (text, label) in enumerate(zip(texts, classes.tolist(), strict=True)):
+            words, total, unfamiliar = words_in(text), 0.0, 0.0
+            for word in map(word_hash, words):
+                total += (weight := weight_of.get(word, self.unseen_weight_))
+                unfamiliar += 0.0 if word + label in pairs else weight
+            # A text with no words is as unfamiliar as can be.
+            if words:
+                shares[row] = unfamiliar / max(total, 1e-300)
+        return shares
+
+    @cached_property
+    def _lookups(self) -> tuple[dict[int, float], frozenset[int]]:
+        """For one message, a search of the arrays would take several times as long."""
+        return dict(zip(self.words_.tolist(), self.weights_.tolist(), strict=True)), frozenset(self.pairs_.tolist())
 
 
 def words_in(text: str) -> list[str]:

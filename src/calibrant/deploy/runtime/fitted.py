@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from calibrant.arrays import Floats
+from calibrant.arrays import Floats, float64
 from calibrant.calibrators import TopLabelCalibrator
 from calibrant.catalogue import load_method
 from calibrant.certificate import Evidence
@@ -41,15 +41,16 @@ class Scorer:
         """A message for which the classifier was down has a confidence of 0."""
         # Without a reference encoder, a method that wants one was fitted on the classifier's own embeddings.
         columns = {REFERENCE: columns.get("embeddings"), **columns}
-        logits = np.asarray(columns["logits"], np.float64)
+        logits = float64(columns["logits"])
         measured = [each.measure(columns.__getitem__) for each in self.signals]
         signals = np.column_stack([np.empty((len(logits), 0)), *(each.values for each in measured)])
         unreadable = np.zeros(len(logits), bool)
-        if self.training_texts and "unreadable" in columns:
+        if self.training_texts and np.any(columns.get("unreadable", False)):
             unreadable = self.training_texts.unreadable(columns["unreadable"], columns["texts"])
         evidence = Evidence.of(self.calibrator, logits, signals, unreadable)
-        down = np.array([bool(cause) for cause in columns.get(DOWN, [""] * len(logits))], bool)
-        evidence = replace(evidence, confidence=np.where(down, 0.0, evidence.confidence), down=down)
+        if DOWN in columns:
+            down = np.array([bool(cause) for cause in columns[DOWN]], bool)
+            evidence = replace(evidence, confidence=np.where(down, 0.0, evidence.confidence), down=down)
         return Scored(evidence, logits, signals, measured)
 
 

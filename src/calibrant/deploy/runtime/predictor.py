@@ -296,7 +296,7 @@ class Predictor:
         measured += [each.measure(columns.__getitem__) for each in self._signals_for(columns)[len(measured) :]]
         causes = [str(cause) if cause else None for cause in columns.get(DOWN, [""] * len(logits))]
         decisions = rule.decide(evidence).tolist() if rule else [None] * len(logits)
-        options = self._options(evidence, logits, signals)
+        options = self._options(evidence, logits, signals) if "clarify" in decisions else {}
         near = next((each for each in measured if each.nearest is not None), None)
         nearest = [()] * len(logits) if near is None or near.nearest is None else near.nearest.tolist()
         return [

@@ -21,9 +21,9 @@ _CONTRIB = "com.microsoft"
 
 
 class _Product(NamedTuple):
-    """A node that computes states @ weight + bias."""
+    """`result` is states @ weight + bias."""
 
-    node: ir.Node
+    result: ir.Value
     states: ir.Value
     weight: Floats
     bias: ir.Value | None
@@ -34,7 +34,8 @@ def quantise(model: ir.Model, run: Callable[[ir.Model], Iterable[Mapping[str, An
     graph, body = model.graph, _body(model.graph)
     products = [product for node in body if (product := _as_product(node))]
     inputs = list(dict.fromkeys(product.states for product in products))
-    for states, peaks in zip(inputs, _peaks(model, inputs, run), strict=True):
+    # From the end, since one product's result may be the next one's states.
+    for states, peaks in zip(inputs[::-1], _peaks(model, inputs, run)[::-1], strict=True):
         # A channel that was quiet on these texts must not be blown up on others.
         divisors = np.sqrt(np.maximum(peaks, max(float(np.median(peaks)), 1e-6)))
         evened = _add(graph, "Mul", states, (1 / divisors).astype(np.float32))
@@ -43,7 +44,7 @@ def quantise(model: ir.Model, run: Callable[[ir.Model], Iterable[Mapping[str, An
             result = _add(
                 graph, "DynamicQuantizeMatMul", evened, weight, scales[0], None, product.bias, domain=_CONTRIB
             )
-            product.node.outputs[0].replace_all_uses_with(result)
+            product.result.replace_all_uses_with(result)
     _quantise_vocabulary(graph, body)
     graph.opset_imports[_CONTRIB] = 1
     ir.passes.Sequential(TopologicalSortPass(), RemoveUnusedNodesPass(), NameFixPass())(model)
@@ -66,7 +67,18 @@ def _as_product(node: ir.Node) -> _Product | None:
         return None
     states, _, bias, *_ = (*node.inputs, None)
     assert states is not None
-    return _Product(node, states, weight.T if settings.get("transB") else weight, bias)
+    product = _Product(node.outputs[0], states, weight.T if settings.get("transB") else weight, bias)
+    return product if bias is not None else _with_bias(product)
+
+
+def _with_bias(product: _Product) -> _Product:
+    """torch adds a layer's bias in a node of its own, and those cost a short text a tenth of its time."""
+    users = list(product.result.consumers())
+    if len(users) == 1 and users[0].op_type == "Add":
+        for bias in filter(None, users[0].inputs):
+            if bias.const_value is not None and tuple(bias.const_value.shape) == product.weight.shape[1:]:
+                return product._replace(result=users[0].outputs[0], bias=bias)
+    return product
 
 
 def _matrix(value: ir.Value | None) -> Floats | None:

@@ -6,6 +6,7 @@ Each text runs by itself and unpadded, so that int8's scales, and with them its 
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 from weakref import WeakSet
@@ -61,14 +62,18 @@ class OnnxModel(Model):
         return tokenise(self._tokenizer, examples, self._max_length, self._prefix)
 
     def chunks(self, examples: Sequence[Example], on_rows: Callable[[int], None]) -> Iterator[Columns]:
-        def run(distinct: list[Example]) -> Columns:
-            columns = self._graph.columns(texts := self.tokenise(distinct))
-            if "logits" in columns:
-                columns |= describe_tokens(self._tokenizer, self._max_length, bool(self._prefix), distinct, texts)
-            on_rows(len(distinct))
-            return columns
+        return in_chunks(examples, partial(self._run, on_rows), on_rows)
 
-        return in_chunks(examples, run, on_rows)
+    def outputs(self, examples: Sequence[Example], on_rows: Callable[[int], None] = lambda rows: None) -> Columns:
+        # One message has no repeats to find, and no chunks to join.
+        return self._run(on_rows, examples) if len(examples) == 1 else super().outputs(examples, on_rows)
+
+    def _run(self, on_rows: Callable[[int], None], examples: Sequence[Example]) -> Columns:
+        columns = self._graph.columns(texts := self.tokenise(examples))
+        if "logits" in columns:
+            columns |= describe_tokens(self._tokenizer, self._max_length, bool(self._prefix), examples, texts)
+        on_rows(len(examples))
+        return columns
 
     def save_probes(self, folder: Path, embeddings: Floats, tolerance: float) -> None:
         """Keeps the `embeddings` of `SHORT_PROBES`, and the relative gap that another machine may show."""
@@ -100,7 +105,8 @@ class Graph:
         return dict(zip(self._outputs, found, strict=True))
 
     def columns(self, texts: Sequence[Tokens]) -> Columns:
-        rows = list(map(self.run, texts))
+        if len(rows := list(map(self.run, texts))) == 1:
+            return rows[0]
         return {name: np.concatenate([row[name] for row in rows]) for name in self._outputs}
 
     def _start(self) -> Any:
