@@ -29,6 +29,8 @@ _STAGES = {
     "short_job": "pipelines",
     "short_commands": "pipelines",
     "growth": "pipelines",
+    "shared_encoder": "once",
+    "many_classes": "once",
     "sweep": "pipelines",
 }
 _SLOW = ("precision", "recall", "wide_recall", "serving", "shipping", "hosting", "grid", "growth")
