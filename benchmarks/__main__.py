@@ -33,7 +33,7 @@ _STAGES = {
     "many_classes": "once",
     "sweep": "pipelines",
 }
-_SLOW = ("precision", "recall", "wide_recall", "serving", "shipping", "hosting", "grid", "growth")
+_SLOW = ("precision", "recall", "wide_recall", "serving", "shipping", "latency", "hosting", "grid", "growth")
 
 
 def main() -> None:

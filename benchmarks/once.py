@@ -15,7 +15,7 @@ from calibrant.data.corpus import concatenate
 
 
 def shared_encoder(setting: Setting) -> Iterator[Line]:
-    """The default methods and noise, each side on a new store."""
+    """The default methods, each side on a new store."""
     rows = 500 if setting.quick else 2000
     stage, peer = f"A head with the same reference encoder, on {rows:,} rows", f"The same at {RELEASE}"
     if (released := unpack_release(setting.scratch)) is None:
