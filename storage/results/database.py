@@ -27,7 +27,8 @@ _VIEW = r"(?m)^(CREATE OR REPLACE VIEW \S+) AS"
 _SETTING_TYPES: dict[str, set[type]] = {"BIGINT": {int}, "DOUBLE": {int, float}, "BOOLEAN": {bool}}
 _LEFT_OUT = "is damaged, and its rows are left out; restore it from a backup, or run its suite again"
 _CURRENT_KEYS = """
-SELECT cell FROM cells UNION SELECT fingerprint FROM stored.row_sets WHERE run_id IN (SELECT run_id FROM latest_runs)"""
+SELECT cell FROM cells
+UNION SELECT unnest([fingerprint, slices]) FROM stored.row_sets WHERE run_id IN (SELECT run_id FROM latest_runs)"""
 _FORGET_LATER_RUNS = """
 DELETE FROM stored.runs later USING stored.runs own
 WHERE own.run_id = ? AND later.suite = own.suite AND later.started_at > own.started_at"""
