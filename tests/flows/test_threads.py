@@ -65,6 +65,7 @@ print(json.dumps([counts, spins]))
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(os.cpu_count() < 2, reason="two threads never spin on one core")
 def test_a_steps_threads_spin_only_on_an_idle_machine_and_none_are_left_behind(tmp_path):
     printed = subprocess.check_output(
         [sys.executable, "-c", COUNT_THREADS, tmp_path], env=os.environ | {"OMP_NUM_THREADS": "2"}
