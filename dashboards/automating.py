@@ -24,7 +24,7 @@ def intents(make: BlockMaker) -> Iterator[Block]:
     none = "This needs a certificate. If the model has one, its suite's next run adds this, and trains nothing again."
     yield make.words(About("safe-intents", "", PER_MODEL, "", none), _VERDICTS, _headline)
     explanation = (
-        "By the intent that was answered, on the certifying rows of the certificate above. An intent is safe if "
+        "By the intent that was answered, on the rows of the certificate under Thresholds. An intent is safe if "
         "its own accepted messages pass the exact test, allowing for the number of intents. The error is weighted to "
         "any stated share out of scope, and the counts are not. A number of labels is an estimate for the whole sample."
     )

@@ -68,12 +68,13 @@ def _verdict(store: str, waiting: dict[tuple[str, str, str], str | None], rows: 
     best = rows[0]
     if best["verdict"] is None:
         yield Paragraph("This run has not compared its classifiers.", "trouble")
-        yield Paragraph("The suite's next run will, and trains nothing that it has. This compares them now:")
+        yield Paragraph("This command compares them, or says why it cannot. Running the suite again does too.")
         options = {"store": store, "dataset": best["dataset"], "method": "best"}
         yield Paragraph(command_line("thresholds", best["run_id"], **options), "command")
         return
     if not best["to_ship"]:
         yield Paragraph(best["verdict"], "trouble")
+        yield Paragraph("Choose a model, and its answer on traffic says what a certificate would take.")
     elif best["is_worse"]:
         yield Paragraph(f"{best['classifier']} accepts the most, but it is worse than the baseline.", "trouble")
         yield Paragraph("Find what changed before you ship it. Choose it as the model to see what it lost.")
