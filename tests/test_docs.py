@@ -40,6 +40,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*
 # Commands that stay up, take hours, or need a suite or labels that their page only describes.
 # Servers, long runs, and what needs a reader's own files, labels or run.
 NOT_RUN = re.compile(
+    r"study\.yaml|main.table|run --name travel |"  # The study's test and the README's run these.
     r"calibrant (ui|serve|host|baseline|run paper|thresholds shop)|--model small|--labels"
     r"|week-9/|agent\.zip|cloudwatch\.json|chats\.jsonl|from-gpu-2|--split-seed| described |--model (combined|team)"
 )
@@ -80,6 +81,7 @@ def test_every_command_of_the_manual_has_real_flags(page):
 def test_every_suite_of_the_manual_is_valid(page, tmp_path):
     for folder in ("my-classifier", "my-setfit"):
         (tmp_path / folder).mkdir()
+    shutil.copy(ROOT / "examples/study/mine.py", tmp_path)
     for _, text in blocks(page, "yaml"):
         assert parse_suite({"name": "s", "datasets": ["travel"]} | YAML(typ="safe").load(text), tmp_path, page).models
 
@@ -116,14 +118,14 @@ def test_the_readme_runs_as_written(clone, tmp_path):
 
 
 def test_the_study_of_the_manual_is_the_example():
-    assert blocks("study.md", "yaml")[0][1] in (ROOT / "examples/study/study.yaml").read_text()
+    assert blocks("suites.md", "yaml")[0][1] in (ROOT / "examples/study/study.yaml").read_text()
 
 
 @pytest.mark.slow
 def test_the_study_runs_as_written_and_its_tables_compile(clone, compile_latex, tmp_path):
-    run, queries = (clone("sh", code) for _, code in blocks("study.md", "sh"))
+    run, queries = (clone("sh", code) for _, code in blocks("suites.md", "sh")[:2])
     assert "top2_ece" in run and "too few datasets" in queries
-    for name in re.findall(r"paper/[\w-]+\.\w+", (ROOT / "docs/study.md").read_text()):
+    for name in re.findall(r"paper/[\w-]+\.\w+", (ROOT / "docs/suites.md").read_text()):
         assert (tmp_path / name).is_file()
     assert "| top2_ece ↓ | Shrink |" in (tmp_path / "paper/main-table_study_minilm_test.md").read_text()
     compile_latex(sorted(tmp_path.glob("paper/*.tex")))
@@ -222,7 +224,7 @@ def run_the_other_pages(clone, folder):
         (folder / f"{name}.csv").symlink_to(ROOT / f"examples/{example}.csv")
     shutil.rmtree(folder / "bot")
     for page in sorted(
-        set(ROOT.glob("docs/*.md")) - {ROOT / f"docs/{name}.md" for name in ("walkthrough", "plugins", "study")}
+        set(ROOT.glob("docs/*.md")) - {ROOT / f"docs/{name}.md" for name in ("walkthrough", "plugins")}
     ):
         for line in (shlex.join(["calibrant", *each]) for each in commands(page)):
             if not NOT_RUN.search(line):
