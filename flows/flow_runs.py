@@ -14,7 +14,15 @@ from prefect.exceptions import CancelledRun, FailedRun, ObjectNotFound, PrefectE
 from prefect.states import Cancelled, Failed
 
 from calibrant._environment import keep_libraries_quiet
-from calibrant.errors import CancelledError, InputError, RunError, describe_failure, one_line, without_secrets
+from calibrant.errors import (
+    CancelledError,
+    InputError,
+    RunError,
+    UnavailableError,
+    describe_failure,
+    one_line,
+    without_secrets,
+)
 from calibrant.storage.store import Store
 from calibrant.tasks.prefect_tasks import failed_state
 
@@ -34,7 +42,7 @@ def about_parameters() -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise _ParameterError(without_secrets(str(error))) from error
+        raise _ParameterError(str(error)) from error
 
 
 def raise_if_cancelled() -> None:
@@ -104,8 +112,8 @@ def state_after(error: Exception, store: Store) -> State[Any]:
     """How a flow run that `error` ended shows in Prefect."""
     if isinstance(error, CancelledError):
         return Cancelled(message="Cancelled in Prefect")
-    if isinstance(error, _ParameterError):
-        return Failed(name="Refused", message=str(error))
+    if isinstance(error, _ParameterError | UnavailableError):
+        return Failed(name="Refused", message=without_secrets(str(error)))
     return failed_state(error, store)
 
 

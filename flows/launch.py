@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import cache, partial
 from importlib import import_module
@@ -17,6 +18,7 @@ from calibrant.hashing import key_of
 from calibrant.models.recipe import Precision
 from calibrant.storage.files import write_whole
 from calibrant.storage.results.database_file import refresh_database
+from calibrant.storage.results.tables import create_tables
 from calibrant.storage.store import Store
 
 if TYPE_CHECKING:
@@ -51,7 +53,7 @@ def run_suite(
         @cache
         def server() -> PrefectServer:
             """The first call starts it. It boots while the run is planned."""
-            return stack.enter_context(prefect_session(store))
+            return _start_server(stack, store)
 
         # Planned outside the flow, so that bad input never becomes a run.
         plan, last_device = None, None if dask else _last_device(store)
@@ -100,7 +102,7 @@ def _run_in_prefect(
     from calibrant.flows.run.flow_run import FlowRun, final_state
 
     store, name = runner.store, plan.suite.name
-    _wait_for(server, store)
+    _wait_for(server)
     password = f" (its password is in {password_file(store)})" if server.is_own else ""
     listener.launched(name, plan.device, server.url + password)
     try:
@@ -112,10 +114,17 @@ def _run_in_prefect(
         raise
 
 
-def _wait_for(server: PrefectServer, store: Store) -> None:
-    """While it boots, this does what would otherwise be done later."""
+def _start_server(stack: ExitStack, store: Store) -> PrefectServer:
+    server = stack.enter_context(prefect_session(store))
+    # A new store's views take DuckDB a second, beside our imports. Whatever fails here is met again by the run.
+    create_tables(store)
+    stack.enter_context(ThreadPoolExecutor(1)).submit(refresh_database, store)
+    return server
+
+
+def _wait_for(server: PrefectServer) -> None:
+    """While it boots, this imports what the run's end needs."""
     if server.is_own:
-        refresh_database(store)
         # MLflow is only a mirror, whatever it raises.
         with suppress(Exception):
             import_module("mlflow.store.tracking.sqlalchemy_store")
@@ -147,10 +156,10 @@ def run_monitor(export: "MonitoredExport", options: "MonitorOptions", store: Sto
             reading = stack.enter_context(read_pass(export, options, store, may_score=False))
         if reading and not reading.has_news:
             return reading.finish(lambda _: None)
-        server = stack.enter_context(prefect_session(store))
+        server = _start_server(stack, store)
         from calibrant.flows.flow_runs import run_as_flow
         from calibrant.flows.monitor import FLOW_NAME, final_state, finish_pass, logged_pass
 
-        _wait_for(server, store)
+        _wait_for(server)
         work = partial(finish_pass, reading, store) if reading else partial(logged_pass, export, options, store)
         return run_as_flow(FLOW_NAME, export.folder.name, store, work, final_state)

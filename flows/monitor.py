@@ -9,7 +9,7 @@ from prefect.artifacts import create_table_artifact
 from prefect.events import emit_event
 from prefect.states import Completed, Failed
 
-from calibrant.flows.flow_runs import state_after, worker_path, worker_store
+from calibrant.flows.flow_runs import about_parameters, state_after, worker_path, worker_store
 from calibrant.flows.monitor_pass import Findings, MonitorOptions, Reading, read_pass
 from calibrant.monitoring.logs import LogFormat
 from calibrant.monitoring.verdicts import ALARM, UNJUDGED, without_words
@@ -82,10 +82,10 @@ def monitor(
         settings = map(_typed, (predicted, score, encoding, where, since))
         form = LogFormat(_typed(time), _typed(timezone) or "UTC", _typed(time_format), columns, *settings)
         labelled = worker_path("`labels`", str(labels)) if _typed(labels) else None
-        options = MonitorOptions(worker_path("`logs`", logs), form, every, _typed(source), labelled, no_texts=no_texts)
-        return final_state(
-            logged_pass(MonitoredExport(worker_path("`export`", export), _typed(model)), options, opened)
-        )
+        with about_parameters():
+            options = MonitorOptions(worker_path("`logs`", logs), form, every, _typed(source), labelled, None, no_texts)
+            monitored = MonitoredExport(worker_path("`export`", export), _typed(model))
+        return final_state(logged_pass(monitored, options, opened))
     except Exception as error:  # Prefect would log whatever is raised
         return state_after(error, opened)
 

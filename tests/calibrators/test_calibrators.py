@@ -13,6 +13,7 @@ from scipy.optimize import approx_fprime
 from scipy.special import log_softmax
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
+from sklearn.utils.validation import check_is_fitted
 
 from calibrant import calibrators, metrics
 from calibrant.calibrators import Calibrator, Dac, DacPlus, TemperatureScaling, TopLabelCalibrator
@@ -28,6 +29,16 @@ INDEX = NearestNeighbours(normalize=False).fit(simulate(0, 600)["embeddings"])
 def rows(seed, inside=600, outside=200, **options):
     drawn = simulate(seed, inside, outside, **options)
     return drawn["logits"], drawn["labels"], INDEX.measure(drawn["embeddings"])
+
+
+def test_settings_are_changed_and_shown_as_in_scikit_learn():
+    original = METHODS.get("dac")()
+    changed = clone(original).set_params(grid_end=3)
+    assert changed.get_params() == original.get_params() | {"grid_end": 3} and "grid_end=3" in repr(changed)
+    with pytest.raises(ValueError, match="Invalid parameter 'ends'"):
+        changed.set_params(ends=3)
+    with pytest.raises(NotFittedError):
+        check_is_fitted(changed)
 
 
 @pytest.mark.parametrize("name", METHODS.names())
