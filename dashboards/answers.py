@@ -126,7 +126,11 @@ def _method(cells: list[Row]) -> Iterator[Paragraph]:
     rivals = (cell for cell in cells if cell["training"] == best["training"] and cell is not best)
     level = [cell["series"] for cell in rivals if cell["clearly_behind"] is False]
     score = f"It has the lowest Brier score on held-out validation rows, {percent(best['validation_brier'])}%."
-    if any(cell["training"] != best["training"] for cell in cells):
+    if len(cells) == 1:
+        score = (
+            f"It is the suite's only one. Its Brier score on validation rows is {percent(best['validation_brier'])}%."
+        )
+    elif any(cell["training"] != best["training"] for cell in cells):
         score += " That is among its own variant's methods. Among the model's variants, wrong answers count too."
     yield Paragraph(f"Use {best['series']}.", "headline")
     yield Paragraph(score + (f" Within chance of it: {', '.join(level)}." if level else ""))

@@ -82,7 +82,9 @@ def _looks(rows: list[Row]) -> dict[str, Vega]:
     # An option in brackets does not make another method.
     methods = {row["series"]: row.get("method", row["series"]).partition("(")[0] for row in rows}
     variants = {series: series.removeprefix(method) for series, method in methods.items()}
-    order, spare = [*dict.fromkeys([*COLOURS, *sorted(methods.values())])], cycle(_SPARE)
+    order = [*dict.fromkeys([*COLOURS, *sorted(methods.values())])]
+    # Series that are no methods, such as classifiers, may have the methods' colours, which are furthest apart.
+    spare = cycle(_SPARE if "method" in rows[0] else [COLOURS["dac"], COLOURS["ts"], *[*COLOURS.values()][4:], *_SPARE])
     colours = {method: COLOURS.get(method) or next(spare) for method in order}
     numbers = {variant: number for number, variant in enumerate(sorted({*variants.values()}))}
     looks = {}

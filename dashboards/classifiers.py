@@ -52,6 +52,8 @@ def classifiers(make: BlockMaker) -> Iterator[Block]:
     about = About("accepted-by-error", "Accepted against error", _PER_DATASET, explanation)
     yield make.chart(about, _POINTS, charts.classifiers())
 
+
+def side_by_side(make: BlockMaker) -> Iterator[Block]:
     cells: Cells = {"Classifier": "classifier", "Method": "series", "Accuracy %": in_percent("accuracy")}
     for row in make.fetch("SELECT DISTINCT max_error FROM side_by_side WHERE certified ORDER BY max_error"):
         cells[f"Accepted % within {100 * row['max_error']:g}% errors"] = partial(_accepted, row["max_error"])

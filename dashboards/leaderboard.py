@@ -47,7 +47,8 @@ _TRAININGS = {
 
 _FIGURES = f"""(SELECT * REPLACE ({METRIC} AS metric),
         (run_id, dataset, eval_set) IN (SELECT (run_id, dataset, row_set) FROM row_sets WHERE noise IS NOT NULL)
-            AS is_noise
+            AS is_noise,
+        if(count(*) OVER (PARTITION BY {KEYS}, eval_set, metric) > 1, rank, NULL) AS rank_among_rivals
  FROM leaderboard)"""
 
 
@@ -69,11 +70,14 @@ ORDER BY eval_set = 'out_of_scope', eval_set = 'test', eval_set <> 'traffic', ev
 def _rankings(rows: list[Row]) -> Iterator[Paragraph]:
     for name in dict.fromkeys(row["eval_set"] for row in rows):
         best, *others = (row for row in rows if row["eval_set"] == name)
+        series, value = best["series"], percent(best["value"])
         if name == "out_of_scope":
-            wins = f"{best['series']} is best at spotting out-of-scope text, with an AUROC of {percent(best['value'])}%"
+            wins = (
+                f"{series} {'is best at spotting' if others else 'spots'} out-of-scope text, with an AUROC of {value}%"
+            )
         else:
             setting = _LONG_NAMES.get(name, f"the shift {name}")
-            wins = f"On {setting}, {best['series']} has the lowest Brier score, {percent(best['value'])}%"
+            wins = f"On {setting}, {series} has {'the lowest Brier score,' if others else 'a Brier score of'} {value}%"
             if plain := next((row for row in others if row["method"] == "uncalibrated"), None):
                 wins += f", against {percent(plain['value'])}% with no calibration"
         yield Paragraph(f"{wins}{missing_seeds(best)}.{_lead(others[0]) if others else ''}")
@@ -89,7 +93,7 @@ def _lead(second: Row) -> str:
 
 def _overview(make: BlockMaker) -> Block:
     sql = f"""SELECT {KEYS}, series, l.training, l.method, validation_brier, min(seeds) AS seeds, seeds_planned,
-       list({{'metric': metric, 'eval_set': eval_set, 'value': value, 'rank': rank}}
+       list({{'metric': metric, 'eval_set': eval_set, 'value': value, 'rank': rank_among_rivals}}
             ORDER BY metric, eval_set) AS figures
 FROM {_FIGURES} l LEFT JOIN featured_cells USING ({KEYS}, series)
 WHERE NOT is_noise
@@ -104,10 +108,9 @@ ORDER BY l.method <> 'uncalibrated', series"""
     cells |= {"AUROC ↑": _figure("auroc", "out_of_scope"), "What it is": _described}
     explanation = (
         "Percent. The lowest Brier score on validation rows is chosen, and that column is always the lowest seed's. "
-        "ECE is the average gap between confidence and accuracy. "
-        "AUROC is how well out-of-scope text is told apart, where 50 is guessing. “Tie” means level with the "
-        "best, within chance. Brackets after a method hold its variant: the training, the distance, or the OOD source, "
-        "whose rows stood for out-of-scope text in its fit."
+        "ECE is the average gap between confidence and accuracy. AUROC is how well out-of-scope text is told apart, "
+        "where 50 is guessing. “Tie” means level with the best, within chance. Brackets after a method hold its "
+        "variant: the training, the distance, or the OOD source, whose rows stood for out-of-scope text in its fit."
     )
     return make.table(About("overview", "At a glance", PER_MODEL, explanation, seeds="mean"), sql, cells)
 
@@ -143,7 +146,7 @@ ORDER BY eval_set <> 'test', eval_set <> 'traffic', is_noise, eval_set, series""
 
 
 def _of_one_shift(make: BlockMaker) -> Block:
-    figure = "any_value({'value': value, 'low': low, 'high': high, 'rank': rank})"
+    figure = "any_value({'value': value, 'low': low, 'high': high, 'rank': rank_among_rivals})"
     # Numbered, since a user's metric may have any name.
     metrics = {f"figure_{number}": name for number, name in enumerate(make.added_metrics)}
     metrics, headings = {name: name for name in METRICS} | metrics, METRICS | make.added_metrics

@@ -27,6 +27,7 @@ _RUNS_PAGE = {
     "Which classifier?": classifiers.classifiers,
     "Is it as good for everyone?": slices.answer,
     "Answers": answers.answers,
+    "Side by side": classifiers.side_by_side,
     "Thresholds": answers.thresholds,
     "Slices": slices.slices,
     "Which intents are safe?": automating.intents,

@@ -87,7 +87,8 @@ def test_the_first_screen_says_what_thresholds_says_and_its_command_ships_that(o
 
 def test_the_figures_have_the_picture_and_the_table(shop, tmp_path):
     report = build_report(Store(shop / "store"), "shop")
-    report.pages[0].sections[:] = [each for each in report.pages[0].sections if each.title == "Which classifier?"]
+    titles = "Which classifier?", "Side by side"
+    report.pages[0].sections[:] = [each for each in report.pages[0].sections if each.title in titles]
     assert write_figures(tmp_path, report) == 4
     assert (tmp_path / "accepted-by-error_shop_bot.png").read_bytes()[:4] == b"\x89PNG"
     assert "steady against erratic" in (tmp_path / "classifiers_shop_bot.md").read_text()

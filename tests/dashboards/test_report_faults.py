@@ -293,6 +293,7 @@ def test_each_block_says_which_seeds_it_shows(report):
         assert re.search(r"it accepts [\d.]+% for seed 1\.", page.inner_text("#thousand"))
         choose(page, "suite", "ties")
         assert "seed" not in "".join(page.locator(".scope:visible").all_inner_texts())
+        assert "only one" in page.inner_text("#choice") and "best" not in page.inner_text("#overview table")
         assert len(rows_of(page, "classes")) == 6 and "3 more intents are also 90.0%" in page.inner_text("#classes")
 
 
@@ -322,6 +323,12 @@ def test_the_papers_table_follows_the_model_and_equal_methods_are_both_named(rep
         page.hover("#noise .plot")
         assert page.inner_text("#noise .readout").startswith("dac and ts\n")
         assert "dac and ts have the same figures" in page.inner_text("#noise")
+
+
+def test_the_first_screen_has_the_classifier_to_ship_and_then_the_answers(report):
+    with report("#suite=grid", viewport={"width": 1280, "height": 900}) as page:
+        assert sections(page)[:2] == ["Which classifier?", "Answers"]
+        assert page.locator("#thousand .headline").bounding_box()["y"] < 850
 
 
 def test_a_vendor_gets_no_researchers_sections_and_a_cascade_fits_a_phone(report, store):
