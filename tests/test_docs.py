@@ -41,7 +41,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*
 # Servers, long runs, and what needs a reader's own files, labels or run.
 NOT_RUN = re.compile(
     r"study\.yaml|main.table|run --name travel |"  # The study's test and the README's run these.
-    r"calibrant (ui|serve|host|baseline|run paper|thresholds shop)|--model small|--labels"
+    r"calibrant (ui|serve|host|baseline|run paper|thresholds shop|check shop)|--labels"
     r"|week-9/|agent\.zip|cloudwatch\.json|chats\.jsonl|from-gpu-2|--split-seed| described |--model (combined|team)"
 )
 
@@ -172,7 +172,7 @@ def test_the_walkthrough_and_the_examples_that_build_on_it(clone, tiny_model, tm
             wait_until(lambda: process.poll() is not None or answers(f"http://127.0.0.1:{port}/health"))
             return process
 
-        for language, code in blocks("walkthrough.md"):
+        for language, code in blocks("walkthrough.md", "sh|python"):
             if code.startswith("calibrant host"):
                 for earlier in hosts:
                     earlier.terminate()
@@ -188,7 +188,7 @@ def test_the_walkthrough_and_the_examples_that_build_on_it(clone, tiny_model, tm
             printed.append(clone(language, code, code.startswith("calibrant monitor")))
             if "--to-label" in code:
                 fill_in(tmp_path / "new", truth)
-    *_, from_python, from_host, from_mlflow, alarm, _, _, _, from_vendor, watched = printed
+    *_, from_python, from_host, from_mlflow, alarm, _, _ = printed
     for (answer,) in (json.loads(from_host)["answers"], json.loads(from_mlflow)["predictions"]):
         assert from_python.split() == [answer["decision"], "cancel", str(answer["confidence"]), "cancel"]
     with (tmp_path / "decisions.csv").open(encoding="utf-8-sig") as file:
@@ -210,26 +210,31 @@ def test_the_walkthrough_and_the_examples_that_build_on_it(clone, tiny_model, tm
     )
     assert logged == {old.id: len(truth) + 1, new.id: len(truth)}
 
-    assert re.findall(r"(?m)^2026-W\d+ +600 +(\w+)", watched) == ["ok", "ok", "alarm", "alarm"]
-    assert from_vendor.split()[0] in ("reject", "clarify")
+    *_, from_vendor = [clone(*block) for block in blocks("vendor.md", "sh|python")]
+    assert [line.split()[0] == "accept" for line in from_vendor.splitlines()] == [True, False]
     # The other pages take `tickets` to be the first run's classifier.
     clone(*blocks("walkthrough.md")[0])
     run_the_other_pages(clone, tmp_path)
 
 
 def run_the_other_pages(clone, folder):
-    """They use the walkthrough's runs and exports, the examples' tables, and the arrays of some model's outputs."""
+    """They use the runs and exports so far, the examples' tables, and the arrays of some model's outputs."""
     np.savez(folder / "outputs.npz", **saved_arrays())
     for name, example in {"train": "train", "answers": "answers", "traffic": "answers", "messages": "train"}.items():
         (folder / f"{name}.csv").symlink_to(ROOT / f"examples/{example}.csv")
-    shutil.rmtree(folder / "bot")
     for page in sorted(
-        set(ROOT.glob("docs/*.md")) - {ROOT / f"docs/{name}.md" for name in ("walkthrough", "plugins")}
+        set(ROOT.glob("docs/*.md")) - {ROOT / f"docs/{name}.md" for name in ("walkthrough", "vendor", "plugins")}
     ):
         for line in (shlex.join(["calibrant", *each]) for each in commands(page)):
             if not NOT_RUN.search(line):
+                if "--out bot " in f"{line} ":
+                    shutil.rmtree(folder / "bot")
                 # `plan` reads and checks all that `run` does, and trains nothing.
-                clone("sh", line.replace("calibrant run", "calibrant plan"), line.startswith("calibrant monitor"))
+                said = clone(
+                    "sh", line.replace("calibrant run", "calibrant plan"), line.startswith("calibrant monitor")
+                )
+                if line == "calibrant monitor travel-bot examples/logs":
+                    assert re.findall(r"(?m)^2026-W\d+ +600 +(\w+)", said) == ["ok", "ok", "alarm", "alarm"]
         # The cascade has a test of its own.
         if examples := [code for _, code in blocks(page, "python") if 'load("team")' not in code]:
             clone("python", "\n".join(["import numpy; globals().update(numpy.load('outputs.npz'))", *examples]))

@@ -70,7 +70,7 @@ class IntentBound:
 
 @dataclass(frozen=True)
 class Certificate:
-    """When to accept, clarify or reject. docs/certificates.md describes every field.
+    """When to accept, clarify or reject. `--format json`, the SQL views and `calibrant.json` have the same fields.
 
     If `certified`, then with `confidence` at most `max_error` of the accepted messages are wrong or out of scope.
     Otherwise `accept_at` is None, or a threshold about which nothing is promised. Each of `intents` has a threshold of
@@ -78,38 +78,56 @@ class Certificate:
     """
 
     certified: bool
+    # "Any answer" accepts all but refusals. 2 is "no answer": every answered label has a bound of its own.
     accept_at: float | None
     reject_below: float
+    # What would help.
     advice: str | None = None
     max_error: float | None = None
     # None where the bound assumes no share, and no label has shown one.
     oos_rate: float | None = 0.0
     # That the bounds hold. It is no message's confidence.
     confidence: float = 0.95
+    # The limit on `reject_bound`.
     max_reject: float = 0.02
+    # The errors among the accepted test rows. Test figures are weighted to `oos_rate`. On a sample of traffic they
+    # are those of the certifying rows.
     test_error: float | None = None
     test_accepted: float | None = None
     test_clarified: float | None = None
     test_rejected: float | None = None
+    # The share of the in-scope test rows that is rejected.
     test_rejected_in_scope: float | None = None
+    # False if `test_error` is over the bound, though by no more than chance. None on a sample of traffic.
     held_on_test: bool | None = None
+    # The test rows' own share out of scope, and their error without any weighting.
     observed_oos_rate: float | None = None
     observed_error: float | None = None
+    # About how many labelled rows to add to your files, if there are too few.
     labels_needed: int | None = None
+    # With `confidence`, at most this share of the in-scope messages is rejected.
     reject_bound: float | None = None
+    # Whether the rows are a sample of traffic, so that the bounds are on messages and not on distinct texts.
     on_traffic: bool = False
+    # Whether an unaccepted message is rejected when its chance of being in scope is under `out_of_scope_below`.
     checks_scope: bool = False
+    # The chance from which a label is offered, and how often the options then held the right label.
     option_at: float | None = None
     options_rate: float | None = None
     out_of_scope_below: float = PROBABLY_IN_SCOPE
+    # Whether the classifier's own refusals are rejected.
     rejects_refusals: bool = True
+    # Whether a text that the tokenizer cannot read is kept from being accepted.
     checks_reading: bool = False
+    # Whether the rows' owner gave `--vouch`.
     vouched: bool = False
+    # The certifying rows, the accepted ones, the wrong ones among those, and those that the tokenizer cannot read.
     n_certifying: int | None = None
     n_accepted: int | None = None
     n_wrong: int | None = None
     n_unreadable: int | None = None
     intents: tuple[IntentBound, ...] = ()
+    # The groups among the certifying rows, with `--group`.
     n_groups: int | None = None
     # It is a line of the table of errors, and has only a part of the risk.
     picked: bool = False

@@ -35,7 +35,7 @@ def certify(
     encoding: str | None = None,
     model: Location | None = None,
 ) -> "Certification":
-    """With `logs`, draws a round of rows to label. Without, certifies from their `labels`. docs/certify.md has more.
+    """With `logs`, draws a round of rows to label. Without, certifies from their `labels`. docs/monitor.md has more.
 
     Args:
         export: A folder that `export` or `certify` wrote. `model` is as for `load`.
