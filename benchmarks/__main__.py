@@ -31,6 +31,7 @@ _STAGES = {
     "growth": "pipelines",
     "shared_encoder": "once",
     "many_classes": "once",
+    "many_classes_embedded": "once",
     "sweep": "pipelines",
 }
 _SLOW = ("precision", "recall", "wide_recall", "serving", "shipping", "latency", "hosting", "grid", "growth")

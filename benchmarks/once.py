@@ -31,20 +31,23 @@ def shared_encoder(setting: Setting) -> Iterator[Line]:
 
 
 def many_classes(setting: Setting) -> Iterator[Line]:
+    yield _many_classes(setting, "by their scores alone", None)
+
+
+def many_classes_embedded(setting: Setting) -> Iterator[Line]:
+    yield _many_classes(setting, "with the default reference encoder", MINILM)
+
+
+def _many_classes(setting: Setting, how: str, encoder: str | None) -> Line:
     """The memory is that of the command and its Prefect server together."""
     rows, classes = (2000, 500) if setting.quick else (20_000, 5000)
     right = _write_answers(table := setting.scratch / "answers.csv", setting, rows, classes)
-    suite = {"datasets": [{"name": "bot"}], "models": [{"predictions": str(table)}]}
-    stages = {
-        f"{rows:,} answers of {classes:,} classes, by their scores alone": {"reference_encoder": None},
-        "The same with MiniLM and the memory of `dac_plus`": {},
-    }
-    for number, (stage, settings) in enumerate(stages.items()):
-        cost = run_suite(setting, store := f"store-{number}", suite | settings)
-        np.testing.assert_allclose([row["accuracy"] for row in json.loads(cost.output)], right, atol=1e-4)
-        stored = sum(path.stat().st_size for path in (setting.scratch / store).rglob("*") if path.is_file())
-        sizes = f"A store of {stored / 1e6:.0f} MB for a table of {table.stat().st_size / 1e6:.1f}"
-        yield Line(stage, "", f"{cost.gigabytes:.2f} GB", f"{sizes}; {cost.seconds:.0f} s")
+    suite = {"datasets": [{"name": "bot"}], "models": [{"predictions": str(table)}], "reference_encoder": encoder}
+    cost = run_suite(setting, "store", suite)
+    np.testing.assert_allclose([row["accuracy"] for row in json.loads(cost.output)], right, atol=1e-4)
+    stored = sum(path.stat().st_size for path in (setting.scratch / "store").rglob("*") if path.is_file())
+    detail = f"A store of {stored / 1e6:.0f} MB for a table of {table.stat().st_size / 1e6:.1f}; {cost.seconds:.0f} s"
+    return Line(f"{rows:,} answers of {classes:,} classes, {how}", "", f"{cost.gigabytes:.2f} GB", detail)
 
 
 def _write_answers(path: Path, setting: Setting, rows: int, classes: int) -> float:
