@@ -42,7 +42,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*
 NOT_RUN = re.compile(
     r"study\.yaml|main.table|run --name travel |"  # The study's test and the README's run these.
     r"calibrant (ui|serve|host|baseline|run paper|thresholds shop|check shop)|--labels"
-    r"|week-9/|agent\.zip|cloudwatch\.json|chats\.jsonl|from-gpu-2|--split-seed| described |--model (combined|team)"
+    r"|week-9/|agent\.zip|chats\.jsonl|from-gpu-2|--split-seed| described |--model (combined|team)"
 )
 
 
