@@ -66,7 +66,7 @@ def test_each_blocks_command_gives_its_rows(opened, busy_report, busy_store):
                 name = article.get_attribute("id")
                 commands[name] = article.locator("details pre").text_content()
                 found = query(connection, "\n".join(commands[name].splitlines()[1:-1]))
-                assert bool(found) != bool(article.locator(".empty").count()), name
+                assert bool(found) != bool(article.locator(".empty:visible").count()), name
                 if "table" in article.get_attribute("class"):
                     assert len(found) == len(rows_of(page, name)), name
     path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
