@@ -1,6 +1,6 @@
 """What each of a run's classifiers can certify, and which of them to ship."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import mean
 from typing import Self
@@ -29,6 +29,9 @@ class CertifiedModel:
         within = (each for each in self.certificates if each.certified and (each.max_error or 0) <= (max_error or 0))
         return max(((each.n_accepted or 0) / (each.n_certifying or 1) for each in within), default=0.0)
 
+    def mean_accepted(self, errors: Iterable[float | None]) -> float:
+        return mean(map(self.accepted, errors))
+
 
 @dataclass(frozen=True)
 class SideBySide:
@@ -56,12 +59,16 @@ class SideBySide:
 
     def best_at(self, *errors: float | None) -> CertifiedModel | None:
         """The one that accepts most, on average over these errors. None if none is certified for any."""
-        best = max(self.models, key=lambda model: mean(map(model.accepted, errors)))
+        best = max(self.models, key=lambda model: model.mean_accepted(errors))
         return best if any(map(best.accepted, errors)) else None
 
     @property
     def to_ship(self) -> CertifiedModel | None:
-        return self.best_at(*{each.max_error for model in self.models for each in model.certificates})
+        return self.best_at(*self._errors)
+
+    @property
+    def _errors(self) -> set[float | None]:
+        return {each.max_error for model in self.models for each in model.certificates}
 
     def rows(self) -> list[dict[str, object]]:
         """One for each model and error. `ship` marks the model that accepts most at that error."""
@@ -96,10 +103,15 @@ class SideBySide:
         yield from (*self.left_out.values(), self.verdict(), *self.standings().values())
 
     def verdict(self) -> str:
-        if best := self.to_ship:
-            levels = "" if len(best.certificates) == 1 else ", on average over these errors"
-            return f"Ship {best.name}: it accepts the most of the certifying rows{levels}."
-        return "None of them is certified, so there is none to ship."
+        if not (best := self.to_ship):
+            return "None of them is certified, so there is none to ship."
+        levels = "" if len(best.certificates) == 1 else ", on average over these errors"
+        level = [
+            each.name for each in self.models if each.mean_accepted(self._errors) == best.mean_accepted(self._errors)
+        ]
+        if len(level) > 1:
+            return f"Ship {' or '.join(level)}: they are certified to accept as much as each other{levels}."
+        return f"Ship {best.name}: it is certified to accept the most{levels}."
 
     def standings(self) -> dict[str, str]:
         """By the name of each rival, how the one to ship stands against it."""
