@@ -45,8 +45,8 @@ def _headline(rows: list[Row]) -> Iterator[Paragraph]:
     else:
         yield Paragraph(f"No intent is proven safe by itself, within {within}.", "trouble")
     for verdict, meaning in ((verdict, meaning) for verdict, meaning in _OTHERS.items() if counts[verdict]):
-        style = "trouble" if verdict == "past the bound" else "plain"
-        yield Paragraph(f"{meaning.capitalize()}: {_named(rows, verdict)}.", style)
+        named = f"{meaning.capitalize()}: {_named(rows, verdict)}."
+        yield Paragraph(named, "trouble" if verdict == "past the bound" else "plain")
     if safe < len(rows):
         yield Paragraph("The certificate holds all the same, since it bounds the error over all intents together.")
 
@@ -59,7 +59,7 @@ def _named(rows: list[Row], verdict: str) -> str:
 
 def _needs(row: Row) -> str:
     if row["verdict"] == "safe":
-        return f"Nothing. Its own bound of {percent(row['max_error'])}% is certified." * row["has_own_bound"]
+        return f"Nothing. Its own bound of {percent(row['max_error'])}% is certified." if row["has_own_bound"] else ""
     sentences = [_lack(row), *_phrases(row)]
     if row["verdict"] != "not accepted" and not row["labels_needed"]:
         bound = shlex.quote(f"{row['intent']}={row['max_error']:g}")

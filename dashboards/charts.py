@@ -80,7 +80,7 @@ def _ticks_of_windows(rows: list[Row]) -> Vega:
 def _looks(rows: list[Row]) -> dict[str, Vega]:
     """By series. The colour is its method's. Each variant has other marks and dashes, and past eight a paler colour."""
     # An option in brackets does not make another method.
-    methods = {row["series"]: row.get("method", row["series"]).partition("(")[0] for row in rows}
+    methods = {row["series"]: str(row.get("method", row["series"])).partition("(")[0] for row in rows}
     variants = {series: series.removeprefix(method) for series, method in methods.items()}
     order = [*dict.fromkeys([*COLOURS, *sorted(methods.values())])]
     # Series that are no methods, such as classifiers, may have the methods' colours, which are furthest apart.

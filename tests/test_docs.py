@@ -111,10 +111,12 @@ def clone(prefect_env, tmp_path):
 
 @pytest.mark.slow
 def test_the_readme_runs_as_written(clone, tmp_path):
-    _setup, own_model, vendor, _paper = (code for _, code in blocks(ROOT / "README.md", "sh"))
-    assert ",accept," in clone("sh", own_model)
+    _setup, vendor, choose, export, _serve, monitor, _study = (code for _, code in blocks(ROOT / "README.md", "sh"))
     clone("sh", vendor)
-    assert all(calibrant.load(tmp_path / name).manifest.thresholds.certified for name in ("bot", "travel-bot"))
+    assert export.splitlines()[0] in clone("sh", choose.rstrip() + " 2>&1")
+    assert ",accept," in clone("sh", export)
+    assert calibrant.load(tmp_path / "bot").manifest.thresholds.certified
+    assert "a topic (cruise)" in clone("sh", monitor, expect=1)
 
 
 def test_the_study_of_the_manual_is_the_example():

@@ -38,7 +38,7 @@ class RunTables:
         tables.connection.execute("SET enable_progress_bar = false; CREATE SCHEMA stored")
         # Whatever marks a run or a window as finished is read before the rest of its rows.
         for name in sorted(RUN_TABLES, key=lambda name: name not in ("runs", "monitor_windows")):
-            tables.damaged += load_table(tables.connection, store, name)
+            tables.damaged += load_table(tables.connection, store, name).damaged
         for name in BY_CHECKPOINT:
             tables.connection.execute(_FILL_SPLIT_SEED.format(name))
         return tables

@@ -24,6 +24,15 @@ def store(tmp_path_factory):
     return built_once(tmp_path_factory, "three-models", build)[0] / "store"
 
 
+def test_models_that_accept_as_much_are_both_named(tmp_path):
+    np.savez(tmp_path / "saved.npz", **saved_arrays(0, 1.0, ((50, 0), (900, 0), (400, 0))))
+    models = [{"name": name, "outputs": str(tmp_path / "saved.npz")} for name in ("one", "other")]
+    content = {"name": "twins", "datasets": [{"name": "bot"}], "models": models, "methods": ["ts"]}
+    record_run(content | {"oos_rate": 0, "resamples": 100}, tmp_path / "store")
+    frame = calibrant.thresholds("twins", method="ts", max_error=0.1, store=tmp_path / "store")
+    assert any(note.startswith("Ship one or other: they are certified") for note in frame.attrs["notes"])
+
+
 def test_the_models_share_the_risk_and_the_best_is_named(store):
     frame = calibrant.thresholds("three", method="ts", max_error=0.1, store=store).set_index("classifier")
     assert frame["certified"].to_dict() == {"fair": True, "good": True, "hopeless": False}

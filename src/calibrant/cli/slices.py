@@ -3,6 +3,8 @@
 from itertools import groupby
 from operator import itemgetter
 
+from rich.text import Text
+
 from calibrant.cli.output import note, plain, print_figures, say
 from calibrant.dashboards.blocks import Row, percent, with_ends
 from calibrant.dashboards.slices import past_bound
@@ -20,7 +22,7 @@ def print_slices(slices: list[Row], with_table: bool) -> None:
 
 
 def _print_table(model: str, rows: list[Row]) -> None:
-    lines = [
+    lines: list[list[Text | str]] = [
         [
             plain(f"  {row['slice']}"),
             f"{row['n']:,}",

@@ -62,7 +62,7 @@ class Slicing:
         """`examples` are those of all the sets' rows, one set after another."""
         written = [" ".join(cell.split()) for of_set in cells.values() for cell in of_set]
         name_of = {cell: name if label_key(cell) else BLANK for cell, name in class_names(_by_size(written)).items()}
-        values, texts = [name_of[cell] for cell in written], defaultdict(set)
+        values, texts = [name_of[cell] for cell in written], defaultdict[str, set[str]](set)
         for value, example in zip(values, examples, strict=True):
             if len(texts[value]) < 2:
                 texts[value].add(same_text(*example))

@@ -13,7 +13,7 @@ from typing import Any
 
 from calibrant._version import __version__
 from calibrant.calibration.calibrate import Calibration
-from calibrant.catalogue import CLASSIFIERS, DISTANCES, METHODS, distance_signal
+from calibrant.catalogue import CLASSIFIERS, DISTANCES, METHODS, Registry, distance_signal
 from calibrant.certificate import Certificate
 from calibrant.deploy.export.reference_rows import reference_rows_of
 from calibrant.deploy.runtime import manifest as layout
@@ -53,8 +53,9 @@ def scratch_beside(folder: Path) -> Iterator[Path]:
 
 def check_code(calibration: Calibration) -> None:
     """An export names its method and its distances, and holds no code. So each must be installed, as it was fitted."""
-    distances = [(DISTANCES, signal.distance) for signal in calibration.signals if signal.distance]
-    for registry, name in [(METHODS, calibration.spec.method), *distances]:
+    parts: list[tuple[Registry[Any], str]] = [(METHODS, calibration.spec.method)]
+    parts += [(DISTANCES, signal.distance) for signal in calibration.signals if signal.distance]
+    for registry, name in parts:
         if (parsed := PartName.parse(name)).file:
             raise InputError(
                 f"the {registry.kind} {parsed.short} is in {parsed.file}, and an export holds no code; put it in a "

@@ -52,7 +52,8 @@ class Pack:
 
     def on_grid(self, row: Tensor) -> Tensor:
         """From (tokens, ...) to (texts, longest, ...)."""
-        return (row.index_select(0, self._grid.flatten()) if self.is_tight else row).unflatten(0, self._grid.shape)
+        padded = row.index_select(0, self._grid.flatten()) if self.is_tight else row
+        return torch.unflatten(padded, 0, self._grid.shape)
 
     def in_row(self, grid: Tensor) -> Tensor:
         return grid[self._owners, self.positions] if self.is_tight else grid.flatten(0, 1)
