@@ -194,7 +194,9 @@ def test_a_filled_file_trains_but_is_no_sample_of_traffic(first):
 def test_what_the_export_has_learnt_from_does_not_certify(bot, tmp_path):
     def certified(name, more):
         frame = traffic(rows=900, more=more)
-        done = calibrant.certify(bot, log(tmp_path / f"{name}.csv", frame), max_error=0.2, to_label=tmp_path / name)
+        logs = log(tmp_path / f"{name}.csv", frame)
+        # The draw depends on the export's files, so it is large enough for luck not to decide.
+        done = calibrant.certify(bot, logs, max_error=0.2, rows=300, to_label=tmp_path / name)
         fill(done.folder, frame)
         return done, calibrant.certify(bot, labels=done.folder).certificate
 
