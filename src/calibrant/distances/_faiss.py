@@ -17,6 +17,7 @@ _KERNELS = {
 }
 _MOST_FOUND_ON_GPU = 2048
 _NUMBERS_WORTH_A_PRODUCT = 4096
+_QUERIES_BY_ROWS = 1024, 8192
 
 
 def flat_index(reference: Floats, device: str, count: int) -> Any:
@@ -50,6 +51,8 @@ def load_faiss() -> tuple[Any, bool]:
         # As it comes, it reads every row again for each query unless there are hundreds, at up to 7 times the cost.
         usual = faiss.cvar.distance_compute_blas_threshold
         faiss.cvar.distance_compute_blas_threshold = min(usual, _NUMBERS_WORTH_A_PRODUCT)
+        # On two threads, its own blocks of 4,096 queries by 1,024 rows take half as long again.
+        faiss.cvar.distance_compute_blas_query_bs, faiss.cvar.distance_compute_blas_database_bs = _QUERIES_BY_ROWS
     survive_forks()
     return faiss, is_ours or not blas_kernels()
 

@@ -129,7 +129,7 @@ class NearestNeighbours(Distance):
 
     @cached_property
     def _search_for_one(self) -> Search:
-        return sketch_search(self.reference_, product_search(self.reference_))
+        return sketch_search(self.reference_)
 
 
 class WhitenedNeighbours(NearestNeighbours):

@@ -81,11 +81,14 @@ def _partition(costs: Floats, count: int) -> Integers:
     return np.argpartition(costs, min(count, costs.shape[1]) - 1, axis=1)[:, :count]
 
 
-def sketch_search(reference: Floats, scan: Search) -> Search:
+def sketch_search(reference: Floats) -> Search:
     """Exact search for one query at a time, where reading every row from memory is the whole cost.
 
     A row's sketch is its coordinates on the main axes, and the length of the rest. Sketches are never further
-    apart than their rows, so they rule most rows out. `scan` answers when they rule out too little.
+    apart than their rows, so they rule most rows out. When they rule out too little, every row is read.
+
+    The products are taken row by row. A whole product would wake the BLAS's threads, which then spin on the cores
+    that the model needs for the next message, and double its time.
     """
     sample = reference[:: max(len(reference) // _ROWS_FOR_AXES, 1)].astype(np.float64)
     axes = np.linalg.eigh(sample.T @ sample)[1][:, -_AXES:].copy()
@@ -95,9 +98,8 @@ def sketch_search(reference: Floats, scan: Search) -> Search:
         rest = np.einsum("ij,ij->i", vectors, vectors) - np.einsum("ij,ij->i", main, main)
         return np.column_stack([main, np.sqrt(np.maximum(rest, 0))]).astype(np.float32)
 
-    # Column by column, a product with one vector is quickest.
-    sketches = np.asfortranarray(np.concatenate([sketch(chunk) for chunk in chunks(reference)]))
-    squares = (1 - _SLACK) * np.einsum("ij,ij->i", sketches, sketches)
+    sketches = np.concatenate([sketch(chunk) for chunk in chunks(reference)])
+    squares, half_norms = (1 - _SLACK) * np.vecdot(sketches, sketches), np.vecdot(reference, reference) / 2
 
     def search(query: Floats, count: int) -> tuple[Floats, Integers]:
         def squared_distances(rows: Integers) -> Floats:
@@ -105,12 +107,14 @@ def sketch_search(reference: Floats, scan: Search) -> Search:
             return np.asarray(np.einsum("ij,ij->i", gaps, gaps))
 
         (own,) = sketch(query.astype(np.float64))
-        at_least = squares - sketches @ (2 * own) + (1 - _SLACK) * (own @ own)
+        at_least = squares - np.vecdot(sketches, 2 * own) + (1 - _SLACK) * (own @ own)
         guesses = min(count + _FIRST_GUESSES, len(reference))
         reach = np.sort(squared_distances(np.argpartition(at_least, guesses - 1)[:guesses]))[count - 1]
         rows = np.flatnonzero(at_least <= reach)
         if not count <= len(rows) <= len(reference) / 5:
-            return scan(query, count)
+            costs = half_norms - np.vecdot(reference, query)
+            nearest = _partition(costs[None], count)
+            return _squares(costs[nearest], query), nearest
         found = squared_distances(rows)
         nearest = np.argsort(found, kind="stable")[None, :count]
         return found[nearest], rows[nearest]
