@@ -23,6 +23,7 @@ from calibrant.dashboards.blocks import (
     percent,
 )
 from calibrant.hashing import key_of
+from calibrant.storage.runs.readiness import MODELS, reason_to_wait
 
 _CERTIFICATES = "FROM certificates ORDER BY max_error"
 _CHOICE = f"""SELECT {KEYS}, training, series, validation_brier, chosen, clearly_behind
@@ -31,13 +32,7 @@ _SHARES = """SELECT *, (SELECT list({'seed': seed, 'split_seed': split_seed, 'ce
                           'accepted': test_accepted} ORDER BY split_seed, seed) FROM thresholds t
            WHERE (t.run_id, t.dataset, t.model, t.series) = (c.run_id, c.dataset, c.model, c.series)) AS by_seed
 FROM certificates c ORDER BY max_error"""
-# A run that had one before it, and has no checks, was stopped before it was compared.
-_MODELS = f"""(SELECT DISTINCT run_id, {KEYS}, status, run_id IN (SELECT run_id FROM baselines) AS is_baseline,
-        (run_id, dataset, model) NOT IN (SELECT (run_id, dataset, model) FROM baseline_checks)
-            AND run_id NOT IN (SELECT run_id FROM baselines)
-            AND EXISTS (FROM runs e WHERE e.suite = r.suite AND e.status = 'completed' AND e.started_at < r.started_at)
-            AS is_uncompared
- FROM featured_cells JOIN latest_runs r USING (run_id, suite))"""
+_MODELS = f"(FROM {MODELS} SEMI JOIN featured_cells USING (run_id, {KEYS}))"
 _BASELINE = f"""SELECT {KEYS}, run_id, training, baseline_run_id, outcome, detail, is_baseline, is_uncompared,
        list(DISTINCT dataset || ', ' || model) FILTER (outcome = 'worse') OVER (PARTITION BY suite) AS worse_models
 FROM {_MODELS} LEFT JOIN baseline_checks USING (run_id, {KEYS})
@@ -46,8 +41,6 @@ ORDER BY outcome <> 'worse', outcome NOT IN ('unsettled', 'not_compared'), train
 READINESS = f"""SELECT *,
        (SELECT count(*) FROM failures
         WHERE run_id = (SELECT arg_max(run_id, started_at) FROM runs WHERE suite = m.suite)) AS failures,
-       (SELECT list(outcome) FROM baseline_checks c
-        WHERE (c.run_id, c.dataset, c.model) = (m.run_id, m.dataset, m.model) AND NOT is_baseline) AS outcomes,
        (SELECT count(*) FROM checkpoints WHERE run_id = m.run_id) AS checkpoints,
        (SELECT count(DISTINCT split_seed) FROM checkpoints WHERE run_id = m.run_id) AS splits
 FROM {_MODELS} m LEFT JOIN ({_CERTIFICATES}) USING (run_id, {KEYS})"""
@@ -215,19 +208,6 @@ def _next_steps(store: str, levels: list[Row]) -> Iterator[Paragraph]:
         yield Paragraph(f"Label about {row['labels_needed']:,} more messages, and run the suite again.")
     else:
         yield Paragraph("Do as the answer on traffic says, and run the suite again. Mistakes shows where it fails.")
-
-
-def reason_to_wait(row: Row) -> str | None:
-    """Why the model of this row of `READINESS` should not be exported, whatever is certified."""
-    if row["status"] == "running":
-        return "Ship nothing from this run until it has ended. If it was killed, run the suite again."
-    if row["status"] not in ("completed", "failed"):
-        return "Ship nothing from this run, which was cut short. Run the suite again: it does only what is missing."
-    if "worse" in (row["outcomes"] or ()):
-        return "It is worse than the baseline. Find what changed before you ship it."
-    if row["is_uncompared"]:
-        return "Run the suite again before you ship it, so that it is compared with the baseline."
-    return None
 
 
 def export_command(row: Row, store: str) -> str:

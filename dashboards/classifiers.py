@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from calibrant.dashboards import charts
-from calibrant.dashboards.answers import READINESS, reason_to_wait
+from calibrant.dashboards.answers import READINESS
 from calibrant.dashboards.blocks import (
     About,
     Block,
@@ -18,6 +18,7 @@ from calibrant.dashboards.blocks import (
     percent,
 )
 from calibrant.hashing import key_of
+from calibrant.storage.runs.readiness import reason_to_wait
 
 _PER_DATASET = ("suite", "dataset")
 # Also the datasets whose run stored no comparison, such as a pooled one.

@@ -26,6 +26,7 @@ from calibrant.storage.results.database import connect_to_runs, query
 from calibrant.storage.results.side_by_side import record_side_by_side
 from calibrant.storage.results.tables import shared_path, write_for_cell, write_table
 from calibrant.storage.runs.history import connect_to_whole_runs, run_named
+from calibrant.storage.runs.readiness import MODELS, reason_to_wait
 from calibrant.storage.runs.run_outputs import RunOutputs
 from calibrant.storage.store import Store
 
@@ -95,8 +96,12 @@ class SavedRun(ModelOutputs):
         """
         with connect_to_whole_runs(store) as connection:
             run_id = run_named(connection, store, name)["run_id"]
-            row, *others = _matches(checkpoints_of(connection, run_id), wanted)
+            row, *others = _matches(every := checkpoints_of(connection, run_id), wanted)
             run = cls.of(store, connection, row)
+            its_own = f"FROM {MODELS} WHERE run_id = ? AND dataset = ? AND model = ?"
+            run.reason_to_wait = reason_to_wait(query(connection, its_own, run_id, row["dataset"], row["model"])[0])
+        if apart := _unlike_its_siblings(row, every):
+            run.name += f" ({', '.join(f'{key} {value}' for key, value in apart.items())})"
         if others:
             run.warnings.append(
                 f"Of the model's {len(others) + 1} swept variants, {row['training']} is best on validation rows. "
@@ -121,7 +126,7 @@ class SavedRun(ModelOutputs):
         }
         answerer = record.outputs.origin.answerer
         return cls(
-            name=f"{row['run_id']} ({', '.join(str(row[key]) for key in SELECTORS if key != 'split_seed')})",
+            name=f"{row['model']} of run {row['run_id']}",
             source=record.outputs.open(store.artifacts),
             defaults=record.asked,
             scoring=record.scoring,
@@ -186,12 +191,16 @@ def _models_among(checkpoints: list[dict[str, Any]], wanted: Mapping[str, object
         return {}
     models: dict[str, dict[str, Any]] = {}
     for row in sorted(matching, key=lambda row: (row["split_seed"] or 0, row["seed"])):
-        siblings = [other for other in every if other["model"] == row["model"]]
-        which = {
-            key: row[key] for key in SELECTORS if key == "model" or any(row[key] != each[key] for each in siblings)
-        }
+        apart = _unlike_its_siblings(row, every)
+        which = {key: row[key] for key in SELECTORS if key == "model" or key in apart}
         models.setdefault("/".join(which[key] for key in ("model", "training") if key in which), which)
     return models
+
+
+def _unlike_its_siblings(row: Row, every: list[dict[str, Any]]) -> dict[str, Any]:
+    """The selectors that tell a checkpoint from the others of its model."""
+    siblings = [other for other in every if other["model"] == row["model"]]
+    return {key: row[key] for key in SELECTORS if any(row[key] != each[key] for each in siblings)}
 
 
 def _loss(result: Row) -> float:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest.mock import patch
 
 import pytest
 from helpers import command, flow_run, outputs_suite, plan_of, record_run, sql, write_suite
@@ -10,6 +11,7 @@ from calibrant.calibration.regression import Change
 from calibrant.dashboards.report import build_report
 from calibrant.flows.run.gate import apply_gate, judge
 from calibrant.flows.run.summary import summarise
+from calibrant.storage.runs import history
 from calibrant.storage.store import Store
 
 
@@ -59,6 +61,23 @@ def test_a_worse_model_is_a_regression_until_it_is_accepted(cli, store, tmp_path
 
     cli("store", "clean", *flags)
     assert "no longer has" in cli("baseline", first.run_id, *flags, expect=2)
+
+
+@pytest.mark.parametrize(("ending", "reason"), [("interrupted", "cut short"), ("completed", "worse than the baseline")])
+def test_export_warns_of_a_run_that_the_report_would_not_ship(cli, store, tmp_path, ending, reason):
+    def warnings(*command):
+        return cli(*command, "--store", store.root, "--method", "ts", "--max-error", 0.6, "--oos-rate", 0)[1]
+
+    night(store, outputs_suite(tmp_path))
+    assert "not ready" not in warnings("export", "own", "--out", tmp_path / "good")
+    with patch.object(history, "record_end"):
+        run_id = night(store, outputs_suite(tmp_path, noise=3)).run_id
+    history.record_end(store, run_id, ending)
+    for said in (warnings("export", "own", "--out", tmp_path / "bad"), warnings("thresholds", "own")):
+        assert f"warning: saved of run {run_id} is not ready to ship." in said and reason in said
+    if ending == "completed":
+        history.accept_baseline(store, run_id)
+        assert "not ready" not in warnings("thresholds", "own")
 
 
 def test_all_new_test_rows_are_compared_unpaired(store, tmp_path):

@@ -60,6 +60,8 @@ class ModelOutputs:
     scoring: Scoring = field(default_factory=Scoring)
     cells: list[Candidate] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    # Why its run should not be shipped yet, whatever is certified.
+    reason_to_wait: str | None = None
     # Which run and checkpoint they are from, and the choice that it made.
     dimensions: dict[str, object] = field(default_factory=lambda: dict.fromkeys(("run_id", "suite", *SELECTORS)))
     stored_choice: Choice[str] = field(default_factory=lambda: Choice({}))

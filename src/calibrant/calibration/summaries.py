@@ -143,6 +143,8 @@ def _effect(c: Certificate) -> Iterator[str]:
 def method_notes(candidates: ModelOutputs, candidate: Candidate, calibration: Calibration) -> Iterator[str]:
     """Warnings about a fit, and a line if the run found another method clearly better."""
     yield from candidates.warnings
+    if candidates.reason_to_wait:
+        yield f"warning: {candidates.name} is not ready to ship. {candidates.reason_to_wait}"
     yield from (f"warning: {note}" for note in calibration.method.notes_)
     choice = candidates.stored_choice
     if (standing := choice.standings.get(candidate.series)) and standing.clearly_behind:
