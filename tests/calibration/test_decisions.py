@@ -351,7 +351,10 @@ def test_check_passes_a_model_against_itself_and_fails_a_degraded_one(cli, npz):
     assert "Nothing is worse" in cli("check", old, old)[1]
     assert "accuracy is worse by" in cli("check", old, new, expect=1)[1]
     cli("check", new, old)
-    cli("check", old, new, "--margin", 0.5)
+    assert "rule out" not in cli("check", old, new, "--margin", 0.5)[1]
+    (accuracy, _) = rows_of(cli("check", old, new, "--format", "json", expect=1))
+    doubt = f"They do not rule out a loss of {100 * accuracy['high']:.1f} points in accuracy."
+    assert doubt in cli("check", old, new, "--margin", accuracy["worse_by"] + 1e-4, "--max-error", 0.9)[1]
 
 
 def test_check_compares_other_test_rows_unpaired(cli, npz):

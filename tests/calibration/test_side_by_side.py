@@ -1,12 +1,15 @@
 """`thresholds` on a run with several models."""
 
+import re
 import shlex
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from helpers import built_once, record_run, saved_arrays
 
 import calibrant
+from calibrant.calibration.side_by_side import CertifiedModel, SideBySide
 
 pytestmark = pytest.mark.slow
 NOISES = {"fair": 1.5, "good": 1.0, "hopeless": 20}
@@ -33,6 +36,20 @@ def test_models_that_accept_as_much_are_both_named(tmp_path):
     assert any(note.startswith("Ship one or other: they are certified") for note in frame.attrs["notes"])
 
 
+def test_a_rival_that_leads_at_some_errors_is_named():
+    def model(name, *accepted):
+        lines = [
+            SimpleNamespace(certified=n > 0, max_error=error, n_accepted=n, n_certifying=100)
+            for error, n in zip((0.05, 0.1, 0.2, 0.3, 0.4), accepted, strict=True)
+        ]
+        return CertifiedModel(name, None, None, None, lines)
+
+    strict, loose = model("strict", 0, 20, 30, 40, 45), model("loose", 0, 10, 25, 40, 90)
+    verdict = SideBySide([strict, loose], {}).verdict()
+    assert verdict.startswith("Ship loose:") and verdict.endswith(". But strict accepts more at 10% or 20% errors.")
+    assert "But" not in SideBySide([model("weak", 0, 10, 20, 30, 40), loose], {}).verdict()
+
+
 def test_the_models_share_the_risk_and_the_best_is_named(store):
     frame = calibrant.thresholds("three", method="ts", max_error=0.1, store=store).set_index("classifier")
     assert frame["certified"].to_dict() == {"fair": True, "good": True, "hopeless": False}
@@ -40,6 +57,7 @@ def test_the_models_share_the_risk_and_the_best_is_named(store):
     notes = " ".join(frame.attrs["notes"])
     checked = calibrant.check("three", "three", method="ts", max_error=0.1, model=("fair", "good"), store=store)
     assert "Ship good:" in notes
+    assert re.match(r"good of run (\S+) against fair of run \1, on", checked.attrs["notes"][0])
     for row in checked.itertuples():
         assert f"is {row.new:.1%} against {row.old:.1%} (clearly better)" in notes
     assert "classifier" not in calibrant.thresholds("three", method="ts", max_error=0.1, model="good", store=store)

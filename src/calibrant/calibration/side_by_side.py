@@ -105,13 +105,21 @@ class SideBySide:
     def verdict(self) -> str:
         if not (best := self.to_ship):
             return "None of them is certified, so there is none to ship."
-        levels = "" if len(best.certificates) == 1 else ", on average over these errors"
+        levels = "" if len(best.certificates) == 1 else ", on average over the error bounds"
         level = [
             each.name for each in self.models if each.mean_accepted(self._errors) == best.mean_accepted(self._errors)
         ]
         if len(level) > 1:
             return f"Ship {' or '.join(level)}: they are certified to accept as much as each other{levels}."
-        return f"Ship {best.name}: it is certified to accept the most{levels}."
+        return " ".join([f"Ship {best.name}: it is certified to accept the most{levels}.", *self._exceptions_to(best)])
+
+    def _exceptions_to(self, best: CertifiedModel) -> Iterator[str]:
+        """An average would hide that a rival leads at the very error that the reader can bear."""
+        leads: dict[str, list[str]] = {}
+        for error in sorted(each for each in self._errors if each):
+            if (rival := self.best_at(error)) and rival.accepted(error) > best.accepted(error):
+                leads.setdefault(rival.name, []).append(f"{100 * error:g}%")
+        return (f"But {name} accepts more at {' or '.join(errors)} errors." for name, errors in leads.items())
 
     def standings(self) -> dict[str, str]:
         """By the name of each rival, how the one to ship stands against it."""

@@ -155,6 +155,8 @@ def check(arguments: Namespace) -> int:
     verdicts = {row["verdict"] for row in rows}
     if verdicts.isdisjoint(endings):
         note(f"Nothing is worse by more than {percent(arguments.margin)} points, as far as these rows can tell.")
+        for change in (Change(**row) for row in rows if row["high"] > arguments.margin):
+            note(f"They do not rule out a loss of {percent(change.high)} points in {change.title}.")
     return FAILED if "worse" in verdicts else UNSETTLED if "unsettled" in verdicts else 0
 
 
