@@ -22,7 +22,8 @@ _OTHERS = {
 
 def intents(make: BlockMaker) -> Iterator[Block]:
     none = "This needs a certificate. If the model has one, its suite's next run adds this, and trains nothing again."
-    yield make.words(About("safe-intents", "", PER_MODEL, "", none), _VERDICTS, _headline)
+    scope = "This is for the certificate under Thresholds, and not for an export at another error or confidence."
+    yield make.words(About("safe-intents", "", PER_MODEL, scope, none), _VERDICTS, _headline)
     explanation = (
         "By the intent that was answered, on the rows of the certificate under Thresholds. An intent is safe if "
         "its own accepted messages pass the exact test, allowing for the number of intents. The error is weighted to "

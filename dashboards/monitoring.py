@@ -135,7 +135,8 @@ def _estimates(make: BlockMaker) -> Block:
 FROM {_WINDOWS}) WHERE value IS NOT NULL AND status <> 'unjudged' AND started IS NOT NULL ORDER BY figure, started"""
     explanation = (
         "Estimates from unlabelled logs, with their 95% bands. None is certified. The dashed line is the error bound "
-        "that the export promised. A cross is a figure that was measured on audit rows which came back with labels."
+        "that the export promised. A cross is a figure that was measured on audit rows which came back with labels. "
+        "Accuracy is over all messages, so one that is out of scope counts as wrong."
     )
     none = "This needs logs with times, and windows with enough messages."
     about = About("estimates", "Estimates", _PER_EXPORT, explanation, none)
