@@ -110,7 +110,7 @@ def test_a_dropped_seed_is_not_averaged_in_and_two_models_of_a_run_can_be_checke
     assert [row["mean"] for row in sql(store_copy, f"FROM noise_curves {where}")] == expected
     arguments = "two", "two", "--model", "whole", "--model", "cut", "--method", "ts", "--store", store_copy
     _, err = cli("check", *arguments, expect=1)
-    assert "(travel, cut, as_is, 1) against" in err and "(travel, whole, as_is, 1), on" in err
+    assert f"cut of run {run} against whole of run {run}, on" in err
 
 
 @pytest.mark.slow
