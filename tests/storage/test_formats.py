@@ -18,8 +18,8 @@ from calibrant.storage.results import tables
 from calibrant.storage.store import Store
 from calibrant.suites.loading import load_suite
 
-# These are computed again, as a corrected result, and 0.1 lacked some.
-CERTIFIED = {"thresholds", "certificates", "decision_counts"}
+# These are computed again, as a corrected result, and 0.1 lacked some. The mistakes follow the certified method.
+CERTIFIED = {"thresholds", "certificates", "decision_counts", "mistakes"}
 
 
 @pytest.fixture
