@@ -65,9 +65,10 @@ def test_one_query_at_a_time_is_exact(seed, width, spread, k):
     np.testing.assert_allclose(found, np.sort(cdist(queries, reference))[:, k - 1], rtol=1e-6, atol=rounding)
 
 
-def test_sketches_spare_most_queries_the_scan():
+def test_sketches_spare_most_queries_the_scan(monkeypatch):
     scanned = []
-    search = sketch_search(VECTORS.astype(np.float32), lambda query, count: scanned.append(query))
+    monkeypatch.setattr("calibrant.distances._search._partition", lambda costs, count: scanned.append(costs) or [[0]])
+    search = sketch_search(VECTORS.astype(np.float32))
     for query in QUERIES.astype(np.float32):
         search(query[None], 5)
     assert len(scanned) < len(QUERIES) / 10
