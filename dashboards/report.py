@@ -1,7 +1,7 @@
 """Gathers a report's pages from a store."""
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from calibrant.dashboards import (
@@ -88,7 +88,8 @@ def build_report(store: Store, suite: str | None = None, with_texts: bool = True
         if suite is not None and suites and suite not in suites:
             raise unknown_name("suite in this store", suite, suites)
         _prepare(connection, suite)
-        make = BlockMaker(partial(query, connection), with_texts, str(store.root))
+        # Sections that ask the same share the rows, and must leave them as they are.
+        make = BlockMaker(cache(partial(query, connection)), with_texts, str(store.root))
         pages = _page(make, "Runs", slices.with_filter(make, _CHOICES), _RUNS_PAGE)
         pages += _page(make, "Monitoring", monitoring.MONITORED, _MONITORING_PAGE) if suite is None else []
     if not pages:

@@ -17,6 +17,7 @@ from calibrant.flows.servers.services import Service, python_module
 from calibrant.hashing import key_of
 from calibrant.models.recipe import Precision
 from calibrant.storage.files import write_whole
+from calibrant.storage.results.database import one_database
 from calibrant.storage.results.database_file import refresh_database
 from calibrant.storage.results.tables import create_tables
 from calibrant.storage.store import Store
@@ -47,8 +48,9 @@ def run_suite(
     from calibrant.flows.run.scheduling import ProgressListener
 
     listener, store = listener or ProgressListener(), store.create()
-    check_suite_name(store, suite)
-    with quiet_libraries(), ExitStack() as stack:
+    with one_database(store), ExitStack() as stack:
+        check_suite_name(store, suite)
+        stack.enter_context(quiet_libraries())
 
         @cache
         def server() -> PrefectServer:

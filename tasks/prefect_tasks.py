@@ -12,6 +12,9 @@ from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any
 
+# SciPy would load these on first use, which two steps' threads may reach at once.
+import scipy.sparse
+import scipy.special  # noqa: F401
 from prefect import State, Task, task
 from prefect.cache_policies import NO_CACHE
 from prefect.states import Cancelled, Failed

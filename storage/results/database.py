@@ -6,11 +6,12 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import duckdb
 
@@ -73,13 +74,20 @@ def one_database(store: Store) -> Iterator[None]:
 
     Each connection is a transaction that is never committed, so what it changes is still its own. Two that are open
     at once may not change the same table or view, as `connect` and `as_of` do.
+
+    DuckDB needs no interpreter lock, so a thread loads the database while the block begins. A block within another
+    uses the outer one's.
     """
-    token = _SHARED.set(database := _Database(store))
-    try:
+    if (outer := _SHARED.get()) and outer.database.store is store:
         yield
-    finally:
-        _SHARED.reset(token)
-        database.connection.close()
+        return
+    database = _Database(store)
+    with database.connection, ThreadPoolExecutor(1) as thread:
+        token = _SHARED.set(_Shared(database, thread.submit(database.update, _VIEWS_OF_RUNS, _VIEWS_OF_FIGURES)))
+        try:
+            yield
+        finally:
+            _SHARED.reset(token)
 
 
 class _Database:
@@ -109,15 +117,23 @@ class _Database:
         return damaged
 
 
-_SHARED: ContextVar[_Database | None] = ContextVar("shared", default=None)
+class _Shared(NamedTuple):
+    database: _Database
+    loading: Future[list[Path]]
+
+
+_SHARED: ContextVar[_Shared | None] = ContextVar("shared", default=None)
 
 
 def _open(store: Store, as_of: str | None, *groups_of_scripts: Sequence[str]) -> duckdb.DuckDBPyConnection:
-    shared = _SHARED.get()
-    database = shared if shared and shared.store is store else _Database(store)
-    damaged, connection = database.update(*groups_of_scripts), database.connection
-    if database is shared:
-        connection = connection.cursor().execute("SET enable_progress_bar = false; BEGIN")
+    if (shared := _SHARED.get()) and shared.database.store is store:
+        # Whatever failed there is met again here.
+        wait([shared.loading])
+        damaged = shared.database.update(*groups_of_scripts)
+        connection = shared.database.connection.cursor().execute("SET enable_progress_bar = false; BEGIN")
+    else:
+        database = _Database(store)
+        damaged, connection = database.update(*groups_of_scripts), database.connection
     if as_of:
         connection.execute(_FORGET_LATER_RUNS, [as_of])
     _report_damage(connection, store, damaged)

@@ -1,9 +1,10 @@
 """The one part of the view `main_table` that SQL does not compute: the p-values of its tests across datasets."""
 
-from calibrant.storage.results.database import connect, query
+from calibrant.storage.results.database import connect, connect_to_runs, query
 from calibrant.storage.results.tables import append
 from calibrant.storage.store import Store
 
+_OF_SEVERAL_DATASETS = "SELECT run_id FROM stored.cells GROUP BY run_id HAVING count(DISTINCT dataset) > 1"
 _UNTESTED = """
 SELECT run_id, list(DISTINCT signed_ranks) AS patterns FROM stored.method_pairs
 WHERE signed_ranks NOT IN (SELECT signed_ranks FROM stored.rank_tests) GROUP BY run_id"""
@@ -14,6 +15,10 @@ def record_tests(store: Store) -> None:
 
     A test depends only on the signed ranks of the gaps, and is stored under them, so it can never be out of date.
     """
+    # Even for no rows, DuckDB takes a tenth of a second to plan the pairs.
+    with connect_to_runs(store) as connection:
+        if not query(connection, _OF_SEVERAL_DATASETS):
+            return
     with connect(store, only_current=True) as connection:
         untested = query(connection, _UNTESTED)
     for run in untested:

@@ -99,7 +99,7 @@ def test_a_rerun_on_a_moved_store_loads_no_model_and_counts_nothing_twice(finish
     )
     imported = {line.rpartition("|")[2].strip() for line in err.splitlines() if line.startswith("import time:")}
     assert "0 step(s) to run" in err and "calibrant.flows.planning" in imported
-    assert imported.isdisjoint({"prefect", "torch", "transformers", "mlflow", "sklearn"})
+    assert imported.isdisjoint({"prefect", "torch", "transformers", "mlflow", "sklearn", "scipy.special._ufuncs"})
     assert len(in_prefect(store_copy, "SELECT id FROM flow_run")) == 1
     assert "warning: MLflow" not in err and "warning: report" not in err
     assert len(json.loads(out)) == 4 and sql(store_copy, FIGURES) == finished.figures

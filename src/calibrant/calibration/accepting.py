@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-from scipy import special
+import scipy
 
 from calibrant.arrays import Booleans, Floats, Integers
 from calibrant.calibration.bound import Counts, Risk, design_effect, passes, rough_p_value, typical_group
@@ -55,9 +55,9 @@ class Scores:
             self.values[rows].clip(1e-4, 1 - 1e-4),
             _TRUST_IN_CONFIDENCE / (rows.sum() + _TRUST_IN_CONFIDENCE),
         )
-        odds, targets = special.logit(chances)[:, None], (1 - trust) * (1 - self.wrong[rows]) + trust * chances
+        odds, targets = scipy.special.logit(chances)[:, None], (1 - trust) * (1 - self.wrong[rows]) + trust * chances
         curve, wrong = rising_logistic(odds, targets, np.ones(len(odds)), 0.0), self.wrong.copy()
-        wrong[rows] = (wrong[rows] + special.expit(-with_intercept(odds) @ curve)) / 2
+        wrong[rows] = (wrong[rows] + scipy.special.expit(-with_intercept(odds) @ curve)) / 2
         return replace(self, wrong=wrong)
 
     def counts(self, threshold: float, max_error: float) -> Counts:
@@ -96,7 +96,7 @@ class Forecast:
 
     def accepted(self, level: float) -> float:
         """The share that a test at this level should accept, allowing for the luck of both sets of rows."""
-        power = special.ndtr((special.ndtri(level) - special.ndtri(self.p_values)) / np.sqrt(2))
+        power = scipy.special.ndtr((scipy.special.ndtri(level) - scipy.special.ndtri(self.p_values)) / np.sqrt(2))
         return float((self.shares * power).max(initial=0))
 
 

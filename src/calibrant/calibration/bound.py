@@ -14,7 +14,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import scipy
-from scipy import special
 
 from calibrant.arrays import Floats, Integers
 
@@ -112,8 +111,8 @@ def p_value_of_excess(counts: Counts, risk: Risk) -> float:
     if not rate or not outside or not counts.in_scope:
         return float(scipy.stats.binom.sf(counts.wrong - 1, accepted, alpha))
     # Here A is replaced by an upper bound.
-    is_partial = accepted < counts.in_scope
-    most = special.betaincinv(accepted + 1, counts.in_scope - accepted, 1 - _SPENT_ON_EXCESS) if is_partial else 1.0
+    others = counts.in_scope - accepted
+    most = scipy.special.betaincinv(accepted + 1, others, 1 - _SPENT_ON_EXCESS) if others > 0 else 1.0
     inside_weight, outside_weight = (1 - rate) * most, rate * (1 - alpha)
     wrong_per_leak = (outside_weight / outside) / (inside_weight / max(accepted, 1))
     leaks, errors = np.arange(outside + 1)[:, None], alpha * _BOUNDARY
@@ -130,13 +129,13 @@ def _largest_chance(counts: Counts, risk: Risk, pieces: np.ndarray) -> float:
     if not risk.oos_rate:
         wrong, right = (each / counts.design_effect for each in (counts.wrong, counts.accepted - counts.wrong))
         # The binomial's distribution function, in the form that takes fractions of rows.
-        return float(special.betainc(right, wrong + 1, 1 - risk.max_error)) if right > 0 else 1.0
+        return float(scipy.special.betainc(right, wrong + 1, 1 - risk.max_error)) if right > 0 else 1.0
     alpha, rate = risk.max_error, risk.oos_rate
     inside, accepted, seen_wrong, outside, seen_leaked = counts.as_independent()
     if not accepted or not outside:
         return 1.0
     spent = _SPENT_ON_ACCEPTANCE * (1 - risk.confidence)
-    inside_weight = (1 - rate) * special.betaincinv(accepted, inside - accepted + 1, spent)
+    inside_weight = (1 - rate) * scipy.special.betaincinv(accepted, inside - accepted + 1, spent)
     outside_weight = rate * (1 - alpha)
     per_wrong, per_leak = inside_weight / accepted, outside_weight / outside
     if per_wrong * seen_wrong + per_leak * seen_leaked >= inside_weight * alpha:
@@ -161,5 +160,5 @@ def _largest_chance(counts: Counts, risk: Risk, pieces: np.ndarray) -> float:
     # The corners under each piece of the boundary, so that the grid cannot miss the largest chance.
     errors = boundary[:-1]
     leak_rates = np.clip(inside_weight * (alpha - boundary[1:]) / outside_weight, 0, 1)
-    chances = scipy.stats.binom.pmf(leaks, outside, leak_rates) * special.bdtr(most_wrong, accepted, errors)
+    chances = scipy.stats.binom.pmf(leaks, outside, leak_rates) * scipy.special.bdtr(most_wrong, accepted, errors)
     return min(float(chances.sum(0).max()) + spent, 1.0)

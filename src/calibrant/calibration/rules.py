@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-from scipy import special
+import scipy
 
 from calibrant.arrays import Booleans, Floats, Integers
 from calibrant.calibration.accepting import Scores, accept_threshold, could_pass, growth_needed, just_below
@@ -166,7 +166,7 @@ def with_rejecting(certificate: Certificate, certifying: LabelledEvidence, share
     group = 1.0 if certifying.groups is None else typical_group(np.bincount(certifying.groups, inside))
     # The limit is an order statistic. These are the bounds on the share rejected with 0, 1, 2... rows below it.
     rows, below = len(ranks), np.arange(len(ranks))
-    bounds = special.betaincinv(below / group + 1, (rows - below) / group, 1 - risk)
+    bounds = scipy.special.betaincinv(below / group + 1, (rows - below) / group, 1 - risk)
     allowed = int((bounds <= certificate.max_reject).sum())
     limit, advice = float(ranks[allowed - 1]) if allowed else _REFUSAL, certificate.advice
     if not allowed and certificate.max_reject and advice is None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
+import scipy
 
 from calibrant.arrays import Booleans, Floats, Integers
 from calibrant.calibration.bound import Counts, Risk, p_value_of_excess, typical_group
@@ -103,11 +103,11 @@ def _share(name: str, hits: Booleans | Floats, weights: Floats, groups: Integers
         effect, count = typical_group(np.bincount(groups)), _effective(np.bincount(groups, weights))
         if 0 < share < 1 and count > 2:
             # Few groups show little of how rows cluster, for which Korn and Graubard widen by Student's t.
-            doubt = (special.stdtrit(count - 1, 0.975) / special.ndtri(0.975)) ** 2
+            doubt = (scipy.special.stdtrit(count - 1, 0.975) / scipy.special.ndtri(0.975)) ** 2
             effect = min(effect, doubt * _clustering((hits - share) * weights, groups))
         rows /= effect
-    low = special.betaincinv(share * rows, (1 - share) * rows + 1, 0.025) if share > 0 else 0.0
-    high = special.betaincinv(share * rows + 1, (1 - share) * rows, 0.975) if share < 1 else 1.0
+    low = scipy.special.betaincinv(share * rows, (1 - share) * rows + 1, 0.025) if share > 0 else 0.0
+    high = scipy.special.betaincinv(share * rows + 1, (1 - share) * rows, 0.975) if share < 1 else 1.0
     return {name: share, f"{name}_low": float(low), f"{name}_high": float(high)}
 
 

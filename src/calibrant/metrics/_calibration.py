@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from calibrant.arrays import Booleans, Floats, Integers
 from calibrant.metrics._bootstrap import Statistic
@@ -85,7 +85,7 @@ def _kernel(bandwidth: float) -> Floats:
 
 def _gather(targets: Integers, count: int, shares: Floats | float = 1.0) -> Any:
     rows = len(targets)
-    return sparse.csr_array((np.broadcast_to(shares, rows), (targets, np.arange(rows))), shape=(count, rows))
+    return scipy.sparse.csr_array((np.broadcast_to(shares, rows), (targets, np.arange(rows))), shape=(count, rows))
 
 
 def _total(gathered: Floats, kernel: Floats | None) -> Floats:

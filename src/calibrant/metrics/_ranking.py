@@ -1,7 +1,7 @@
 """Metrics that depend only on the order of the scores."""
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from calibrant.arrays import Booleans, Floats, Integers
 from calibrant.metrics._bootstrap import Statistic
@@ -14,7 +14,8 @@ class _Side:
         self._levels, level = np.unique(-scores[members], return_inverse=True)
         # An empty level on top gives the sums a zero to start from.
         places = level + 1, np.flatnonzero(members)
-        self._members = sparse.csr_array((np.ones(len(level)), places), shape=(len(self._levels) + 1, len(scores)))
+        shape = len(self._levels) + 1, len(scores)
+        self._members = scipy.sparse.csr_array((np.ones(len(level)), places), shape=shape)
         self._last: tuple[Floats, Floats, Floats] | None = None
 
     def sweep(self, weights: Floats) -> tuple[Floats, Floats]:

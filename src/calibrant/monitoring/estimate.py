@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import betaincinv, expit, logit, softmax
+import scipy
 
 from calibrant.arrays import Booleans, Floats, Integers
 from calibrant.deploy.export.reference_rows import Readings, ReferenceRows
@@ -45,8 +45,8 @@ class Interval(NamedTuple):
     @classmethod
     def counted(cls, hits: int, rows: int) -> "Interval":
         """Clopper and Pearson's."""
-        low = betaincinv(hits, rows - hits + 1, 0.025) if hits else 0.0
-        high = betaincinv(hits + 1, rows - hits, 0.975) if hits < rows else 1.0
+        low = scipy.special.betaincinv(hits, rows - hits + 1, 0.025) if hits else 0.0
+        high = scipy.special.betaincinv(hits + 1, rows - hits, 0.975) if hits < rows else 1.0
         return cls(hits / rows, float(low), float(high))
 
     def widened(self, down: float, up: float) -> "Interval":
@@ -63,14 +63,15 @@ def _logistic_draws(design: Floats, targets: Booleans, generator: np.random.Gene
     hits, trials = np.bincount(places.ravel(), targets, len(cells)) + half, rows + 2 * half
     precision, best = np.diag(_PRIOR_SPREAD**-2.0), np.zeros(design.shape[1])
     for _ in range(_NEWTON_STEPS):
-        chance = expit(cells @ best)
+        chance = scipy.special.expit(cells @ best)
         curvature = (cells.T * trials * chance * (1 - chance)) @ cells + precision
         best = best + np.linalg.solve(curvature, cells.T @ (hits - trials * chance) - precision @ best)
     steps = generator.normal(size=(_PROPOSALS, len(best)))
     proposed = best + steps @ np.linalg.cholesky(np.linalg.inv(curvature)).T
     log_odds = proposed @ cells.T
     posterior = log_odds @ hits - np.logaddexp(0, log_odds) @ trials - ((proposed / _PRIOR_SPREAD) ** 2).sum(1) / 2
-    return np.vstack([best, generator.choice(proposed, _DRAWS, p=softmax(posterior + (steps**2).sum(1) / 2))])
+    weights = scipy.special.softmax(posterior + (steps**2).sum(1) / 2)
+    return np.vstack([best, generator.choice(proposed, _DRAWS, p=weights)])
 
 
 def _resampled(counts: Floats, squares: Floats, generator: np.random.Generator) -> Floats:
@@ -149,7 +150,7 @@ class TrafficMixture:
         cells, counts, squares = _counted(np.column_stack([self._cells_of(window), is_accepted]), clusters)
         cells, accepted, shares = cells[:, :-1], cells[:, -1] == 1, _resampled(counts, squares, generator)
         rate: Floats = np.zeros(_DRAWS + 1)
-        right = expit(self._right @ cells.T) * (1 - cells[:, _REFUSED])
+        right = scipy.special.expit(self._right @ cells.T) * (1 - cells[:, _REFUSED])
         # The mixture cannot place refusals if the reference has hardly any, so they are counted as out of scope.
         placed = shares * (self._knows_refusals | (cells[:, _REFUSED] == 0))
         rest = placed.sum(1, keepdims=True)
@@ -185,9 +186,10 @@ class TrafficMixture:
         best, rate = self._out_of_scope[0], np.array([0.5])
         for _ in range(3):
             # At the extremes, a few rows in one tail would decide.
-            shift = logit(np.clip(rate[0], 0.1, 0.9)) - logit(self._outside.mean())
-            inside, outside = (kind @ expit(self._cells @ best + shift) for kind in self._kinds)
-            rate = np.clip((shares @ expit(cells @ best + shift) - inside) / np.maximum(outside - inside, 1e-9), 0, 1)
+            shift = scipy.special.logit(np.clip(rate[0], 0.1, 0.9)) - scipy.special.logit(self._outside.mean())
+            inside, outside = (kind @ scipy.special.expit(self._cells @ best + shift) for kind in self._kinds)
+            seen = shares @ scipy.special.expit(cells @ best + shift)
+            rate = np.clip((seen - inside) / np.maximum(outside - inside, 1e-9), 0, 1)
         return rate
 
     def _cells_of(self, readings: Readings) -> Floats:
@@ -196,7 +198,8 @@ class TrafficMixture:
         in_scope = np.where(has_scope, readings.in_scope, 0.5)
         right = np.where(has_scope, np.minimum(confidence / np.maximum(in_scope, 1e-30), 1), confidence)
         chances = np.column_stack([in_scope, np.where(refused, 0.5, right)])
-        log_odds = np.round(np.clip(logit(chances), -_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS) / _STEP) * _STEP + 0.0
+        log_odds = np.clip(scipy.special.logit(chances), -_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS)
+        log_odds = np.round(log_odds / _STEP) * _STEP + 0.0
         # No decision: it lets the curves fit the rows on either side of the threshold.
         return np.column_stack([np.ones(len(readings)), log_odds, confidence >= (self._accept_at or np.inf), refused])
 

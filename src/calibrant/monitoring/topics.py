@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
-from scipy.special import xlogy
+import scipy
 
 from calibrant.arrays import Booleans, Floats, Integers
 from calibrant.deploy.export.reference_rows import MESSAGES, TEXTS, Mark, MarkCounts, mark_hash, marks_of
@@ -134,7 +133,7 @@ class _Shares(NamedTuple):
 
     @classmethod
     def of(
-        cls, has_mark: sparse.csc_array, times: Floats, free: Booleans, usual: Floats, usual_size: Floats
+        cls, has_mark: "scipy.sparse.csc_array", times: Floats, free: Booleans, usual: Floats, usual_size: Floats
     ) -> "_Shares":
         """`times` is how often each text was sent. Only the `free` ones may have a mark."""
         weights = np.array([times > 0, times])
@@ -142,7 +141,8 @@ class _Shares(NamedTuple):
 
         def likelihood(hits: Floats, rows: Floats) -> Floats:
             return np.asarray(
-                xlogy(hits, hits / rows) + xlogy(np.maximum(rows - hits, 0), np.maximum(1 - hits / rows, 1e-300))
+                scipy.special.xlogy(hits, hits / rows)
+                + scipy.special.xlogy(np.maximum(rows - hits, 0), np.maximum(1 - hits / rows, 1e-300))
             )
 
         # Half a message less, since the ratio overstates what a few of them show.
@@ -162,16 +162,16 @@ class _Shares(NamedTuple):
 
 def _marked(
     messages: Sequence[Said], words: Sequence[list[str]], reference: MarkCounts, times: Floats
-) -> tuple[list[Mark], sparse.csc_array]:
+) -> tuple[list[Mark], "scipy.sparse.csc_array"]:
     """The marks that enough of the window's messages have, and texts × marks of which has which."""
     numbers, kinds, columns, ends = dict[Mark, int](), set(reference.kinds.tolist()), list[int](), [0]
     for said, own in zip(messages, words, strict=True):
         found = marks_of(own, said.label, said.confidence < reference.in_doubt_below, kinds)
         columns += [numbers.setdefault(mark, len(numbers)) for mark in found]
         ends.append(len(columns))
-    has_mark = sparse.csr_array((np.ones(len(columns)), columns, ends), shape=(len(messages), len(numbers)))
+    has_mark = scipy.sparse.csr_array((np.ones(len(columns)), columns, ends), shape=(len(messages), len(numbers)))
     kept, marks = np.flatnonzero(times @ has_mark >= _FEWEST_WITH_MARK), list(numbers)
-    return [marks[each] for each in kept], sparse.csc_array(has_mark[:, kept])
+    return [marks[each] for each in kept], scipy.sparse.csc_array(has_mark[:, kept])
 
 
 def _usual(marks: Sequence[Mark], reference: MarkCounts, oos_rate: float | None) -> tuple[Floats, Floats]:
