@@ -214,8 +214,9 @@ def test_the_walkthrough_and_the_examples_that_build_on_it(clone, tiny_model, tm
 
     *_, from_vendor = [clone(*block) for block in blocks("vendor.md", "sh|python")]
     assert [line.split()[0] == "accept" for line in from_vendor.splitlines()] == [True, False]
-    # The other pages take `tickets` to be the first run's classifier.
-    clone(*blocks("walkthrough.md")[0])
+    # The other pages take `tickets`, and the run before it, to be the first run's classifier.
+    for _ in range(2):
+        clone(*blocks("walkthrough.md")[0])
     run_the_other_pages(clone, tmp_path)
 
 
