@@ -68,7 +68,7 @@ def least(costs: Floats, count: int) -> Integers:
     """
     lines, columns = costs.shape
     groups = columns // _COLUMNS_IN_GROUP
-    if groups < 4 * count or lines == 1:
+    if groups < 4 * count:
         return _partition(costs, count)
     grouped = groups * _COLUMNS_IN_GROUP
     minima = costs[:, :grouped].reshape(lines, _COLUMNS_IN_GROUP, groups).min(1)
