@@ -79,6 +79,22 @@ def test_repeats_are_no_topic_and_a_new_word_is_one(is_traffic):
     assert not growing_topics(quiet[2], new + quiet[1][42:], reference, None), "it has passed"
 
 
+@pytest.mark.parametrize("usual_share", [0, 0.04])
+def test_the_interval_of_a_growth_holds_the_true_one(usual_share):
+    generator = np.random.default_rng(0)
+
+    def drawn(count, share):
+        about = generator.binomial(count, share)
+        return texts_about(generator, about, "refund") + texts_about(generator, count - about)
+
+    growths = [
+        growing_topics(said(drawn(300, usual_share + 0.15)), [], marks(drawn(500, usual_share), True), None)[0].growth
+        for _ in range(30)
+    ]
+    assert sum(growth.low <= 0.15 <= growth.high for growth in growths) >= 27
+    assert all(growth.low > 0 and growth.high < 0.3 for growth in growths)
+
+
 def test_a_topic_too_small_for_one_window_shows_in_two():
     generator = np.random.default_rng(0)
     reference = marks(texts_about(generator, 600), False)

@@ -105,6 +105,7 @@ def growing_topics(
         group = [row for row in np.argsort(-typical, kind="stable")[: (typical > 0).sum()].tolist() if now[row]]
         free &= typical == 0
         excess = (both if with_both[view, lead] else alone).excess(int(view), int(lead))
+        marked_share = Interval.counted(int(now[leading].sum()), len(window))
         distinct = [messages[row].text[:_LONGEST_EXAMPLE] for row in group if messages[row].text]
         topic = Topic(
             words=_naming_words(words, typical > 0, marks[lead][1]),
@@ -113,7 +114,7 @@ def growing_topics(
             examples=tuple(distinct[:: max(len(distinct) // (2 * _EXAMPLES), 1)][:_EXAMPLES]),
             members=np.array([first_rows[messages[row].identity] for row in group]),
             share=float(now[group].sum() / len(window)),
-            growth=Interval(*(excess * now[leading].sum() / len(window)).tolist()),
+            growth=Interval(*(excess * np.array(marked_share)).tolist()),
             is_certain=bool(surprise[view, lead] >= alarm_at[view, lead]),
             looks_known=bool(is_sure[group].mean() >= _KNOWN_FROM),
         )
