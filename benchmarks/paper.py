@@ -15,7 +15,7 @@ _UNDER_NOISE = ("uncalibrated", "ts", *_FORMS_OF_DAC, "dac_plus")
 _DETECTION: Columns = {
     "AUROC": ("out_of_scope", "auroc"),
     "PRAUC": ("out_of_scope", "prauc"),
-    "FPR95": ("out_of_scope", "fpr95_ood"),
+    "FPR95": ("out_of_scope", "fpr95"),
     "ECE": ("test", "ece"),
 }
 _CONTENT_SHIFT: Columns = {
@@ -52,16 +52,14 @@ def _main_table(study: Study) -> str:
 
 
 def _beside_published(study: Study, columns: Columns) -> str:
+    published = {(row["method"], row["eval_set"], row["metric"]): row["value"] for row in study.facts["published"]}
     # The paper's FPR95 on CLINC150 probably takes out-of-scope rows as positive.
-    fpr95 = "fpr95_ood" if study.cells[0].dataset == "clinc" else "fpr95"
-    published = {
-        (row["method"], row["eval_set"], row["metric"].replace("fpr95", fpr95)): row["value"]
-        for row in study.facts["published"]
-    }
+    ours = {_DETECTION["FPR95"]: ("out_of_scope", "fpr95_ood")} if study.cells[0].dataset == "clinc" else {}
     lines = [["Method", *columns]]
     for cell in study.cells:
         theirs = _name_in_paper(cell)
-        figures = [_placed(study.figures[cell][key], published.get((theirs, *key))) for key in columns.values()]
+        own = study.figures[cell]
+        figures = [_placed(own[ours.get(key, key)], published.get((theirs, *key))) for key in columns.values()]
         lines.append([cell.method if cell.training == "standard" else f"{cell.training}, {cell.method}", *figures])
     return markdown_table(lines)
 
@@ -80,11 +78,16 @@ def _placed(figure: Row, published: float | None) -> str:
 
 
 def _over_seeds(seeds: Sequence[Study]) -> str:
-    lines = [["Method", *(f"Seed {number}" for number in range(len(seeds))), "Standard deviation"]]
-    for method in _UNDER_NOISE:
-        figures = [study.figures[study.cell(method)]["mnli", "ece"] for study in seeds]
+    """The figures on MNLI of each seed's checkpoint, and their spread."""
+    lines = [["On MNLI", *(f"Seed {number}" for number in range(len(seeds))), "Standard deviation"]]
+    shown = {"Accuracy": ("uncalibrated", "accuracy")} | {f"ECE, {method}": (method, "ece") for method in _UNDER_NOISE}
+    for title, (method, metric) in shown.items():
+        figures = [study.figures[study.cell(method)]["mnli", metric] for study in seeds]
         spread = float(np.std([figure["value"] for figure in figures], ddof=1))
-        lines.append([method, *map(with_interval, figures), percent(spread)])
+        lines.append([title, *map(with_interval, figures), percent(spread)])
+    for title, method, metric in (("ECE", "dac", "ece"), ("Brier", "dac_plus", "brier")):
+        gaps = (paired_gap(study, study.cell(method), study.cell("ts"), ("mnli", metric)) for study in seeds)
+        lines.append([f"{title}, {method} less ts", *gaps, ""])
     return markdown_table(lines)
 
 
