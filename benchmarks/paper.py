@@ -79,16 +79,19 @@ def _placed(figure: Row, published: float | None) -> str:
 
 def _over_seeds(seeds: Sequence[Study]) -> str:
     """The figures on MNLI of each seed's checkpoint, and their spread."""
-    lines = [["On MNLI", *(f"Seed {number}" for number in range(len(seeds))), "Standard deviation"]]
+    lines = [["On MNLI", *(f"Seed {number}" for number in range(len(seeds))), "Mean ± deviation"]]
     shown = {"Accuracy": ("uncalibrated", "accuracy")} | {f"ECE, {method}": (method, "ece") for method in _UNDER_NOISE}
     for title, (method, metric) in shown.items():
         figures = [study.figures[study.cell(method)]["mnli", metric] for study in seeds]
-        spread = float(np.std([figure["value"] for figure in figures], ddof=1))
-        lines.append([title, *map(with_interval, figures), percent(spread)])
+        lines.append([title, *map(with_interval, figures), _mean_and_deviation([each["value"] for each in figures])])
     for title, method, metric in (("ECE", "dac", "ece"), ("Brier", "dac_plus", "brier")):
         gaps = (paired_gap(study, study.cell(method), study.cell("ts"), ("mnli", metric)) for study in seeds)
         lines.append([f"{title}, {method} less ts", *gaps, ""])
     return markdown_table(lines)
+
+
+def _mean_and_deviation(values: Sequence[float]) -> str:
+    return f"{percent(float(np.mean(values)))} ± {percent(float(np.std(values, ddof=1)))}"
 
 
 def _gaps_to_temperature(study: Study) -> str:
@@ -103,11 +106,8 @@ def _sources(study: Study) -> str:
     for cell in (cell for cell in study.cells if cell.ablation and cell.distance == "knn"):
         errors[cell.ood_source, cell.method].append(study.figures[cell]["random-3", "ece"]["value"])
 
-    def over_sizes(values: list[float]) -> str:
-        return f"{percent(float(np.mean(values)))} ± {percent(float(np.std(values, ddof=1)))}"
-
     sources = sorted({str(source) for source, _ in errors if len(errors[source, "dac"]) > 1})
-    lines = [[source, *(over_sizes(errors[source, method]) for method in _FORMS_OF_DAC)] for source in sources]
+    lines = [[name, *(_mean_and_deviation(errors[name, method]) for method in _FORMS_OF_DAC)] for name in sources]
     return markdown_table([["OOD source", *_FORMS_OF_DAC], *lines])
 
 
