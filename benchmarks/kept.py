@@ -18,6 +18,12 @@ from calibrant.calibration.figures import Figure, verdict, worsening
 
 FOLDER = Path(__file__).parents[1] / "docs" / "evidence" / "figures"
 _PAIRED_METRICS = ("ece", "brier", "brier_top", "auroc")
+# Stated, since a study of one method has no gaps to infer it from.
+_GAPS = pa.schema(
+    dict.fromkeys(("suite", "method", "rival_method", "eval_set", "metric"), pa.string())
+    | dict.fromkeys(("gap", "low", "high"), pa.float64())
+    | {"verdict": pa.string(), "cell": pa.int64(), "rival": pa.int64()}
+)
 Row = dict[str, Any]
 # An evaluation set and a metric.
 Key = tuple[str, str]
@@ -82,8 +88,13 @@ class Study:
         named = ({"suite": self.name, "cell": number, **asdict(cell)} for number, cell in enumerate(self.cells))
         figures = (names | row for names, own in zip(named, self.figures.values(), strict=True) for row in own.values())
         write_rows(figures, place / "results.parquet")
-        keys = "cell", "rival", "eval_set", "metric"
-        write_rows((dict(zip(keys, key, strict=True)) | row for key, row in self.gaps.items()), place / "gaps.parquet")
+        gaps = (
+            {"suite": self.name, "method": self.cells[cell].method, "rival_method": self.cells[rival].method}
+            | {"cell": cell, "rival": rival, "eval_set": eval_set, "metric": metric}
+            | row
+            for (cell, rival, eval_set, metric), row in self.gaps.items()
+        )
+        write_rows(gaps, place / "gaps.parquet", _GAPS)
         (place / "facts.json").write_text(json.dumps(self.facts, indent=1, ensure_ascii=False) + "\n", "utf-8")
 
     @classmethod
@@ -102,8 +113,8 @@ def kept_studies(folder: Path = FOLDER) -> Sequence[Study]:
     return [Study.load(path.parent.name, folder) for path in sorted(folder.glob("*/results.parquet"))]
 
 
-def write_rows(rows: Iterable[Row], path: Path) -> None:
+def write_rows(rows: Iterable[Row], path: Path, schema: pa.Schema | None = None) -> None:
     """Single precision is ample for percentages, and halves the file."""
-    table = pa.Table.from_pylist(list(rows))
+    table = pa.Table.from_pylist(list(rows), schema)
     narrow = [each.with_type(pa.float32()) if each.type == pa.float64() else each for each in table.schema]
     pq.write_table(table.cast(pa.schema(narrow)), path, compression="zstd", write_statistics=False, store_schema=False)

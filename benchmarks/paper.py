@@ -10,6 +10,8 @@ from benchmarks.study_tables import Columns, noise_table, noisy_sets, paired_gap
 from calibrant.dashboards.blocks import percent
 from calibrant.dashboards.markup import markdown_table
 
+# By their seeds, from 0.
+_SEEDS = ("paper-snli", "paper-snli-seed-1", "paper-snli-seed-2")
 _FORMS_OF_DAC = ("dac", "dac_unconstrained")
 _UNDER_NOISE = ("uncalibrated", "ts", *_FORMS_OF_DAC, "dac_plus")
 _DETECTION: Columns = {
@@ -33,12 +35,13 @@ _ARTICLE: Columns = {
 
 def tables(studies: Mapping[str, Study]) -> dict[str, str]:
     """By the names that mark their places in the page."""
-    found = {name: _main_table(study) + _checkpoints(study) for name, study in studies.items() if "paper-" in name}
+    shown = (name for name in studies if name.startswith("paper-") and name not in _SEEDS[1:])
+    found = {name: _main_table(studies[name]) + _checkpoints(studies[name]) for name in shown}
     if sst2 := studies.get("paper-sst2"):
         parts = {"gaps": _gaps_to_temperature, "sources": _sources, "distances": _distances}
         found |= {f"paper-sst2-{name}": table(sst2) for name, table in parts.items()}
-    if len(seeds := [study for name, study in studies.items() if name.startswith("paper-snli")]) > 1:
-        found["paper-snli-seeds"] = _over_seeds(seeds)
+    if studies.keys() >= set(_SEEDS):
+        found["paper-snli-seeds"] = _over_seeds([studies[name] for name in _SEEDS])
     return found
 
 
@@ -74,7 +77,7 @@ def _placed(figure: Row, published: float | None) -> str:
     if published is None:
         return with_interval(figure)
     where = "below" if published < figure["low"] else "above" if published > figure["high"] else "inside"
-    return f"{with_interval(figure)}; paper {percent(published)}, {where}"
+    return f"{with_interval(figure)}; paper's {percent(published)} is {where}"
 
 
 def _over_seeds(seeds: Sequence[Study]) -> str:
@@ -84,7 +87,7 @@ def _over_seeds(seeds: Sequence[Study]) -> str:
     for title, (method, metric) in shown.items():
         figures = [study.figures[study.cell(method)]["mnli", metric] for study in seeds]
         lines.append([title, *map(with_interval, figures), _mean_and_deviation([each["value"] for each in figures])])
-    for title, method, metric in (("ECE", "dac", "ece"), ("Brier", "dac_plus", "brier")):
+    for title, method, metric in (*(("ECE", form, "ece") for form in _FORMS_OF_DAC), ("Brier", "dac_plus", "brier")):
         gaps = (paired_gap(study, study.cell(method), study.cell("ts"), ("mnli", metric)) for study in seeds)
         lines.append([f"{title}, {method} less ts", *gaps, ""])
     return markdown_table(lines)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from itertools import permutations
 
+import duckdb
 import numpy as np
 import pytest
 from helpers import ROOT, SHARED, needs_shared, record_run, sql
@@ -58,7 +59,7 @@ def test_the_papers_tables_come_from_the_store_beside_the_published_figures(tiny
     assert stored("paper-sst2", "ts", "keyboard-2", "ece") in re.search(r"\| keyboard 2 .*", found["paper-sst2"])[0]
     assert stored("paper-sst2", "dac", "noise_mean", "ece") in found["paper-sst2-distances"]
     auroc = stored("paper-clinc-bert", "dac", "out_of_scope", "auroc")
-    assert f"| dac | {auroc}; paper 97.2, above |" in found["paper-clinc-bert"]
+    assert f"| dac | {auroc}; paper's 97.2 is above |" in found["paper-clinc-bert"]
 
 
 def test_the_tables_of_the_evidence_are_those_of_its_kept_figures(monkeypatch):
@@ -69,6 +70,22 @@ def test_the_tables_of_the_evidence_are_those_of_its_kept_figures(monkeypatch):
     assert kept_studies()
     for page, text in rewritten_pages().items():
         assert page.read_text("utf-8") == text, f"run `make paper` to rewrite {page.name}"
+
+
+def test_every_kept_study_of_the_paper_has_its_place_on_the_page(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import kept, paper
+
+    page = (ROOT / "docs/evidence/paper.md").read_text("utf-8")
+    tables = paper.tables({study.name: study for study in kept.kept_studies()})
+    assert tables and [name for name in tables if f"<!-- {name} -->" not in page] == []
+
+
+def test_the_kept_gaps_of_every_study_can_be_queried_as_the_page_says(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    queries = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/evidence/paper.md").read_text("utf-8"), re.DOTALL)
+    (of_gaps,) = (query for query in queries if "gaps.parquet" in query)
+    assert {"paper-imdb", "paper-snli-seed-2"} <= {suite for suite, *_ in duckdb.sql(of_gaps).fetchall()}
 
 
 @pytest.mark.parametrize("metric", ["ece", "auroc"])
