@@ -17,6 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from calibrant import calibrators, metrics
 from calibrant.calibrators import Calibrator, Dac, DacPlus, TemperatureScaling, TopLabelCalibrator
+from calibrant.calibrators._dac import knee
 from calibrant.calibrators._dac_plus_reference import DacPlusWithReference
 from calibrant.catalogue import METHODS
 from calibrant.distances import NearestNeighbours
@@ -139,6 +140,15 @@ def test_dac_stores_the_curve_that_it_chose_from():
     assert dac.eces_[chosen] == pytest.approx(metrics.ece(confidence[inside], (logits.argmax(1) == labels)[inside]))
     assert dac.praucs_[chosen] == pytest.approx(metrics.prauc(score[inside], score[~inside]))
     assert dac.eces_[chosen] > dac.eces_[0]
+
+
+@pytest.mark.parametrize("end", [1, -2])
+def test_a_ripple_at_the_end_of_a_front_is_no_knee(end):
+    x = np.r_[0, 0.001, np.linspace(0.1, 0.9, 9), 0.999, 1]
+    inward, outward = (1 - x) ** 3, 1 - x**3
+    outward[end] = 1 - x[end] - 0.0005
+    assert knee(x, outward) is None
+    assert x[knee(x, inward)] == pytest.approx(0.4)
 
 
 @given(st.integers(0, 10**6), st.floats(0.05, 3), st.floats(0.5, 2.5))

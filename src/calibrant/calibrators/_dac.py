@@ -125,4 +125,7 @@ def knee(x: Floats, y: Floats) -> int | None:
     from kneed import KneeLocator
 
     gaps = KneeLocator(x[front], y[front], curve="convex", direction="decreasing").y_difference
-    return int(front[np.argmax(gaps >= gaps.max() - _TIE)]) if gaps.max() > _TIE else None
+    # A front that bulges away from the ideal has no knee, though a ripple at its end may cross the chord.
+    if gaps.max() <= max(-gaps.min(), _TIE):
+        return None
+    return int(front[np.argmax(gaps >= gaps.max() - _TIE)])
