@@ -18,10 +18,17 @@ from calibrant.calibration.figures import Figure, verdict, worsening
 
 FOLDER = Path(__file__).parents[1] / "docs" / "evidence" / "figures"
 _PAIRED_METRICS = ("ece", "brier", "brier_top", "auroc")
-# Stated, since a study of one method has no gaps to infer it from.
+# Stated, so that one query reads all studies, though some have no gaps and no distances to infer types from.
+# Single precision is ample for percentages, and halves the files.
+_RESULTS = pa.schema(
+    {"suite": pa.string(), "cell": pa.int64()}
+    | dict.fromkeys(("dataset", "model", "training", "method", "distance", "ood_source"), pa.string())
+    | {"ood_size": pa.int64(), "ablation": pa.bool_(), "eval_set": pa.string(), "n": pa.int64(), "metric": pa.string()}
+    | dict.fromkeys(("value", "low", "high", "floor"), pa.float32())
+)
 _GAPS = pa.schema(
     dict.fromkeys(("suite", "method", "rival_method", "eval_set", "metric"), pa.string())
-    | dict.fromkeys(("gap", "low", "high"), pa.float64())
+    | dict.fromkeys(("gap", "low", "high"), pa.float32())
     | {"verdict": pa.string(), "cell": pa.int64(), "rival": pa.int64()}
 )
 Row = dict[str, Any]
@@ -87,14 +94,14 @@ class Study:
         (place := folder / self.name).mkdir(parents=True, exist_ok=True)
         named = ({"suite": self.name, "cell": number, **asdict(cell)} for number, cell in enumerate(self.cells))
         figures = (names | row for names, own in zip(named, self.figures.values(), strict=True) for row in own.values())
-        write_rows(figures, place / "results.parquet")
+        _write_rows(figures, place / "results.parquet", _RESULTS)
         gaps = (
             {"suite": self.name, "method": self.cells[cell].method, "rival_method": self.cells[rival].method}
             | {"cell": cell, "rival": rival, "eval_set": eval_set, "metric": metric}
             | row
             for (cell, rival, eval_set, metric), row in self.gaps.items()
         )
-        write_rows(gaps, place / "gaps.parquet", _GAPS)
+        _write_rows(gaps, place / "gaps.parquet", _GAPS)
         (place / "facts.json").write_text(json.dumps(self.facts, indent=1, ensure_ascii=False) + "\n", "utf-8")
 
     @classmethod
@@ -113,8 +120,6 @@ def kept_studies(folder: Path = FOLDER) -> Sequence[Study]:
     return [Study.load(path.parent.name, folder) for path in sorted(folder.glob("*/results.parquet"))]
 
 
-def write_rows(rows: Iterable[Row], path: Path, schema: pa.Schema | None = None) -> None:
-    """Single precision is ample for percentages, and halves the file."""
+def _write_rows(rows: Iterable[Row], path: Path, schema: pa.Schema) -> None:
     table = pa.Table.from_pylist(list(rows), schema)
-    narrow = [each.with_type(pa.float32()) if each.type == pa.float64() else each for each in table.schema]
-    pq.write_table(table.cast(pa.schema(narrow)), path, compression="zstd", write_statistics=False, store_schema=False)
+    pq.write_table(table, path, compression="zstd", write_statistics=False, store_schema=False)

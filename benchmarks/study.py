@@ -36,6 +36,7 @@ def of_suite(name: str) -> Study:
         _write_sentiment_shifts()
     measured = measure(name, Template(text).substitute(DATA=DATA, TABLES=beside_store("")))
     fitted = [row for row in _from_latest_run("cell_history", name) if not row["ablation"]]
+    fitted.sort(key=lambda row: row["method"])
     first = next(iter(measured))
     facts = {
         "published": _query(
