@@ -97,7 +97,7 @@ class Calibrate(Step):
 
     stage = "calibrate"
     artifact_kind = "cell"
-    version = 8
+    version = 9
     run_outputs: RunOutputs
     spec: Spec
     scoring: Scoring

@@ -151,6 +151,10 @@ def test_a_ripple_at_the_end_of_a_front_is_no_knee(end):
     assert x[knee(x, inward)] == pytest.approx(0.4)
 
 
+def test_a_bend_is_a_knee_beside_a_larger_bulge():
+    assert knee(np.array([0, 0.02, 0.9, 1]), np.array([1, 0.6, 0.55, 0])) == 1
+
+
 @given(st.integers(0, 10**6), st.floats(0.05, 3), st.floats(0.5, 2.5))
 @settings(max_examples=20)
 def test_default_dac_never_raises_ece_on_its_fitting_rows(seed, scale, noise):

@@ -12,6 +12,9 @@ from calibrant.calibrators._temperature import best_temperature, note_bound
 
 _GRID_START = 0.001
 _TIE = 1e-12
+# A front that bulges away from the ideal may still cross its chord near an end. Up to this share of the bulge, that is
+# a ripple and no bend.
+_RIPPLE = 0.1
 
 
 @dataclass(eq=False, repr=False)
@@ -125,7 +128,6 @@ def knee(x: Floats, y: Floats) -> int | None:
     from kneed import KneeLocator
 
     gaps = KneeLocator(x[front], y[front], curve="convex", direction="decreasing").y_difference
-    # A front that bulges away from the ideal has no knee, though a ripple at its end may cross the chord.
-    if gaps.max() <= max(-gaps.min(), _TIE):
+    if gaps.max() <= max(_RIPPLE * -gaps.min(), _TIE):
         return None
     return int(front[np.argmax(gaps >= gaps.max() - _TIE)])
