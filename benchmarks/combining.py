@@ -40,7 +40,7 @@ _HEADINGS = ["Data", "Classifier", "Asked", "Accuracy in scope", "Behind the com
 
 
 def tables(studies: Mapping[str, Study]) -> dict[str, str]:
-    return {name: markdown_table(studies[name].facts["lines"]) for name in studies.keys() & STUDIES.keys()}
+    return {name: markdown_table(studies[name].facts["lines"]) for name in STUDIES}
 
 
 def _study(name: str) -> Study:

@@ -24,20 +24,20 @@ _UNDER_NOISE = ("uncalibrated", "ts", "density_ts", "dac", "dac_plus")
 
 def tables(studies: Mapping[str, Study]) -> dict[str, str]:
     """By the names that mark their places in the page."""
-    found = {"shifts": _shifts(studies)}
-    for name in studies.keys() & {"dac-plus-frozen", "dac-plus-sentiment"}:
-        found[name] = noise_table(studies[name], _UNDER_NOISE)
-    for name in studies.keys() & {"dac-plus-clinc"}:
-        found[name] = methods_table(studies[name], _ON_TRAFFIC)
-    return found
+    return {
+        "shifts": _shifts(studies),
+        "dac-plus-frozen": noise_table(studies["dac-plus-frozen"], _UNDER_NOISE),
+        "dac-plus-sentiment": noise_table(studies["dac-plus-sentiment"], _UNDER_NOISE),
+        "dac-plus-clinc": methods_table(studies["dac-plus-clinc"], _ON_TRAFFIC),
+    }
 
 
 def _shifts(studies: Mapping[str, Study]) -> str:
     lines = [["Model", "Domain", "Rows", "Accuracy", "ECE, ts", "ECE, dac_plus", "Brier, less ts", "less density_ts"]]
     for name, (model, shifts) in _SHIFTS.items():
-        for shift, title in shifts.items() if name in studies else ():
-            study = studies[name]
-            ours, plain, by_density = map(study.cell, ("dac_plus", "ts", "density_ts"))
+        study = studies[name]
+        ours, plain, by_density = map(study.cell, ("dac_plus", "ts", "density_ts"))
+        for shift, title in shifts.items():
             accuracy = study.figures[ours][shift, "accuracy"]
             errors = (with_interval(study.figures[cell][shift, "ece"]) for cell in (plain, ours))
             gaps = (paired_gap(study, ours, rival, (shift, "brier")) for rival in (plain, by_density))

@@ -1,7 +1,7 @@
 """`make paper`: rewrites the marked tables of docs/evidence from the figures that are kept there. It trains nothing.
 
 Arguments name studies to run first, whose figures then replace the kept ones: a suite of benchmarks/suites, such as
-paper-sst2, or one of `_STUDIES`. A table whose study has no kept figures is left as it is.
+paper-sst2, or one of `_STUDIES`.
 """
 
 import re
@@ -13,25 +13,27 @@ from benchmarks import combining, dac_plus, paper, traffic
 from benchmarks.kept import FOLDER, kept_studies
 from benchmarks.study import SUITES, of_suite
 
-_PAGES = {"paper.md": paper, "dac-plus.md": dac_plus, "traffic.md": traffic, "combining.md": combining}
+PAGES = {"paper.md": paper, "dac-plus.md": dac_plus, "traffic.md": traffic, "combining.md": combining}
 _STUDIES = traffic.STUDIES | combining.STUDIES
+NAMES = [*sorted(path.stem for path in SUITES.glob("*.yaml")), *_STUDIES]
 
 
 def main(names: list[str]) -> None:
-    known = [*sorted(path.stem for path in SUITES.glob("*.yaml")), *_STUDIES]
-    if unknown := [name for name in names if name not in known]:
-        sys.exit(f"there is no study {unknown[0]}; choose among {', '.join(known)}")
+    if unknown := [name for name in names if name not in NAMES]:
+        sys.exit(f"there is no study {unknown[0]}; choose among {', '.join(NAMES)}")
     for name in names:
         _STUDIES.get(name, of_suite)(name).save()
+    if lacking := sorted(set(NAMES) - {study.name for study in kept_studies()}):
+        sys.exit(
+            f"no figures are kept of {', '.join(lacking)}, so no table was rewritten; `make paper RUN=NAME` runs one"
+        )
     for page, text in rewritten_pages().items():
         page.write_text(text, "utf-8")
-    if lacking := sorted(set(known) - {study.name for study in kept_studies()}):
-        print(f"No figures are kept of {', '.join(lacking)}. `make paper RUN=NAME` runs one.")
 
 
 def rewritten_pages() -> dict[Path, str]:
     studies = {study.name: study for study in kept_studies()}
-    pages = {FOLDER.parent / name: module.tables(studies) for name, module in _PAGES.items()}
+    pages = {FOLDER.parent / name: module.tables(studies) for name, module in PAGES.items()}
     return {page: with_tables(page.read_text("utf-8"), tables) for page, tables in pages.items()}
 
 

@@ -35,13 +35,18 @@ _ARTICLE: Columns = {
 
 def tables(studies: Mapping[str, Study]) -> dict[str, str]:
     """By the names that mark their places in the page."""
-    shown = (name for name in studies if name.startswith("paper-") and name not in _SEEDS[1:])
-    found = {name: _main_table(studies[name]) + _checkpoints(studies[name]) for name in shown}
-    if sst2 := studies.get("paper-sst2"):
+    found = {"paper-snli-seeds": _over_seeds([studies[name] for name in _SEEDS])}
+    for name, study in studies.items():
+        if name.startswith("paper-") and name not in _SEEDS[1:]:
+            found |= own_tables(study)
+    return found
+
+
+def own_tables(study: Study) -> dict[str, str]:
+    found = {study.name: _main_table(study) + _checkpoints(study)}
+    if any(cell.ablation for cell in study.cells):
         parts = {"gaps": _gaps_to_temperature, "sources": _sources, "distances": _distances}
-        found |= {f"paper-sst2-{name}": table(sst2) for name, table in parts.items()}
-    if studies.keys() >= set(_SEEDS):
-        found["paper-snli-seeds"] = _over_seeds([studies[name] for name in _SEEDS])
+        found |= {f"{study.name}-{part}": table(study) for part, table in parts.items()}
     return found
 
 

@@ -31,7 +31,7 @@ _ON_SPEECH = {
 def tables(studies: Mapping[str, Study]) -> dict[str, str]:
     """By the names that mark their places in the page."""
     found = {}
-    for name in studies.keys() & STUDIES.keys():
+    for name in STUDIES:
         study = studies[name]
         columns = _ON_SPEECH if name == "traffic-speech" else _ON_TRAFFIC
         found[name] = _by_bot(study) if name == "traffic-hint3" else methods_table(study, columns)

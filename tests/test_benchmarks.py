@@ -48,7 +48,7 @@ def test_the_papers_tables_come_from_the_store_beside_the_published_figures(tiny
         content |= {"name": name, "datasets": [small], "models": [model], "resamples": 20, "ood_sizes": 40}
         (tmp_path / f"{name}.yaml").write_text(json.dumps(content))
         study.of_suite(name).save(tmp_path / "kept")
-        return paper.tables({name: kept.Study.load(name, tmp_path / "kept")})
+        return paper.own_tables(kept.Study.load(name, tmp_path / "kept"))
 
     def stored(suite, method, eval_set, metric):
         condition = "(suite, method, eval_set, metric, ablation) = (?, ?, ?, ?, false)"
@@ -72,13 +72,15 @@ def test_the_tables_of_the_evidence_are_those_of_its_kept_figures(monkeypatch):
         assert page.read_text("utf-8") == text, f"run `make paper` to rewrite {page.name}"
 
 
-def test_every_kept_study_of_the_paper_has_its_place_on_the_page(monkeypatch):
+def test_every_study_is_kept_and_every_marked_table_comes_from_one(monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
-    from benchmarks import kept, paper
+    from benchmarks import evidence, kept
 
-    page = (ROOT / "docs/evidence/paper.md").read_text("utf-8")
-    tables = paper.tables({study.name: study for study in kept.kept_studies()})
-    assert tables and [name for name in tables if f"<!-- {name} -->" not in page] == []
+    studies = {study.name: study for study in kept.kept_studies()}
+    assert studies.keys() == set(evidence.NAMES)
+    for page, module in evidence.PAGES.items():
+        marks = re.findall(r"<!-- ([\w-]+) -->", (ROOT / "docs/evidence" / page).read_text("utf-8"))
+        assert set(marks) - {"end"} == module.tables(studies).keys(), page
 
 
 def test_the_kept_gaps_of_every_study_can_be_queried_as_the_page_says(monkeypatch):
@@ -86,6 +88,12 @@ def test_the_kept_gaps_of_every_study_can_be_queried_as_the_page_says(monkeypatc
     queries = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/evidence/paper.md").read_text("utf-8"), re.DOTALL)
     (of_gaps,) = (query for query in queries if "gaps.parquet" in query)
     assert {"paper-imdb", "paper-snli-seed-2"} <= {suite for suite, *_ in duckdb.sql(of_gaps).fetchall()}
+
+
+def test_one_query_reads_the_kept_figures_of_every_study(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    found = duckdb.sql("SELECT suite, distance, ood_source, ood_size FROM 'docs/evidence/figures/*/results.parquet'")
+    assert {("combining", None, None, None), ("paper-sst2", "gmm", "clinc", 1000)} <= set(found.fetchall())
 
 
 @pytest.mark.parametrize("metric", ["ece", "auroc"])
